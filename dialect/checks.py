@@ -87,15 +87,18 @@ def check_broadcast(shape: Sequence[int], full: Sequence[int], name: str) -> Non
     require(fits, f"{name} of shape {list(shape)} does not broadcast to {list(full)}")
 
 
-def check_scalar_region(region: ir.Region, name: str, arguments: Sequence[str], result: str) -> None:
-    """One block of scalar ops that a kernel can run, with these argument types and one yielded value."""
+def check_scalar_region(region: ir.Region, name: str, arguments: Sequence[str], result: str, count: int = 1) -> None:
+    """One block of scalar ops that a kernel can run, with these argument types and `count` yielded values."""
     require(len(region.blocks) == 1, f"the {name} region must have one block")
     block = region.blocks[0]
     found = [str(argument.type) for argument in block.arguments]
     require(found == list(arguments), f"the {name} region must take ({', '.join(arguments)}), got ({', '.join(found)})")
     body = list(block.operations)
     require(body and body[-1].operation.name == "rock.yield", f"the {name} region must end in rock.yield")
-    require([str(value.type) for value in body[-1].operands] == [result], f"the {name} region must yield one {result}")
+    require(
+        [str(value.type) for value in body[-1].operands] == [result] * count,
+        f"the {name} region must yield {'one' if count == 1 else count} {result}",
+    )
     for op in body[:-1]:
         scalar = all(isinstance(value.type, ir.IntegerType | ir.FloatType) for value in op.results)
         require(op.operation.name in SCALAR_OPS and scalar, f"the {name} region cannot hold this {op.operation.name}")

@@ -29,9 +29,21 @@ def _i32() -> ir.Type:
 
 
 class YieldOp(RockOp, name="yield", traits=[Pure, ir.IsTerminatorTrait]):
-    """Ends a score or bound region with its value."""
+    """Ends a score or bound region with its value. With hiddenScore, the score of any key follows.
+
+    Read its values from `operands`.
+    """
 
     value: Operand[Any]
+    of_any_key: Operand[Any] | None
+
+
+def _build_yield(op: YieldOp, *values: ir.Value) -> None:
+    ir.OpView.__init__(op, ir.Operation.create(op.OPERATION_NAME, operands=list(values)).operation)
+
+
+# The generated builder would add operandSegmentSizes, which one optional operand does not need.
+YieldOp.__init__ = _build_yield  # type: ignore[method-assign]
 
 
 class ViewOp(RockOp, name="view", traits=[Pure]):
@@ -129,7 +141,7 @@ class AttentionBase(RockOp):
         """The types are element types; `attributes` may hold plain Python values, where None and False mean absent.
 
         The score block, whose arguments are (score, batch, head, row, key, *score_inputs), is left empty: the caller
-        fills it and yields an f32.
+        fills it and yields an f32, or with hiddenScore two.
         """
         extras = extras or {}
         attributes = {**(attributes or {}), "extras": list(extras) or None}
@@ -196,6 +208,10 @@ class AttentionBase(RockOp):
     @property
     def causalLookBack(self) -> int | None:
         return self.option("causalLookBack")
+
+    @property
+    def hiddenScore(self) -> float | None:
+        return self.option("hiddenScore")
 
     @property
     def splitKV(self) -> int:

@@ -28,6 +28,7 @@ _ATTRIBUTES = {
     "causal": ir.UnitAttr,
     "causalLookBack": ir.IntegerAttr,
     "slidingWindowLookBack": ir.IntegerAttr,
+    "hiddenScore": ir.FloatAttr,
     "splitKV": ir.IntegerAttr,
     "splitLength": ir.IntegerAttr,
     "probabilityType": ir.TypeAttr,
@@ -169,7 +170,11 @@ def _verify_score_region(op: Any, scores: tuple[int, ...]) -> None:
     for index, value in enumerate(op.score_inputs):
         check_broadcast(shape_of(value, f"score input {index}", [4]), scores, f"score input {index}")
     score = "i32" if element_name(op.queries) == "i8" else "f32"
-    check_scalar_region(op.score, "score", [score, *["i32"] * 4, *map(element_name, op.score_inputs)], "f32")
+    arguments = [score, *["i32"] * 4, *map(element_name, op.score_inputs)]
+    check_scalar_region(op.score, "score", arguments, "f32", count=1 if op.hiddenScore is None else 2)
+    if op.hiddenScore is not None:
+        require(np.isfinite(op.hiddenScore), "hiddenScore must be finite; without it, hidden keys score -inf")
+        require("alignedRows" not in op.attributes, "hiddenScore excludes alignedRows")
     reasons = op.attributes.get("unfolded", ())
     require(all(isinstance(reason, ir.StringAttr) for reason in reasons), "unfolded must hold strings")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.dialect import Layout, Mode, signature
+from rockgen.dialect import Layout, Mode, YieldOp, signature
 from rockgen.dialect.symbols import Extent, Symbolic, common_factor, highest, typical
 from rockgen.passes.bits import power_factor
 from rockgen.passes.diagnostics import Unsupported
@@ -18,6 +18,7 @@ from rockgen.passes.dtypes import DTYPES, F8_FNUZ, F8_OCP, F32, I32, I64, DType
 BATCH, HEAD, ROW, KEY = range(4)
 POSITION, DEPTH = ROW, KEY
 
+FIRST_SCORE_INPUT = 5  # The score region's arguments start with the score and its four indices.
 VECTOR_BYTES = 16  # The widest access, and the usual alignment of a buffer.
 FP8_TYPES = (F8_OCP, F8_FNUZ)
 
@@ -147,6 +148,15 @@ class SparseBlocks:
 
 
 @dataclass(frozen=True)
+class HiddenKeys:
+    """What a finite fill leaves of the keys that the bounds and blocks hide."""
+
+    highest_score: float
+    score_body: ir.Block | None  # The score of any key, hidden or not.
+    score_inputs: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
 class Attention:
     """An extent or a stride is an int, or a Symbolic. The planner sees `typical()`, whose extents are ints."""
 
@@ -177,6 +187,7 @@ class Attention:
     key_scale: Operand | Symbolic | None = None
     value_scale: Operand | Symbolic | None = None
     blocks: SparseBlocks | None = None
+    hidden: HiddenKeys | None = None  # None when hidden keys score -inf.
     row_limit: int | None = None  # The most rows at run time, where `rows` is only typical.
     is_typical: bool = False  # The extents stand for those that a launch will give.
 
@@ -191,8 +202,7 @@ class Attention:
             for name, value in op.extras.items()
         }
         values = Operand.read_from(op.values)
-        body = op.score.blocks[0]
-        is_identity = body.operations[len(body.operations) - 1].operands[0] == body.arguments[0]
+        score_body, score_inputs = _read_score(op, 0)
         return cls(
             queries=Operand.read_from(op.queries),
             keys=Operand.read_from(op.keys),
@@ -200,8 +210,8 @@ class Attention:
             output=result(op.output),
             lse=None if op.lse is None else result(op.lse),
             scale=op.option("scale", 1.0),
-            score_body=None if is_identity else body,
-            score_inputs=() if is_identity else tuple(map(Operand.read_from, op.score_inputs)),
+            score_body=score_body,
+            score_inputs=score_inputs,
             probability_dtype=dtype_of(op.option("probabilityType", op.values.type.element_type)),
             last_key=Bound.read_from(op.lastValidKVIndex),
             first_key=Bound.read_from(op.firstValidKVIndex),
@@ -221,6 +231,25 @@ class Attention:
             key_scale=extras.get("keyScale"),
             value_scale=extras.get("valueScale"),
             blocks=SparseBlocks.read_from(op, extras),
+            hidden=None if op.hiddenScore is None else HiddenKeys(op.hiddenScore, *_read_score(op, 1)),
+        )
+
+    def over_all_keys(self) -> Attention:
+        """The same attention with no bounds and no blocks: its score region does all the masking."""
+        assert self.hidden is not None
+        return replace(
+            self,
+            score_body=self.hidden.score_body,
+            score_inputs=self.hidden.score_inputs,
+            last_key=None,
+            first_key=None,
+            offset=None,
+            window_look_back=None,
+            causal=False,
+            causal_look_back=None,
+            bottom_right=False,
+            blocks=None,
+            hidden=None,
         )
 
     def typical(self) -> Attention:
@@ -325,6 +354,35 @@ def dtype_of(element_type: ir.Type) -> DType:
     if (name := str(element_type)) not in DTYPES:
         raise Unsupported(f"a kernel cannot hold values of type {name}")
     return DTYPES[name]
+
+
+def _read_score(op: Any, number: int) -> tuple[ir.Block | None, tuple[Operand, ...]]:
+    """The code and the inputs of one of the score region's values. Of two, each gets a copy of the part it needs."""
+    body = op.score.blocks[0]
+    *steps, end = (step.operation for step in body.operations)
+    result, arguments = end.operands[number], list(body.arguments)
+    if result == arguments[0]:
+        return None, ()
+    if len(end.operands) == 1:
+        return body, tuple(map(Operand.read_from, op.score_inputs))
+
+    needed = {result, *arguments[:FIRST_SCORE_INPUT]}
+    for step in reversed(steps):
+        if step.result in needed:
+            needed.update(step.operands)
+    inputs = zip(arguments[FIRST_SCORE_INPUT:], op.score_inputs, strict=True)
+    kept = [argument for argument in arguments if argument in needed]
+    with op.location:
+        holder = ir.Operation.create("scf.execute_region", regions=1, ip=False)
+        part = holder.regions[0].blocks.append(*(argument.type for argument in kept))
+        copies = dict(zip(kept, part.arguments, strict=True))
+        with ir.InsertionPoint(part):
+            for step in (step for step in steps if step.result in needed):
+                operands = [copies[operand] for operand in step.operands]
+                attributes = {name: step.attributes[name] for name in step.attributes}
+                copies[step.result] = ir.Operation.create(step.name, [step.result.type], operands, attributes).result
+            YieldOp(copies[result])
+    return part, tuple(Operand.read_from(value) for argument, value in inputs if argument in needed)
 
 
 def _producer(value: ir.Value, name: str) -> Any:

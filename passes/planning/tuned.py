@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rockgen.dialect.symbols import typical
-from rockgen.passes.attention import HEAD, KEY, ROW, Attention, Operand
+from rockgen.passes.attention import FIRST_SCORE_INPUT, HEAD, KEY, ROW, Attention, Operand
 from rockgen.passes.diagnostics import Unsupported
 from rockgen.passes.dtypes import I8
 from rockgen.passes.planning.choose import choose_plan
@@ -19,7 +19,6 @@ from rockgen.passes.targets import Target
 Suggestions = tuple[tuple[str, str], ...]
 
 _CASTS = ("arith.extf", "arith.truncf")
-_FIRST_SCORE_INPUT = 5  # The region's arguments start with the score and its four indices.
 
 
 def suggested_config(attention: Attention, target: Target, suggestions: Suggestions) -> PerfConfig | None:
@@ -102,7 +101,7 @@ def _score_tensors(attention: Attention) -> Iterator[tuple[Operand, bool]]:
     """The score inputs with a value per row or key, and whether each multiplies. Any other counts as a bias."""
     if attention.score_body is None:
         return
-    arguments = list(attention.score_body.arguments)[_FIRST_SCORE_INPUT:]
+    arguments = list(attention.score_body.arguments)[FIRST_SCORE_INPUT:]
     for operand, argument in zip(attention.score_inputs, arguments, strict=True):
         if operand.varies_along(ROW) or operand.varies_along(KEY):
             yield operand, _multiplies(argument)
