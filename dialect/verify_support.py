@@ -128,7 +128,9 @@ def verify_launch(op: Any) -> None:
         if not isinstance(value.type, ir.RankedTensorType) or value.type.has_static_shape:
             shape_of(value, f"parameter {index}")
     updates = op.attributes["updates"].value if "updates" in op.attributes else 0
+    results = [value.type for value in op.results]
     require(
-        updates == 0 or [value.type for value in op.inputs[-updates:]] == [value.type for value in op.results],
-        "updates must count the results, and the last inputs must have their types",
+        updates == 0
+        or (0 < updates <= len(results) and [value.type for value in op.inputs[-updates:]] == results[-updates:]),
+        "updates must count some of the results, and the last inputs must have the types of the last of those",
     )

@@ -24,17 +24,19 @@ from rockgen.dialect.ops import to_attribute
 from rockgen.dialect.symbols import Symbolic, one_if_below
 from rockgen.passes.attention import Attention, Operand
 from rockgen.passes.diagnostics import Unsupported, find_ops, rewrite_each
+from rockgen.passes.dtypes import F32
 from rockgen.passes.kernel import merge, sparse
 from rockgen.passes.kernel.epilogue import Destination
 from rockgen.passes.kernel.frame import Frame, Signature, has_dynamic_lds, kernel_frame
+from rockgen.passes.kernel.hidden import SecondPass
 from rockgen.passes.kernel.schedules import schedule
 from rockgen.passes.kernel.values import create
 from rockgen.passes.linear import LinearAttention
-from rockgen.passes.planning.choose import checked_plan
+from rockgen.passes.planning.choose import checked_plan, second_pass_plan
 from rockgen.passes.planning.plan import Plan
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target, UnknownTarget, lookup
-from rockgen.passes.workspaces import Workspace, block_table, partial_results
+from rockgen.passes.workspaces import Workspace, block_table, partial_results, workspace
 
 KERNEL_MODULE = "rock_kernels"
 KERNEL_NAME = "rock_attention"
@@ -96,11 +98,37 @@ class _Lowering:
         produced: dict[Any, ir.Value] = {}
         if plan.attention.blocks is not None:
             plan, produced = self._index_blocks(op, plan, name)
-        return self._launch_plan(op, plan, name, produced)
+        if plan.attention.hidden is None:
+            return self._launch_plan(op, plan, name, produced)
+        return self._launch_both_passes(op, plan, name, produced)
 
-    def _launch_plan(self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value]) -> dict[Any, ir.Value]:
+    def _launch_both_passes(self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value]) -> dict[Any, ir.Value]:
+        """The usual kernels, and then one for the rows in which hidden keys count."""
+        attention, target = plan.attention, plan.target
+        assert attention.hidden is not None
+        visible_lse, results = (
+            workspace(F32, *attention.output.shape[:-1]),
+            Destination(attention.output, attention.lse),
+        )
+        produced = self._launch_plan(op, plan, name, produced, Destination(attention.output, visible_lse))
+        plan = second_pass_plan(attention, target)
+        signature = Signature(
+            f"{name}_hidden",
+            _in_argument_order(operand.buffer for operand in (*plan.attention.inputs, visible_lse)),
+            [operand.buffer for operand in (results.lse, results.output) if operand],  # What it updates comes last.
+            plan.workgroups,
+            plan.threads,
+            plan.lds_bytes,
+            overlaps_previous=target.vendor == "nvidia",
+        )
+        second_pass = SecondPass(plan, attention.hidden.highest_score, visible_lse, results)
+        return self._launch(op, target, signature, second_pass.emit, produced)
+
+    def _launch_plan(
+        self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value], results: Destination | None = None
+    ) -> dict[Any, ir.Value]:
         attention = plan.attention
-        results = Destination(attention.output, attention.lse)
+        results = results or Destination(attention.output, attention.lse)
         destination = partial_results(plan, results) if plan.merges else results
         inputs = _in_argument_order(operand.buffer for operand in attention.inputs)
         signature = Signature(name, inputs, _buffers(destination), plan.workgroups, plan.threads, plan.lds_bytes)

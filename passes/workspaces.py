@@ -41,18 +41,31 @@ def partial_results(plan: Plan, results: Destination) -> Destination:
     rows = batch, attention.heads, slots, attention.rows
     output, lse = workspace(F32, *rows, attention.value_depth), workspace(F32, *rows)
     shares = workspace(I32, attention.batch, 2) if balanced else None
+    # A score region may yield a fill such as -1e9, beside which one f32 has no bits left for log(total).
+    keeps_totals = attention.score_body is not None
     if plan.splits_at_launch is None:
-        return Destination(output, lse, shares)
+        if not keeps_totals:
+            return Destination(output, lse, shares)
+        buffer = Workspace.of(F32, 2, *rows)
+        return Destination(output, _moved(lse, buffer, 0), shares, totals=_moved(lse, buffer, prod(rows)))
 
     # A launch has three results, and here two are the op's own. So the partial ones share a buffer.
     output_start = round_up(2 * attention.batch, VECTOR_BYTES // F32.size) if balanced else 0
     lse_start = output_start + prod(output.shape)
-    buffer = Workspace.of(F32, (lse_start + prod(rows)) * one_if_below(1, plan.splits))
+    totals_start = lse_start + prod(rows)
+    end = totals_start + prod(rows) if keeps_totals else totals_start
+    buffer = Workspace.of(F32, end * one_if_below(1, plan.splits))
+    return Destination(
+        _moved(output, buffer, output_start),
+        _moved(lse, buffer, lse_start),
+        shares and _moved(shares, buffer, 0),
+        unsplit=results,
+        totals=_moved(lse, buffer, totals_start) if keeps_totals else None,
+    )
 
-    def moved(operand: Operand, start: Extent) -> Operand:
-        return replace(operand, buffer=buffer, layout=replace(operand.layout, offset=start))
 
-    return Destination(moved(output, output_start), moved(lse, lse_start), shares and moved(shares, 0), results)
+def _moved(operand: Operand, buffer: Workspace, start: Extent) -> Operand:
+    return replace(operand, buffer=buffer, layout=replace(operand.layout, offset=start))
 
 
 def block_table(attention: Attention, blocks: SparseBlocks) -> Operand:

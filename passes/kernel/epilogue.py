@@ -30,6 +30,7 @@ class Destination:
     lse: Operand | None
     shares: Operand | None = None  # When balanced, [B,2]: each sequence's first slot and how many it has.
     unsplit: Destination | None = None  # Takes the results instead, in a launch that has one split.
+    totals: Operand | None = None  # With these, `lse` holds each row's reference, and LSE is that plus log(total).
 
 
 @dataclass(frozen=True)
@@ -159,10 +160,15 @@ class Epilogue:
                 (start + output.split_offset(VALUE_AXIS, columns.first, offset)).store(run)
 
     def store_lse(self, row: Row, result: RowResult, columns: Columns) -> None:
-        if self._destination.lse is not None:
-            lse = self._frame.tensor(self._destination.lse)
-            with when(columns.first.equals(0)):
+        if self._destination.lse is None:
+            return
+        lse, totals = self._frame.tensor(self._destination.lse), self._destination.totals
+        with when(columns.first.equals(0)):
+            if totals is None:
                 self._at(lse, row).store(self._softmax.log_sum_exp(result.reference, result.total).to(lse.dtype))
+            else:
+                self._at(lse, row).store(result.reference * deferred_scale(self._work.plan.attention))
+                self._at(self._frame.tensor(totals), row).store(result.total)
 
     def store_share(self) -> None:
         if self._destination.shares is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,8 +20,7 @@ from rockgen.passes.kernel.shared_tile import Stage
 from rockgen.passes.kernel.softmax import OnlineSoftmax, RowState
 from rockgen.passes.kernel.stream import streams
 from rockgen.passes.kernel.values import TRUE, Val, constant, select
-from rockgen.passes.kernel.work import locate_work
-from rockgen.passes.planning.plan import Plan
+from rockgen.passes.kernel.work import Row, Work
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,9 @@ class _State:
 
 
 class FlashKernel:
-    def __init__(self, frame: Frame, plan: Plan, destination: Destination) -> None:
-        self._frame, self._isa, self._plan, self._destination = frame, frame.isa, plan, destination
-        self._work = work = locate_work(frame, plan, frame.isa.workgroup_id())
+    def __init__(self, frame: Frame, work: Work, destination: Destination, exact_differences: bool = False) -> None:
+        self._frame, self._isa, self._work, self._destination = frame, frame.isa, work, destination
+        self._plan = plan = work.plan
         self._visibility = work.visibility(frame)
         self._walk = self._visibility.walk(work.split, work.splits)
         self._keys, self._values = streams(frame, work)
@@ -52,10 +51,13 @@ class FlashKernel:
         scale = plan.attention.value_scale
         self._value_scale = Scale(frame, work, scale) if scale and plan.attention.scales_each_key(scale) else None
         exact_total = plan.attention.lse is not None or self._value_scale is not None
-        self._softmax = OnlineSoftmax(frame.isa, plan.second, self._modifier.deferred_scale, exact_total)
+        self._softmax = OnlineSoftmax(
+            frame.isa, plan.second, self._modifier.deferred_scale, exact_total, exact_differences
+        )
         self._holds_queries = plan.depth_chunks == 1
 
-    def emit(self) -> None:
+    def emit(self, to_store: Callable[[Row], Row] = lambda row: row) -> None:
+        """`to_store` may keep a row from being written, by clearing its `exists`."""
         plan, walk = self._plan, self._walk
         if self._holds_queries:
             self._queries = load_queries(self._frame, self._work, self._rows, self._keys.product, constant(0))
@@ -67,7 +69,7 @@ class FlashKernel:
         state = loop(0, walk.interior, state, partial(self._tile, is_edge=False))
         if walk.interior is not walk.count:
             state = loop(walk.interior, walk.count, state, partial(self._tile, is_edge=True))
-        self._finish(state)
+        self._finish(state, to_store)
 
     def _tile(self, step: Val, state: _State, is_edge: bool) -> _State:
         plan, softmax, keys = self._plan, self._softmax, self._keys
@@ -181,7 +183,7 @@ class FlashKernel:
                 self._values.loader.commit(values, span, self._value_stage(step), is_edge)
         self._isa.barrier()
 
-    def _finish(self, state: _State) -> None:
+    def _finish(self, state: _State, to_store: Callable[[Row], Row]) -> None:
         frame, work, softmax = self._frame, self._work, self._softmax
         if self._plan.direct and self._plan.target.buffer_flags:
             self._isa.wait_for_copies(0)
@@ -193,4 +195,4 @@ class FlashKernel:
         results = join_key_waves(frame, work, softmax, results)
         with when((self._wave % self._plan.tiling.key_waves).equals(0)):
             columns = self._values.columns.shifted(work.first_value)
-            Epilogue(frame, work, softmax, self._destination).store(self._rows, results, columns)
+            Epilogue(frame, work, softmax, self._destination).store(list(map(to_store, self._rows)), results, columns)

@@ -78,6 +78,7 @@ class Merge:
         column, row, head, batch = digits[0] * width, *digits[1:]
         lane = isa.thread % lanes
         outputs, lses = frame.tensor(self.partial.output), frame.tensor(self.partial.lse)
+        totals = None if self.partial.totals is None else frame.tensor(self.partial.totals)
 
         isa.wait_for_previous_kernel()
         first, count = constant(0), constant(self.splits)
@@ -91,15 +92,16 @@ class Merge:
                 split = (round_ * SPLITS_PER_LANE + step) * lanes + lane
                 slot = first + minimum(split, count - 1)
                 lse = select(split < count, lses.read(batch, head, slot, row).to(F32), -math.inf)
-                parts.append((lse, outputs.at(batch, head, slot, row, column).load(outputs.dtype, width).to(F32)))
+                output = outputs.at(batch, head, slot, row, column).load(outputs.dtype, width).to(F32)
+                parts.append((lse, totals.read(batch, head, slot, row) if totals else constant(1, F32), output))
             reference, total, values = state
             peak = reference
-            for lse, _ in parts:
+            for lse, _, _ in parts:
                 peak = float_maximum(peak, lse)
             weight = lse_weight(isa, reference, peak)
             total, values = total * weight, values * weight
-            for lse, output in parts:
-                weight = lse_weight(isa, lse, peak)
+            for lse, own_total, output in parts:
+                weight = lse_weight(isa, lse, peak) * own_total
                 total, values = total + weight, select(lse.equals(-math.inf), values, fma(output, weight, values))
             return peak, total, values
 

@@ -8,6 +8,7 @@ from rockgen.passes.kernel.epilogue import Destination
 from rockgen.passes.kernel.flash import FlashKernel
 from rockgen.passes.kernel.frame import Frame, Signature
 from rockgen.passes.kernel.hopper.kernel import emit_warpgroup_kernel, persistent_signature
+from rockgen.passes.kernel.work import locate_work
 from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.plan import Plan
 
@@ -16,4 +17,8 @@ def schedule(plan: Plan, destination: Destination, signature: Signature) -> tupl
     """The signature with what the schedule adds to it, and the function that emits the kernel's body."""
     if isinstance(plan, WarpgroupPlan):
         return persistent_signature(plan, signature), lambda frame: emit_warpgroup_kernel(frame, plan, destination)
-    return signature, lambda frame: FlashKernel(frame, plan, destination).emit()
+
+    def emit(frame: Frame) -> None:
+        FlashKernel(frame, locate_work(frame, plan, frame.isa.workgroup_id()), destination).emit()
+
+    return signature, emit

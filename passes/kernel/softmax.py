@@ -38,8 +38,14 @@ class RowState:
 
 
 class OnlineSoftmax:
-    def __init__(self, isa: Isa, instruction: MatrixInstruction, scale: float, exact_total: bool) -> None:
-        """`instruction` takes the weights. Unless `exact_total`, they are summed as it sees them, rounded."""
+    def __init__(
+        self, isa: Isa, instruction: MatrixInstruction, scale: float, exact_total: bool, exact_differences: bool = False
+    ) -> None:
+        """`instruction` takes the weights. Unless `exact_total`, they are summed as it sees them, rounded.
+
+        `exact_differences` spends an operation per score to subtract the reference before anything is rounded.
+        """
+        self._exact_differences = exact_differences
         self._isa, self._dtype, self._scale = isa, instruction.dtype, scale
         self._factor = scale * LOG2_E
         lanes = powers(isa.target.wave_size)
@@ -58,6 +64,9 @@ class OnlineSoftmax:
     def outgrown(self, states: Sequence[RowState], peaks: Sequence[Val]) -> Val:
         """Whether any row of the wave needs a new reference."""
         limits = [state.reference + HEADROOM / self._factor for state in states]
+        if self._exact_differences:
+            peaks = [peak - state.reference for peak, state in zip(peaks, states, strict=True)]
+            limits = [peak.like(HEADROOM / self._factor) for peak in peaks]
         return self._isa.any(reduce(or_, (peak > limit for peak, limit in zip(peaks, limits, strict=True))))
 
     def follow(self, states: Sequence[RowState], peaks: Sequence[Val]) -> tuple[list[RowState], list[Val]]:
@@ -81,7 +90,11 @@ class OnlineSoftmax:
     def exponentiate(self, states: Sequence[RowState], scores: Scores) -> Scores:
         weights = []
         for state, row in zip(states, scores, strict=True):
-            exponents = (fma(group, state.factor, state.shift) for group in self._groups(row))
+            if self._exact_differences:
+                base = finite_or_zero(state.reference)
+                exponents = (fma(group - base, self._factor, self._lift) for group in self._groups(row))
+            else:
+                exponents = (fma(group, state.factor, state.shift) for group in self._groups(row))
             weights.append([self._isa.exp2(exponent) for group in exponents for exponent in group.elements()])
         return weights
 

@@ -16,6 +16,7 @@ from rockgen.passes.planning.tiling import PerfConfig, Tiling
 from rockgen.passes.targets import Target
 
 WARPGROUP_MIN_ROWS = 33
+SECOND_PASS_SPARE_REGISTERS = 32
 _SPLIT_CHOICES = {"splits", "balanced"}
 
 
@@ -32,6 +33,13 @@ def choose_plan(attention: Attention, target: Target, config: PerfConfig) -> Pla
         with suppress(Unsupported):
             return defaults.choose_plan(attention, target, PerfConfig(choices | config.choices))
     return defaults.choose_plan(attention, target, config)
+
+
+def second_pass_plan(attention: Attention, target: Target) -> Plan:
+    """Over all keys, for the few rows that need the hidden ones. It is never planned again, so it must not spill."""
+    attention = attention.over_all_keys()
+    config = PerfConfig({"splits": attention.split_count or 1}, spare_registers=SECOND_PASS_SPARE_REGISTERS)
+    return replace(defaults.choose_plan(attention.typical(), target, config), attention=attention)
 
 
 def _choose_warpgroups(attention: Attention, target: Target, choices: dict[str, Any]) -> Plan:

@@ -97,14 +97,13 @@ class _Scheduler:
     def _launch_buffers(self, op: ir.Operation) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The inputs and the outputs."""
         inputs = self._materialise(op.opview.inputs)
-        if "updates" in op.attributes:
-            inputs, outputs = inputs[: -len(op.results)], inputs[-len(op.results) :]
-            self.buffer_of.update(zip(op.results, outputs, strict=True))
-            return inputs, outputs
-        outputs = tuple(self._add(value, "workspace") for value in op.results)
+        updates = op.attributes["updates"].value if "updates" in op.attributes else 0
+        results, read, fresh = list(op.results), len(inputs) - updates, len(op.results) - updates
+        self.buffer_of.update(zip(results[fresh:], inputs[read:], strict=True))
+        outputs = tuple(self._add(value, "workspace") for value in results[:fresh])
         for index, size in zip(outputs, op.attributes.get("workspaceSizes", ()), strict=False):
             self.buffers[index] = replace(self.buffers[index], shape=(signature.plain(size),))
-        return inputs, outputs
+        return inputs[:read], outputs + inputs[read:]
 
     def _add(self, value: ir.Value, name: str) -> int:
         self.buffer_of[value] = len(self.buffers)
