@@ -21,8 +21,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from rockgen.errors import RockgenError
+from rockgen.passes.errata import selects_high_half, split_same_parity_pairs
 from rockgen.passes.linker import link
 from rockgen.passes.ptx import widen_extrema
+from rockgen.passes.targets import TARGETS, Erratum
 
 
 class GeneratedKernel(NamedTuple):
@@ -41,11 +43,31 @@ def generate(module: Any) -> list[GeneratedKernel]:
         if "targets" not in op.attributes or len(op.attributes["targets"]) != 1:
             raise RockgenError(f"gpu.module {op.attributes['sym_name']} must have exactly one target attached")
         target = str(op.attributes["targets"][0])
-        assembly = _emit_assembly(op.operation.get_asm(print_generic_op_form=True, use_local_scope=True))
-        assembly = widen_extrema(assembly) if target.startswith("#nvvm.") else assembly
+        assembly = _sound_assembly(op.operation.get_asm(print_generic_op_form=True, use_local_scope=True), target)
         binary = link(_assemble(assembly, target)) if target.startswith("#rocdl.") else assembly.encode()
         kernels += [GeneratedKernel(name, assembly, binary) for name in _kernel_names(op)]
     return kernels
+
+
+def _sound_assembly(generic_text: str, target: str) -> str:
+    """LLVM's assembly, clear of the known faults of the chip and of NVIDIA's assembler."""
+    assembly = _emit_assembly(generic_text)
+    if target.startswith("#nvvm."):
+        return widen_extrema(assembly)
+    fields = _fields(target)
+    errata = TARGETS[fields["chip"]].errata if fields["chip"] in TARGETS else ()
+    if Erratum.PACKED_F32_OP_SEL in errata and selects_high_half(assembly):
+        # Two plain instructions in its place might need a free register, which only LLVM can find.
+        features = ",".join(filter(None, [fields["features"], "-packed-fp32-ops"]))
+        unpacked = re.sub(r', features = "[^"]*"', "", target).removesuffix(">") + f', features = "{features}">'
+        assembly = _emit_assembly(generic_text.replace(target, unpacked))
+    return split_same_parity_pairs(assembly) if Erratum.DUAL_SOURCE_PARITY in errata else assembly
+
+
+def _fields(target: str) -> dict[str, str]:
+    """Those of a #rocdl.target that are text. MLIR does not print its defaults."""
+    defaults = {"triple": "amdgcn-amd-amdhsa", "chip": "gfx900", "features": ""}
+    return defaults | dict(re.findall(r'(\w+) = "([^"]*)"', target))
 
 
 def _kernel_names(gpu_module: Any) -> list[str]:
@@ -108,7 +130,7 @@ def _assemble(assembly: str, target: str) -> bytes:
 
     The bindings do not wrap it. FlyDSL is pinned, and a test compares the result with that of `format=bin`.
     """
-    fields = {"triple": "amdgcn-amd-amdhsa", "features": "", **dict(re.findall(r'(\w+) = "([^"]*)"', target))}
+    fields = _fields(target)
     texts = [text.encode() for text in (assembly, fields["triple"], fields["chip"], fields["features"])]
     # The last argument reports an unknown target, which cannot be: LLVM has just compiled for it.
     result = _assembler()(*(_Span(text, len(text)) for text in texts), _Span())

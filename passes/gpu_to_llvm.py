@@ -11,6 +11,7 @@ from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.targets import Target, lookup
 
 PTX_VERSION = "ptx80"  # The first with sm_90a, so that any driver for the card loads it.
+CODE_OBJECT_VERSION = 500  # Version 6 needs ROCm 6.2, and adds only generic targets.
 TENSOR_MAP_BYTES = 128
 
 
@@ -47,7 +48,7 @@ def _leave_tensor_maps_in_place(function: Any) -> None:
 def _attach(kernels: Any, target: Target) -> None:
     if target.vendor == "amd":
         wave = "" if target.wave_size == 64 else ", flags = {no_wave64}"
-        description = f'#rocdl.target<O = 3, chip = "{target.name}"{wave}>'
+        description = f'#rocdl.target<O = 3, chip = "{target.name}", abi = "{CODE_OBJECT_VERSION}"{wave}>'
     else:
         description = f'#nvvm.target<O = 3, chip = "{target.name}", features = "+{PTX_VERSION}">'
     kernels.attributes["targets"] = ir.Attribute.parse(f"[{description}]", kernels.context)

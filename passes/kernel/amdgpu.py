@@ -29,11 +29,15 @@ from rockgen.passes.targets.target import SIMDS
 
 BUFFER_RESOURCE = 8
 _ARITHMETIC = 0x406  # In sched.barrier's mask: vector, scalar and transcendental instructions.
+# LLVM takes an asyncmark for a call that may use all of these. The first brings the hidden arguments, among them a
+# hostcall buffer, for which HIP needs PCIe atomics.
+_UNUSED_INPUTS = ("implicitarg-ptr", "dispatch-ptr", "dispatch-id", "queue-ptr")
 
 
 class AmdGpu(Isa):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
+        attributes = [f'"amdgpu-no-{name}"' for name in _UNUSED_INPUTS]
         # With several waves on a SIMD, LLVM would set half of each one's registers aside for accumulators wherever it
         # cannot prove that none is needed, as around an asyncmark.
         kernel = ir.InsertionPoint.current.block.owner
@@ -41,7 +45,8 @@ class AmdGpu(Isa):
             target.max_registers > target.registers
             and kernel.attributes["known_block_size"][0] > SIMDS * target.wave_size
         ):
-            kernel.attributes["llvm.passthrough"] = ir.Attribute.parse('[["amdgpu-agpr-alloc", "0"]]')
+            attributes.append('["amdgpu-agpr-alloc", "0"]')
+        kernel.attributes["llvm.passthrough"] = ir.Attribute.parse(f"[{', '.join(attributes)}]")
 
     def _thread_id(self) -> Val:
         return emit("rocdl.workitem.id.x", I32)

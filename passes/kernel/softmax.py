@@ -127,7 +127,9 @@ class OnlineSoftmax:
         return summed, self._isa.any(reduce(or_, doubts))
 
     def row_total(self, state: RowState) -> Val:
-        total = self._isa.reduce_lanes(reduce(Val.__add__, state.total.elements()), self._row_mates, Val.__add__)
+        # LLVM would add a pair's halves with the op_sel of Erratum.PACKED_F32_OP_SEL, which costs a second compilation.
+        low, *high = state.total.elements()
+        total = self._isa.reduce_lanes(sum(map(self._isa.opaque, high), low), self._row_mates, Val.__add__)
         return total * 2.0**-self._lift
 
     def row_values(self, accumulated: Sequence[Val]) -> list[Val]:

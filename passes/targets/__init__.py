@@ -3,9 +3,9 @@
 from rockgen.passes.targets.amd import AMD_TARGETS
 from rockgen.passes.targets.matrix import MatrixInstruction
 from rockgen.passes.targets.nvidia import SM_90A
-from rockgen.passes.targets.target import Target
+from rockgen.passes.targets.target import Erratum, Target
 
-__all__ = ["DEFAULT_TARGET", "TARGETS", "MatrixInstruction", "Target", "UnknownTarget", "lookup"]
+__all__ = ["DEFAULT_TARGET", "TARGETS", "Erratum", "MatrixInstruction", "Target", "UnknownTarget", "lookup"]
 
 TARGETS = {target.name: target for target in (*AMD_TARGETS, SM_90A)}
 DEFAULT_TARGET = TARGETS["gfx942"]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rockgen.passes.dtypes import BF16, F8_FNUZ, F8_OCP, F16, F32, I8
 from rockgen.passes.targets.matrix import VECTOR_FMA, mfma, wmma_rdna3, wmma_rdna4
-from rockgen.passes.targets.target import BankPhase, Target, TransposedRead
+from rockgen.passes.targets.target import BankPhase, Erratum, Target, TransposedRead
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -68,6 +68,7 @@ GFX950 = replace(
     direct_to_lds=True,
     tile_keys=(128, 64, 32, 16),
     transposed_read=TransposedRead(4, ((4, 0, 0), (8, 0, 0), (0, 0, 1), (0, 0, 2))),
+    errata=(Erratum.PACKED_F32_OP_SEL,),
 )
 
 _WMMA = (("f32.16x16x16.f16", F16), ("f32.16x16x16.bf16", BF16), ("i32.16x16x16.iu8", I8))
@@ -93,6 +94,7 @@ GFX1100 = Target(
     lane_swaps=(16,),
     pairs_need_two_banks=True,
     read_ahead_words=16,
+    errata=(Erratum.DUAL_SOURCE_PARITY,),
 )
 # It has fp8 conversions too, but LLVM prints v_cvt_pk_f32_fp8 in a form that its own assembler refuses here.
 GFX1201 = replace(
@@ -101,6 +103,7 @@ GFX1201 = replace(
     compute_units=64,
     read_phases={},
     pairs_need_two_banks=False,
+    errata=(),
     l2_bytes=8 * MIB,
     matrix_instructions=(*(wmma_rdna4(*kind) for kind in _WMMA), VECTOR_FMA),
 )

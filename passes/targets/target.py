@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum
 
 from rockgen.passes.bits import LaneMap, powers, round_up
 from rockgen.passes.dtypes import DType
 from rockgen.passes.targets.matrix import MatrixInstruction
 
 SIMDS = 4  # That a workgroup's waves are dealt to: those of a compute unit, an RDNA workgroup processor or an SM.
+
+
+class Erratum(Enum):
+    """A fault of a chip that the pinned LLVM does not avoid. passes/errata.py has the conditions."""
+
+    DUAL_SOURCE_PARITY = "a v_dual pair whose sources have the same register parity can read a stale value"
+    PACKED_F32_OP_SEL = "v_pk_fma_f32 can drop the low sum where op_sel picks the high half of its second source"
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ class Target:
     direct_to_lds: bool = False  # 16-byte loads that bypass the registers.
     native_fp8: DType | None = None  # The e4m3 format that an instruction widens.
     warpgroups: bool = False  # wgmma and TMA.
+    errata: tuple[Erratum, ...] = ()
 
     def bank_phase(self, width: int, write: bool) -> BankPhase:
         if not write and width in self.read_phases:

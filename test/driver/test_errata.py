@@ -1,0 +1,108 @@
+"""What keeps AMD kernels clear of their chips' faults, and of what HIP may refuse to load."""
+
+import re
+
+import numpy as np
+import pytest
+from torch_mlir import ir
+
+import rockgen
+from rockgen.flags import parse_problem
+from rockgen.passes import codegen
+from rockgen.passes.errata import split_same_parity_pairs
+from support import handwritten
+
+FLAGS = "-g 2 -seq_len_q 256 -seq_len_k 512 -head_dim_qk 64 -head_dim_v 64 -transK"
+DECODE = "-seq_len_q 1 -seq_len_k 2048 -head_dim_qk 64 -head_dim_v 64 -transK -t bf16"
+FLOATS = "\n".join(
+    f"v_cvt_f32_u32 v{number}, v0\nv_add_f32 v{number}, {number}.25, v{number}" for number in range(2, 10)
+)
+
+
+@pytest.fixture(scope="module")
+def assemble():
+    broadcast_of_a_high_half("gfx942")  # LLVM registers its targets when it first compiles.
+    return lambda text: codegen._assemble(text, '#rocdl.target<chip = "gfx1100">')
+
+
+@pytest.mark.parametrize(
+    ("pair", "is_split"),
+    [
+        ("v_dual_mul_f32 v2, v4, v6 :: v_dual_add_f32 v3, v6, v7", True),
+        ("v_dual_mul_f32 v2, v4, v5 :: v_dual_sub_f32 v3, v5, v7", True),
+        ("v_dual_mov_b32 v2, v3 :: v_dual_mov_b32 v3, v5", True),
+        ("v_dual_mov_b32 v3, v4 :: v_dual_add_f32 v2, v6, v3", True),
+        ("v_dual_fmac_f32 v2, v4, v5 :: v_dual_cndmask_b32 v3, v6, v8", True),
+        ("v_dual_fmamk_f32 v2, v4, 0x40400000, v5 :: v_dual_mul_f32 v3, v5, v7", True),
+        ("v_dual_fmaak_f32 v2, v4, v5, 0x40400000 :: v_dual_mul_f32 v3, 0x40400000, v7", True),
+        ("v_dual_dot2acc_f32_f16 v2, v4, v5 :: v_dual_dot2acc_f32_bf16 v3, 0x3f803f80, v7", True),
+        ("v_dual_mul_f32 v2, v4, v6 :: v_dual_add_f32 v3, v5, v7", False),
+        ("v_dual_mov_b32 v2, v4 :: v_dual_add_f32 v3, 1.0, v6", False),
+        ("v_dual_mov_b32 v2, s2 :: v_dual_mov_b32 v3, 4", False),
+    ],
+)
+def test_a_split_pair_assembles_and_computes_the_same(assemble, pair, is_split):
+    split = split_same_parity_pairs(f"\t{pair}")
+    assert len(split.splitlines()) == 1 + is_split and ("v_dual" in split) != is_split
+    assemble(split)
+    for result in ("v2", "v3"):
+        start, end = f"{FLOATS}\ns_mov_b32 vcc_lo, 0xf0f0\n", f"\nv_mov_b32 v2, {result}"
+        before, _ = handwritten.run(start + pair + end, "gfx1100", sanitize=False)
+        after, _ = handwritten.run(start + split + end, "gfx1100")
+        np.testing.assert_array_equal(after, before)
+
+
+def same_parity_pairs(assembly):
+    pairs = [[half.split(", ")[1:] for half in line.split(" :: ")] for line in assembly.splitlines() if "::" in line]
+    return [
+        (x, y)
+        for pair in pairs
+        for x, y in zip(*pair, strict=False)
+        if x[0] == y[0] == "v" and int(x[1:]) % 2 == int(y[1:]) % 2
+    ]
+
+
+@pytest.mark.parametrize(("arch", "has_some"), [("gfx1100", False), ("gfx1151", False), ("gfx1201", True)])
+def test_only_gfx11_gives_up_pairs_of_one_parity(arch, has_some):
+    assembly = rockgen.compile(parse_problem(DECODE), arch=arch).kernels[0].assembly
+    assert " :: " in assembly and bool(same_parity_pairs(assembly)) == has_some
+
+
+def broadcast_of_a_high_half(arch):
+    pair = "vector<2xf32>"
+    text = f"""gpu.module @kernels [#rocdl.target<O = 3, chip = "{arch}">] {{
+      llvm.func @sum(%a: !llvm.ptr<1>) attributes {{gpu.kernel, rocdl.kernel}} {{
+        %thread = rocdl.workitem.id.x : i32
+        %at = llvm.getelementptr %a[%thread] : (!llvm.ptr<1>, i32) -> !llvm.ptr<1>, {pair}
+        %x = llvm.load volatile %at : !llvm.ptr<1> -> {pair}
+        %y = llvm.load volatile %at : !llvm.ptr<1> -> {pair}
+        %z = llvm.load volatile %at : !llvm.ptr<1> -> {pair}
+        %high = llvm.shufflevector %y, %y [1, 1] : {pair}
+        %sum = llvm.intr.fma(%x, %high, %z) : ({pair}, {pair}, {pair}) -> {pair}
+        llvm.store %sum, %at : {pair}, !llvm.ptr<1>
+        llvm.return
+      }}
+    }}"""
+    with ir.Context():
+        return codegen.generate(ir.Module.parse(text))[0].assembly
+
+
+def test_gfx950_unpacks_a_multiply_add_that_it_would_get_wrong():
+    assert re.search(r"v_pk_fma_f32 .* op_sel:\[0,1,0\]", broadcast_of_a_high_half("gfx942"))
+    unpacked = broadcast_of_a_high_half("gfx950")
+    assert "v_pk_" not in unpacked and len(re.findall(r"v_fmac?_f32", unpacked)) == 2
+
+
+def test_gfx950_keeps_packed_arithmetic_where_it_sums_in_f32():
+    assert "v_pk_add_f32" in rockgen.compile(parse_problem(f"{FLAGS} -return_lse"), arch="gfx950").kernels[0].assembly
+
+
+@pytest.mark.parametrize(
+    ("arch", "flags", "perf_config"),
+    [("gfx950", FLAGS, "blockM=256,waves=8"), ("gfx950", FLAGS, "blockM=32,waves=1"), ("gfx1100", DECODE, None)],
+)
+def test_kernels_take_no_hidden_arguments_and_are_of_version_5(arch, flags, perf_config):
+    for kernel in rockgen.compile(parse_problem(flags), arch=arch, perf_config=perf_config).kernels:
+        assert (" offen lds" in kernel.assembly) == (arch == "gfx950")
+        assert not re.search(r"hidden_|_(queue_ptr|dispatch_ptr) 1", kernel.assembly)
+        assert kernel.binary[7:9] == bytes([64, 3])  # ELFOSABI_AMDGPU_HSA, ELFABIVERSION_AMDGPU_HSA_V5
