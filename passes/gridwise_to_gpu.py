@@ -5,8 +5,10 @@
 
 becomes
 
-    %o = "rock.launch"(%arg0, %k, %v) {kernel = @rock_kernels::@rock_attention, grid = ..., block = ...}
-    gpu.module @rock_kernels attributes {rock.arch = "gfx942"} { gpu.func @rock_attention(...) kernel {...} }
+    %o = "rock.launch"(%arg0, %k, %v) {kernel = @rock_kernels::@f, grid = ..., block = ...}
+    gpu.module @rock_kernels attributes {rock.arch = "gfx942"} { gpu.func @f(...) kernel {...} }
+
+in a function @f. parameters.py has the names and the parameters' order.
 """
 
 from __future__ import annotations
@@ -32,6 +34,7 @@ from rockgen.passes.kernel.hidden import SecondPass
 from rockgen.passes.kernel.schedules import schedule
 from rockgen.passes.kernel.values import create
 from rockgen.passes.linear import LinearAttention
+from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
 from rockgen.passes.planning.choose import checked_plan, second_pass_plan
 from rockgen.passes.planning.plan import Plan
 from rockgen.passes.planning.tiling import Tiling
@@ -39,7 +42,6 @@ from rockgen.passes.targets import Target, UnknownTarget, lookup
 from rockgen.passes.workspaces import Workspace, block_table, partial_results, workspace
 
 KERNEL_MODULE = "rock_kernels"
-KERNEL_NAME = "rock_attention"
 PLANNED_OPS = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention")
 _ADDRESSING_OPS = ("rock.bound", "rock.view", "rock.place")
 
@@ -52,6 +54,8 @@ class GridwiseToGpu:
             [op for op in find_ops(module, *PLANNED_OPS) if "arch" in op.attributes], pass_, lowering.lower
         ):
             rewrite_each(list(reversed(find_ops(module, *_ADDRESSING_OPS))), pass_, _erase_folded)
+            for unused in [constant for constant in lowering.constants if not list(constant.uses)]:
+                unused.owner.erase()
 
 
 def _erase_folded(op: Any) -> None:
@@ -65,11 +69,13 @@ class _Lowering:
     def __init__(self, module: Any) -> None:
         self._module = module
         self._kernel_modules: dict[str, ir.Operation] = {}
-        self._attentions = 0
+        self._names = KernelNames(module)
+        self._arguments: dict[str, list[ir.Value]] = {}  # By the kernel that takes them all.
+        self.constants: dict[ir.Value, bytes] = {}
 
     def lower(self, op: Any) -> None:
-        name = KERNEL_NAME + (f"_{self._attentions}" if self._attentions else "")
-        self._attentions += 1
+        name = self._names.stem(op, _target(op))
+        self._arguments[name] = whole_arguments(op)
         lowerings = dict(zip(PLANNED_OPS, (self._lower_attention, self._lower_merge, self._lower_linear), strict=True))
         _replace(op, lowerings[op.operation.name](op, name))
 
@@ -162,6 +168,9 @@ class _Lowering:
     ) -> dict[Any, ir.Value]:
         """Emits a kernel and its launch. `values` holds what earlier launches wrote; returns what it writes."""
         module = self._kernel_module(target)
+        signature = arranged(op, signature, self._arguments.pop(signature.name, []), values)
+        signature = replace(signature, name=self._names.claim(op, signature.name))
+        self.constants |= signature.constants
         with ir.InsertionPoint(module.regions[0].blocks[0]), kernel_frame(target, signature) as frame:
             emit(frame)
         grid = [signature.workgroups, 1, 1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from torch_mlir import ir
 
 from rockgen.dialect.symbols import Extent, Symbolic
-from rockgen.passes.attention import Operand
+from rockgen.passes.attention import VECTOR_BYTES, Operand
 from rockgen.passes.dtypes import I64, DType
 from rockgen.passes.kernel.amdgpu import AmdGpu
 from rockgen.passes.kernel.isa import Isa
@@ -35,6 +35,7 @@ class Signature:
     lds_bytes: int = 0
     tensor_maps: Sequence[dict[str, Any]] = ()
     overlaps_previous: bool = False
+    constants: Mapping[Any, bytes] = field(default_factory=dict)  # Buffers that lie in the code object.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ def has_dynamic_lds(target: Target) -> bool:
 def kernel_frame(target: Target, signature: Signature) -> Iterator[Frame]:
     """Creates the kernel at the insertion point, and moves that into its body."""
     lds_name = _declare_lds(target, signature)
+    constants = {
+        buffer: _declare_constant(f"{signature.name}_constant{number}", data)
+        for number, (buffer, data) in enumerate(signature.constants.items())
+    }
     buffers = [*signature.inputs, *signature.outputs]
     types = [pointer_type(GLOBAL)] * len(buffers) + [ir.Type.parse("!llvm.ptr")] * len(signature.tensor_maps)
     read_only, written = (ir.Attribute.parse(text) for text in ("{llvm.noalias, llvm.readonly}", "{llvm.noalias}"))
@@ -89,6 +94,7 @@ def kernel_frame(target: Target, signature: Signature) -> Iterator[Frame]:
         pointers = [Pointer(argument) for argument in body.arguments]
         lds, isa = _address_of(lds_name, SHARED), _ISAS[target.vendor](target)
         frame = Frame(function, isa, lds, dict(zip(buffers, pointers, strict=False)), pointers[len(buffers) :])
+        frame.pointers.update({buffer: _address_of(symbol, GLOBAL) for buffer, symbol in constants.items()})
 
         def parameter(number: Symbolic, dtype: DType) -> ir.Value:
             if (number, dtype) not in frame.scalars:
@@ -134,6 +140,21 @@ def _declare(name: str, size: int, space: int, linkage: str, alignment: int) -> 
     }
     if space == GLOBAL:
         attributes["value"] = ir.Attribute.parse(f"dense<0> : tensor<{size}xi8>")
+    create("llvm.mlir.global", attributes=attributes, regions=1)
+    return ir.FlatSymbolRefAttr.get(name)
+
+
+def _declare_constant(name: str, data: bytes) -> ir.Attribute:
+    data += bytes(-len(data) % VECTOR_BYTES)  # LLVM may widen a load up to the alignment.
+    attributes = {
+        "sym_name": ir.StringAttr.get(name),
+        "global_type": ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{len(data)} x i8>")),
+        "linkage": ir.Attribute.parse("#llvm.linkage<internal>"),
+        "addr_space": int_attribute(GLOBAL),
+        "alignment": int_attribute(VECTOR_BYTES, I64),
+        "constant": ir.UnitAttr.get(),
+        "value": ir.StringAttr.get(data),
+    }
     create("llvm.mlir.global", attributes=attributes, regions=1)
     return ir.FlatSymbolRefAttr.get(name)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from rockgen.passes.attention import Attention
+from rockgen.passes.constants import is_embedded
 from rockgen.passes.diagnostics import Unsupported
 from rockgen.passes.planning import defaults, fit
 from rockgen.passes.planning.hopper import WarpgroupPlan, decode_choices, warpgroup_tilings, why_no_warpgroups
@@ -23,7 +24,9 @@ _SPLIT_CHOICES = {"splits", "balanced"}
 def choose_plan(attention: Attention, target: Target, config: PerfConfig) -> Plan:
     wanted = config.choices.get("warpgroups")
     is_tall = attention.rows * attention.shared_heads >= WARPGROUP_MIN_ROWS
-    if wanted or (wanted is None and target.warpgroups and is_tall and not why_no_warpgroups(attention)):
+    # TMA would need a constant K or V as a parameter, since the host encodes its address.
+    suits = is_tall and not any(is_embedded(operand.buffer) for operand in (attention.keys, attention.values))
+    if wanted or (wanted is None and target.warpgroups and suits and not why_no_warpgroups(attention)):
         try:
             return _choose_warpgroups(attention, target, config.choices)
         except Unsupported:

@@ -17,12 +17,14 @@ from typing import Any
 from torch_mlir import ir
 
 from rockgen.driver import modules, report
+from rockgen.driver.constants import fold_kernel_operands
 from rockgen.driver.options import Options
 from rockgen.driver.scheduling import schedule
 from rockgen.driver.source import Source
 from rockgen.driver.spills import without_spills
 from rockgen.errors import RockgenError
 from rockgen.passes import codegen
+from rockgen.passes.parameters import LSE_FIRST
 from rockgen.passes.targets import DEFAULT_TARGET, UnknownTarget, lookup
 from rockgen.problem import Problem
 from rockgen.program import Program
@@ -33,7 +35,11 @@ def _match(module: ir.Module, source: Source, options: Options) -> None:
     from rockgen.passes.tosa_to_rock import TosaToRock
 
     modules.run_pass(module, TosaToRock())
-    if not isinstance(source.content, Problem) or source.content.split_kv is None:
+    if not isinstance(source.content, Problem):
+        return
+    if source.content.return_lse:
+        modules.functions(module)[0].attributes[LSE_FIRST] = ir.UnitAttr.get()
+    if source.content.split_kv is None:
         return
     # split_kv promises that many partial results and no workspace, but not where their borders lie.
     for op in _function_ops(module, "rock.attention"):
@@ -48,6 +54,7 @@ def _plan_grid(module: ir.Module, source: Source, options: Options) -> None:
 
     for function in modules.functions(module):
         modules.require_static_tensors(function)
+        fold_kernel_operands(function)
     planner = RockToGridwise(
         arch=options.arch,
         perf_config=options.perf_config,
@@ -62,6 +69,8 @@ def _plan_grid(module: ir.Module, source: Source, options: Options) -> None:
 def _build_kernels(module: ir.Module, source: Source, options: Options) -> None:
     from rockgen.passes.gridwise_to_gpu import GridwiseToGpu
 
+    for function in modules.functions(module):
+        fold_kernel_operands(function)
     modules.run_pass(module, GridwiseToGpu())
 
 

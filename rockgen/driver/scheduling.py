@@ -15,10 +15,12 @@ from torch_mlir import ir
 
 from rockgen.dialect import signature
 from rockgen.driver import modules
+from rockgen.driver.constants import evaluate
 from rockgen.driver.outlining import outline, used_values
 from rockgen.driver.report import plain_value
 from rockgen.errors import RockgenError
 from rockgen.passes.codegen import GeneratedKernel
+from rockgen.passes.parameters import RESHAPES
 from rockgen.problem import Problem
 from rockgen.program.plan import Buffer, Copy, HostStep, Kernel, Launch, Plan, Scalar, Step, TensorMap
 from rockgen.program.resources import amd_resources, ptx_static_shared_bytes
@@ -26,8 +28,6 @@ from rockgen.program.resources import amd_resources, ptx_static_shared_bytes
 # A larger value is computed at each call, unless the graph itself spells it out.
 MAX_FOLDED_ELEMENTS = 1 << 24
 
-_RESHAPES = {"tosa.reshape", "tosa.identity", "tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape"}
-_RESHAPES |= {"tensor.cast"}
 _CONSTANTS = {"tosa.const", "tosa.const_shape", "arith.constant", "tensor.empty"}
 
 
@@ -42,7 +42,7 @@ def schedule(
         for index, named in zip(plan.arguments + plan.results, problem.arguments + problem.results, strict=True):
             buffers[index] = replace(buffers[index], name=named.name, shape=named.shape)
         plan = replace(plan, buffers=tuple(buffers))
-    return plan, [op.name for op in scheduler.ops if op in scheduler.ran and op.name not in _RESHAPES | _CONSTANTS]
+    return plan, [op.name for op in scheduler.ops if op in scheduler.ran and op.name not in RESHAPES | _CONSTANTS]
 
 
 class _Scheduler:
@@ -112,7 +112,7 @@ class _Scheduler:
 
     def _root(self, value: ir.Value) -> ir.Value:
         """The value whose memory this one shares."""
-        while value not in self.buffer_of and self.producer[value].name in _RESHAPES:
+        while value not in self.buffer_of and self.producer[value].name in RESHAPES:
             value = self.producer[value].operands[0]
         return value
 
@@ -145,11 +145,7 @@ class _Scheduler:
         return sorted(ops, key=self.position.__getitem__), list(inputs)
 
     def _fold(self, values: list[ir.Value]) -> None:
-        from rockgen.host import HostFunction, to_linalg
-
-        module = outline(self._slice(values)[0], [], values)
-        to_linalg(module)
-        for value, array in zip(values, HostFunction(module)([]), strict=True):
+        for value, array in zip(values, evaluate(self._slice(values)[0], values), strict=True):
             self.constants[self._add(value, "constant")] = array.tobytes()
 
     def _run_on_host(self, wanted: list[ir.Value]) -> None:
@@ -164,7 +160,7 @@ class _Scheduler:
             for value in op.results
             if value in self.varying
             and value not in self.buffer_of
-            and op.name not in _RESHAPES
+            and op.name not in RESHAPES
             and self._is_needed_later(value)
             and isinstance(value.type, ir.RankedTensorType)
             and value.type.has_static_shape
@@ -177,7 +173,7 @@ class _Scheduler:
 
     def _is_needed_later(self, value: ir.Value) -> bool:
         return any(
-            user not in self.ran or (user.name in _RESHAPES and self._is_needed_later(user.result))
+            user not in self.ran or (user.name in RESHAPES and self._is_needed_later(user.result))
             for user in self.users.get(value, ())
         )
 

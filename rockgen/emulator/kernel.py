@@ -7,6 +7,7 @@ import numpy as np
 
 from rockgen.emulator.abi import Dispatch, Extents, check_descriptor
 from rockgen.emulator.assembly import KernelText, parse_kernel
+from rockgen.emulator.constants import link_constants
 from rockgen.emulator.control_flow import analyse
 from rockgen.emulator.counters import Counters
 from rockgen.emulator.errors import Fault, SanitizerError
@@ -15,7 +16,7 @@ from rockgen.emulator.lds import Lds
 from rockgen.emulator.lds_patterns import Patterns
 from rockgen.emulator.machine import Machine
 from rockgen.emulator.matrix import is_matrix, matrix_flops
-from rockgen.emulator.memory import Bus, Memory
+from rockgen.emulator.memory import Bus, Memory, Region
 from rockgen.emulator.numerics import Array
 from rockgen.emulator.scheduler import Code, Scheduler
 
@@ -26,12 +27,14 @@ BATCH_BYTES = 64 * 2**20
 
 def decode(assembly: str, name: str | None = None) -> "DecodedKernel":
     """Decodes the kernel `name` of LLVM's assembly text, or its only kernel."""
-    return DecodedKernel(parse_kernel(assembly, name))
+    text = parse_kernel(assembly, name)
+    return DecodedKernel(text, link_constants(assembly, text.instructions))
 
 
 class DecodedKernel:
-    def __init__(self, text: KernelText) -> None:
+    def __init__(self, text: KernelText, constants: list[Region]) -> None:
         check_descriptor(text)
+        self._constants = constants
         self.name, self.arch = text.name, text.target.name
         self._text, self._patterns = text, Patterns(text.target)
         decoded = [decode_instruction(text, instruction) for instruction in text.instructions]
@@ -59,7 +62,7 @@ class DecodedKernel:
         `max_instructions` limits each wave; None lifts the limit. Addresses are checked even without `sanitize`.
         """
         dispatch = Dispatch(self._text, bytes(arguments), grid, block, dynamic_lds)
-        bus = Bus(memory.regions + dispatch.regions(), sanitize)
+        bus = Bus(memory.regions + dispatch.regions() + self._constants, sanitize)
         total = math.prod(dispatch.grid)
         counters, executions = Counters(workgroups=total), np.zeros(len(self._code.steps), np.int64)
         batch = self._batch_size(dispatch, total)

@@ -80,4 +80,4 @@ def test_a_manager_for_functions_is_refused():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_example(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/own_pipeline.py"), run_name="__main__")
-    assert capsys.readouterr().out.startswith("rock_attention: grid")
+    assert capsys.readouterr().out.startswith("main: grid")

@@ -1,0 +1,133 @@
+"""What kernels are called, and in which order they take their buffers.
+
+A function that is one attention and nothing else gives its kernel its own signature: every argument, used or not, and
+then the results as they are returned.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterator
+from dataclasses import replace
+from itertools import count
+from math import inf
+from typing import Any
+
+from torch_mlir import ir
+
+from rockgen.dialect import signature as described
+from rockgen.dialect.bundles import BUNDLE
+from rockgen.passes.constants import embedded_bytes
+from rockgen.passes.diagnostics import find_ops
+from rockgen.passes.kernel.frame import Signature
+from rockgen.passes.targets import Target
+
+RESHAPES = frozenset(
+    {"tosa.reshape", "tosa.identity", "tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape", "tensor.cast"}
+)
+# On a function: its kernels take LSE before O, as those of rocmlir-gen do.
+LSE_FIRST = "rock.lse_first"
+_PLUMBING = RESHAPES | {"rock.bound", "rock.view", "rock.place", BUNDLE, "func.return"}
+
+
+class KernelNames:
+    """A function's first attention has its name, and later ones a number after it."""
+
+    def __init__(self, module: Any) -> None:
+        self._functions = {op.attributes["sym_name"].value for op in find_ops(module, "func.func")}
+        self._stems: set[str] = set()
+        self._kernels: set[str] = set()
+
+    def stem(self, op: Any, target: Target) -> str:
+        own = _function_name(op)
+        # What each assembler takes as an identifier.
+        plain = re.sub(r"[^\w.]" if target.vendor == "amd" else r"\W", "_", own, flags=re.ASCII)
+        plain = plain if re.match(r"(?!llvm\.)[A-Za-z]|_.", plain) else f"kernel_{plain}"
+        stem = next(name for name in _numbered(plain) if self._is_free(name, self._stems, own))
+        self._stems.add(stem)
+        return stem
+
+    def claim(self, op: Any, wanted: str) -> str:
+        """The merge kernel of @f must not take the name of @f_merge."""
+        name = next(name for name in _numbered(wanted) if self._is_free(name, self._kernels, _function_name(op)))
+        self._kernels.add(name)
+        return name
+
+    def _is_free(self, name: str, taken: set[str], own: str) -> bool:
+        return name not in taken and (name == own or name not in self._functions)
+
+
+def _numbered(name: str) -> Iterator[str]:
+    return (f"{name}_{number}" if number else name for number in count())
+
+
+def _function_name(op: Any) -> str:
+    parent = op.operation.parent
+    while parent is not None and parent.name != "func.func":
+        parent = parent.parent
+    return "rock_attention" if parent is None else parent.attributes["sym_name"].value
+
+
+def whole_arguments(op: Any) -> list[ir.Value]:
+    """The function's arguments, if `op` does all the work on them and each can be a kernel's parameter."""
+    function = op.operation.parent
+    if not _has_plain_signature(function):
+        return []
+    block = function.regions[0].blocks[0]
+    varying = {*block.arguments, *op.results}
+    for other in (view.operation for view in block.operations):
+        if other != op.operation and any(operand in varying for operand in other.operands):
+            if other.name not in _PLUMBING:
+                return []
+            varying.update(other.results)
+    return [value for value in block.arguments if all(size > 0 for size in value.type.shape)]
+
+
+def _has_plain_signature(function: ir.Operation) -> bool:
+    """Static tensors only. A described signature has its own order."""
+    return function.name == "func.func" and all(
+        isinstance(value.type, ir.RankedTensorType)
+        and value.type.has_static_shape
+        and "name" not in described.description(value)
+        for value in function.regions[0].blocks[0].arguments
+    )
+
+
+def arranged(op: Any, signature: Signature, arguments: list[ir.Value], written: Container[Any]) -> Signature:
+    """`signature` with `arguments` first, results in the function's order, and no constant among its inputs."""
+    # A tensor map is encoded on the host, from a parameter's address.
+    buffers = [*signature.inputs, *signature.outputs]
+    mapped = [buffers[fields["parameter"]] for fields in signature.tensor_maps]
+    contents = {buffer: embedded_bytes(buffer) for buffer in signature.inputs if buffer not in mapped}
+    constants = {buffer: data for buffer, data in contents.items() if data is not None}
+
+    read_through = {_unreshaped(buffer): buffer for buffer in signature.inputs}
+    leading = [read_through.get(argument, argument) for argument in arguments]
+    inputs = leading + [buffer for buffer in signature.inputs if buffer not in leading and buffer not in constants]
+    function, outputs = op.operation.parent, list(signature.outputs)
+    if _has_plain_signature(function) and LSE_FIRST not in function.attributes:
+        # A launch lists last what it updates.
+        outputs.sort(key=lambda buffer: (buffer in written, _result_number(buffer)))
+    maps = [
+        {**fields, "parameter": (inputs + outputs).index(buffer)}
+        for fields, buffer in zip(signature.tensor_maps, mapped, strict=True)
+    ]
+    return replace(signature, inputs=inputs, outputs=outputs, tensor_maps=maps, constants=constants)
+
+
+def _unreshaped(buffer: Any) -> Any:
+    while isinstance(buffer, ir.OpResult) and buffer.owner.operation.name in RESHAPES:
+        buffer = buffer.owner.operands[0]
+    return buffer
+
+
+def _result_number(buffer: Any) -> float:
+    """Where the function first returns the buffer."""
+    numbers = [inf]
+    for use in buffer.uses if isinstance(buffer, ir.Value) else ():
+        user = use.owner.operation
+        if user.name == "func.return":
+            numbers.append(use.operand_number)
+        elif user.name in RESHAPES:
+            numbers.append(_result_number(user.result))
+    return min(numbers)
