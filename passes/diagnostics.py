@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+# The attribute in which a second product says why its softmax was not taken into a kernel.
+NOT_TAKEN = "rock.not_taken"
+
 
 class Unsupported(Exception):
     """A valid op that cannot be lowered as asked. The message says why."""

@@ -26,9 +26,10 @@ from typing import Any
 from torch_mlir import ir
 
 from rockgen import dialect
+from rockgen.passes.diagnostics import NOT_TAKEN
 from rockgen.passes.match.cleanup import dead_ops
 from rockgen.passes.match.evaluate import ELEMENTWISE
-from rockgen.passes.match.matcher import Matcher
+from rockgen.passes.match.matcher import Matcher, Refusal, furthest
 from rockgen.passes.match.products import PRODUCTS, Product
 from rockgen.passes.match.rewrite import rewrite
 from rockgen.passes.match.tensors import Graph
@@ -39,7 +40,7 @@ _KEEPS_EXPONENTIAL = frozenset([*ELEMENTWISE, *VIEWS, "tosa.gather"]) - frozense
 
 @dataclass(frozen=True)
 class TosaToRock:
-    """It never fails: what it does not recognise stays as it is."""
+    """It never fails: what it does not recognise stays as it is, with the reason in `NOT_TAKEN`."""
 
     def __call__(self, op: ir.Operation, pass_: Any = None) -> None:
         dialect.load(op.context)
@@ -57,35 +58,67 @@ def _blocks(root: ir.Operation) -> list[ir.Block]:
 
 
 def _convert(block: ir.Block) -> None:
-    candidates = list(_products_of_exponentials(block))
-    if not candidates:
+    exponentials = _Exponentials(block)
+    if not exponentials.products:
         return
     dead = set(dead_ops(block))
     graph, matcher, done = Graph(), Matcher(dead), set()
-    for op, weights in candidates:
-        tensor = None if op in dead or op in done else graph.tensor(op.result)
+    refusals: dict[ir.Operation, Refusal] = {}
+    for op, weights in exponentials.products:
+        if op in dead or op in done:
+            continue
+        tensor = graph.tensor(op.result)
         product = tensor and Product.of(tensor)
-        if product and (attention := matcher.match(product, weights)):
-            rewrite(attention)
+        found = matcher.match(product, weights) if product else Refusal.PRODUCT
+        if isinstance(found, Refusal):
+            refusals[op] = furthest(found, refusals.get(op, found))
+        else:
+            rewrite(found)
             done.add(op)
+    for op in exponentials.second_products(refusals.keys() | done):
+        if op not in done:
+            op.attributes[NOT_TAKEN] = ir.StringAttr.get(f"this softmax is left on the host: {refusals[op].value}")
     # Erased last, since what the matcher has learnt refers to these ops.
     for op in dead_ops(block) if done else ():
         op.erase()
 
 
-def _products_of_exponentials(block: ir.Block) -> Iterator[tuple[ir.Operation, int]]:
-    """The products that may be an attention's second one, each with the operand that may be the probabilities."""
-    exponentials: set[ir.Value] = set()
-    factors: dict[ir.Value, list[int]] = {}
-    for view in block.operations:
-        op = view.operation
-        name = op.name
-        marked = [number for number, value in enumerate(op.operands) if value in exponentials] if exponentials else []
-        if name in ("tosa.exp", "tosa.pow") or (marked and name in _KEEPS_EXPONENTIAL):
-            exponentials.add(op.result)
-            factors[op.result] = (
-                marked if name == "tosa.mul" else factors.get(op.operands[0], []) * (name == "tosa.cast")
-            )
-        elif marked and name in PRODUCTS:
-            sides = factors[op.operands[0]] if name == "tosa.reduce_sum" else marked
-            yield from ((op, side) for side in sides if side < 2)
+class _Exponentials:
+    """Follows each exponential of a block through elementwise ops and views."""
+
+    def __init__(self, block: ir.Block) -> None:
+        # The products that may be an attention's second one, each with the operand that may be the probabilities.
+        self.products: list[tuple[ir.Operation, int]] = []
+        self._source: dict[ir.Value, ir.Operation] = {}
+        self._summed: set[ir.Operation] = set()
+        self._after_product: set[ir.Value] = set()
+        factors: dict[ir.Value, list[int]] = {}
+        for view in block.operations:
+            op = view.operation
+            name, operands = op.name, list(op.operands)
+            marked = [number for number, value in enumerate(operands) if value in self._source]
+            if name in PRODUCTS or not self._after_product.isdisjoint(operands):
+                self._after_product.update(op.results)
+            is_exponential = name in ("tosa.exp", "tosa.pow")
+            if is_exponential or (marked and name in _KEEPS_EXPONENTIAL):
+                self._source[op.result] = op if is_exponential else self._source[operands[marked[0]]]
+                factors[op.result] = (
+                    marked if name == "tosa.mul" else factors.get(operands[0], []) * (name == "tosa.cast")
+                )
+            elif marked and name in PRODUCTS:
+                sides = marked
+                if name == "tosa.reduce_sum":
+                    self._summed.add(self._source[operands[0]])
+                    sides = factors[operands[0]]
+                self.products += [(op, side) for side in sides if side < 2]
+
+    def second_products(self, among: set[ir.Operation]) -> Iterator[ir.Operation]:
+        """Those that follow what looks like a softmax of a product: its exponential is summed."""
+        found: dict[ir.Operation, list[ir.Operation]] = {}
+        for op, side in self.products:
+            source = self._source[op.operands[0 if op.name == "tosa.reduce_sum" else side]]
+            if op in among and source in self._summed and source.result in self._after_product:
+                found.setdefault(source, []).append(op)
+        for ops in found.values():
+            # The softmax's own sum looks like a product too, where a mask multiplies the exponentials.
+            yield from [op for op in ops if op.name != "tosa.reduce_sum"] or ops[-1:]

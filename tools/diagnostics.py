@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from rockgen.passes.diagnostics import NOT_TAKEN
+
 # What MLIR calls a source that it was given as a string.
 _STRING_SOURCE = "-"
 _LONGEST_QUOTED_LINE = 400
@@ -41,12 +43,17 @@ def capture(context: ir.Context) -> Iterator[list[Diagnostic]]:
 
 
 def remarks_on_masks(module: ir.Operation) -> list[Diagnostic]:
-    """Why each mask stayed explicit. A pass written in Python can emit only errors, so the op carries the reasons."""
+    """Why each mask stayed explicit, and each softmax on the host.
+
+    A pass written in Python can emit only errors, so the ops carry the reasons.
+    """
     remarks: list[Diagnostic] = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         if op.name == "rock.attention":
             remarks.extend(Diagnostic("remark", reason, *_position(op.location)) for reason in op.opview.unfolded)
+        elif NOT_TAKEN in op.attributes:
+            remarks.append(Diagnostic("remark", op.attributes[NOT_TAKEN].value, *_position(op.location)))
         return ir.WalkResult.ADVANCE
 
     module.walk(visit)

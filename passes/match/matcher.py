@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
 from rockgen.dialect import Layout
@@ -24,6 +25,22 @@ from rockgen.passes.match.views import Element
 
 Strided = tuple[Tensor, Layout]
 _MAX_EXTENT = 2**31 - 1
+
+
+class Refusal(Enum):
+    """Why a product is no attention's second one, in the order in which matching finds out."""
+
+    PRODUCT = "its second product has a dynamic shape, zero points or a type that no kernel takes"
+    VALUES = "V is no strided view of an f16, bf16 or f32 tensor"
+    SOFTMAX = "the weights are not exp(s) / sum(exp(s)) over the axis that the second product sums"
+    SINK = "the column that is joined to the scores is no view of a tensor of sinks"
+    SCORES = "the scores are not elementwise work on one product of Q and K whose keys are V's"
+    LAYOUT = "Q, K, V, the scores' other inputs and the result fit no common batch, head, row and key axes"
+
+
+def furthest(*refusals: Refusal) -> Refusal:
+    """Of several attempts, the one that came closest explains most."""
+    return max(refusals, key=list(Refusal).index)
 
 
 @dataclass(frozen=True)
@@ -60,27 +77,39 @@ class Matcher:
         self._evaluate, self._dead = Evaluator(), dead
         self._folded: dict[tuple[Node, Space, bool], Folded] = {}
 
-    def match(self, product: Product, weights: int) -> Attention | None:
-        """The attention whose probabilities are operand `weights` of the product, if there is one."""
-        return self._match(product, weights, paged=True) or self._match(product, weights, paged=False)
+    def match(self, product: Product, weights: int) -> Attention | Refusal:
+        """The attention whose probabilities are operand `weights` of the product, or why there is none."""
+        refusals = []
+        for paged in (True, False):
+            for outcome in self._attempts(product, weights, paged):
+                if isinstance(outcome, Attention):
+                    return outcome
+                refusals.append(outcome)
+        return furthest(Refusal.VALUES, *refusals)
 
-    def _match(self, product: Product, weights: int, paged: bool) -> Attention | None:
+    def _attempts(self, product: Product, weights: int, paged: bool) -> Iterator[Attention | Refusal]:
+        """Before each step, it yields the refusal that stands if the step fails."""
         position, (outer, inner, column) = product.result_axes(weights)
         key = Axis("summed", product.length)
         elements = product.elements(position, key.index)
         values = trace_operand(self._evaluate, elements[1 - weights], paged=paged)
         if values is None or values.tensor.type == "i8" or paged != bool(values.pages):
-            return None
+            return
+        yield Refusal.SOFTMAX
         probability = self._evaluate(*elements[weights])
         for candidate in score_candidates(self._evaluate, probability, key):
             origin = next(reversed(self._evaluate.origins[candidate.exponential or candidate.score]), None)
             unzeroed, scores = without_zeroing(probability, candidate.score) or (probability, candidate.score)
             softmax = Softmax(self._evaluate, candidate, load(product.result, position), unzeroed)
             results = Results(self._evaluate, softmax, product.result, key, self._dead)
-            if not scores.is_strided or (output := results.output(position)) is None:
+            if (output := results.output(position)) is None:
                 continue
+            yield Refusal.SINK
             sinks = candidate.sink and trace_operand(self._evaluate, candidate.sink)
             if candidate.sink and not sinks:
+                continue
+            yield Refusal.SCORES
+            if not scores.is_strided:
                 continue
             lse = (
                 results.lse(outer.extent * inner.extent)
@@ -92,9 +121,7 @@ class Matcher:
                 operands, axes = [queries, keys, values], [outer, inner, key, depth]
                 found = _Found(product, operands, sinks, score, depth, column, output, lse)
                 readings = Readings(axes, operands, score, origin, sinks.position if sinks else Index())
-                if attention := self._best_reading(found, readings):
-                    return attention
-        return None
+                yield self._best_reading(found, readings) or Refusal.LAYOUT
 
     def _first_products(
         self, scores: Node, inner: Axis, key: Axis, pages: Pages | None

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.driver.modules import all_ops, describe_location
+from rockgen.passes.diagnostics import NOT_TAKEN
 from rockgen.passes.planning.tuned import describe_tuning
 from rockgen.program.plan import Launch, Plan
 from rockgen.program.resources import amd_resources
@@ -69,6 +71,12 @@ def describe_linear_attention(op: Any) -> dict[str, Any]:
         "unfolded": [],
         "tiling": {},
     }
+
+
+def not_taken(module: ir.Module) -> list[str]:
+    """Where a softmax between two products is in no kernel, and why."""
+    refused = [op for op in all_ops(module) if NOT_TAKEN in op.attributes]
+    return [describe_location(op.location) + op.attributes[NOT_TAKEN].value for op in refused]
 
 
 def plain_value(attribute: ir.Attribute) -> Any:

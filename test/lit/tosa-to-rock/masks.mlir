@@ -59,3 +59,21 @@ func.func @padding(%q: tensor<2x1x8xf32>, %k: tensor<2x8x4xf32>, %v: tensor<2x4x
   %o = tosa.matmul %softmax, %v, %zero, %zero : (tensor<2x1x4xf32>, tensor<2x4x8xf32>, tensor<1xf32>, tensor<1xf32>) -> tensor<2x1x8xf32>
   return %o : tensor<2x1x8xf32>
 }
+
+// -----
+
+// A softmax over the rows is no attention, and its second product says so.
+// CHECK-LABEL: func.func @over_rows
+// CHECK-NOT: rock.attention
+func.func @over_rows(%x: tensor<1x4x4xf32>) -> tensor<1x4x4xf32> {
+  %zero = arith.constant dense<0.0> : tensor<1xf32>
+  %shift = arith.constant dense<0> : tensor<1xi8>
+  %scores = tosa.matmul %x, %x, %zero, %zero : (tensor<1x4x4xf32>, tensor<1x4x4xf32>, tensor<1xf32>, tensor<1xf32>) -> tensor<1x4x4xf32>
+  %weights = tosa.exp %scores : (tensor<1x4x4xf32>) -> tensor<1x4x4xf32>
+  %sum = tosa.reduce_sum %weights {axis = 1 : i32} : (tensor<1x4x4xf32>) -> tensor<1x1x4xf32>
+  %inverse = tosa.reciprocal %sum : (tensor<1x1x4xf32>) -> tensor<1x1x4xf32>
+  %softmax = tosa.mul %weights, %inverse, %shift : (tensor<1x4x4xf32>, tensor<1x1x4xf32>, tensor<1xi8>) -> tensor<1x4x4xf32>
+  // expected-remark @below {{this softmax is left on the host: the weights are not exp(s) / sum(exp(s)) over the axis}}
+  %o = tosa.matmul %softmax, %x, %zero, %zero : (tensor<1x4x4xf32>, tensor<1x4x4xf32>, tensor<1xf32>, tensor<1xf32>) -> tensor<1x4x4xf32>
+  return %o : tensor<1x4x4xf32>
+}
