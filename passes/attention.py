@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from math import gcd
+from math import gcd, inf
 from typing import Any
 
 from torch_mlir import ir
@@ -20,6 +20,7 @@ POSITION, DEPTH = ROW, KEY
 
 FIRST_SCORE_INPUT = 5  # The score region's arguments start with the score and its four indices.
 VECTOR_BYTES = 16  # The widest access, and the usual alignment of a buffer.
+LARGE_SCORE = 256  # From here on, rounding a score times log2(e) moves its weight by more than 1e-5.
 FP8_TYPES = (F8_OCP, F8_FNUZ)
 
 
@@ -269,6 +270,19 @@ class Attention:
         """Whether the score region reads the key's index, or an input that has a value per key."""
         uses_index = self.score_body is not None and any(True for _ in self.score_body.arguments[1 + KEY].uses)
         return uses_index or any(operand.varies_along(KEY) for operand in self.score_inputs)
+
+    @property
+    def may_yield_fill(self) -> bool:
+        """Whether the score region has a large constant, or a bias, that may put a whole row far from zero."""
+        if self.score_body is None:
+            return False
+        constants = (step.attributes["value"] for step in self.score_body if step.operation.name == "arith.constant")
+        return any(
+            isinstance(number, ir.FloatAttr) and LARGE_SCORE <= abs(number.value) < inf for number in constants
+        ) or any(
+            operand.dtype.is_float and (operand.varies_along(ROW) or operand.varies_along(KEY))
+            for operand in self.score_inputs
+        )
 
     @property
     def has_plain_cache(self) -> bool:

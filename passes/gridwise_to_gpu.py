@@ -112,10 +112,8 @@ class _Lowering:
         """The usual kernels, and then one for the rows in which hidden keys count."""
         attention, target = plan.attention, plan.target
         assert attention.hidden is not None
-        visible_lse, results = (
-            workspace(F32, *attention.output.shape[:-1]),
-            Destination(attention.output, attention.lse),
-        )
+        results = Destination(attention.output, attention.lse)
+        visible_lse = workspace(F32, *attention.output.shape[:-1])
         produced = self._launch_plan(op, plan, name, produced, Destination(attention.output, visible_lse))
         plan = second_pass_plan(attention, target)
         signature = Signature(

@@ -39,7 +39,7 @@ class _State:
 
 
 class FlashKernel:
-    def __init__(self, frame: Frame, work: Work, destination: Destination, exact_differences: bool = False) -> None:
+    def __init__(self, frame: Frame, work: Work, destination: Destination) -> None:
         self._frame, self._isa, self._work, self._destination = frame, frame.isa, work, destination
         self._plan = plan = work.plan
         self._visibility = work.visibility(frame)
@@ -52,7 +52,7 @@ class FlashKernel:
         self._value_scale = Scale(frame, work, scale) if scale and plan.attention.scales_each_key(scale) else None
         exact_total = plan.attention.lse is not None or self._value_scale is not None
         self._softmax = OnlineSoftmax(
-            frame.isa, plan.second, self._modifier.deferred_scale, exact_total, exact_differences
+            frame.isa, plan.second, self._modifier.deferred_scale, exact_total, plan.attention.may_yield_fill
         )
         self._holds_queries = plan.depth_chunks == 1
 

@@ -50,7 +50,7 @@ class SecondPass:
             any_low |= row.exists & is_low
             self._keep_lse(frame, work, row, row.exists & ~is_low)
         with when(isa.any(any_low)):
-            FlashKernel(frame, work, self.results, exact_differences=True).emit(if_low)
+            FlashKernel(frame, work, self.results).emit(if_low)
 
     def _is_low(self, frame: Frame, work: Work, row: Row) -> Val:
         lses = frame.tensor(self.visible_lse)

@@ -39,7 +39,7 @@ class RowState:
 
 class OnlineSoftmax:
     def __init__(
-        self, isa: Isa, instruction: MatrixInstruction, scale: float, exact_total: bool, exact_differences: bool = False
+        self, isa: Isa, instruction: MatrixInstruction, scale: float, exact_total: bool, exact_differences: bool
     ) -> None:
         """`instruction` takes the weights. Unless `exact_total`, they are summed as it sees them, rounded.
 

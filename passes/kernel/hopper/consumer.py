@@ -114,7 +114,13 @@ class _Item:
         self._rows = lane_rows(frame.isa, work, plan.second, consumer.warp)
         self._keys = Columns.of(plan.first, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
         self._modifier = ScoreModifier(frame, work, self._rows, self._keys)
-        self._softmax = OnlineSoftmax(frame.isa, plan.second, self._modifier.deferred_scale, exact_total=True)
+        self._softmax = OnlineSoftmax(
+            frame.isa,
+            plan.second,
+            self._modifier.deferred_scale,
+            exact_total=True,
+            exact_differences=plan.attention.may_yield_fill,
+        )
         self._is_leader = frame.isa.lane.equals(0)
 
     def attend(self, slot: Slot) -> tuple[Slot, list[RowResult]]:
