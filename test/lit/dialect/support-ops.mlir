@@ -80,3 +80,13 @@ func.func @scalar_parameter(%a0: f32) {
     : (f32) -> (tensor<4xf16>)
   return
 }
+
+// -----
+
+func.func @updates_another_type(%a0: tensor<4xf16>) {
+  // expected-error @+1 {{the last inputs must have the types of the last of those}}
+  %r:2 = "rock.launch"(%a0) {kernel = @kernels::@attention, grid = array<i64: 1, 1, 1>, block = array<i64: 64, 1, 1>,
+                             updates = 1 : i32, resultSegmentSizes = array<i32: 1, 1, 0>}
+    : (tensor<4xf16>) -> (tensor<4xf16>, tensor<4xf32>)
+  return
+}
