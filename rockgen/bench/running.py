@@ -32,7 +32,8 @@ class Bench:
         self.arch, self.deadline, self.timer = arch, deadline, Timer(repeats)
         self.results = Results(torch.cuda.get_device_name(), versions(), repeats, self.timer.read_bandwidth())
         options = resolve(arch, None, None, None, None)
-        self.results.arch, self.results.compute_units, self.results.chiplets = Chip.named(options.arch, options.num_cu)
+        chip = Chip.named(options.arch, options.num_cu, options.num_chiplets)
+        self.results.arch, self.results.compute_units, self.results.chiplets = chip
         self.results.matmul_rate = self.timer.matmul_rate()
 
     def run(self, shape: Shape, candidates: Sequence[Candidate], peer_names: Sequence[str]) -> Iterator[Measurement]:

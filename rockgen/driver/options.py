@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rockgen.errors import RockgenError
 from rockgen.passes.targets import TARGETS, UnknownTarget, lookup
-from rockgen.runtime.device import find_device
+from rockgen.runtime.device import Device, find_device
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,17 @@ def resolve(
             arch = lookup(arch).name
         except UnknownTarget as error:
             raise RockgenError(str(error)) from None
-    elif (device := find_device()) is not None and device.arch in TARGETS:
-        arch = device.arch
-        # The usual count is left out, so that the entry which another machine cached for this arch is found.
-        if num_cu is None and device.compute_units != TARGETS[arch].compute_units:
-            num_cu = device.compute_units
-    return Options(arch, function and function.removeprefix("@"), perf_config or None, num_cu, num_chiplets)
+    options = Options(arch, function and function.removeprefix("@"), perf_config or None, num_cu, num_chiplets)
+    if arch is None and (device := find_device()) is not None and device.arch in TARGETS:
+        return sized_for(device, replace(options, arch=device.arch))
+    return options
+
+
+def sized_for(device: Device, options: Options) -> Options:
+    """Fills in the GPU's counts, but not the usual ones, so that what another machine cached for its arch is found."""
+    usual = TARGETS[device.arch]
+    if options.num_cu is None and device.compute_units != usual.compute_units:
+        options = replace(options, num_cu=device.compute_units)
+    if options.num_chiplets is None and device.chiplets != usual.chiplets:
+        options = replace(options, num_chiplets=device.chiplets)
+    return options

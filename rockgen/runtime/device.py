@@ -14,7 +14,6 @@ from rockgen.errors import RockgenError
 from rockgen.program.plan import Launch, TensorMap
 
 _MODULES = {"nvidia": "rockgen.runtime.cuda", "amd": "rockgen.runtime.hip"}
-_PACKAGES = {"nvidia": "cuda-bindings", "amd": "rocm-bindings-hip"}
 
 LoadedKernel = Callable[[Sequence[int], int, Sequence[object]], None]
 """Takes the grid, the stream and the kernel's parameters."""
@@ -32,6 +31,8 @@ class Device(ABC):
     name: str
     arch: str
     compute_units: int
+    chiplets: int | None = None
+    """Where the driver tells."""
 
     def __init__(self) -> None:
         self._uploaded: dict[bytes, int] = {}
@@ -120,5 +121,5 @@ def _is_usable(vendor: str) -> bool:
 def _runtime(vendor: str) -> Any:
     try:
         return importlib.import_module(_MODULES[vendor])
-    except ImportError as error:
-        raise DeviceError(f"running on this GPU needs {_PACKAGES[vendor]}, which did not import: {error}") from None
+    except ImportError as error:  # HIP is called without bindings.
+        raise DeviceError(f"running on this GPU needs cuda-bindings, which did not import: {error}") from None

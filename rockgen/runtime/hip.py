@@ -5,62 +5,24 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from typing import Any
-
-from rocm.bindings.util.paths import get_library_path
+from collections.abc import Sequence
+from contextlib import suppress
 
 from rockgen.program.plan import Launch
-from rockgen.runtime.device import Device, DeviceError, LoadedKernel
+from rockgen.runtime.device import Device, LoadedKernel
+from rockgen.runtime.hip_library import DeviceProperties, HipError, call, fetch, library
+from rockgen.runtime.hip_memory import MemoryPool, outside_capture
 
-# The markers in hipModuleLaunchKernel's `extra`, and three flags, from hip_runtime_api.h.
+# From hip_runtime_api.h. The first three are the markers in hipModuleLaunchKernel's `extra`.
 LAUNCH_PARAM_BUFFER_POINTER, LAUNCH_PARAM_BUFFER_SIZE, LAUNCH_PARAM_END = 1, 2, 3
 STREAM_NON_BLOCKING = 1
 EVENT_DISABLE_TIMING = 2
-CAPTURE_MODE_RELAXED = 2
-
-
-@cache
-def _library() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(get_library_path("amdhip64").decode())
-    except (OSError, RuntimeError) as error:
-        raise DeviceError(f"there is no HIP runtime: {error}") from None
-
-
-@cache
-def _hip() -> Any:
-    """The bindings are large, so they are imported only where there is a driver to bind."""
-    _library()
-    from rocm.bindings import hip
-
-    return hip
-
-
-def _call(name: str, *arguments: Any) -> Any:
-    status, *values = getattr(_hip(), name)(*arguments)
-    if status:
-        raise DeviceError(f"{name} failed with {status.name}")
-    return values[0] if values else None
-
-
-@contextmanager
-def _outside_capture() -> Iterator[None]:
-    """A program's first call may be inside a capture, which forbids allocating unless the thread relaxes it."""
-    # The bindings take this call's argument for a result only, so they cannot pass a mode.
-    exchange, mode = _library().hipThreadExchangeStreamCaptureMode, ctypes.c_int(CAPTURE_MODE_RELAXED)
-    if status := exchange(ctypes.byref(mode)):
-        raise DeviceError(f"hipThreadExchangeStreamCaptureMode failed with error {status}")
-    try:
-        yield
-    finally:
-        exchange(ctypes.byref(mode))
+MEMCPY_HOST_TO_DEVICE, MEMCPY_DEFAULT = 1, 4
+ATTRIBUTE_NUMBER_OF_XCCS = 10018
 
 
 def current_index() -> int:
-    return _call("hipGetDevice")
+    return fetch("hipGetDevice", kind=ctypes.c_int)
 
 
 def open_device(index: int) -> HipDevice:
@@ -73,70 +35,70 @@ class HipDevice(Device):
     def __init__(self, index: int) -> None:
         super().__init__()
         self.index = index
-        properties = _call("hipGetDeviceProperties", index)
-        self.name = _text(properties.name)
-        self.arch = _text(properties.gcnArchName).partition(":")[0]
+        properties = DeviceProperties()
+        call("hipGetDevicePropertiesR0600", ctypes.byref(properties), index)
+        self.name = properties.name.decode()
+        self.arch = properties.gcnArchName.decode().partition(":")[0]
         # On RDNA, HIP counts workgroup processors, which have two compute units each.
         self.compute_units = properties.multiProcessorCount * (2 if properties.warpSize == 32 else 1)
-        self._modules: dict[bytes, Any] = {}
+        with suppress(HipError):  # An older HIP lacks the attribute.
+            self.chiplets = fetch("hipDeviceGetAttribute", ATTRIBUTE_NUMBER_OF_XCCS, index, kind=ctypes.c_int) or None
+        self._modules: dict[bytes, int] = {}
+        self._pool = MemoryPool(idle_limit=properties.totalGlobalMem // 8)
 
     def enter(self) -> int | None:
         if (current := current_index()) == self.index:
             return None
-        _call("hipSetDevice", self.index)
+        call("hipSetDevice", self.index)
         return current
 
     def leave(self, previous: int) -> None:
-        _call("hipSetDevice", previous)
+        call("hipSetDevice", previous)
 
-    @_outside_capture()
+    @outside_capture()
     def load(self, launch: Launch) -> LoadedKernel:
         kernel = launch.kernel
         if kernel.binary not in self._modules:
-            self._modules[kernel.binary] = _call("hipModuleLoadData", kernel.binary)
-        function = _call("hipModuleGetFunction", self._modules[kernel.binary], kernel.name.encode())
+            self._modules[kernel.binary] = fetch("hipModuleLoadData", kernel.binary)
+        function = fetch("hipModuleGetFunction", self._modules[kernel.binary], kernel.name.encode())
         return _HipKernel(function, launch).launch
 
     def allocate(self, nbytes: int, stream: int) -> int:
-        return int(_call("hipMallocAsync", nbytes, stream))
+        return self._pool.allocate(nbytes, stream)
 
     def free(self, address: int, stream: int) -> None:
-        _call("hipFreeAsync", address, stream)
+        self._pool.free(address)
 
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
-        _call("hipMemcpyAsync", destination, source, nbytes, _hip().hipMemcpyKind.hipMemcpyDefault, stream)
+        call("hipMemcpyAsync", destination, source, nbytes, MEMCPY_DEFAULT, stream)
 
     def synchronize(self, stream: int) -> None:
-        _call("hipStreamSynchronize", stream)
+        call("hipStreamSynchronize", stream)
 
     def order(self, first: int, then: int) -> None:
-        event = _call("hipEventCreateWithFlags", EVENT_DISABLE_TIMING)
+        event = fetch("hipEventCreateWithFlags", EVENT_DISABLE_TIMING)
         try:
-            _call("hipEventRecord", event, first)
-            _call("hipStreamWaitEvent", then, event, 0)
+            call("hipEventRecord", event, first)
+            call("hipStreamWaitEvent", then, event, 0)
         finally:
-            _call("hipEventDestroy", event)
+            call("hipEventDestroy", event)
 
-    @_outside_capture()
+    @outside_capture()
     def _upload(self, data: bytes) -> int:
-        stream = _call("hipStreamCreateWithFlags", STREAM_NON_BLOCKING)
+        stream = fetch("hipStreamCreateWithFlags", STREAM_NON_BLOCKING)
         try:
-            address = int(_call("hipMalloc", len(data)))
-            _call("hipMemcpyAsync", address, data, len(data), _hip().hipMemcpyKind.hipMemcpyHostToDevice, stream)
-            _call("hipStreamSynchronize", stream)
+            address = fetch("hipMalloc", len(data))
+            call("hipMemcpyAsync", address, data, len(data), MEMCPY_HOST_TO_DEVICE, stream)
+            call("hipStreamSynchronize", stream)
         finally:
-            _call("hipStreamDestroy", stream)
+            call("hipStreamDestroy", stream)
         return address
-
-
-def _text(field: str | bytes) -> str:
-    return (field.decode() if isinstance(field, bytes) else field).partition("\0")[0]
 
 
 class _HipKernel:
     """Hands over the arguments as one packed buffer, which is the same bytes that the emulator gets."""
 
-    def __init__(self, function: Any, launch: Launch) -> None:
+    def __init__(self, function: int, launch: Launch) -> None:
         self._function, self._name = function, launch.kernel.name
         self._shape = (*launch.kernel.block, launch.dynamic_lds_bytes)
         layout = struct.Struct("".join(launch.parameter_formats))
@@ -149,13 +111,13 @@ class _HipKernel:
             ctypes.addressof(self._size),
             LAUNCH_PARAM_END,
         )
-        self._launch = _hip().hipModuleLaunchKernel
+        self._launch = library().hipModuleLaunchKernel
         # The driver reads the arguments without the GIL.
         self._lock = threading.Lock()
 
     def launch(self, grid: Sequence[int], stream: int, parameters: Sequence[object]) -> None:
         with self._lock:
             self._pack(self._values, 0, *parameters)
-            (status,) = self._launch(self._function, *grid, *self._shape, stream, None, ctypes.addressof(self._extra))
+            status = self._launch(self._function, *grid, *self._shape, stream, None, ctypes.addressof(self._extra))
         if status:
-            raise DeviceError(f"launching {self._name} failed with {status.name}")
+            raise HipError(f"launching {self._name}", status)

@@ -27,9 +27,15 @@ def source_of(call: Call) -> driver.Source:
     return driver.Source(call, f"rockgen.{'merge_attention' if call.operation == 'merge' else call.operation}")
 
 
-def compile_call(call: Call, arch: str | None, perf_config: str | None = None, num_cu: int | None = None) -> Program:
+def compile_call(
+    call: Call,
+    arch: str | None,
+    perf_config: str | None = None,
+    num_cu: int | None = None,
+    num_chiplets: int | None = None,
+) -> Program:
     """With no regard to the databases."""
-    return driver.compile(source_of(call), arch=arch, perf_config=perf_config, num_cu=num_cu)
+    return driver.compile(source_of(call), arch=arch, perf_config=perf_config, num_cu=num_cu, num_chiplets=num_chiplets)
 
 
 def compile_request(request: Request, options: Options) -> Program:
@@ -38,7 +44,7 @@ def compile_request(request: Request, options: Options) -> Program:
 
 def _compile(call: Call, options: Options) -> Program:
     if not options.tuned:
-        return compile_call(call, options.arch, options.perf_config, options.num_cu)
+        return compile_call(call, options.arch, options.perf_config, options.num_cu, options.num_chiplets)
     return Program(lookup.tuned_plan(source_of(call), options, driver.cached_plan))
 
 
@@ -57,7 +63,8 @@ def tuned_options(request: Request, options: Options) -> Options:
     named = {*arrays, *dict(request.call.options), *(scalars.keys() & (_LENGTHS | _EXTRA_SCALARS))}
     has_extras = bool(named - _PLAIN - _LENGTHS) or any(arrays[name].dtype != arrays["q"].dtype for name in "kv")
     variant = Variant(lengths=bool(named & _LENGTHS), extras=has_extras)
-    config = lookup.tuned_config(Chip.named(options.arch, options.num_cu), _key(request, arrays, *sizes), variant)
+    chip = Chip.named(options.arch, options.num_cu, options.num_chiplets)
+    config = lookup.tuned_config(chip, _key(request, arrays, *sizes), variant)
     return options if config is None else replace(options, tuned=(("", config),))
 
 

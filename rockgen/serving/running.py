@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rockgen.driver.options import Options, resolve
+from rockgen.driver.options import Options, resolve, sized_for
 from rockgen.errors import RockgenError
 from rockgen.passes.targets import DEFAULT_TARGET, TARGETS
 from rockgen.program import Program
@@ -48,8 +47,8 @@ def run(describe: Describe, arguments: Any, arch: str | None, perf_config: str |
     device = get_device("amd" if sys.modules["torch"].version.hip else "nvidia", arguments[0].device.index)
     if arch is None:
         options = resolve(device.arch, None, perf_config, None, None)
-    if device.arch in TARGETS and TARGETS[device.arch].compute_units != device.compute_units:
-        options = replace(options, num_cu=device.compute_units)
+    if device.arch in TARGETS:
+        options = sized_for(device, options)
     loaded = _program(request, options)._dispatcher.load(device.vendor, device.index)
     results = _launch(request, arguments[0].device, loaded)
     if all(view.device is not None for view in request.views):

@@ -6,5 +6,4 @@ CUresult cuMemFree(CUdeviceptr address) { FORWARD(address); }
 #else
 #include "../runtime/fake_hip.c"
 hipError_t hipModuleUnload(hipModule_t module) { FORWARD((u64)module); }
-hipError_t hipFree(void *address) { FORWARD((u64)address); }
 #endif

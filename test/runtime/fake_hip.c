@@ -10,9 +10,11 @@ int (*hook)(const char *name, const u64 *arguments, int count);
 
 const u64 header_values[] = {(u64)HIP_LAUNCH_PARAM_BUFFER_POINTER, (u64)HIP_LAUNCH_PARAM_BUFFER_SIZE,
                              (u64)HIP_LAUNCH_PARAM_END, hipStreamNonBlocking, hipEventDisableTiming,
-                             hipStreamCaptureModeRelaxed};
+                             hipStreamCaptureModeRelaxed, hipErrorOutOfMemory, (u64)hipStreamPerThread,
+                             hipMemcpyHostToDevice, hipMemcpyDefault, sizeof(hipDeviceProp_t)};
 static int current;
-int capturing;
+int capturing; /* The number of the capture under way, if any. */
+hipError_t last_error;
 hipStreamCaptureMode capture_mode = hipStreamCaptureModeGlobal;
 #define NOT_IN_CAPTURE if (capturing && capture_mode != hipStreamCaptureModeRelaxed) return hipErrorStreamCaptureUnsupported
 
@@ -26,11 +28,36 @@ hipError_t hipGetDevice(int *id) { *id = current; return hipSuccess; }
 hipError_t hipSetDevice(int id) { current = id; return hipSuccess; }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int id) {
-  if (id > 2) return hipErrorInvalidDevice;
+  if (id > 3) return hipErrorInvalidDevice;
   memset(properties, 0, sizeof *properties);
   strcpy(properties->name, "Fake Instinct");
   strcpy(properties->gcnArchName, id == 2 ? "gfx90a:sramecc+:xnack-" : "gfx942:sramecc+:xnack-");
   properties->multiProcessorCount = 80;
+  properties->warpSize = id == 3 ? 32 : 64;
+  properties->totalGlobalMem = 64 << 20;
+  return hipSuccess;
+}
+
+/* GPU 2 answers as an older HIP does. */
+hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int id) {
+  if (id == 2 || attribute != hipDeviceAttributeNumberOfXccs) return last_error = hipErrorInvalidValue;
+  *value = 4;
+  return hipSuccess;
+}
+
+hipError_t hipGetLastError(void) {
+  hipError_t error = last_error;
+  last_error = hipSuccess;
+  return error;
+}
+
+const char *hipGetErrorName(hipError_t error) {
+  return error == hipErrorOutOfMemory ? "hipErrorOutOfMemory" : "hipErrorUnknown";
+}
+
+hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus *status, unsigned long long *id) {
+  *status = capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+  if (capturing) *id = capturing;
   return hipSuccess;
 }
 
@@ -47,8 +74,7 @@ hipError_t hipModuleGetFunction(hipFunction_t *f, hipModule_t module, const char
   FORWARD((u64)f, (u64)module, (u64)name);
 }
 hipError_t hipMalloc(void **result, size_t size) { NOT_IN_CAPTURE; FORWARD((u64)result, size); }
-hipError_t hipMallocAsync(void **result, size_t size, hipStream_t stream) { FORWARD((u64)result, size, (u64)stream); }
-hipError_t hipFreeAsync(void *address, hipStream_t stream) { FORWARD((u64)address, (u64)stream); }
+hipError_t hipFree(void *address) { NOT_IN_CAPTURE; FORWARD((u64)address); }
 hipError_t hipMemcpyAsync(void *to, const void *from, size_t size, hipMemcpyKind kind, hipStream_t stream) {
   FORWARD((u64)to, (u64)from, size, (u64)stream);
 }

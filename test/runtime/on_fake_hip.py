@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 from rocm.bindings.hip import ihipStream_t
 
 import rockgen
-from rockgen.runtime import hip
+from rockgen.driver.options import resolve
+from rockgen.runtime import hip, hip_memory
 from rockgen.runtime.device import find_device, get_device
+from rockgen.runtime.hip_library import DeviceProperties
 from rockgen.sweep import checking
 from rockgen.sweep.sample import Sample
 from rockgen.sweep.workers import Place
@@ -19,7 +22,7 @@ from support.fake_driver import FakeDriver, download, upload
 
 A, B = np.random.default_rng(0).integers(-99, 99, (2, 2, 64)).astype(np.float32)
 RAMP = np.arange(128, dtype=np.float32).reshape(2, 64)
-STREAM = 0x5000
+STREAM, MIB = 0x5000, 1 << 20
 driver = FakeDriver("libamdhip64.so")
 
 
@@ -36,13 +39,28 @@ def program():
 
 def test_constants_are_those_of_the_header():
     ours = [hip.LAUNCH_PARAM_BUFFER_POINTER, hip.LAUNCH_PARAM_BUFFER_SIZE, hip.LAUNCH_PARAM_END]
-    ours += [hip.STREAM_NON_BLOCKING, hip.EVENT_DISABLE_TIMING, hip.CAPTURE_MODE_RELAXED]
-    assert list((ctypes.c_uint64 * 6).in_dll(driver.library, "header_values")) == ours
+    ours += [hip.STREAM_NON_BLOCKING, hip.EVENT_DISABLE_TIMING, hip_memory.CAPTURE_MODE_RELAXED]
+    ours += [hip_memory.ERROR_OUT_OF_MEMORY, hip_memory.STREAM_PER_THREAD]
+    ours += [hip.MEMCPY_HOST_TO_DEVICE, hip.MEMCPY_DEFAULT, ctypes.sizeof(DeviceProperties)]
+    assert list((ctypes.c_uint64 * len(ours)).in_dll(driver.library, "header_values")) == ours
 
 
 def test_the_gpu_is_found():
     device = find_device("amd")
     assert (device.name, device.arch, device.compute_units) == ("Fake Instinct", "gfx942", 80)
+    assert get_device("amd", 3).compute_units == 160  # RDNA
+
+
+def test_programs_are_planned_for_the_gpus_chiplets(monkeypatch):
+    monkeypatch.setattr("rockgen.driver.options.find_device", lambda: find_device("amd"))
+    problem = rockgen.Problem(seq_len_q=64, seq_len_k=64, head_dim_qk=32, head_dim_v=32)
+    assert "numChiplets = 4" in rockgen.driver.emit(problem, "gridwise")
+    assert resolve(None, None, None, None, 2).num_chiplets == 2
+
+
+def test_a_hip_that_cannot_count_chiplets_is_left_with_no_error():
+    assert hip.open_device(2).chiplets is None
+    assert driver.library.hipGetLastError() == 0
 
 
 @pytest.mark.parametrize("flags", [{"last_valid_kv_index": [70]}, {"page_size": 16, "return_lse": True}])
@@ -67,25 +85,77 @@ def test_attention_with_a_split_and_a_merge():
     np.testing.assert_allclose(download(program(*on_gpu(q, k, v, np.int32([900])))), 450, rtol=1e-3)
 
 
-def test_a_later_call_only_allocates_launches_and_frees_on_its_stream(program):
-    program(*on_gpu(A, B))
+def test_a_later_call_only_launches_on_its_stream(program):
+    program(*on_gpu(A, B), stream=STREAM)
     inputs = on_gpu(A, B)
     result = program(*inputs, stream=STREAM)
     work = [call for call in driver.calls if not call.name.startswith(("Event", "StreamWait"))]
-    assert [call.name for call in work] == [*["MallocAsync"] * 2, *["ModuleLaunchKernel"] * 2, "FreeAsync"]
-    assert {call.arguments[-1] for call in work} == {STREAM}
+    assert [(call.name, call.arguments[-1]) for call in work] == [("ModuleLaunchKernel", STREAM)] * 2
     # The inputs were made on the default stream, so this one waits for it.
     assert [call.arguments[-1] for call in driver.calls if call.name == "StreamWaitEvent"] == [STREAM] * 2
     np.testing.assert_array_equal(download(result), A + B + RAMP)
 
 
 def test_results_are_freed_with_their_last_capsule(program):
-    result = program(*on_gpu(A, B))
+    inputs = on_gpu(A, B)
+    result = program(*inputs)
     address, capsule = result.address, result.__dlpack__()
     del result
-    assert address in driver.memory
+    assert address not in [array.address for array in on_gpu(A, A, A)]
     del capsule
-    assert address not in driver.memory
+    assert address in [array.address for array in on_gpu(A, A, A)]
+
+
+def borrowed(device, nbytes, stream):
+    """The address of a block that was allocated and freed again."""
+    address = device.allocate(nbytes, stream)
+    device.free(address, stream)
+    return address
+
+
+def test_a_freed_block_is_used_again_only_in_its_streams_order():
+    device = hip.open_device(0)
+    first = borrowed(device, 5000, STREAM)
+    assert borrowed(device, 5001, STREAM) == first and driver.memory[first].size >= 5001
+    assert first not in (borrowed(device, 5000, STREAM + 1), borrowed(device, 9000, STREAM))
+    ours = borrowed(device, 5000, hip_memory.STREAM_PER_THREAD)
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(borrowed, device, 5000, hip_memory.STREAM_PER_THREAD).result() != ours
+
+
+def test_a_graph_keeps_its_blocks_to_itself(monkeypatch):
+    device, capturing = hip.open_device(0), ctypes.c_int.in_dll(driver.library, "capturing")
+    blocks = []
+    for capture in (0, 1, 1, 2, 0):
+        monkeypatch.setattr(capturing, "value", capture)
+        blocks.append(borrowed(device, 9 * MIB, STREAM))
+    assert [blocks.index(block) for block in blocks] == [0, 1, 1, 3, 0]
+    driver.calls.clear()
+    borrowed(device, MIB, STREAM)
+    assert [call.arguments for call in driver.calls if call.name == "Free"] == [blocks[:1]]
+
+
+def test_streams_that_come_and_go_leave_little_memory_behind():
+    device, before = hip.open_device(0), set(driver.memory)
+    held = device.allocate(MIB, STREAM)
+    for stream in range(40):
+        borrowed(device, MIB, STREAM + stream)
+    assert held in driver.memory and len(set(driver.memory) - before) <= 10
+
+
+def test_idle_blocks_give_way_when_memory_runs_out(monkeypatch):
+    device = hip.open_device(0)
+    idle = borrowed(device, MIB, STREAM)
+
+    def scarce(result, size):
+        if idle in driver.memory or size > 2 * MIB:
+            raise MemoryError
+        driver._allocate(result, size)
+
+    monkeypatch.setattr(driver, "_Malloc", scarce)
+    assert driver.memory[device.allocate(2 * MIB, STREAM)].size == 2 * MIB
+    with pytest.raises(rockgen.RockgenError, match="hipMalloc failed with hipErrorOutOfMemory"):
+        device.allocate(3 * MIB, STREAM)
 
 
 def test_a_first_call_may_be_inside_a_capture(program, monkeypatch):

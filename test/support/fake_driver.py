@@ -14,7 +14,7 @@ from rockgen.runtime.host_arrays import aligned_empty, dtype_name, numpy_dtype
 Call = namedtuple("Call", "name arguments")
 CudaLaunch = namedtuple("CudaLaunch", "grid block shared early stream parameters")
 _Hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_int)
-_UNKNOWN_ERROR = 999
+_OUT_OF_MEMORY, _UNKNOWN_ERROR = 2, 999
 
 
 def upload(device, array):
@@ -46,6 +46,8 @@ class FakeDriver:
         self.calls.append(Call(name, arguments[:count]))
         try:
             getattr(self, f"_{name}", lambda *_: None)(*arguments[:count])
+        except MemoryError:
+            return _OUT_OF_MEMORY
         except Exception:
             traceback.print_exc()
             return _UNKNOWN_ERROR
@@ -64,12 +66,12 @@ class FakeDriver:
         self.memory[block.ctypes.data] = block
         ctypes.c_uint64.from_address(result).value = block.ctypes.data
 
-    def _free(self, address, stream):
+    def _free(self, address, stream=None):
         del self.memory[address]
 
     _StreamCreate = _StreamCreateWithFlags = _EventCreate = _EventCreateWithFlags = _create
-    _Malloc = _MallocAsync = _MemAlloc = _MemAllocAsync = _allocate
-    _FreeAsync = _MemFreeAsync = _free
+    _Malloc = _MemAlloc = _MemAllocAsync = _allocate
+    _Free = _MemFreeAsync = _free
 
     def _MemcpyAsync(self, destination, source, size, stream):
         ctypes.memmove(destination, source, size)
