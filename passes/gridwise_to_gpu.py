@@ -31,6 +31,7 @@ from rockgen.passes.kernel import merge, sparse
 from rockgen.passes.kernel.epilogue import Destination
 from rockgen.passes.kernel.frame import Frame, Signature, has_dynamic_lds, kernel_frame
 from rockgen.passes.kernel.hidden import SecondPass
+from rockgen.passes.kernel.hopper.tile_counter import TileCounter
 from rockgen.passes.kernel.schedules import schedule
 from rockgen.passes.kernel.values import create
 from rockgen.passes.linear import LinearAttention
@@ -136,7 +137,11 @@ class _Lowering:
         destination = partial_results(plan, results) if plan.merges else results
         inputs = _in_argument_order(operand.buffer for operand in attention.inputs)
         signature = Signature(name, inputs, _buffers(destination), plan.workgroups, plan.threads, plan.lds_bytes)
-        produced = self._launch(op, plan.target, *schedule(plan, destination, signature), produced)
+        # splitKV promises one kernel and no workspace.
+        if counter := None if "splitKV" in op.attributes else TileCounter.of(plan):
+            clearing = counter.clearing(f"{name}_counter")
+            produced = produced | self._launch(op, plan.target, clearing, counter.emit_clearing, {})
+        produced = self._launch(op, plan.target, *schedule(plan, destination, signature, counter), produced)
         if not plan.merges:
             return produced
         merging = merge.Merge(destination, results, plan.splits)

@@ -50,12 +50,6 @@ class Frame:
     def tensor(self, operand: Operand) -> Tensor:
         return Tensor(operand, self.pointers[operand.buffer])
 
-    def zeroed_global(self, name: str, size: int) -> Pointer:
-        """Memory that is zero when the kernel is loaded, and that all its launches share."""
-        with ir.InsertionPoint(self.function):
-            symbol = _declare(f"{self.function.attributes['sym_name'].value}_{name}", size, GLOBAL, "internal", 16)
-        return _address_of(symbol, GLOBAL)
-
 
 def has_dynamic_lds(target: Target) -> bool:
     """CUDA grants more than 48 KiB only when it is asked for at launch."""
@@ -126,20 +120,14 @@ def _declare_lds(target: Target, signature: Signature) -> ir.Attribute | None:
     if not signature.lds_bytes:
         return None
     size, linkage = (0, "external") if has_dynamic_lds(target) else (signature.lds_bytes, "internal")
-    return _declare(f"{signature.name}_lds", size, SHARED, linkage, 1024)
-
-
-def _declare(name: str, size: int, space: int, linkage: str, alignment: int) -> ir.Attribute:
-    array = ir.Type.parse(f"!llvm.array<{size} x i8>")
+    name, array = f"{signature.name}_lds", ir.Type.parse(f"!llvm.array<{size} x i8>")
     attributes = {
         "sym_name": ir.StringAttr.get(name),
         "global_type": ir.TypeAttr.get(array),
         "linkage": ir.Attribute.parse(f"#llvm.linkage<{linkage}>"),
-        "addr_space": int_attribute(space),
-        "alignment": int_attribute(alignment, I64),
+        "addr_space": int_attribute(SHARED),
+        "alignment": int_attribute(1024, I64),
     }
-    if space == GLOBAL:
-        attributes["value"] = ir.Attribute.parse(f"dense<0> : tensor<{size}xi8>")
     create("llvm.mlir.global", attributes=attributes, regions=1)
     return ir.FlatSymbolRefAttr.get(name)
 

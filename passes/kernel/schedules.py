@@ -8,15 +8,19 @@ from rockgen.passes.kernel.epilogue import Destination
 from rockgen.passes.kernel.flash import FlashKernel
 from rockgen.passes.kernel.frame import Frame, Signature
 from rockgen.passes.kernel.hopper.kernel import emit_warpgroup_kernel, persistent_signature
+from rockgen.passes.kernel.hopper.tile_counter import TileCounter
 from rockgen.passes.kernel.work import locate_work
 from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.plan import Plan
 
 
-def schedule(plan: Plan, destination: Destination, signature: Signature) -> tuple[Signature, Callable[[Frame], None]]:
+def schedule(
+    plan: Plan, destination: Destination, signature: Signature, counter: TileCounter | None
+) -> tuple[Signature, Callable[[Frame], None]]:
     """The signature with what the schedule adds to it, and the function that emits the kernel's body."""
     if isinstance(plan, WarpgroupPlan):
-        return persistent_signature(plan, signature), lambda frame: emit_warpgroup_kernel(frame, plan, destination)
+        signature = persistent_signature(plan, signature, counter)
+        return signature, lambda frame: emit_warpgroup_kernel(frame, plan, destination, counter)
 
     def emit(frame: Frame) -> None:
         FlashKernel(frame, locate_work(frame, plan, frame.isa.workgroup_id()), destination).emit()

@@ -94,7 +94,7 @@ class WarpgroupPlan(Plan):
         return self.consumers > 1 and not self.attention.scores_follow_keys
 
     @property
-    def deals_on_demand(self) -> bool:
+    def has_uneven_rounds(self) -> bool:
         """Whether items may differ in length, and are more than those that the workgroups start with."""
         attention = self.attention
         varies = (

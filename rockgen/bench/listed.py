@@ -55,7 +55,8 @@ def _compile(problem: Problem, options: Options) -> Program:
 
 def _counted(problem: Problem, options: Options) -> Record:
     program, record = _compile(problem, options), _blank(problem, options)
-    kernel = program.report["kernels"][0]
+    # The small kernels before and after the attention's have no LDS.
+    kernel = max(program.report["kernels"], key=lambda kernel: kernel["lds_bytes"])
     record.config = config_of(program.report["attentions"][0]["tiling"])
     record.registers, record.spills, record.lds_bytes = kernel["registers"], kernel["spills"], kernel["lds_bytes"]
     if program.plan.vendor == "amd":

@@ -110,18 +110,11 @@ def test_a_call_allocates_only_its_output_and_one_workspace(program, torch):
         assert torch.cuda.memory_allocated() == held
 
 
-class Foreign:
-    """An array of some library that has nothing but DLPack."""
-
-    def __init__(self, tensor):
-        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
-
-
 def test_dlpack(program, torch):
-    inputs = [Foreign(tensor) for tensor in ramp(torch, [11, 400])]
+    inputs = [gpu.Foreign(tensor) for tensor in ramp(torch, [11, 400])]
     assert_means(torch.from_dlpack(program(*inputs)), [11, 400])
     out = torch.empty(DECODE.results[0].shape, dtype=torch.float16, device="cuda")
-    program(*inputs, out=Foreign(out))
+    program(*inputs, out=gpu.Foreign(out))
     assert_means(out, [11, 400])
 
 

@@ -1,11 +1,16 @@
 """Whatever the order of the work, and whoever takes it, each tile is computed."""
 
+import re
+
 import numpy as np
 import pytest
 
 import rockgen
 from rockgen.flags import parse_problem
 from rockgen.passes.targets import TARGETS
+from rockgen.runtime.binding import measure
+from rockgen.serving.arguments import Arguments
+from rockgen.serving.describe import describe_attention
 from rockgen.verify.problems import check_problem
 from rockgen.verify.running import run_program
 from support import gpu
@@ -46,14 +51,42 @@ def test_only_many_unequal_items_are_drawn_from_a_counter(flags, batch, draws):
     assert TARGETS[gpu.ARCH].compute_units * 2 == 88 * 3
     program = rockgen.compile(causal(batch, flags, depth=128), arch=gpu.ARCH)
     assert ("atom." in program.kernels[0].assembly) == draws
-    assert len(program.kernels) == 1 and not program.plan.workspaces
+    assert len(program.kernels) - 1 == len(program.plan.workspaces) == draws
+
+
+def test_the_counter_is_the_calls_own_and_is_cleared_in_stream_order():
+    plan = rockgen.compile(causal(89, "-causal", depth=128), arch=gpu.ARCH).plan
+    clearing, attention = plan.launches
+    assert list(clearing.outputs) == plan.workspaces == [attention.inputs[-1]]
+    assert (clearing.overlaps_previous, attention.overlaps_previous) == (False, True)
+    ptx = attention.kernel.assembly
+    assert ptx.index("griddepcontrol.wait") < ptx.index("atom.")
+    assert not re.search(r"^(\.\w+ )*\.global", ptx, re.MULTILINE), "launches would share this memory"
+
+
+@pytest.mark.parametrize(("batch", "launches"), [(264, 1), (265, 2)])
+def test_a_dynamic_call_that_draws_nothing_has_no_counter(batch, launches):
+    q = np.zeros((batch, 1, 40, 16), np.float16)
+    request = describe_attention(Arguments(q, q, q, causal=True, split_kv=1))
+    plan = rockgen.compile_attention(q, q, q, causal=True, split_kv=1, arch=gpu.ARCH, perf_config="warpgroups=1").plan
+    binding = measure(plan, request.scalars)
+    assert sum(numbers is not None for numbers in binding.launches) == launches
+    assert bool(binding.workspace_bytes) == (launches == 2)
+
+
+@pytest.mark.parametrize(("batch", "grid"), [(88, 132), (89, 132 + 3), (176, 3 * 132), (400, 3 * 132 + 12)])
+def test_a_given_split_kv_keeps_to_one_kernel_and_no_workspace(batch, grid):
+    program = rockgen.compile(causal(batch, "-causal -split_kv 1", depth=128), arch=gpu.ARCH)
+    assert [kernel.grid for kernel in program.kernels] == [(grid, 1, 1)]
+    assert not program.plan.workspaces
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_cu", [1, 2, 7, 8, 14, 15])
+@pytest.mark.parametrize("flags", ["", "-split_kv 1"], ids=["counter", "halves"])
 @pytest.mark.parametrize("depth", [64, 256], ids=["q-in-registers", "q-in-lds"])
-def test_any_number_of_rounds(num_cu, depth):
-    problem = causal(5, "-prefix_offset 0,-300,-140,4,0", depth)
+def test_any_number_of_rounds(num_cu, depth, flags):
+    problem = causal(5, f"-prefix_offset 0,-300,-140,4,0 {flags}", depth)
     program = rockgen.compile(problem, arch=gpu.ARCH, num_cu=num_cu, perf_config="blockM=128,waves=8")
     outcome = check_problem(problem, lambda inputs: run_program(program, inputs))
     assert outcome.passed, outcome.reasons
@@ -66,33 +99,3 @@ def test_a_dynamic_kernel_with_any_number_of_items(tiles):
     v, last = k + np.arange(16, dtype=np.float16)[:, None], np.arange(tiles, dtype=np.int32) % 16
     o = rockgen.attention(q, k, v, last_valid_kv_index=last, arch=gpu.ARCH, perf_config="warpgroups=1")
     assert (o == last.reshape(-1, 1, 1, 1) / 2).all()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("num_cu", [3, None], ids=["side-by-side", "whole-chip"])
-@pytest.mark.parametrize("captured", [False, True], ids=["calls", "graphs"])
-def test_launches_that_overlap_do_not_share_their_counter(num_cu, captured):
-    """There are more launches than counters, so each must also be given back."""
-    problem = causal(8 if num_cu else 200, "-causal")
-    program = rockgen.compile(problem, arch=gpu.ARCH, num_cu=num_cu)
-    torch = gpu.cuda_torch()
-    inputs = [torch.randn(buffer.shape, dtype=torch.float16, device="cuda") for buffer in problem.arguments]
-    expected, streams = program(*inputs), [torch.cuda.Stream(priority=-(number % 2)) for number in range(8)]
-    outputs = [torch.empty_like(expected) for _ in streams]
-    launches = [lambda out=out: program(*inputs, out=out) for out in outputs]
-    for number, launch in enumerate(launches if captured else ()):
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            launch()
-        launches[number] = graph.replay
-    wrong = torch.zeros(len(streams), dtype=torch.bool, device="cuda")
-    torch.cuda.synchronize()
-    for round_ in range(40):
-        for stream, launch, out, is_wrong in zip(streams, launches, outputs, wrong, strict=True):
-            with torch.cuda.stream(stream):
-                # The first wait lets the host queue everything, so that the streams run together.
-                torch.cuda._sleep(0 if round_ else 200_000_000)
-                out.fill_(torch.nan)
-                launch()
-                is_wrong |= (out != expected).any()
-    torch.cuda.synchronize()
-    assert not wrong.any()

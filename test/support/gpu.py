@@ -36,6 +36,13 @@ def cuda_torch():
     return torch
 
 
+class Foreign:
+    """An array of some library that has nothing but DLPack."""
+
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
 def compile_ahead():
     """From now on a GPU program is compiled and cached as usual, but a call runs its gfx942 twin on the emulator.
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from rockgen.dialect.symbols import Extent, highest, one_if_below, smallest
+from rockgen.passes.bits import ceil_div
 from rockgen.passes.dtypes import I32
 from rockgen.passes.kernel.control import repeat, when
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.hopper.barriers import Ring, sync_warp
-from rockgen.passes.kernel.hopper.tickets import Tickets
+from rockgen.passes.kernel.hopper.tile_counter import TileCounter
 from rockgen.passes.kernel.memory import Pointer
 from rockgen.passes.kernel.values import Val, constant, emit, minimum, select
 from rockgen.passes.planning.hopper import FIXED_ROUNDS, WarpgroupPlan
@@ -23,10 +25,17 @@ class Deal:
 
     def __init__(self, frame: Frame, plan: WarpgroupPlan) -> None:
         self.items, self.first = constant(plan.workgroups), frame.isa.workgroup_id()
-        self._peers = emit("nvvm.read.ptx.sreg.nctaid.x", I32)
+        self._peers, self._seat = emit("nvvm.read.ptx.sreg.nctaid.x", I32), self.first
+
+    @staticmethod
+    def workgroups(plan: WarpgroupPlan) -> Extent:
+        return smallest(plan.workgroups, plan.target.compute_units)
 
     def initialize(self) -> None:
         """One thread calls this before the workgroup's barrier."""
+
+    def wait_for_inputs(self) -> None:
+        """Every thread calls this before it touches global memory."""
 
     def each(self, state: State, body: Callable[[Val, State], State]) -> State:
         """`body` takes an item's number."""
@@ -51,8 +60,31 @@ class Deal:
 
     def _following(self, parity: Val, number: Val) -> Val:
         """`parity` is that of the number of items before this one."""
-        step = 2 * select(parity.equals(0), self._peers - 1 - self.first, self.first) + 1
+        step = 2 * select(parity.equals(0), self._peers - 1 - self._seat, self._seat) + 1
         return number + minimum(step, self.items - number)
+
+
+class DealInHalves(Deal):
+    """For unequal items where there is no counter. The hardware evens them out, by starting workgroups as others end.
+
+    The grid fills the chip several times, and each such set of workgroups takes half of the rounds that are left.
+    """
+
+    def __init__(self, frame: Frame, plan: WarpgroupPlan) -> None:
+        workgroup, peers = frame.isa.workgroup_id(), plan.target.compute_units
+        rounds = constant(ceil_div(plan.workgroups, peers))
+        left = rounds >> workgroup // peers
+        self._peers, self._seat = constant(peers), workgroup % peers
+        self.first = (rounds - left) * peers + self._seat
+        self.items = select(left > 1, (rounds - (left >> 1)) * peers, constant(plan.workgroups))
+
+    @staticmethod
+    def workgroups(plan: WarpgroupPlan) -> Extent:
+        peers = plan.target.compute_units
+        rounds = ceil_div(plan.workgroups, peers)
+        halvings = sum(one_if_below(2**bit - 1, rounds) for bit in range(1, highest(rounds).bit_length()))
+        # The last set takes the last round alone, which need not be full.
+        return smallest(plan.workgroups, plan.workgroups - (rounds - 1 - halvings) * peers)
 
 
 class DealOnDemand(Deal):
@@ -61,13 +93,19 @@ class DealOnDemand(Deal):
     One warp draws, and shows each number in shared memory until the producers and the consumers have all seen it.
     """
 
-    def __init__(self, frame: Frame, plan: WarpgroupPlan, space: Pointer) -> None:
+    def __init__(self, frame: Frame, plan: WarpgroupPlan, counter: TileCounter, space: Pointer) -> None:
         super().__init__(frame, plan)
-        self._frame, self._readers = frame, plan.tiling.waves + PRODUCER_WARPS
+        self._frame, self._counter, self._readers = frame, counter, plan.tiling.waves + PRODUCER_WARPS
+        self._draws = self.items > FIXED_ROUNDS * plan.target.compute_units
         self._shown, self._ring = space, Ring((space + 8).address(I32), 1)
 
     def initialize(self) -> None:
         self._ring.initialize(self._readers)
+
+    def wait_for_inputs(self) -> None:
+        # With no counter to clear, the kernel that this one overlaps is anybody's, and may be writing the inputs.
+        with when(~self._draws):
+            self._frame.isa.wait_for_previous_kernel()
 
     def _following(self, parity: Val, number: Val) -> Val:
         isa = self._frame.isa
@@ -76,20 +114,21 @@ class DealOnDemand(Deal):
         self._ring.empty(0).arrive(isa.lane.equals(0))
         return number
 
-    def draw_all(self, results: Pointer) -> None:
-        """The drawing warp's whole work. `results` is where this launch writes."""
+    def draw_all(self) -> None:
+        """The drawing warp's whole work."""
         second, fixed = super()._following(constant(0), self.first), FIXED_ROUNDS * self._peers
         self._show(second)
-        with when((self.items <= fixed) & (second < self.items)):
+        with when(~self._draws & (second < self.items)):
             self._ring.empty(0).wait(constant(0))
             self._show(self.items)
-        with when(self.items > fixed):
-            # Each workgroup stops at its first ticket past the end.
-            tickets = Tickets(self._frame, results, self.items - fixed + self._peers)
+        with when(self._draws):
+            self._frame.isa.wait_for_previous_kernel()
+            # Each workgroup stops at its first number past the end.
+            last = self.items - fixed + self._peers - 1
 
             def draw(parity: Val) -> tuple[Val, Val]:
                 self._ring.empty(0).wait(parity)
-                number = fixed + minimum(tickets.draw(), self.items - fixed)
+                number = fixed + minimum(self._counter.draw(self._frame, last), self.items - fixed)
                 self._show(number)
                 return parity ^ 1, number < self.items
 
@@ -101,3 +140,7 @@ class DealOnDemand(Deal):
         with when(is_leader):
             self._shown.store(number)
         self._ring.full(0).arrive(is_leader)
+
+
+def deal_without_counter(plan: WarpgroupPlan) -> type[Deal]:
+    return DealInHalves if plan.has_uneven_rounds else Deal

@@ -5,7 +5,8 @@ from __future__ import annotations
 from rockgen.passes.dtypes import I32
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.hopper.barriers import MBarrier, Ring
-from rockgen.passes.kernel.hopper.dealing import Deal, DealOnDemand
+from rockgen.passes.kernel.hopper.dealing import DealOnDemand, deal_without_counter
+from rockgen.passes.kernel.hopper.tile_counter import TileCounter
 from rockgen.passes.kernel.hopper.tiles import TmaTile
 from rockgen.passes.kernel.memory import Pointer
 from rockgen.passes.kernel.values import Val, constant
@@ -26,7 +27,7 @@ def tma_tiles(plan: WarpgroupPlan) -> tuple[TmaTile, TmaTile]:
 class Pipeline:
     """Workgroups stay for the whole launch, so one item's loads start while the one before is being finished."""
 
-    def __init__(self, frame: Frame, plan: WarpgroupPlan) -> None:
+    def __init__(self, frame: Frame, plan: WarpgroupPlan, counter: TileCounter | None) -> None:
         self.frame, self.plan = frame, plan
         self.keys, self.values = tma_tiles(plan)
         stages = plan.tiling.stages
@@ -36,7 +37,7 @@ class Pipeline:
         self.value_ring = Ring(self.key_ring.end, stages)
         self.cleaning = MBarrier(self.value_ring.end)  # Tells V's producer that a V tile has arrived.
         space = self.frame.lds + (plan.lds_bytes - _DEAL_BYTES)
-        self.deal = DealOnDemand(frame, plan, space) if plan.deals_on_demand else Deal(frame, plan)
+        self.deal = DealOnDemand(frame, plan, counter, space) if counter else deal_without_counter(plan)(frame, plan)
 
     def key_stage(self, stage: Val) -> Pointer:
         return self.frame.lds + stage * self.keys.size
