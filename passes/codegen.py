@@ -21,7 +21,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from rockgen.errors import RockgenError
-from rockgen.passes.errata import selects_high_half, split_same_parity_pairs
+from rockgen.passes.errata import break_unreplayable_clauses, selects_high_half, split_same_parity_pairs
 from rockgen.passes.linker import link
 from rockgen.passes.ptx import widen_extrema
 from rockgen.passes.targets import TARGETS, Erratum
@@ -61,6 +61,8 @@ def _sound_assembly(generic_text: str, target: str) -> str:
         features = ",".join(filter(None, [fields["features"], "-packed-fp32-ops"]))
         unpacked = re.sub(r', features = "[^"]*"', "", target).removesuffix(">") + f', features = "{features}">'
         assembly = _emit_assembly(generic_text.replace(target, unpacked))
+    if Erratum.CLAUSE_REPLAY in errata:
+        assembly = break_unreplayable_clauses(assembly)
     return split_same_parity_pairs(assembly) if Erratum.DUAL_SOURCE_PARITY in errata else assembly
 
 

@@ -9,6 +9,9 @@ _DUAL_PAIR = re.compile(r"^([ \t]*)v_dual_(\w+) ([^:\n]+) :: v_dual_(\w+) ([^;\n
 _VECTOR_REGISTER = re.compile(r"v(\d+)")
 # Only the multiply-add is known to fail. The multiply and the add select their halves in the same way.
 _HIGH_HALF_OF_SRC1 = re.compile(r"^\s*v_pk_(?:fma|mul|add)_f32 .* op_sel:\[[01],1", re.MULTILINE)
+_REGISTERS = re.compile(r"\b([vas])(?:(\d+)|\[(\d+):(\d+)\])")
+_MEMORY = re.compile(r"(?P<vector>buffer_|global_|flat_|scratch_)|(?P<scalar>s_load_|s_buffer_load_)")
+_RETURNS_A_VALUE = re.compile(r"\w+_load_(?!lds_)(?!.* lds\b)|\w+_atomic_.* (glc|sc0)\b")
 
 
 class _Half(NamedTuple):
@@ -61,3 +64,37 @@ def split_same_parity_pairs(assembly: str) -> str:
 def selects_high_half(assembly: str) -> bool:
     """Whether a packed f32 operation takes SRC1's high half for its low result, as in ROCm/rocMLIR#2459."""
     return _HIGH_HALF_OF_SRC1.search(assembly) is not None
+
+
+def _registers(text: str) -> set[tuple[str, int]]:
+    return {
+        (file, number)
+        for file, only, first, last in _REGISTERS.findall(text)
+        for number in range(int(only or first), int(only or last) + 1)
+    }
+
+
+def break_unreplayable_clauses(assembly: str) -> str:
+    """Ends a run of memory instructions with an s_nop before it overwrites one of its own addresses.
+
+    With XNACK on, a page fault runs them all again. LLVM ends such clauses too, but looks only five instructions back.
+    """
+    lines: list[str] = []
+    clause: str | None = None
+    read: set[tuple[str, int]] = set()
+    written: set[tuple[str, int]] = set()
+    for line in assembly.split("\n"):
+        code = line.partition(";")[0].strip()
+        if memory := _MEMORY.match(code):
+            result, _, sources = code.partition(",") if _RETURNS_A_VALUE.match(code) else ("", "", code)
+            reads, writes = _registers(sources), _registers(result)
+            if memory.lastgroup != clause or not written:
+                read, written = set(), set()
+            elif (read | reads) & (written | writes):
+                lines.append("\ts_nop 0")
+                read, written = set(), set()
+            clause, read, written = memory.lastgroup, read | reads, written | writes
+        elif code and not code.startswith(".") and not code.endswith(":"):
+            clause = None
+        lines.append(line)
+    return "\n".join(lines)

@@ -35,6 +35,7 @@ GFX90A = Target(
     flushes_denormals=True,
     read_ahead_words=16,
     dot_products=(F16,),
+    errata=(Erratum.CLAUSE_REPLAY,),
 )
 GFX942 = replace(
     GFX90A,
@@ -68,7 +69,7 @@ GFX950 = replace(
     direct_to_lds=True,
     tile_keys=(128, 64, 32, 16),
     transposed_read=TransposedRead(4, ((4, 0, 0), (8, 0, 0), (0, 0, 1), (0, 0, 2))),
-    errata=(Erratum.PACKED_F32_OP_SEL,),
+    errata=(Erratum.CLAUSE_REPLAY, Erratum.PACKED_F32_OP_SEL),
 )
 
 _WMMA = (("f32.16x16x16.f16", F16), ("f32.16x16x16.bf16", BF16), ("i32.16x16x16.iu8", I8))

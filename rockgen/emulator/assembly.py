@@ -1,7 +1,7 @@
 """Reads LLVM's assembly text into kernels: instructions, labels, descriptor and argument list."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rockgen.emulator.errors import EmulatorError
@@ -9,7 +9,7 @@ from rockgen.emulator.targets import Target, find_target
 
 _COMMENT = re.compile(r";|//")
 _LABEL = re.compile(r'("[^"]+"|[\w.$]+):$')
-_TARGET = re.compile(r'\.amdgcn_target\s+"[^"]*?(gfx[0-9a-f]+)')
+_TARGET = re.compile(r'\.amdgcn_target\s+"[^"]*?(gfx[0-9a-f]+)([^"\n]*)')
 _METADATA_FIELD = re.compile(r"( *)(- )?\.(\w+): *(.*)$")
 _FAR_LABEL = re.compile(r"\(([\w.$]+)-\.Lpost_getpc\d+\)")
 _DATA_DIRECTIVES = (".long", ".byte", ".short", ".quad", ".inst")
@@ -73,6 +73,8 @@ def parse_kernels(assembly: str) -> list[KernelText]:
     if not found:
         raise EmulatorError("the assembly has no .amdgcn_target directive")
     target = find_target(found[1])
+    if "xnack-" in found[2]:
+        target = replace(target, may_replay=False)
     lines = [_COMMENT.split(line, 1)[0].strip() for line in assembly.split("\n")]
     labels = {line[:-1].strip('"'): index for index, line in enumerate(lines) if _LABEL.match(line)}
     kernels = _read_descriptors(lines, target)
@@ -142,7 +144,10 @@ def _fold_far_branch(code: list[Instruction]) -> None:
     starts = [index for index in recent if code[index].mnemonic == "s_getpc_b64"]
     label = starts and _FAR_LABEL.search(" ".join(step.operands for step in code[starts[-1] :]))
     if label:
-        code[starts[-1] :] = [Instruction(step.line, "s_nop", "0") for step in code[starts[-1] :]]
+        code[starts[-1] :] = [
+            step if step.mnemonic.startswith("s_wait") else Instruction(step.line, "s_nop", "0")
+            for step in code[starts[-1] :]
+        ]
         code[-1] = Instruction(code[-1].line, "s_branch", label[1])
 
 

@@ -56,6 +56,17 @@ def analyse(kernel: KernelText) -> ControlFlow:
     return flow
 
 
+def instruction_edges(flow: ControlFlow) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
+    """The successors and the predecessors of each instruction that can be reached."""
+    successors: dict[int, list[int]] = {}
+    edges = {index: block.successors for index, block in enumerate(flow.blocks)}
+    for number in sorted(_postorder([0, flow.entry], edges)):
+        block = flow.blocks[number]
+        successors |= {index: [index + 1] for index in range(block.start, block.stop - 1)}
+        successors[block.stop - 1] = [flow.blocks[to].start for to in block.successors]
+    return successors, _reverse(successors)
+
+
 def _split(kernel: KernelText) -> ControlFlow:
     code = kernel.instructions
     entry = kernel.preload_entry if kernel.setting("user_sgpr_kernarg_preload_length", 0) else 0

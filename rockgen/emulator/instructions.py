@@ -14,7 +14,7 @@ from rockgen.emulator.lanes import build_lane_move
 from rockgen.emulator.lds_access import build_lds_access
 from rockgen.emulator.machine import EXEC, SCC, VCC, Machine, Step
 from rockgen.emulator.matrix import build_matrix, is_matrix
-from rockgen.emulator.operands import Decoder
+from rockgen.emulator.operands import Decoder, Syntax
 from rockgen.emulator.packed import build_packed
 from rockgen.emulator.scalar import build_scalar
 from rockgen.emulator.vector import build_vector
@@ -75,6 +75,7 @@ class Decoded:
     reads: int = 0
     writes: int = 0
     queue: Queue | None = None
+    parts: tuple[Syntax, ...] = ()  # two for a VOPD pair, none for control instructions
 
 
 @lru_cache(maxsize=2048)
@@ -115,14 +116,15 @@ def _decode_operation(kernel: KernelText, instruction: Instruction) -> Decoded:
     operands, paired, partner = instruction.operands.partition(" :: ")
     d, step = _build(kernel, instruction, instruction.mnemonic, operands)
     if not paired:
-        return Decoded(instruction, _updating_exec(step) if d.writes >> EXEC & 3 else step, d.reads, d.writes, d.queue)
+        step = _updating_exec(step) if d.writes >> EXEC & 3 else step
+        return Decoded(instruction, step, d.reads, d.writes, d.queue, (d.syntax,))
     mnemonic, _, operands = partner.partition(" ")
     other, other_step = _build(kernel, instruction, mnemonic, operands)
     if not instruction.mnemonic.startswith("v_dual_") or not mnemonic.startswith("v_dual_"):
         raise EmulatorError("only v_dual instructions come in pairs")
     register = d.register(d.operands[0], 1, "v", write=True)
     pair = _dual(step, other_step, register if d.writes & other.reads else None)
-    return Decoded(instruction, pair, d.reads | other.reads, d.writes | other.writes)
+    return Decoded(instruction, pair, d.reads | other.reads, d.writes | other.writes, parts=(d.syntax, other.syntax))
 
 
 def _build(kernel: KernelText, instruction: Instruction, mnemonic: str, operands: str) -> tuple[Decoder, Step]:

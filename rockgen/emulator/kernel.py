@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import cached_property
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from rockgen.emulator.assembly import KernelText, parse_kernel
 from rockgen.emulator.constants import link_constants
 from rockgen.emulator.control_flow import analyse
 from rockgen.emulator.counters import Counters
+from rockgen.emulator.errata import find_errata
 from rockgen.emulator.errors import Fault, SanitizerError
+from rockgen.emulator.hazards import find_hazards
 from rockgen.emulator.instructions import decode_instruction, kind_of
 from rockgen.emulator.lds import Lds
 from rockgen.emulator.lds_patterns import Patterns
@@ -37,7 +40,7 @@ class DecodedKernel:
         self._constants = constants
         self.name, self.arch = text.name, text.target.name
         self._text, self._patterns = text, Patterns(text.target)
-        decoded = [decode_instruction(text, instruction) for instruction in text.instructions]
+        self._decoded = decoded = [decode_instruction(text, instruction) for instruction in text.instructions]
         flow = analyse(text)
         steps = [[step for step in decoded[b.start : b.stop] if step.run or step.reads] for b in flow.blocks]
         matrix = [any(is_matrix(step.instruction.mnemonic) for step in block) for block in steps]
@@ -46,6 +49,16 @@ class DecodedKernel:
         looped_products = [flag and index in looping for index, flag in enumerate(products)]
         busy = next((flags for flags in (matrix, looped_products) if any(flags)), products)
         self._code = Code(flow, steps, [text.instructions[block.stop - 1] for block in flow.blocks], busy)
+
+    @cached_property
+    def hazards(self) -> list[str]:
+        """A message for each pair of instructions with too few wait states between them, on any path."""
+        return find_hazards(self._text, self._decoded, self._code.flow)
+
+    @cached_property
+    def errata(self) -> list[str]:
+        """A message for each instruction that the chip is known to execute wrongly."""
+        return find_errata(self._text, self._decoded)
 
     def launch(
         self,
@@ -56,12 +69,17 @@ class DecodedKernel:
         dynamic_lds: int = 0,
         sanitize: bool = True,
         max_instructions: int | None = DEFAULT_MAX_INSTRUCTIONS,
+        hazards: bool = True,
     ) -> Counters:
         """Runs `grid` workgroups of `block` threads on the packed explicit `arguments`.
 
         `max_instructions` limits each wave; None lifts the limit. Addresses are checked even without `sanitize`.
+        Without `hazards`, the sanitizer lets a kernel with hazards or errata run.
         """
         dispatch = Dispatch(self._text, bytes(arguments), grid, block, dynamic_lds)
+        if sanitize and hazards and (findings := self.errata + self.hazards):
+            others = f" (and {len(findings) - 1} more)" if len(findings) > 1 else ""
+            raise SanitizerError(f"{self.name}: {findings[0]}{others}")
         bus = Bus(memory.regions + dispatch.regions() + self._constants, sanitize)
         total = math.prod(dispatch.grid)
         counters, executions = Counters(workgroups=total), np.zeros(len(self._code.steps), np.int64)

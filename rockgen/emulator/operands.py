@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -62,6 +63,24 @@ class Operand:
     @property
     def is_modified(self) -> bool:
         return self.negate or self.absolute or self.extend
+
+
+class Syntax(NamedTuple):
+    """An instruction, or half of a VOPD pair, as it is written."""
+
+    name: str
+    operands: tuple[Operand, ...]
+    modifiers: dict[str, str]
+
+
+def register_bits(kernel: KernelText, operand: Operand) -> int:
+    """The registers that an operand names: a bit per scalar register, then two per vector register."""
+    if operand.file == "s":
+        return (2**operand.count - 1) << operand.index
+    if operand.file not in ("v", "a"):
+        return 0
+    index = operand.index + (kernel.setting("accum_offset") if operand.file == "a" else 0)
+    return (4**operand.count - 1) << (SCALAR_REGISTERS + 2 * index)
 
 
 def parse_integer(text: str) -> int:
@@ -161,6 +180,7 @@ class Decoder:
                 key, _, value = found[1].partition(":")
                 self.modifiers[key] = value
             position, is_operand = found.end(), is_operand and bool(found[2])
+        self.syntax = Syntax(name, tuple(self.operands), self.modifiers.copy())
 
     def expect(self, count: int) -> list[Operand]:
         if len(self.operands) != count:

@@ -31,13 +31,15 @@ class Target:
     read_phases: Mapping[int, Phases] = field(default_factory=dict)  # by bytes per lane; otherwise lanes in order
     fp8_is_fnuz: bool = False
     matrix_flushes_denormals: bool = False  # in f16 and bf16 operands
+    may_replay: bool = False  # a clause of memory instructions after a page fault (XNACK)
 
     @property
     def is_cdna(self) -> bool:
         return self.generation == 9
 
 
-_GFX942 = Target("gfx942", 9, 64, read_phases={16: _READ_16_ON_32_BANKS}, fp8_is_fnuz=True)
+_GFX942 = Target("gfx942", 9, 64, read_phases={16: _READ_16_ON_32_BANKS}, fp8_is_fnuz=True, may_replay=True)
+_GFX950 = Target("gfx950", 9, 64, 160 * 1024, read_banks=64, read_phases={16: _READ_16_ON_64_BANKS}, may_replay=True)
 _GFX1100 = Target("gfx1100", 11, 32, read_phases={16: _READ_16_ON_32_BANKS[:4]})
 _GFX1201 = Target("gfx1201", 12, 32)
 
@@ -46,7 +48,7 @@ TARGETS = {
     for target in (
         replace(_GFX942, name="gfx90a", matrix_flushes_denormals=True),
         _GFX942,
-        Target("gfx950", 9, 64, lds_bytes=160 * 1024, read_banks=64, read_phases={16: _READ_16_ON_64_BANKS}),
+        _GFX950,
         _GFX1100,
         replace(_GFX1100, name="gfx1101"),
         replace(_GFX1100, name="gfx1151"),

@@ -154,7 +154,9 @@ class Dispatcher:
         counters = None
         if plan.vendor == "amd" or not plan.launches:
             given = dict(zip(plan.arguments + plan.results, arrays, strict=True))
-            counters = emulated.run(plan, binding, given, self._host_steps, sanitize is not False)
+            # Hazards cannot change an emulated result, so a plain call still runs a program saved with some.
+            checks = {"sanitize": sanitize is not False, "hazards": bool(sanitize)}
+            counters = emulated.run(plan, binding, given, self._host_steps, **checks)
         else:
             self._round_trip(binding, arrays, 0 if stream is None else _stream_handle(stream))
         if outputs is None:

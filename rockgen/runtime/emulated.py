@@ -42,8 +42,11 @@ def require_little_work(plan: Plan, binding: Binding, inputs: Sequence[np.ndarra
     workload.require_little_work(plan, binding, inputs, scalars)
 
 
-def run(plan: Plan, binding: Binding, given: dict[int, np.ndarray], host_steps: HostSteps, sanitize: bool) -> Any:
-    """`given` holds the arguments and the results. Returns the summed counters, or None if no kernel ran."""
+def run(plan: Plan, binding: Binding, given: dict[int, np.ndarray], host_steps: HostSteps, **checks: bool) -> Any:
+    """`given` holds the arguments and the results. Returns the summed counters, or None if no kernel ran.
+
+    `checks` are the sanitizer's switches of a launch.
+    """
     arrays = dict(given)
     for index in plan.workspaces:
         arrays[index] = aligned_empty(binding.shapes[index], plan.buffers[index].dtype)
@@ -61,13 +64,13 @@ def run(plan: Plan, binding: Binding, given: dict[int, np.ndarray], host_steps: 
             for index, result in zip(step.outputs, results, strict=True):
                 arrays[index][...] = result.reshape(arrays[index].shape)
         elif numbers is not None:
-            counters = _launch(plan, binding, step, numbers, arrays, sanitize)
+            counters = _launch(plan, binding, step, numbers, arrays, **checks)
             total = counters if total is None else total + counters
     return total
 
 
 def _launch(
-    plan: Plan, binding: Binding, launch: Launch, numbers: LaunchNumbers, arrays: dict[int, np.ndarray], sanitize: bool
+    plan: Plan, binding: Binding, launch: Launch, numbers: LaunchNumbers, arrays: dict[int, np.ndarray], **checks: bool
 ) -> Any:
     from rockgen.emulator import Memory
 
@@ -79,7 +82,7 @@ def _launch(
     packed = struct.pack("".join(launch.parameter_formats), *pointers, *numbers.scalars)
     kernel = _decoded(launch.kernel.assembly, launch.kernel.name)
     return kernel.launch(
-        memory, packed, numbers.grid, launch.kernel.block, dynamic_lds=launch.dynamic_lds_bytes, sanitize=sanitize
+        memory, packed, numbers.grid, launch.kernel.block, dynamic_lds=launch.dynamic_lds_bytes, **checks
     )
 
 

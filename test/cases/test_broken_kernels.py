@@ -8,6 +8,7 @@ import pytest
 
 import rockgen
 from rockgen import driver
+from rockgen.emulator import SanitizerError, decode
 from rockgen.flags import parse_problem
 from rockgen.verify.problems import check_problem
 from rockgen.verify.running import run_program
@@ -56,3 +57,57 @@ def test_a_missing_store():
     edit = partial(re.sub, r"(?m)^\s*(buffer|global)_store_.*$", "\ts_nop 0", count=1)
     outcome = check_problem(PREFILL, partial(run_program, with_assembly(rockgen.compile(PREFILL, arch="gfx942"), edit)))
     assert "NaN or never written" in outcome.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("arch", "wait"),
+    [
+        *[(arch, "s_nop [1-9]") for arch in ("gfx90a", "gfx942", "gfx950")],
+        ("gfx1100", "s_waitcnt_depctr"),
+        ("gfx1201", "s_wait_alu"),
+    ],
+)
+def test_one_missing_hazard_wait(arch, wait):
+    broken = with_assembly(rockgen.compile(PREFILL, arch=arch), partial(re.sub, rf"\t{wait}.*", "", count=1))
+    with pytest.raises(SanitizerError, match=r"\(line \d+\): hazard: .* missing after `.*` \(line \d+\)"):
+        check_problem(PREFILL, partial(run_program, broken))
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    "problem", [PREFILL, parse_problem(f"-t bf16 {SIZES} -seq_len_q 1")], ids=["prefill", "decode"]
+)
+def test_every_s_nop_is_missed(problem, arch):
+    """But for those that LLVM puts after packed math and empty inline assembly, taking them for op_sel writes."""
+    kernels = rockgen.compile(problem, arch=arch).kernels
+    (assembly,) = {kernel.assembly for kernel in kernels}
+    assert not any(decode(assembly, kernel.name).hazards for kernel in kernels)
+    stripped = re.sub(r"\ts_nop .*", "", assembly)
+    found = [message for kernel in kernels for message in decode(stripped, kernel.name).hazards]
+    reported = {int(re.search(r"line (\d+)", message)[1]) for message in found}
+    lines = [(number, line.strip()) for number, line in enumerate(assembly.split("\n"), 1)]
+    code = [(number, line) for number, line in lines if re.match(r"[a-z]+_|;;#ASM", line)]
+    needed = {
+        number
+        for (_, before), (_, line), (number, after) in zip(code, code[1:], code[2:], strict=False)
+        if line.startswith("s_nop") and not after.startswith(("s_nop", ";;#ASM"))
+        if not (line == "s_nop 0" and before.startswith(("v_pk_", "v_fma_mix", ";;#ASM")))
+    }
+    assert needed
+    assert needed <= reported
+
+
+@pytest.mark.parametrize(
+    ("arch", "instruction"),
+    [
+        ("gfx1100", "v_dual_mul_f32 v10, v4, v5 :: v_dual_mul_f32 v11, v6, v8"),
+        ("gfx950", "v_pk_fma_f32 v[10:11], v[2:3], v[4:5], v[6:7] op_sel:[0,1,0]"),
+    ],
+)
+def test_an_erratum_put_in(arch, instruction):
+    program = rockgen.compile(PREFILL, arch=arch)
+    broken = with_assembly(program, partial(re.sub, r"(?m)^rock_attention:.*", rf"\g<0>\n\t{instruction}"))
+    with pytest.raises(SanitizerError, match=rf"`{re.escape(instruction)}` \(line \d+\): erratum: {arch} can read"):
+        check_problem(PREFILL, partial(run_program, broken))
+    # A plain call runs it, as it must a program that an earlier release saved.
+    assert check_problem(PREFILL, lambda inputs: [broken(*inputs)]).passed

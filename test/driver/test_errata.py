@@ -7,9 +7,10 @@ import pytest
 from torch_mlir import ir
 
 import rockgen
+from rockgen.emulator import decode
 from rockgen.flags import parse_problem
 from rockgen.passes import codegen
-from rockgen.passes.errata import split_same_parity_pairs
+from rockgen.passes.errata import break_unreplayable_clauses, split_same_parity_pairs
 from support import handwritten
 
 FLAGS = "-g 2 -seq_len_q 256 -seq_len_k 512 -head_dim_qk 64 -head_dim_v 64 -transK"
@@ -66,6 +67,39 @@ def same_parity_pairs(assembly):
 def test_only_gfx11_gives_up_pairs_of_one_parity(arch, has_some):
     assembly = rockgen.compile(parse_problem(DECODE), arch=arch).kernels[0].assembly
     assert " :: " in assembly and bool(same_parity_pairs(assembly)) == has_some
+
+
+LOADS = "".join(f"global_load_dword v{20 + number}, v{10 + number}, s[4:5]\n" for number in range(8))
+
+
+@pytest.mark.parametrize(
+    ("body", "breaks"),
+    [
+        (LOADS + "global_load_dwordx2 v[8:9], v30, s[4:5]", 0),
+        (LOADS + "global_load_dwordx2 v[10:11], v30, s[4:5]", 1),
+        (LOADS + ".Lnext:\n; note\nbuffer_load_dword v10, v30, s[8:11], 0 offen", 1),
+        (LOADS + "global_atomic_add v10, v30, v31, s[4:5] sc0", 1),
+        (LOADS + "s_mov_b32 s8, 0\nglobal_load_dword v10, v30, s[4:5]", 0),
+        (LOADS + "buffer_load_dword v10, s[8:11], 0 offen lds", 0),
+        ("global_load_dword v2, v2, s[4:5]", 0),
+        ("global_load_dword v2, v2, s[4:5]\n" + LOADS, 1),
+        ("s_load_dword s8, s[4:5], 0\ns_load_dwordx2 s[4:5], s[0:1], 0", 1),
+    ],
+)
+def test_a_clause_ends_before_it_overwrites_an_address(body, breaks):
+    text = handwritten.kernel_text(body)
+    mended = break_unreplayable_clauses(text)
+    assert mended.count("s_nop 0") == breaks and mended.replace("\ts_nop 0\n", "") == text
+    assert bool(decode(text).hazards) == bool(breaks) and not decode(mended).hazards
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
+def test_long_clauses_of_a_kernel_can_be_replayed(arch):
+    flags = "-g 5 -num_heads_q 16 -num_heads_kv 2 -seq_len_q 32 -seq_len_k 273 -head_dim_qk 96 -head_dim_v 96 -transV"
+    flags += " -last_valid_kv_index 141,81,136,9,257 -sliding_window_look_back 1 -causal -causal_look_back 32"
+    config = "matrix=16x16x16,directToLds=0,blockDv=16,packedHeads=8,splits=40,blockD=32,blockN=48"
+    kernel = rockgen.compile(parse_problem(flags), arch=arch, perf_config=config).kernels[0]
+    assert decode(kernel.assembly, kernel.name).hazards == []
 
 
 def broadcast_of_a_high_half(arch):

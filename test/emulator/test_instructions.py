@@ -45,9 +45,9 @@ def f32(value):
         ),
         ("gfx942", AB + "v_sad_u8 v2, v3, v4, 1", 1 + 0x44 + 0x44 + 0xC + 4),
         ("gfx942", AB + "v_sub_u32_e64 v2, v3, v4 clamp", 0),
-        ("gfx942", AB + "v_dot4_i32_i8 v2, v3, v4, 1", 1 + 17 * 85 + 34 * 102 - 125 * 119 + 124 * 120),
+        ("gfx942", AB + "v_dot4_i32_i8 v2, v3, v4, 1\ns_nop 2", 1 + 17 * 85 + 34 * 102 - 125 * 119 + 124 * 120),
         ("gfx950", AB + "v_bitop3_b32 v2, v3, v4, v0 bitop3:0x30", 0x11228384 & ~0x55667788),
-        ("gfx942", HALVES + "v_dot2_f32_f16 v2, v3, v4, 0.5", f32(11.5)),
+        ("gfx942", HALVES + "v_dot2_f32_f16 v2, v3, v4, 0.5\ns_nop 2", f32(11.5)),
         ("gfx942", HALVES + "v_pk_add_f16 v2, v3, v4 op_sel:[1,0] op_sel_hi:[0,1] neg_hi:[1,0]", 0x42004500),
         ("gfx942", HALVES + "v_fma_mix_f32 v2, v3, -v4, 1.0 op_sel:[1,0,0] op_sel_hi:[1,1,0]", f32(-5)),
         ("gfx942", HALVES + "v_add_f16_e32 v2, v3, v4", 0x4400),
@@ -58,12 +58,12 @@ def f32(value):
         ("gfx942", "v_mbcnt_lo_u32_b32 v2, -1, 0\nv_mbcnt_hi_u32_b32 v2, -1, v2", LANE),
         (
             "gfx942",
-            OLD + "v_mov_b32_dpp v2, v0 row_shr:2 row_mask:0xf bank_mask:0xf",
+            OLD + "s_nop 1\nv_mov_b32_dpp v2, v0 row_shr:2 row_mask:0xf bank_mask:0xf",
             np.where(LANE % 16 < 2, 99, LANE - 2),
         ),
         (
             "gfx942",
-            OLD + "v_mov_b32_dpp v2, v0 row_shl:1 row_mask:0x1 bank_mask:0xf bound_ctrl:1",
+            OLD + "s_nop 1\nv_mov_b32_dpp v2, v0 row_shl:1 row_mask:0x1 bank_mask:0xf bound_ctrl:1",
             [*range(1, 16), 0, *[99] * 48],
         ),
         ("gfx942", "ds_swizzle_b32 v2, v0 offset:swizzle(SWAP,16)\ns_waitcnt lgkmcnt(0)", LANE ^ 16),
@@ -75,18 +75,18 @@ def f32(value):
         ("gfx942", "ds_permute_b32 v2, v1, v0 offset:4\ns_waitcnt lgkmcnt(0)", (LANE - 1) % 64),
         (
             "gfx950",
-            "v_add_u32 v3, 64, v0\nv_mov_b32 v2, v0\nv_permlane16_swap_b32 v2, v3",
+            "v_add_u32 v3, 64, v0\nv_mov_b32 v2, v0\ns_nop 1\nv_permlane16_swap_b32 v2, v3",
             np.where(LANE & 16, LANE + 48, LANE),
         ),
         (
             "gfx942",
-            "v_writelane_b32 v3, 7, 40\nv_readlane_b32 s8, v3, 40\nv_accvgpr_write_b32 a1, s8\n"
+            "v_writelane_b32 v3, 7, 40\ns_nop 0\nv_readlane_b32 s8, v3, 40\ns_nop 1\nv_accvgpr_write_b32 a1, s8\n"
             "v_accvgpr_read_b32 v2, a1",
             7,
         ),
         ("gfx1100", HALVES + "v_mov_b32 v2, 0\nv_dual_mov_b32 v3, 0 :: v_dual_dot2acc_f32_f16 v2, v3, v4", f32(11)),
         ("gfx1100", WATERFALL, LANE[:32] // 8),
-        ("gfx1100", OLD + "v_dual_mov_b32 v0, v2 :: v_dual_mov_b32 v2, v0", LANE[:32]),
+        ("gfx1201", OLD + "v_dual_mov_b32 v0, v2 :: v_dual_mov_b32 v2, v0", LANE[:32]),
         ("gfx1100", OLD + "v_cmpx_gt_u32_e32 5, v0\nv_mov_b32 v2, 1\ns_mov_b32 exec_lo, -1", [1] * 5 + [99] * 27),
         (
             "gfx942",
@@ -103,9 +103,8 @@ def test_value(arch, body, expected):
 @pytest.mark.parametrize(("arch", "expected"), [("gfx90a", 0), ("gfx942", f32(4 * 2.0**-24))])
 def test_only_gfx90a_flushes_denormal_matrix_operands(arch, expected):
     name = "v_mfma_f32_16x16x16" + ("f16" if arch == "gfx90a" else "_f16")
-    body = (
-        f"v_mov_b32 v8, 1\nv_mov_b32 v9, 0\nv_mov_b32 v10, 0x3c00\nv_mov_b32 v11, 0\n{name} v[2:5], v[8:9], v[10:11], 0"
-    )
+    body = "v_mov_b32 v8, 1\nv_mov_b32 v9, 0\nv_mov_b32 v10, 0x3c00\nv_mov_b32 v11, 0\ns_nop 1\n"
+    body += f"{name} v[2:5], v[8:9], v[10:11], 0\ns_nop 10"
     np.testing.assert_array_equal(run(body, arch)[0], expected)
 
 

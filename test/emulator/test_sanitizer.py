@@ -54,7 +54,7 @@ def test_without_the_sanitizer_races_pass_but_wild_addresses_do_not():
 WRITE, READ = "ds_write_b32 v1, v0\n", "v_xor_b32 v3, 0x100, v1\nds_read_b32 v2, v3\n"
 WAIT, BARRIER = "s_waitcnt lgkmcnt(0)\n", "s_barrier\n"
 SECOND_WAVE_SKIPS = "v_readfirstlane_b32 s8, v0\ns_cmp_lg_u32 s8, 0\ns_cbranch_scc1 .Lskip\n"
-DIRECT = "v_readfirstlane_b32 s8, v1\ns_mov_b32 m0, s8\nglobal_load_lds_dword v1, s[4:5]\n"
+DIRECT = "s_nop 0\nv_readfirstlane_b32 s8, v1\ns_mov_b32 m0, s8\ns_nop 0\nglobal_load_lds_dword v1, s[4:5]\n"
 LOAD = "global_load_dword v2, v1, s[4:5]\n"
 
 

@@ -19,6 +19,9 @@ def launch(kernel, inputs, outputs, assembly=None, **options):
     memory = Memory()
     addresses = [memory.map(name, array, name in outputs) for name, array in (inputs | outputs).items()]
     decoded = decode(assembly or kernel.assembly)
+    # Triton does not avoid the errata. Its wait states, which are LLVM's, must pass.
+    assert decoded.hazards == [] or assembly
+    options = {"hazards": False} | options
     return decoded.launch(memory, kernel.arguments(addresses), kernel.grid, kernel.block, kernel.dynamic_lds, **options)
 
 
