@@ -33,6 +33,7 @@ _ATTRIBUTES = {
     "splitLength": ir.IntegerAttr,
     "probabilityType": ir.TypeAttr,
     "unfolded": ir.ArrayAttr,
+    "perfConfig": ir.StringAttr,
     "extras": ir.ArrayAttr,
     "bottomRight": ir.UnitAttr,
     "alignedRows": ir.UnitAttr,

@@ -10,6 +10,7 @@ import ctypes
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import re
 import sys
 import threading
@@ -153,6 +154,18 @@ class _FlyDslPackage:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._bare: ModuleType | None = None
+        self._is_standing_in = False
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        """The thread that was compiling does not exist in the child."""
+        self._lock = threading.RLock()
+        if self._is_standing_in:
+            self._step_aside()
+
+    def _step_aside(self) -> None:
+        sys.modules.pop("flydsl", None)
+        self._is_standing_in = False
 
     @staticmethod
     def _spec() -> Any:
@@ -174,11 +187,11 @@ class _FlyDslPackage:
             if self._bare is None:
                 self._bare = importlib.util.module_from_spec(self._spec())
                 sys.meta_path.insert(0, self)
-            sys.modules["flydsl"] = self._bare
+            self._is_standing_in, sys.modules["flydsl"] = True, self._bare
             try:
                 yield
             finally:
-                del sys.modules["flydsl"]
+                self._step_aside()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name != "flydsl":

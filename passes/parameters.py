@@ -101,7 +101,7 @@ def arranged(op: Any, signature: Signature, arguments: list[ir.Value], written: 
     contents = {buffer: embedded_bytes(buffer) for buffer in signature.inputs if buffer not in mapped}
     constants = {buffer: data for buffer, data in contents.items() if data is not None}
 
-    read_through = {_unreshaped(buffer): buffer for buffer in signature.inputs}
+    read_through = {unreshaped(buffer): buffer for buffer in signature.inputs}
     leading = [read_through.get(argument, argument) for argument in arguments]
     inputs = leading + [buffer for buffer in signature.inputs if buffer not in leading and buffer not in constants]
     function, outputs = op.operation.parent, list(signature.outputs)
@@ -115,7 +115,7 @@ def arranged(op: Any, signature: Signature, arguments: list[ir.Value], written: 
     return replace(signature, inputs=inputs, outputs=outputs, tensor_maps=maps, constants=constants)
 
 
-def _unreshaped(buffer: Any) -> Any:
+def unreshaped(buffer: Any) -> Any:
     while isinstance(buffer, ir.OpResult) and buffer.owner.operation.name in RESHAPES:
         buffer = buffer.owner.operands[0]
     return buffer

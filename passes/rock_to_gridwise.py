@@ -10,7 +10,6 @@ becomes
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,16 +19,17 @@ from rockgen.dialect import GridwiseAttentionOp, signature
 from rockgen.dialect.ops import to_attribute
 from rockgen.passes.attention import Attention
 from rockgen.passes.diagnostics import Unsupported, find_ops, rewrite_each
+from rockgen.passes.graph_options import perf_config_for, target_for
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.splits import splits_at_launch
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.planning.tuned import Suggestions, suggested_config
-from rockgen.passes.targets import DEFAULT_TARGET, Target, UnknownTarget, lookup
+from rockgen.passes.targets import Target
 
 
 @dataclass(frozen=True)
 class RockToGridwise:
-    arch: str | None = None  # Else the function's rock.arch, else gfx942.
+    arch: str | None = None  # Else the graph's, else gfx942.
     perf_config: str | None = None
     num_cu: int | None = None
     num_chiplets: int | None = None
@@ -45,14 +45,12 @@ class RockToGridwise:
         if "arch" not in op.attributes:
             if self.perf_config:
                 raise Unsupported("takes no perf_config")
-            for name, value in _target_attributes(self._target(op)).items():
+            for name, value in _target_attributes(self.target(op)).items():
                 op.attributes[name] = to_attribute(value)
 
     def _lower(self, op: Any) -> None:
-        target = self._target(op)
-        attention, config = Attention.read_from(op), PerfConfig.parse(self.perf_config)
-        config = replace(config, spare_registers=self.spare_registers)
-        config = suggested_config(attention.typical(), target, self.tuned) or config
+        target, attention = self.target(op), Attention.read_from(op)
+        config = self.config(op, attention, target)
         if merged := op.option("mergedSplits"):
             config = replace(config, choices=config.choices | {"splits": merged})
         plan = choose_plan(attention.typical(), target, config)
@@ -63,7 +61,7 @@ class RockToGridwise:
                 function = signature.enclosing_function(op.output)
                 added["splitsAtLaunch"] = signature.derive(function, "splits", to_attribute(plan.splits_at_launch))
         added["tiling"] = plan.tiling.to_choices()
-        attributes = {name: op.attributes[name] for name in op.attributes}
+        attributes = {name: op.attributes[name] for name in op.attributes if name != "perfConfig"}
         gridwise = ir.Operation.create(
             GridwiseAttentionOp.OPERATION_NAME,
             results=[result.type for result in op.results],
@@ -77,30 +75,19 @@ class RockToGridwise:
             old.replace_all_uses_with(new)
         op.erase()
 
-    def _target(self, op: Any) -> Target:
-        try:
-            target = lookup(self.arch) if self.arch else _target_of_function(op)
-        except UnknownTarget as unknown:
-            raise Unsupported(str(unknown)) from None
+    def target(self, op: Any) -> Target:
         for name, count in (("num_cu", self.num_cu), ("num_chiplets", self.num_chiplets)):
             if count is not None and count <= 0:
                 raise Unsupported(f"{name} must be positive, got {count}")
-        return replace(
-            target, compute_units=self.num_cu or target.compute_units, chiplets=self.num_chiplets or target.chiplets
-        )
+        return target_for(op, self.arch, self.num_cu, self.num_chiplets)
+
+    def config(self, op: Any, attention: Attention, target: Target) -> PerfConfig:
+        """The caller's, else the graph's, else a tuning database's, else the default."""
+        if chosen := self.perf_config or perf_config_for(op, target):
+            return PerfConfig.parse(chosen)
+        suggested = suggested_config(attention.typical(), target, self.tuned)
+        return suggested or PerfConfig({}, spare_registers=self.spare_registers)
 
 
 def _target_attributes(target: Target) -> dict[str, Any]:
     return {"arch": target.name, "numChiplets": target.chiplets, "numCU": target.compute_units}
-
-
-def _target_of_function(op: Any) -> Target:
-    """Graphs from other compilers may name a chip that we lack, or a placeholder."""
-    parent = op.operation.parent
-    while parent is not None:
-        arch = parent.attributes.get("rock.arch")
-        if isinstance(arch, ir.StringAttr):
-            with suppress(UnknownTarget):
-                return lookup(arch.value)
-        parent = parent.parent
-    return DEFAULT_TARGET

@@ -9,11 +9,12 @@ import os
 import re
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from rockgen.errors import RockgenError
+from rockgen.errors import MachineError, RockgenError
 from rockgen.files import NO_HOME, TEMPORARY_NAME, write_atomically
 from rockgen.program import saved
 from rockgen.program.plan import Plan
@@ -21,6 +22,7 @@ from rockgen.program.plan import Plan
 MAX_BYTES = 4 << 30
 _SUFFIX, _NOTE_SUFFIX = ".rockgen", ".note"
 _ABANDONED_SECONDS = 3600
+_IS_PRODUCT = "_ROCKGEN_CACHE_IS_PRODUCT"  # In the environment, which worker processes inherit.
 # The code that decides what a program holds. The runtimes, the emulator and the commands do not.
 _COMPILER = (
     "dialect",
@@ -54,14 +56,25 @@ def _default_directory() -> Path:
     return platformdirs.user_cache_path("rockgen")
 
 
-def require_writable() -> None:
-    """For a command whose only product is the cache."""
+@contextmanager
+def as_product() -> Iterator[None]:
+    """For a command whose only product is the cache: here and in its workers, a failed store is an error."""
     try:
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=directory(), buffering=0) as probe:
             probe.write(b"\0")
     except OSError as error:
-        raise RockgenError(f"cannot write {directory()}: {error.strerror}; ROCKGEN_CACHE_DIR moves it") from None
+        raise _unwritable(error) from None
+    os.environ[_IS_PRODUCT] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_IS_PRODUCT, None)
+
+
+def _unwritable(error: BaseException | None) -> MachineError:
+    reason = getattr(error, "strerror", error)
+    return MachineError(f"cannot write {directory()}: {reason}; ROCKGEN_CACHE_DIR moves it")
 
 
 @cache
@@ -113,11 +126,13 @@ def store_note(name: str, text: str) -> None:
 
 
 def _write(name: str, data: bytes) -> None:
-    """A cache that cannot be written only costs time, so it is no error."""
+    """A cache that cannot be written only costs time, so it is no error unless it is the product."""
     try:
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(directory() / name, data)
     except (OSError, RockgenError) as error:
+        if _IS_PRODUCT in os.environ:
+            raise _unwritable(error if isinstance(error, OSError) else error.__context__) from None
         _log.info("the compiled program was not cached: %s", error)
     # Listing the directory at every store would cost more than it saves.
     if name.startswith("00"):

@@ -8,7 +8,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from rockgen.errors import RockgenError
+from rockgen.errors import MachineError, RockgenError
 
 TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{16}\.tmp")
 # Stands for the home of a user who has none, as in many containers. Nothing can be read or written below it.
@@ -24,8 +24,10 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
             given.write_bytes(data)
         else:
             _replace(Path(os.path.realpath(given)), data)
-    except (OSError, ValueError, TypeError) as error:
-        raise RockgenError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+    except OSError as error:
+        raise MachineError(f"cannot write {path}: {error.strerror or error}") from None
+    except (ValueError, TypeError) as error:
+        raise RockgenError(f"cannot write {path}: {error}") from None
 
 
 def _replace(path: Path, data: bytes) -> None:

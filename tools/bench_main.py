@@ -6,6 +6,7 @@ import argparse
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -207,8 +208,11 @@ def _run(arguments: Sequence[str]) -> int:
     options = _parser().parse_args(arguments)
     check_paths(options)
     bench_reports.check_arguments(options)
-    if options.compile_only:
-        cache.require_writable()
+    with cache.as_product() if options.compile_only else nullcontext():
+        return _dispatch(options)
+
+
+def _dispatch(options: argparse.Namespace) -> int:
     if options.serving:
         return _serving(options)
     if options.compare:

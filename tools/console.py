@@ -46,6 +46,10 @@ def run_command(name: str, body: Callable[[Sequence[str]], int], arguments: Sequ
         print(f"{name}: error: out of memory", file=sys.stderr)
     except BrokenPipeError:
         return 128 + 13  # What a shell reports for SIGPIPE, a name that Windows lacks.
+    except OSError as error:
+        print(
+            f"{name}: error: {error.strerror or error}" + f": {error.filename}" * bool(error.filename), file=sys.stderr
+        )
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     finally:

@@ -18,7 +18,12 @@ def _seed(text: str) -> int | str:
 
 
 COMPILE_FLAGS = (
-    Flag("arch", "gfx90a, gfx942, gfx950, gfx1100, gfx1201 or sm_90a; the GPU found, else gfx942", str, "NAME"),
+    Flag(
+        "arch",
+        "gfx90a, gfx942, gfx950, gfx1100, gfx1201 or sm_90a; else the GPU's, FILE's or gfx942",
+        str,
+        "NAME",
+    ),
     Flag("fut", "the function to take from FILE", str, "NAME", key="function", aliases=("func-under-test",)),
     Flag("perf_config", "a tuning configuration; rocMLIR's attn:vN: strings are taken as hints", str, "CONFIG"),
     Flag("num_cu", "plan for this many compute units", positive_integer, "N"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,6 +63,8 @@ def _run(arguments: Sequence[str]) -> int:
     for message in line.notes + ignored:
         note(message)
 
+    if line.positional and options["arch"] is None:
+        _note_overridden_arch(source)
     if runs:
         from rockgen.tools.rockgen_run import run
 
@@ -84,6 +87,18 @@ def _compile_options(values: Mapping[str, Any]) -> dict[str, Any]:
         except targets.UnknownTarget as error:
             raise RockgenError(str(error)) from None
     return options
+
+
+def _note_overridden_arch(source: Any) -> None:
+    from rockgen.driver.options import resolve
+
+    if (found := resolve(None, None, None, None, None).arch) is None:
+        return
+    with suppress(ImportError):  # A cached program runs without MLIR.
+        from rockgen.driver.pipeline import other_chips
+
+        for named in other_chips(source, found):
+            note(f"{source.name} names {named}, but the target is this machine's {found}; -arch chooses another")
 
 
 def _output(values: Mapping[str, Any], runs: bool) -> _Output | None:

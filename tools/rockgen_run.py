@@ -29,6 +29,10 @@ _PRINTED_AT_ONCE = 2**16
 _Subject = Problem | ServingProblem | driver.Source
 
 
+class _NoKernel(RockgenError):
+    """It fails the run, but the file's other functions are still checked."""
+
+
 def run(source: _Subject, options: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
     """Compiles, runs and prints as the flags in `values` say. Returns False on a mismatch."""
     if not isinstance(source, driver.Source) or options["function"] is not None:
@@ -39,7 +43,11 @@ def run(source: _Subject, options: Mapping[str, Any], values: Mapping[str, Any])
     for name in names:
         if len(names) > 1:
             write_output(f"@{name}:\n")
-        passed &= _run_function(source, {**options, "function": name}, values)
+        try:
+            passed &= _run_function(source, {**options, "function": name}, values)
+        except _NoKernel as error:
+            print(f"rockgen: error: {error}", file=sys.stderr)
+            passed = False
     return passed
 
 
@@ -65,7 +73,7 @@ def _run_function(source: _Subject, options: Mapping[str, Any], values: Mapping[
         _print_arrays("reference for ", outcome.references)
     for reason in outcome.reasons:
         print(f"rockgen: mismatch: {reason}", file=sys.stderr)
-    if not any(map(values.get, ("pv", "pvr", "pr", "pi"))):
+    if not any(map(values.get, ("pv", "pvr", "pr", "pi"))) and program.kernels:
         note(f"{program.name} ran for {program.arch}; -pv checks the results and -pr prints them")
     return outcome.passed or not checks
 
@@ -115,11 +123,21 @@ def _run_graph(
     from rockgen.verify.graphs import check_graph
 
     program = driver.compile(source, **options)
+    for remark in program.plan.report.get("not_taken", ()):
+        print(f"rockgen: remark: {remark}", file=sys.stderr)
+    if not program.kernels:
+        problem = f"no kernel was made for @{program.name}"
+        if thresholds is not None:
+            raise _NoKernel(f"{problem}, so there is nothing to check: rockgen found no attention that it can take")
+        note(f"{problem}: all of it runs on the host")
     require_small_buffers(program.arguments, program.results)
     attentions = attentions_of(source, program.name)
     reference = None if thresholds is None else GraphReference(source, program.name)
     require_little_work(sum(attention.multiply_adds for attention in attentions))
-    inputs = graph_inputs(program.arguments, attentions, data, {key: values[key] for key in BOUNDS if key in values})
+    bounds = {key: values[key] for key in BOUNDS if key in values}
+    inputs = graph_inputs(
+        program.arguments, attentions, data, bounds, "rand_min_int" in values or "rand_max_int" in values
+    )
     if reference is not None:
         return program, check_graph(program, reference, attentions, inputs, thresholds)
     results = run_program(program, inputs)

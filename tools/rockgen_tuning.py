@@ -47,12 +47,12 @@ def _spaces(source: Source, options: Options, kind: str) -> str:
 
 
 def _pictures(source: Source, options: Options, values: Mapping[str, Any]) -> str:
-    from rockgen.tuning.attentions import attentions_in, plan_of
+    from rockgen.tuning.attentions import plans_in
     from rockgen.tuning.picture import draw
 
     is_problem = isinstance(source.content, Problem)
     given = {name: getattr(source.content, name, None) if is_problem else values.get(name) for name in Bounds._fields}
-    with attentions_in(source, options) as (attentions, target):
-        if not is_problem and any(item.last_key for item in attentions) and not given["last_valid_kv_index"]:
+    with plans_in(source, options) as plans:
+        if not is_problem and any(plan.attention.last_key for plan in plans) and not given["last_valid_kv_index"]:
             note("the cache is drawn full; -last_valid_kv_index gives other lengths")
-        return "\n".join(dict.fromkeys(draw(plan_of(item, target, options), given) for item in attentions))
+        return "\n".join(dict.fromkeys(draw(plan, given) for plan in plans))

@@ -8,7 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 from rockgen import cache
@@ -81,7 +81,8 @@ def _run(arguments: Sequence[str]) -> int:
         timeout=min(values.get("timeout", 300), _LONGEST_TIMEOUT),
         shrinks_left=0 if values.get("no_shrink") else MAX_SHRINKS,
     )
-    return 0 if _report(sweep, numbers, values.get("verbose", False)) else 1
+    with cache.as_product() if place is Place.NOWHERE else nullcontext():
+        return 0 if _report(sweep, numbers, values.get("verbose", False)) else 1
 
 
 def _place_and_targets(values: Mapping[str, Any]) -> tuple[Place, list[Target]]:
@@ -93,7 +94,6 @@ def _place_and_targets(values: Mapping[str, Any]) -> tuple[Place, list[Target]]:
     if values.get("compile_ahead"):
         if not named:
             raise RockgenError("-compile-ahead needs -arch, the target of the machine that will run the sweep")
-        cache.require_writable()
         return Place.NOWHERE, targets
     if not values.get("gpu"):
         if others := [target.name for target in targets if target.vendor != "amd"]:

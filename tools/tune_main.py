@@ -16,7 +16,7 @@ from typing import Any
 from rockgen import cache
 from rockgen.driver.options import Options, resolve
 from rockgen.driver.source import Source
-from rockgen.errors import RockgenError
+from rockgen.errors import MachineError, RockgenError
 from rockgen.flags import PROBLEM_FLAGS, CommandLine, flags_of, parse, problem_from_values
 from rockgen.passes.targets import DEFAULT_TARGET, TARGETS
 from rockgen.problem import Problem
@@ -25,7 +25,7 @@ from rockgen.tools.console import STDIN_NAME, note, print_help_or_version, read_
 from rockgen.tools.tune_flags import ALL_FLAGS, DEFAULT_TIMEOUT, help_text
 from rockgen.tuning import database, timing
 from rockgen.tuning.judges import Counts, Judge, Times
-from rockgen.tuning.keys import extra_fields, problem_key, problem_of, problem_variant
+from rockgen.tuning.keys import Chip, extra_fields, problem_key, problem_of, problem_variant
 from rockgen.tuning.lists import read_problems
 from rockgen.tuning.search import Progress, Result, Tuner, list_space
 from rockgen.tuning.workers import Workers
@@ -45,12 +45,12 @@ def _run(arguments: Sequence[str]) -> int:
         return 0
     deadline = time.monotonic() + values.get("budget", math.inf)
     options = resolve(values.get("arch"), None, None, values.get("num_cu"), values.get("num_chiplets"))
-    options = replace(options, arch=options.arch or DEFAULT_TARGET.name)
-    problems, space = _problems(line, options), values.get("space", "quick")
+    (problems, options), space = _problems(line, options), values.get("space", "quick")
     jobs = values.get("jobs", min(len(os.sched_getaffinity(0)), _MOST_JOBS))
     with closing(Workers(jobs, values.get("timeout", DEFAULT_TIMEOUT))) as workers:
         if values.get("compile_only"):
-            return _compile_only(problems, options, space, workers, deadline)
+            with cache.as_product():
+                return _compile_only(problems, options, space, workers, deadline)
         if values.get("db") in ("", "-"):
             raise RockgenError("--db needs a file name")
         with closing(_judge(options, workers, values)) as judge:
@@ -65,15 +65,26 @@ def _run(arguments: Sequence[str]) -> int:
                 raise
 
 
-def _problems(line: CommandLine, options: Options) -> list[Problem]:
+def _problems(line: CommandLine, options: Options) -> tuple[list[Problem], Options]:
+    """The options come back with the chip that the graphs name, where the flags name none."""
     given = [flag.name for flag in PROBLEM_FLAGS if flag.key in line.values and flag.key != "operation"]
     if line.positional and given:
         raise RockgenError(f"-{given[0]} describes a problem, so it cannot go with the file {line.positional[0]!r}")
     if not line.positional and not given:
         raise RockgenError("give a problem's flags, a list of problems or a graph (--help says how)")
     found = [] if line.positional else [problem_from_values(line.values, line.notes)]
+    chips = set()
     for name in line.positional:
-        found += _read(name, replace(options, function=line.values.get("function")))
+        chip, problems = _read(name, replace(options, function=line.values.get("function")))
+        found += problems
+        chips |= {chip} if chip else set()
+    if len(chips) > 1:
+        listed = ", ".join(sorted(f"{chip.arch} with {chip.compute_units} CUs" for chip in chips))
+        raise RockgenError(f"the graphs are for several chips ({listed}): tune them apart, or give -arch and -num_cu")
+    for chip in chips:
+        options = replace(options, arch=chip.arch)
+        if chip != Chip.named(chip.arch, options.num_cu, options.num_chiplets):
+            options = replace(options, num_cu=chip.compute_units, num_chiplets=chip.chiplets)
     # The database has one row for all problems that differ only in their run-time data.
     distinct: dict[object, Problem] = {}
     for problem in found:
@@ -83,20 +94,21 @@ def _problems(line: CommandLine, options: Options) -> list[Problem]:
         distinct.setdefault((problem_key(problem).canonical(), problem_variant(problem)), problem)
     for message in line.notes:
         note(message)
-    return list(distinct.values())
+    return list(distinct.values()), replace(options, arch=options.arch or DEFAULT_TARGET.name)
 
 
-def _read(name: str, options: Options) -> list[Problem]:
+def _read(name: str, options: Options) -> tuple[Chip | None, list[Problem]]:
     content, label = read_input(name), STDIN_NAME if name == "-" else name
     if isinstance(content, str) and "func.func" not in content and not name.endswith(".mlir"):
-        return read_problems(content, label)
+        return None, read_problems(content, label)
     try:
         from rockgen.tuning.attentions import graph_keys
     except ImportError:
         raise RockgenError(f"reading the graph {label} needs torch-mlir; give its --emit-tuning-key instead") from None
-    if not (keys := graph_keys(Source(content, label), options)[1]):
+    chip, keys = graph_keys(Source(content, label), options)
+    if not keys:
         raise RockgenError(f"{label} holds no attention")
-    return [problem_of(*key) for key in keys]
+    return chip, [problem_of(*key) for key in keys]
 
 
 def _judge(options: Options, workers: Workers, values: Mapping[str, Any]) -> Judge:
@@ -127,6 +139,8 @@ def _tune(tuner: Tuner, problems: Sequence[Problem], deadline: float) -> int:
         try:
             with _progress(number, problems) as progress:
                 result = tuner.tune(problem, deadline, progress)
+        except MachineError:
+            raise
         except RockgenError as error:
             print(f"{NAME}: error: {_label(problem)}: {error}", file=sys.stderr)
             failed += 1
@@ -135,7 +149,7 @@ def _tune(tuner: Tuner, problems: Sequence[Problem], deadline: float) -> int:
         finished += result is None or result.tried == result.total
     write_output(f"{finished} of {len(problems)} problems are tuned in {tuner.database}\n")
     if finished + failed < len(problems):
-        _say_how_to_resume("the budget is spent")
+        _say_how_to_resume("the budget is spent" if time.monotonic() >= deadline else "some candidates were not tried")
     if os.path.realpath(tuner.database) != os.path.realpath(database.user_path()):
         note(f"compiling uses this database where {database.VARIABLE} names it")
     return int(failed > 0)
@@ -160,7 +174,6 @@ def _describe(result: Result | None) -> str:
 
 
 def _compile_only(problems: Sequence[Problem], options: Options, kind: str, workers: Workers, deadline: float) -> int:
-    cache.require_writable()
     compiled = total = 0
     for number, problem in enumerate(problems, 1):
         configs = list_space(workers, problem, options, kind)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Generator, Hashable, Iterator
 from typing import Any, TypeVar
@@ -58,6 +59,15 @@ class Node:
 _interned: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
 _lock = threading.Lock()
 _NOWHERE = Index()
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may have held it."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def _intern(key: Hashable, *fields: Any) -> Node:

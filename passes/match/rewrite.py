@@ -11,6 +11,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, tosa
 
 from rockgen.dialect import AttentionOp, BoundOp, Layout, PlaceOp, ViewOp, YieldOp
+from rockgen.passes.graph_options import inherit_perf_config
 from rockgen.passes.match.arithmetic import constant_array, limits
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.index import Axis
@@ -32,6 +33,7 @@ def rewrite(attention: Attention) -> None:
     uses = [(use.owner.operation, use.operand_number) for use in attention.lse[0].value.uses] if attention.lse else []
     with ir.InsertionPoint(anchor), anchor.location:
         op = _build_attention(attention)
+        inherit_perf_config(op, anchor)
         attention.output[0].value.replace_all_uses_with(_place(op.output, attention.output))
         if attention.lse is not None:
             lse = _place(op.lse, attention.lse)

@@ -15,6 +15,7 @@ import numpy as np
 
 import rockgen
 from rockgen.bench.shapes import Shape
+from rockgen.errors import MachineError
 from rockgen.runtime.device import current_device
 
 # Each worker holds a GPU context, and for FlexAttention a shape's data.
@@ -79,6 +80,8 @@ def _in_parallel(jobs: Sequence[tuple[Callable[..., Any], Any, Any]]) -> Iterato
 def _compile(candidate: Candidate, arch: str | None) -> str | None:
     try:
         candidate.compile(arch)
+    except MachineError:
+        raise
     except rockgen.RockgenError as error:
         return str(error)
     return None

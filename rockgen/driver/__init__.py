@@ -11,6 +11,7 @@ from rockgen import cache
 from rockgen.driver.options import Options, resolve
 from rockgen.driver.source import Source, read_source
 from rockgen.errors import RockgenError
+from rockgen.forking import no_fork
 from rockgen.program import Program
 from rockgen.program.plan import Plan
 
@@ -23,6 +24,7 @@ class CompilerMissing(RockgenError):
     """The program is not in the cache, and this machine has no MLIR to compile it."""
 
 
+@no_fork()
 def compile(
     source: Any,
     *,
@@ -34,7 +36,7 @@ def compile(
 ) -> Program:
     """Compiles one function of `source`: MLIR text, a Path, an ir.Module or a Problem.
 
-    Without `arch`, the target is the GPU found, else the graph's `rock.arch`, else gfx942.
+    Without `arch`, the target is the GPU found, else the one that the graph names, else gfx942.
     """
     source, options = read_source(source), resolve(arch, function, perf_config, num_cu, num_chiplets)
     from rockgen.tuning import lookup  # It imports this package.
@@ -42,6 +44,7 @@ def compile(
     return Program(lookup.tuned_plan(source, options, cached_plan))
 
 
+@no_fork()
 def cached_plan(source: Source, options: Options) -> Plan:
     key = cache.key(source.identity, asdict(options))
     if (plan := cache.fetch(key)) is not None:
@@ -53,6 +56,7 @@ def cached_plan(source: Source, options: Options) -> Plan:
     return plan
 
 
+@no_fork()
 def emit(
     source: Any,
     stage: str,
@@ -65,7 +69,8 @@ def emit(
 ) -> str | bytes:
     """`source`, which may be IR of any earlier stage, at `stage`: all of its functions, unless one is named.
 
-    `binary` gives bytes, `report` JSON, and the other stages text.
+    `binary` gives bytes, `report` JSON, and the other stages text. `asm` and `binary` hold kernels only, so they
+    refuse a function that has host ops.
     """
     if stage not in STAGES:
         raise RockgenError(f"unknown stage {stage!r}; the stages are {', '.join(STAGES)}")

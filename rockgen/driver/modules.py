@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import product
 from typing import Any
 
 from torch_mlir import ir
@@ -16,6 +17,8 @@ from rockgen import builder, dialect, graph_limits
 from rockgen.dialect import signature
 from rockgen.driver.source import Source
 from rockgen.errors import RockgenError
+from rockgen.forking import no_fork
+from rockgen.passes.graph_options import ARCH, NUM_CHIPLETS, NUM_CU
 from rockgen.problem import Problem
 from rockgen.program.dtypes import DTYPES
 from rockgen.program.plan import SCALAR_FORMATS
@@ -32,7 +35,7 @@ def opened(source: Source, arch: str | None = None) -> Iterator[ir.Module]:
     """The source as a verified module, inside a context of its own. `arch` is recorded in a problem's function."""
     token = _source_name.set(source.name)
     try:
-        with dialect.create_context() as context, ir.Location.unknown():
+        with no_fork(), dialect.create_context() as context, ir.Location.unknown():
             if isinstance(source.content, Problem):
                 yield builder.build(source.content, context, arch)
             elif isinstance(source.content, Call):
@@ -91,7 +94,28 @@ def body_ops(function: func.FuncOp) -> list[ir.OpView]:
 
 def inline_calls(module: ir.Module) -> None:
     if any(op.operation.name == "func.call" for function in functions(module) for op in body_ops(function)):
+        _inherit_chips(module)
         run_pipeline(module, "inline{default-pipeline=}")
+
+
+def _inherit_chips(module: ir.Module) -> None:
+    """A wrapper is compiled for the chip that the kernel function inside it names."""
+    by_name = {function.name.value: function for function in functions(module)}
+    calls = [(caller, op) for caller in by_name.values() for op in body_ops(caller) if op.operation.name == "func.call"]
+    for (caller, call), spellings in product(calls, (ARCH, NUM_CU, NUM_CHIPLETS)):
+        if (callee := by_name.get(call.callee.value)) and not any(name in caller.attributes for name in spellings):
+            for name in (name for name in spellings if name in callee.attributes):
+                caller.attributes[name] = callee.attributes[name]
+
+
+def entry_points(module: ir.Module) -> list[func.FuncOp]:
+    """The functions that are marked as kernels, else the public ones, else all."""
+    public = [function for function in functions(module) if "sym_visibility" not in function.attributes]
+    return list(filter(_is_kernel, functions(module))) or public or functions(module)
+
+
+def _is_kernel(function: func.FuncOp) -> bool:
+    return "rock.kernel" in function.attributes or "kernel" in function.attributes
 
 
 def keep_only(module: ir.Module, name: str | None) -> func.FuncOp:
@@ -118,7 +142,7 @@ def _choose(candidates: list[func.FuncOp], name: str | None) -> func.FuncOp:
                 return function
         raise RockgenError(f"{source} has no function '{name}'; it has {names}")
     public = [function for function in candidates if "sym_visibility" not in function.attributes]
-    for narrowed in (candidates, public, [function for function in candidates if "rock.kernel" in function.attributes]):
+    for narrowed in (candidates, public, list(filter(_is_kernel, candidates))):
         if len(narrowed) == 1:
             return narrowed[0]
     raise RockgenError(f"{source} holds several functions ({names}): name one with function= or -fut")

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch_mlir import ir
 
 from rockgen.driver import modules, report
+from rockgen.driver.completeness import require_only_kernels
 from rockgen.driver.constants import fold_kernel_operands
 from rockgen.driver.options import Options
 from rockgen.driver.scheduling import schedule
@@ -24,11 +25,16 @@ from rockgen.driver.source import Source
 from rockgen.driver.spills import without_spills
 from rockgen.errors import RockgenError
 from rockgen.passes import codegen
+from rockgen.passes.diagnostics import Unsupported
+from rockgen.passes.graph_options import is_written_for, named_arch, target_for
 from rockgen.passes.parameters import LSE_FIRST
 from rockgen.passes.targets import DEFAULT_TARGET, UnknownTarget, lookup
 from rockgen.problem import Problem
 from rockgen.program import Program
 from rockgen.program.plan import Plan
+
+if TYPE_CHECKING:
+    from rockgen.passes.rock_to_gridwise import RockToGridwise
 
 
 def _match(module: ir.Module, source: Source, options: Options) -> None:
@@ -50,12 +56,16 @@ def _match(module: ir.Module, source: Source, options: Options) -> None:
 
 
 def _plan_grid(module: ir.Module, source: Source, options: Options) -> None:
-    from rockgen.passes.rock_to_gridwise import RockToGridwise
-
     for function in modules.functions(module):
         modules.require_static_tensors(function)
         fold_kernel_operands(function)
-    planner = RockToGridwise(
+    modules.run_pass(module, planner(options))
+
+
+def planner(options: Options) -> RockToGridwise:
+    from rockgen.passes.rock_to_gridwise import RockToGridwise
+
+    return RockToGridwise(
         arch=options.arch,
         perf_config=options.perf_config,
         num_cu=options.num_cu,
@@ -63,7 +73,6 @@ def _plan_grid(module: ir.Module, source: Source, options: Options) -> None:
         spare_registers=options.spare_registers,
         tuned=options.tuned,
     )
-    modules.run_pass(module, planner)
 
 
 def _build_kernels(module: ir.Module, source: Source, options: Options) -> None:
@@ -127,9 +136,12 @@ def _emit(source: Source, stage: str, options: Options) -> tuple[str | bytes, li
             return json.dumps(report.combine([program.report for program in programs]), indent=2) + "\n", []
         if stage in _ORDER and _ORDER.index(_stage_of(module)) > _ORDER.index(stage):
             raise RockgenError(f"cannot emit {stage}: {source.name} is already at the {_stage_of(module)} stage")
-        _advance(module, source, replace(options, arch=_target(module, options)), stage if stage in _ORDER else "llvm")
+        if stage != "rock":
+            options = replace(options, arch=_target(module, options))
+        _advance(module, source, options, stage if stage in _ORDER else "llvm")
         if stage in _ORDER:
             return str(module), []
+        require_only_kernels(module, "assembly" if stage == "asm" else "binary")
         kernels = codegen.generate(module)
     code = {kernel.assembly: kernel.binary for kernel in kernels}
     if not code:
@@ -148,6 +160,13 @@ def advance_to_rock(module: ir.Module, source: Source, options: Options) -> str:
         modules.require_static_tensors(function)
     _advance(module, source, options, "rock")
     return _target(module, options)
+
+
+def other_chips(source: Source, arch: str) -> list[str]:
+    """The chips other than `arch` that the source's functions name, as they spell them."""
+    with modules.opened(source) as module:
+        others = [op for op in modules.functions(module) if not is_written_for(op, lookup(arch))]
+        return list(dict.fromkeys(str(named_arch(op)) for op in others))
 
 
 def _advance(module: ir.Module, source: Source, options: Options, goal: str) -> None:
@@ -186,8 +205,17 @@ def _target(module: ir.Module, options: Options) -> str:
         if options.arch not in (None, fixed[0]):
             raise RockgenError(f"this IR is already planned for {fixed[0]}, not for {options.arch}: name that arch")
         return fixed[0]
-    wanted = [options.arch, *(_known_arch(op, "rock.arch") for op in [*modules.functions(module), module.operation])]
-    return next((arch for arch in wanted if arch), DEFAULT_TARGET.name)
+    chosen = {}
+    for function in modules.functions(module):
+        try:
+            chosen[function.name.value] = target_for(function, options.arch).name, named_arch(function)
+        except Unsupported as refusal:
+            raise RockgenError(f"{modules.describe_location(function.location)}{refusal}") from None
+    named = {arch: name for name, (arch, spelling) in chosen.items() if spelling}
+    if len(named) > 1:
+        listed = ", ".join(f"@{name} for {arch}" for arch, name in named.items())
+        raise RockgenError(f"the functions ask for several targets ({listed}): give -fut, or one -arch for all")
+    return next(iter(named), options.arch or DEFAULT_TARGET.name)
 
 
 def _known_arch(op: Any, attribute: str) -> str | None:

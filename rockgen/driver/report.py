@@ -50,6 +50,7 @@ def describe_attention(op: Any) -> dict[str, Any]:
         **{name: name in extras for name in ("cuSeqlensQ", "cuSeqlensK", "sinks", "keyScale", "valueScale")},
         "unfolded": op.unfolded,
         "tiling": plain_value(op.attributes["tiling"]) if "tiling" in op.attributes else {},
+        **{name: op.attributes[name].value for name in ("numCU", "numChiplets") if name in op.attributes},
         **describe_tuning(op),
     }
 

@@ -11,6 +11,8 @@ import tempfile
 from functools import cache, lru_cache
 from pathlib import Path
 
+from rockgen.errors import MachineError
+
 
 def amd_resources(assembly: str, name: str) -> dict[str, int]:
     """From the kernel's entry in the code object's metadata."""
@@ -50,11 +52,14 @@ def ptxas_resources(ptx: str, name: str, arch: str) -> dict[str, int]:
     """Empty where there is no ptxas that takes this PTX. `spills` counts the 32-bit words stored."""
     if (ptxas := find_ptxas()) is None:
         return {}
-    with tempfile.TemporaryDirectory(prefix="rockgen-") as directory:
-        source = Path(directory, "kernel.ptx")
-        source.write_text(ptx)
-        command = [str(ptxas), "-v", f"--gpu-name={arch}", f"--entry={name}", str(source), "-o", f"{source}.cubin"]
-        run = subprocess.run(command, capture_output=True, text=True, check=False)
+    try:
+        with tempfile.TemporaryDirectory(prefix="rockgen-") as directory:
+            source = Path(directory, "kernel.ptx")
+            source.write_text(ptx)
+            command = [str(ptxas), "-v", f"--gpu-name={arch}", f"--entry={name}", str(source), "-o", f"{source}.cubin"]
+            run = subprocess.run(command, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise MachineError(f"cannot run ptxas on a temporary file: {error.strerror}; TMPDIR moves it") from None
     registers = re.search(r"Used (\d+) registers", run.stderr)
     stack = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", run.stderr)
     if run.returncode or not registers or not stack:

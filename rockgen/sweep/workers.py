@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rockgen.errors import RockgenError
+from rockgen.errors import MachineError, RockgenError
 from rockgen.sweep.sample import Sample
 
 
@@ -116,7 +116,7 @@ def _answer(sample: Sample, place: Place, pipe: Any) -> Failure | RockgenError |
         sample = settle(sample)
         pipe.send(sample)
         return check(sample, place)
-    except CompilerMissing as error:
+    except (CompilerMissing, MachineError) as error:
         return error
     except RockgenError as error:
         return Failure("compile", str(error))

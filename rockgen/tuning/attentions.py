@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from typing import Any
 
 from rockgen.driver import modules, pipeline
 from rockgen.driver.options import Options
@@ -12,28 +12,43 @@ from rockgen.driver.source import Source
 from rockgen.errors import RockgenError
 from rockgen.passes.attention import Attention
 from rockgen.passes.diagnostics import Unsupported, find_ops
+from rockgen.passes.graph_options import target_for
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.key import TuningKey, Variant
 from rockgen.passes.planning.plan import Plan
 from rockgen.passes.planning.space import tuning_space
-from rockgen.passes.planning.tiling import PerfConfig
-from rockgen.passes.planning.tuned import key_of, suggested_config, variant_of
-from rockgen.passes.targets import TARGETS, Target
+from rockgen.passes.planning.tuned import key_of, variant_of
+from rockgen.passes.targets import Target
 from rockgen.tuning.keys import Chip
+
+
+@contextmanager
+def _ops_in(source: Source, options: Options) -> Iterator[tuple[list[Any], Target]]:
+    with modules.opened(source, options.arch) as module:
+        arch = pipeline.advance_to_rock(module, source, options)
+        ops = find_ops(module.operation, "rock.attention", "rock.gridwise_attention")
+        try:
+            yield ops, target_for(ops[0] if ops else module, arch, options.num_cu, options.num_chiplets)
+        except Unsupported as refusal:
+            raise RockgenError(f"{source.name}: the attention {refusal}") from None
 
 
 @contextmanager
 def attentions_in(source: Source, options: Options) -> Iterator[tuple[list[Attention], Target]]:
     """Those of all functions, unless one is named. The records hold IR, so they last only as long as the block."""
-    with modules.opened(source, options.arch) as module:
-        arch = pipeline.advance_to_rock(module, source, options)
-        chip = Chip.named(arch, options.num_cu, options.num_chiplets)
-        target = replace(TARGETS[arch], compute_units=chip.compute_units, chiplets=chip.chiplets)
-        try:
-            ops = find_ops(module.operation, "rock.attention", "rock.gridwise_attention")
-            yield [Attention.read_from(op) for op in ops], target
-        except Unsupported as refusal:
-            raise RockgenError(f"{source.name}: the attention {refusal}") from None
+    with _ops_in(source, options) as (ops, target):
+        yield [Attention.read_from(op) for op in ops], target
+
+
+@contextmanager
+def plans_in(source: Source, options: Options) -> Iterator[list[Plan]]:
+    """Likewise, the plans that compiling with these options makes."""
+    with _ops_in(source, options) as (ops, target):
+        planner, attentions = pipeline.planner(options), map(Attention.read_from, ops)
+        yield [
+            choose_plan(attention, target, planner.config(op, attention, target))
+            for op, attention in zip(ops, attentions, strict=True)
+        ]
 
 
 def graph_keys(source: Source, options: Options) -> tuple[Chip, list[tuple[TuningKey, Variant]]]:
@@ -49,12 +64,6 @@ def spaces(source: Source, options: Options, kind: str) -> dict[str, list[str]]:
             key: [tiling.to_perf_config() for tiling in tuning_space(attention, target, kind)]
             for key, attention in distinct.items()
         }
-
-
-def plan_of(attention: Attention, target: Target, options: Options) -> Plan:
-    """The plan that compiling with these options makes."""
-    config = suggested_config(attention, target, options.tuned) or PerfConfig.parse(options.perf_config)
-    return choose_plan(attention, target, config)
 
 
 def chip_of(target: Target) -> Chip:

@@ -18,7 +18,7 @@ from rockgen.passes.planning.plan import Plan
 from rockgen.passes.targets.target import SIMDS
 from rockgen.problem import Problem
 from rockgen.program import Program
-from rockgen.tuning.attentions import attentions_in, plan_of
+from rockgen.tuning.attentions import plans_in
 from rockgen.tuning.tiles import Bounds, batch_bounds, walk_tiles
 from rockgen.verify.problems import check_problem
 from rockgen.verify.running import require_small_problem, run_program
@@ -35,8 +35,7 @@ _ALIGNMENT = 16
 def estimate(problem: Problem, options: Options) -> float:
     """The instructions that the busiest compute unit issues. Raises if the configuration gives wrong results."""
     program = _compile(problem, options)
-    with attentions_in(read_source(problem), options) as ([attention], target):
-        plan = plan_of(attention, target, options)
+    with plans_in(read_source(problem), options) as [plan]:
         cost, small = _cost(problem, plan, program), cut_down(problem, plan)
     require_small_problem(small)
     outcome = check_problem(small, partial(run_program, _compile(small, options)))

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
-from rockgen.errors import RockgenError
+from rockgen.errors import MachineError, RockgenError
 from rockgen.files import NO_HOME, write_atomically
 from rockgen.passes.planning.key import TuningKey, Variant
 from rockgen.passes.targets import UnknownTarget, lookup
@@ -142,4 +142,4 @@ def _locked(path: str) -> Iterator[None]:
                     yield
                     return
     except OSError as error:
-        raise RockgenError(f"cannot write {path}: {error.strerror}") from None
+        raise MachineError(f"cannot write {path}: {error.strerror}") from None

@@ -12,7 +12,7 @@ from rockgen import cache
 from rockgen.driver import CompilerMissing
 from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
-from rockgen.errors import RockgenError
+from rockgen.errors import MachineError
 from rockgen.files import write_atomically
 from rockgen.problem import Problem
 
@@ -83,5 +83,5 @@ def _store(path: Path, content: Any) -> None:
         cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(exist_ok=True)
     except OSError as error:
-        raise RockgenError(f"cannot write {path.parent}: {error.strerror}; ROCKGEN_CACHE_DIR moves it") from None
+        raise MachineError(f"cannot write {path.parent}: {error.strerror}; ROCKGEN_CACHE_DIR moves it") from None
     write_atomically(path, json.dumps(content))

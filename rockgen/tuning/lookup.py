@@ -81,7 +81,8 @@ def tuned_plan(source: Source, options: Options, plan_for: Callable[[Source, Opt
         tuned = tuned_options(source, options)
     else:
         default = plan_for(source, options)
-        chip = Chip.named(default.arch, options.num_cu, options.num_chiplets)
+        planned = next(iter(default.report.get("attentions", ())), {})
+        chip = Chip.named(default.arch, planned.get("numCU"), planned.get("numChiplets"))
         tuned = _with_suggestions(options, chip, _reported_keys(default))
     if not tuned.tuned:
         return default or plan_for(source, options)

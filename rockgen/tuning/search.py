@@ -66,7 +66,7 @@ class Tuner:
             done += 1
             progress(done, len(configs), (config, outcome.reason) if isinstance(outcome, Failure) else None)
 
-        default = configs[0]
+        default, done = configs[0], done - len(reasons)
         if default in reasons:
             raise RockgenError(f"the default could not be tried: {reasons[default]}")
         costs = {config: cost for config, cost in journal.outcomes.items() if not isinstance(cost, str)}

@@ -16,11 +16,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-from rockgen.errors import RockgenError
+from rockgen.errors import MachineError, RockgenError
 
 Name = TypeVar("Name")
 
 _GRACE_SECONDS = 5
+# What a job's own fault ends a process with. Any other signal comes from outside, as from the kernel's OOM killer.
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP, signal.SIGALRM)
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,10 @@ class Workers:
         self._busy: list[_Worker] = []
 
     def run(self, jobs: Mapping[Name, Callable[[], Any]], deadline: float = math.inf) -> Iterator[tuple[Name, Any]]:
-        """Yields each job's value, or a Failure, as it ends. At `deadline` (monotonic) the rest is dropped."""
+        """Yields each job's value, or a Failure, as it ends. At `deadline` (monotonic) the rest is dropped.
+
+        A job's MachineError is raised here.
+        """
         pending = deque(jobs)
         try:
             while (pending or self._busy) and time.monotonic() < deadline:
@@ -107,11 +112,15 @@ class Workers:
             with suppress(subprocess.TimeoutExpired):
                 worker.process.wait(1)
             status = worker.stop()
+            if status < 0 and -status not in _CRASHES:
+                return Failure(f"its process was ended from outside ({signal.strsignal(-status)})", is_lasting=False)
             return Failure(f"crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})")
         if is_healthy:
             self._idle.append(worker)
         else:
             worker.stop()
+        if isinstance(value, MachineError):  # The other jobs would fail alike.
+            raise value
         return value
 
 
@@ -135,9 +144,13 @@ def _attempt(job: Callable[[], Any]) -> tuple[Any, bool]:
 
     try:
         return job(), True
+    except MachineError as error:
+        return error, True
     except Exception as error:
         is_refusal = isinstance(error, RockgenError) and not isinstance(error, DeviceError)
         message = str(error).strip().partition("\n")[0][:400]
         reason = message if is_refusal else f"{type(error).__name__}: {message}"
-        is_lasting = not isinstance(error, CompilerMissing | ImportError) and "OutOfMemory" not in reason
+        is_lasting = (
+            not isinstance(error, CompilerMissing | ImportError | MemoryError | OSError) and "OutOfMemory" not in reason
+        )
         return Failure(reason, is_lasting), is_refusal

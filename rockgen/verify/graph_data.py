@@ -18,12 +18,22 @@ _LAST, _OFFSET = "last_valid_kv_index", "prefix_offset"
 
 
 def graph_inputs(
-    arguments: Sequence[Any], attentions: Sequence[Attention], options: DataOptions, given: Mapping[str, Sequence[int]]
+    arguments: Sequence[Any],
+    attentions: Sequence[Attention],
+    options: DataOptions,
+    given: Mapping[str, Sequence[int]],
+    has_integer_range: bool = False,
 ) -> list[np.ndarray]:
-    """Random data, with key indices where the graph needs them. `given` has the values of P and the offset, if any."""
+    """Random data, with key indices and masks where the graph needs them.
+
+    `given` has the values of P and the offset, if any. A range of integers that the user chose holds for masks too.
+    """
     source = DataSource(options)
     inputs = [source.array(buffer.shape, buffer.dtype) for buffer in arguments]
     roles = _roles(arguments, attentions)
+    for index, array in enumerate(inputs):
+        if index not in roles and not has_integer_range and options.rand != "none":
+            _make_valid(array, any(index in attention.per_key for attention in attentions), source.random)
     for index, (role, attention) in roles.items():
         low, high = _index_range(role, attention)
         inputs[index][...] = source.random.integers(low, high, inputs[index].shape, endpoint=True)
@@ -52,6 +62,17 @@ def graph_edge_inputs(inputs: Sequence[np.ndarray], attentions: Sequence[Attenti
     return changed
 
 
+def _make_valid(array: np.ndarray, is_per_key: bool, random: np.random.Generator) -> None:
+    """Gives 0 and 1 to a mask, and to wide integers, which may be tokens or other indices into a table of any size.
+
+    Each row starts with 1 and ends with 0, so it keeps a key and hides one, whichever of the two the graph keeps.
+    """
+    if array.dtype.kind in "iu" and (is_per_key or array.itemsize >= 4):
+        array[...] = random.integers(0, 1, array.shape, endpoint=True)
+        if array.ndim and array.shape[-1] > 1:
+            array[..., 0], array[..., -1] = 1, 0
+
+
 def _roles(arguments: Sequence[Any], attentions: Sequence[Attention]) -> dict[int, tuple[str, Attention]]:
     """Arguments that hold key indices: those of folded masks, and any other wide integers too few to be a mask."""
     roles: dict[int, tuple[str, Attention]] = {}
@@ -63,6 +84,8 @@ def _roles(arguments: Sequence[Any], attentions: Sequence[Attention]) -> dict[in
         if folded and dtype.itemsize > 1:
             roles[index] = folded[0]
         elif dtype.itemsize >= 4 and math.prod(buffer.shape) <= attentions[0].heads:
+            if any(index in found.per_key and buffer.shape[-1:] == (found.keys,) for found in attentions):
+                continue  # A short mask, in a model with many heads.
             roles[index] = "", attentions[0]
     return roles
 

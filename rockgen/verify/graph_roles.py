@@ -38,17 +38,16 @@ class Attention:
     score_inputs: tuple[Operand | None, ...]
     scores_use_indices: bool
     bounds: dict[str, set[int]] = field(default_factory=dict)
+    per_key: frozenset[int] = frozenset()
+    """The arguments behind the score inputs that have a value for each key."""
 
 
 def entry_points(source: Source) -> list[str]:
     """The functions to run when none is named: those marked as kernels, else the public ones, else all."""
     with modules.opened(source) as module:
-        functions = modules.functions(module)
-        if not functions:
+        if not (functions := modules.entry_points(module)):
             raise RockgenError(f"{source.name} holds no function")
-        kernels = [function for function in functions if "rock.kernel" in function.attributes]
-        public = [function for function in functions if "sym_visibility" not in function.attributes]
-        return [function.name.value for function in kernels or public or functions]
+        return [function.name.value for function in functions]
 
 
 def attentions_of(source: Source, function: str) -> list[Attention]:
@@ -74,7 +73,14 @@ def _describe(op: ir.OpView) -> Attention:
         score_inputs=tuple(map(_operand, op.score_inputs)),
         scores_use_indices=bool([*row.uses, *key.uses]),
         bounds={name: set(_sources(value)) for name in BOUNDS if (value := getattr(op, name)) is not None},
+        per_key=frozenset(number for value in op.score_inputs if _varies_by_key(value) for number in _sources(value)),
     )
+
+
+def _varies_by_key(value: ir.Value) -> bool:
+    if isinstance(value, ir.OpResult) and value.owner.operation.name == "rock.view":
+        return any(mode.stride and mode.size > 1 for mode in value.owner.opview.layout.axes[-1])
+    return value.type.shape[-1] > 1
 
 
 def _operand(value: ir.Value) -> Operand | None:

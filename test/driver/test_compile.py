@@ -151,5 +151,5 @@ def test_bad_input(source, options, message):
 
 
 def test_there_is_no_binary_without_an_attention():
-    with pytest.raises(rockgen.RockgenError, match="no kernel to emit"):
+    with pytest.raises(rockgen.RockgenError, match="holds no attention"):
         emit(ABS.format("f", t="2xf32"), "binary")

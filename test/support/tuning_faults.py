@@ -1,9 +1,11 @@
 """Stand-ins for the tuner's jobs, in a module that its workers can import."""
 
 import os
+import signal
 import time
 
 from rockgen.errors import RockgenError
+from rockgen.files import write_atomically
 
 
 def trial(behaviour, log=None):
@@ -13,6 +15,10 @@ def trial(behaviour, log=None):
             print(behaviour, file=file)
     if behaviour == "crash":
         os.abort()
+    if behaviour == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if behaviour == "full":
+        write_atomically("/dev/full", "program")
     if behaviour == "hang":
         time.sleep(3600)
     if behaviour == "wrong":

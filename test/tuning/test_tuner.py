@@ -106,6 +106,16 @@ def test_a_small_estimated_gain_keeps_the_default_and_no_pass_writes_no_row(tune
     assert tune(["100", "95"]).choice.config == "100"
 
 
+def test_neither_a_killed_worker_nor_a_full_disk_counts_against_a_candidate(tune, tmp_path):
+    log = tmp_path / "log"
+    for _ in range(2):
+        result = tune(["100", "killed", "crash"], log=log)
+        assert (result.tried, result.total) == (2, 3)
+        with pytest.raises(RockgenError, match=r"^cannot write /dev/full: No space left on device$"):
+            tune(["100", "full"], log=log)
+    assert sorted(log.read_text().split()) == ["100", "crash", "full", "full", "killed", "killed"]
+
+
 def test_a_job_that_hangs_is_ended_and_the_next_one_runs():
     with closing(Workers(1, 60)) as workers:
         first = workers.run_one(partial(trial, "pid"))
