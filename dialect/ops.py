@@ -43,7 +43,7 @@ def _build_yield(op: YieldOp, *values: ir.Value) -> None:
 
 
 # The generated builder would add operandSegmentSizes, which one optional operand does not need.
-YieldOp.__init__ = _build_yield  # type: ignore[method-assign]
+YieldOp.__init__ = _build_yield  # type: ignore[method-assign, assignment]
 
 
 class ViewOp(RockOp, name="view", traits=[Pure]):

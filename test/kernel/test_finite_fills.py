@@ -276,13 +276,17 @@ def test_only_the_rows_that_need_hidden_keys_pay_for_them(name):
     assert [BATCH * amount for amount in one_empty] == list(all_empty)
 
 
-def test_each_pass_takes_only_the_score_inputs_that_it_needs():
-    first, *_, second = Case().compile("gfx942").report["kernels"]
-    p, last, own, present = (f"arg{number}" for number in range(3, 7))
-    taken = [
-        {argument["name"] for argument in kernel["arguments"]} & {p, last, own, present} for kernel in (first, second)
-    ]
-    assert taken == [{p, own}, {last, own}]
+def test_a_score_input_is_read_only_by_a_pass_that_needs_it():
+    case = Case()
+    program = case.compile("gfx942")
+
+    def inputs_read(last):
+        arrays = case.data(last)
+        read = program.emulate(*arrays.values(), sanitize=False)[1].bytes_read_by_argument
+        return {name for number, name in enumerate(arrays) if read[f"arg{number}"]} - {"q", "k", "v", "p"}
+
+    assert inputs_read((0, 40, 7)) == {"own"}
+    assert inputs_read((0, -1, 7)) == {"own", "last"}
 
 
 @pytest.mark.parametrize(
@@ -303,3 +307,33 @@ def test_a_constant_that_is_added_in_the_score_region(arch, fill, rows, dtype):
     """The sum keeps few bits of an empty row's scores, and the weights follow those exactly."""
     case = Case(rows=rows, fill=fill, adds=True, folded=False, dtype=dtype)
     case.check(case.compile(arch))
+
+
+PACKED = """
+!rows = tensor<1x1x90x32xf16>
+!last = tensor<1x1x90x1xi32>
+!starts = tensor<4xi32>
+func.func @f(%q: !rows, %v: !rows, %p: tensor<3xi32>, %last: !last, %starts: !starts) -> !rows {
+  %inputs = builtin.unrealized_conversion_cast %last, %starts, %starts
+    : !last, !starts, !starts to tuple<!last, !starts, !starts>
+  %o = "rock.attention"(%q, %q, %v, %p, %inputs) ({
+  ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32, %last_key: i32):
+    %fill = arith.constant -1.0e9 : f32
+    %kept = arith.cmpi sle, %j, %last_key : i32
+    %any = arith.select %kept, %s, %fill : f32
+    "rock.yield"(%s, %any) : (f32, f32) -> ()
+  }) {hiddenScore = -1.0e9, extras = ["cuSeqlensQ", "cuSeqlensK"], resultSegmentSizes = array<i32: 1, 0>,
+      operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 0, 1>}
+    : (!rows, !rows, !rows, tensor<3xi32>, tuple<!last, !starts, !starts>) -> !rows
+  return %o : !rows
+}
+"""
+
+
+def test_an_empty_row_of_a_packed_sequence_takes_only_its_own_keys(arch):
+    """Sequences of 10, 70 and 5 rows, and then 5 rows of padding. The second has no visible key."""
+    starts, last, counts = np.int32([0, 10, 80, 85]), np.int32([4, -1, 0]), [10, 70, 5, 5]
+    v = np.arange(90, dtype=np.float16).repeat(32).reshape(1, 1, 90, 32)
+    last_of_row = np.append(starts[:3] + last, 0).astype(np.int32).repeat(counts).reshape(1, 1, 90, 1)
+    output = rockgen.compile(PACKED, arch=arch)(np.zeros_like(v), v, last, last_of_row, starts)
+    np.testing.assert_array_equal(output[0, 0], np.repeat([2, 44.5, 80, 0], counts).repeat(32).reshape(90, 32))
