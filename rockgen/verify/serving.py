@@ -39,11 +39,13 @@ def require_small_call(problem: ServingProblem) -> None:
     require_little_work(pairs * attention.num_heads_q * (attention.head_dim_qk + attention.head_dim_v))
 
 
-def run_call(problem: ServingProblem, program: Program, arguments: Mapping[str, Any]) -> Outcome:
+def run_call(problem: ServingProblem, program: Callable[..., Any], arguments: Mapping[str, Any]) -> Outcome:
     """AMD kernels run on the emulator, and NVIDIA's on a GPU. Both start with poisoned results. LSE comes first."""
     request = describe_call(problem, arguments)
     results = running.host_results(request)
     inputs, outputs = running.host_views(request, results)
+    if isinstance(program, Program) and program.plan.vendor == "amd":
+        program = program.emulate  # A plain call would not report hazards.
     program(*inputs, out=outputs, **request.scalars)
     named = zip(("o", "lse"), (result.copy() for result in results), strict=False)
     return Outcome(inputs, dict(reversed(list(named))))

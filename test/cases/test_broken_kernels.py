@@ -9,9 +9,10 @@ import pytest
 import rockgen
 from rockgen import driver
 from rockgen.emulator import SanitizerError, decode
-from rockgen.flags import parse_problem
+from rockgen.flags import parse_any_problem, parse_problem
 from rockgen.verify.problems import check_problem
 from rockgen.verify.running import run_program
+from rockgen.verify.serving import check_serving, source_of
 
 SIZES = "-seq_len_k 700 -head_dim_qk 64 -head_dim_v 64 -transK"
 PREFILL = parse_problem(f"{SIZES} -seq_len_q 128 -seq_len_k 256 -split_kv 1")
@@ -71,6 +72,13 @@ def test_one_missing_hazard_wait(arch, wait):
     broken = with_assembly(rockgen.compile(PREFILL, arch=arch), partial(re.sub, rf"\t{wait}.*", "", count=1))
     with pytest.raises(SanitizerError, match=r"\(line \d+\): hazard: .* missing after `.*` \(line \d+\)"):
         check_problem(PREFILL, partial(run_program, broken))
+
+
+def test_a_missing_s_nop_in_a_serving_kernel():
+    problem = parse_any_problem("-dynamic -seq_len_q 2 -seq_len_k 96 -head_dim_qk 32 -head_dim_v 32")
+    program = driver.compile(source_of(problem), arch="gfx942")
+    with pytest.raises(SanitizerError, match="hazard"):
+        check_serving(problem, with_assembly(program, partial(re.sub, r"\ts_nop [1-9].*", "", count=1)))
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
