@@ -9,7 +9,7 @@ from functools import reduce
 from operator import or_
 
 from rockgen.passes.bits import powers
-from rockgen.passes.dtypes import F16, F32
+from rockgen.passes.dtypes import BF16, F16, F32
 from rockgen.passes.kernel.columns import Columns
 from rockgen.passes.kernel.isa import Isa, Words
 from rockgen.passes.kernel.scalar_region import LN_2, LOG2_E
@@ -23,8 +23,13 @@ HEADROOM = 8
 _TRUSTED_SUM = 2.0**15
 # From here on, rounding reference * factor could move an exponent by more than 1.
 _COARSE_EXPONENT = 2.0**24
-# Where products flush f16 denormals, weights are this many powers of two larger, so that a long, low tail still counts.
-_F16_LIFT = 6
+# Under a strong sink, most of a row's weights are f16 denormals. Where those would be truncated or flushed, and not
+# rounded, all weights are so many powers of two larger. Flushed ones are then those that rounding would make zero too.
+_LIFT_IF_TRUNCATED, _LIFT_IF_FLUSHED = 6, 12
+# Lift and headroom share f16's range, less a power of two each for a rounded shift and for a scale of V.
+_F16_OCTAVES = 14
+# What truncation takes off a number, relative and on average: half a last place, over a mantissa's mean of 2 ln 2.
+_TRUNCATION_LOSS = {F16: 2.0**-11 / (2 * LN_2), BF16: 2.0**-8 / (2 * LN_2)}
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,13 @@ class OnlineSoftmax:
         lanes = powers(isa.target.wave_size)
         self._row_mates = [lane for lane, column in zip(lanes, instruction.column_lanes, strict=True) if column]
         self._sums_rounded = not exact_total and isa.sums_packed(instruction.dtype)
-        self._lift = _F16_LIFT if instruction.dtype == F16 and isa.target.flushes_denormals else 0
+        truncates = self._sums_rounded and self._dtype not in isa.target.packed_conversions
+        self._lift, self._headroom = 0, HEADROOM
+        if self._dtype == F16:
+            self._lift = _LIFT_IF_FLUSHED if isa.target.flushes_denormals else _LIFT_IF_TRUNCATED * truncates
+            self._headroom = min(HEADROOM, _F16_OCTAVES - self._lift)
+        # Weights get beforehand what truncation will take. Else all would shrink but the largest, which is exact.
+        self._boost = self._lift + (math.log2(1 + _TRUNCATION_LOSS[self._dtype]) if truncates else 0)
         self._together = 2 if isa.target.packed_f32 else 1
 
     def start(self, rows: int) -> list[RowState]:
@@ -63,10 +74,10 @@ class OnlineSoftmax:
 
     def outgrown(self, states: Sequence[RowState], peaks: Sequence[Val]) -> Val:
         """Whether any row of the wave needs a new reference."""
-        limits = [state.reference + HEADROOM / self._factor for state in states]
+        limits = [state.reference + self._headroom / self._factor for state in states]
         if self._exact_differences:
             peaks = [peak - state.reference for peak, state in zip(peaks, states, strict=True)]
-            limits = [peak.like(HEADROOM / self._factor) for peak in peaks]
+            limits = [peak.like(self._headroom / self._factor) for peak in peaks]
         return self._isa.any(reduce(or_, (peak > limit for peak, limit in zip(peaks, limits, strict=True))))
 
     def follow(self, states: Sequence[RowState], peaks: Sequence[Val]) -> tuple[list[RowState], list[Val]]:
@@ -78,7 +89,7 @@ class OnlineSoftmax:
             # A power of two multiplies exactly, and scores this large are too coarse for the difference to show.
             is_coarse = absolute(base) > _COARSE_EXPONENT / self._factor
             factor = select(is_coarse, base.like(2.0 ** math.floor(math.log2(self._factor))), self._factor)
-            shift = fma(-base, factor, select(is_coarse, base.like(0), self._lift)) if self._lift else -base * factor
+            shift = fma(-base, factor, select(is_coarse, base.like(0), self._boost)) if self._boost else -base * factor
             followed.append(RowState(reference, factor, shift, state.total * correction))
             corrections.append(correction)
         return followed, corrections
@@ -92,7 +103,7 @@ class OnlineSoftmax:
         for state, row in zip(states, scores, strict=True):
             if self._exact_differences:
                 base = finite_or_zero(state.reference)
-                exponents = (fma(group - base, self._factor, self._lift) for group in self._groups(row))
+                exponents = (fma(group - base, self._factor, self._boost) for group in self._groups(row))
             else:
                 exponents = (fma(group, state.factor, state.shift) for group in self._groups(row))
             weights.append([self._isa.exp2(exponent) for group in exponents for exponent in group.elements()])
@@ -102,7 +113,7 @@ class OnlineSoftmax:
         return [vector(row[start : start + self._together]) for start in range(0, len(row), self._together)]
 
     def pack(self, weights: Scores, keys: Columns) -> list[Words]:
-        """Truncating is safe where the total is of the truncated weights, since the bias then cancels."""
+        """They may be truncated where the total is of the packed weights, and so agrees with the second product."""
         return [self._isa.pack_probabilities(keys.ascending(row), self._dtype, self._sums_rounded) for row in weights]
 
     def add_up(self, states: Sequence[RowState], weights: Scores, packed: Sequence[Words] = ()) -> list[RowState]:

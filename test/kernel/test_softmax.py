@@ -73,6 +73,30 @@ def test_a_maximum_that_jumps_in_a_late_tile(arch, dtype, jump):
     np.testing.assert_allclose(lses, jump + np.log(weights.sum()), rtol=two_roundings)
 
 
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize("lse", ["", "-return_lse"])
+def test_a_strong_sink_costs_no_more_accuracy_than_rounding(arch, dtype, lse):
+    """Beside the roundings of PyTorch's kernels: each weight to nearest, and then O. The sink's own V is zero."""
+    compiled = Compiled(arch, f"-t {dtype} -transK -seq_len_q 96 -seq_len_k 1024 -split_kv 1 {lse}")
+    arrays, gaps = compiled.random(), np.arange(8, 20, 2)
+    q, k, v = (arrays[name][0] for name in "qkv")
+    q[:] = np.random.default_rng(0).normal(0, 0.3, q.shape)
+    q[:, 0], k[:, 0], k[0], v[:] = np.repeat(gaps, 16), 0, 0, 64 * (v.astype(np.float32) + 0.5)
+    k[0, 0], v[0] = 1, 0
+    scores = q.astype(np.float64) @ k.astype(np.float64).T
+    weights, values = np.exp(scores - scores.max(axis=1, keepdims=True)), v.astype(np.float64)
+    total = weights.sum(axis=1, keepdims=True)
+    rounded = (weights.astype(v.dtype).astype(np.float64) @ values / total).astype(v.dtype)
+    ours, theirs = (
+        (output.astype(np.float64) - weights @ values / total).reshape(len(gaps), -1)
+        for output in (compiled.results(arrays)[0][0, 0, 0], rounded)
+    )
+    rms = np.sqrt(np.square(theirs).mean(axis=1))
+    np.testing.assert_array_less(np.sqrt(np.square(ours).mean(axis=1)), 1.3 * rms)
+    np.testing.assert_array_less(np.abs(ours).max(axis=1), 2 * np.abs(theirs).max(axis=1))
+    np.testing.assert_array_less(np.abs(ours.mean(axis=1)), np.abs(theirs.mean(axis=1)) + rms / 2)
+
+
 def test_a_row_whose_first_keys_are_all_masked_and_whose_others_score_low(arch):
     compiled = in_one_pass(arch, "-seq_len_q 70 -with-attn-bias")
     arrays, first = compiled.ramp(), np.arange(70) * 4
