@@ -38,6 +38,7 @@ _ATTRIBUTES = {
     "bottomRight": ir.UnitAttr,
     "alignedRows": ir.UnitAttr,
     "wrapsPages": ir.UnitAttr,
+    "checksPages": ir.UnitAttr,
     "invertsBlockMask": ir.UnitAttr,
     "headDimV": ir.IntegerAttr,
     "mergedSplits": ir.IntegerAttr,

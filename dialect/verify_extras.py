@@ -55,8 +55,10 @@ def verify_extras(op: Any, batch: Extent, scores: tuple[Extent, ...]) -> None:
     extras, heads = op.extras, scores[1]
     require(not {"blockTable", "cuSeqlensK"} <= extras.keys(), "cannot have both blockTable and cuSeqlensK")
     require(op.splitKV == 1 or "cuSeqlensQ" not in extras, "cannot have both splitKV and cuSeqlensQ")
-    for flag, name in (("wrapsPages", "blockTable"), ("invertsBlockMask", "blockMask")):
+    for flag, name in (("wrapsPages", "blockTable"), ("checksPages", "blockTable"), ("invertsBlockMask", "blockMask")):
         require(flag not in op.attributes or name in extras, f"{flag} requires {name}")
+    has_both = "wrapsPages" in op.attributes and "checksPages" in op.attributes
+    require(not has_both, "cannot have both wrapsPages and checksPages")
     if "sinks" in extras:
         require(shape_of(extras["sinks"], "sinks") == (heads,), f"sinks must have shape [{heads}]")
     for name, scaled in (("keyScale", op.keys), ("valueScale", op.values)):

@@ -182,6 +182,7 @@ class Attention:
     aligned_rows: bool = False  # The score region's row counts from the diagonal.
     pages: Operand | None = None  # [B,pages]. K and V are then [pool,heads,page,D].
     wraps_pages: bool = False  # A negative entry counts from the pool's end.
+    checks_pages: bool = False  # A negative entry is an absent page, and one past the pool's end gives NaN.
     row_starts: Operand | None = None  # [B+1]. Q, O and the score inputs then hold all sequences in one batch entry,
     key_starts: Operand | None = None  # and likewise K and V. Rows and keys count from the start of the tensor.
     sinks: Operand | None = None
@@ -189,6 +190,8 @@ class Attention:
     value_scale: Operand | Symbolic | None = None
     blocks: SparseBlocks | None = None
     hidden: HiddenKeys | None = None  # None when hidden keys score -inf.
+    # Where Q or K is an identity, the other as [B,Hq,Sq,Sk]. It stands in for a product that 0 * inf has made NaN.
+    known_product: Operand | None = None
     row_limit: int | None = None  # The most rows at run time, where `rows` is only typical.
     is_typical: bool = False  # The extents stand for those that a launch will give.
 
@@ -226,6 +229,7 @@ class Attention:
             aligned_rows="alignedRows" in op.attributes,
             pages=extras.get("blockTable"),
             wraps_pages="wrapsPages" in op.attributes,
+            checks_pages="checksPages" in op.attributes,
             row_starts=extras.get("cuSeqlensQ"),
             key_starts=extras.get("cuSeqlensK"),
             sinks=extras.get("sinks"),

@@ -112,9 +112,12 @@ class LinearAttention:
         return replace(self.identity, layout=Layout((batch, heads, (Mode(count, 0), *rows), columns)).simplified())
 
     def _summing(self, state: Destination) -> Attention:
-        return _attention(
+        attention = _attention(
             self._identities(1), self.keys, self.values, state.output, state.lse, lambda score, *_: _log_feature(score)
         )
+        batch, heads, keys, features = self.keys.layout.axes
+        transposed = Layout((batch, heads, features, keys), self.keys.layout.offset)
+        return replace(attention, known_product=replace(self.keys, layout=transposed))
 
     def _applying(
         self, state: Destination, output: Operand, lse: Operand | None, score: Callable[..., Val]
@@ -126,7 +129,9 @@ class LinearAttention:
         entries, kv_heads, row, feature = Layout.row_major((batch, heads, 1, features)).axes
         log_sums = replace(state.lse, layout=Layout((entries, (*kv_heads, Mode(group, 0)), row, feature)).simplified())
         attention = _attention(self.queries, self._identities(chunks), means, output, lse, score, log_sums)
-        return replace(attention, sinks=self.sinks, split_count=1)
+        *rows, columns = self.queries.layout.axes
+        repeated = Layout((*rows, (Mode(chunks, 0), *columns)), self.queries.layout.offset).simplified()
+        return replace(attention, sinks=self.sinks, split_count=1, known_product=replace(self.queries, layout=repeated))
 
     def _plan(self, attention: Attention, **choices: Any) -> Plan:
         plan = replace(choose_plan(attention.typical(), self.target, PerfConfig(choices)), attention=attention)

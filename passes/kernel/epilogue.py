@@ -122,7 +122,7 @@ class Epilogue:
         """An empty row has multiplied the values that its neighbours see by zero, and those may not be finite."""
         attention = self._work.plan.attention
         hides_first_key = attention.bounds or attention.causal_look_back is not None or attention.bottom_right
-        if attention.score_body is None and not (attention.causal and hides_first_key):
+        if attention.score_body is None and not (attention.causal and (hides_first_key or attention.checks_pages)):
             return values
         is_empty = result.total.equals(0)
         return [select(is_empty, 0.0, value) for value in values]

@@ -13,13 +13,14 @@ from rockgen.passes.kernel.epilogue import Destination, Epilogue, RowResult, joi
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.loader import TileSpan
 from rockgen.passes.kernel.memory import Pointer
+from rockgen.passes.kernel.pages import PageTable
 from rockgen.passes.kernel.row_operands import lane_rows, load_queries, share_weights
 from rockgen.passes.kernel.scales import Scale, ValueScales
 from rockgen.passes.kernel.scores import ScoreModifier, mask
 from rockgen.passes.kernel.shared_tile import Stage
 from rockgen.passes.kernel.softmax import OnlineSoftmax, RowState
 from rockgen.passes.kernel.stream import streams
-from rockgen.passes.kernel.values import TRUE, Val, constant, select
+from rockgen.passes.kernel.values import FALSE, TRUE, Val, constant, select
 from rockgen.passes.kernel.work import Row, Work
 
 
@@ -45,6 +46,7 @@ class FlashKernel:
         self._visibility = work.visibility(frame)
         self._walk = self._visibility.walk(work.split, work.splits)
         self._keys, self._values = streams(frame, work)
+        self._table, self._has_strays = PageTable.of(frame, work), FALSE
         self._wave = frame.isa.thread // plan.target.wave_size
         self._rows = lane_rows(frame.isa, work, plan.second, self._wave // (plan.tiling.waves // plan.row_waves))
         self._modifier = ScoreModifier(frame, work, self._rows, self._keys.columns)
@@ -65,6 +67,10 @@ class FlashKernel:
         fetched = _Fetched(pages=self._look_up(constant(0)))
         for step in range(self._tiles_ahead):
             fetched = self._fetch(constant(step), fetched)
+        if self._table:
+            # With a stray page all tiles count as edges, so the main loop never has to look for one.
+            self._has_strays = self._table.has_strays(self._isa, self._visibility, walk)
+            walk = replace(walk, interior=select(self._has_strays, 0, walk.interior))
         state = _State(self._softmax.start(plan.lane_rows), self._values.product.zeros(plan.lane_rows), fetched)
         state = loop(0, walk.interior, state, partial(self._tile, is_edge=False))
         if walk.interior is not walk.count:
@@ -77,13 +83,15 @@ class FlashKernel:
         fetched = self._fetch(step + self._tiles_ahead, state.fetched)
 
         first_key = self._walk.first_key(step)
-        scales = ValueScales(self._value_scale, keys.columns.shifted(first_key), self._modifier.deferred_scale)
+        columns = keys.columns.shifted(first_key)
+        scales = ValueScales(self._value_scale, columns, self._modifier.deferred_scale, is_edge)
         scores = add_partial_scores(self._frame, plan, rows_of(plan.first, self._first_product(step)))
         scores = self._modifier(scores, first_key, is_edge)
         if is_edge:
-            scores = mask(
-                scores, self._visibility, self._rows, keys.columns.shifted(first_key), self._isa.fence_schedule
-            )
+            scores = mask(scores, self._visibility, self._rows, columns, self._isa.fence_schedule)
+            if self._table:
+                without = partial(self._table.mask_strays, scores, self._visibility, columns, self._isa.fence_schedule)
+                scores = update_if(self._has_strays, scores, without)
 
         peaks = softmax.peaks(scales.raised(scores))
         state = update_if(
@@ -127,7 +135,8 @@ class FlashKernel:
     def _span(self, step: Val, first_element: Val) -> TileSpan:
         visibility, walk = self._visibility, self._walk
         end = select(step < walk.count, visibility.end, 0)
-        return TileSpan(walk.first_key(step), visibility.begin if visibility.starts_early else None, end, first_element)
+        begin = visibility.begin if visibility.starts_early else None
+        return TileSpan(walk.first_key(step), begin, end, first_element, has_strays=self._has_strays)
 
     def _key_stage(self, step: Val) -> Pointer:
         return Stage.at(self._frame.lds, step % self._plan.tiling.stages * self._plan.key_tile_bytes)

@@ -94,7 +94,8 @@ class ChunkScan:
 
             def add_chunk(chunk: Val, state: tuple[Val, Val, Val]) -> tuple[Val, Val, Val]:
                 reference, total, sums = state
-                mean = sums * inverse_or_zero(isa, total)
+                # A NaN travels in the LSE alone. In the mean, it would also reach earlier rows, through a weight of 0.
+                mean = select(total.equals(total), sums * inverse_or_zero(isa, total), 0.0)
                 means_before.at(batch, head, chunk, row, column).store(mean.to(means_before.dtype))
                 with when(column.equals(0)):
                     lses_before.at(batch, head, chunk, row).store(fma(isa.log2(total), LN_2, reference))

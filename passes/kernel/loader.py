@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from rockgen.dialect.symbols import highest, lowest
 from rockgen.passes.attention import DEPTH, POSITION
@@ -16,7 +17,7 @@ from rockgen.passes.kernel.landing import LandingPattern
 from rockgen.passes.kernel.memory import Pointer, Tensor, bits_type
 from rockgen.passes.kernel.pages import PageTable
 from rockgen.passes.kernel.shared_tile import SharedTile
-from rockgen.passes.kernel.values import TRUE, Val, clamp, constant, lane_index, maximum, minimum, select, vector
+from rockgen.passes.kernel.values import FALSE, TRUE, Val, clamp, constant, lane_index, maximum, minimum, select, vector
 from rockgen.passes.planning.plan import is_key_major
 
 # A buffer load addresses a tile with 32 bits. Past this span, loads take 64-bit pointers.
@@ -33,6 +34,7 @@ class TileSpan:
     end: Val
     first_element: Val  # Along the head dim.
     pages: Sequence[Val] = ()  # What the loader's look_up gave for this tile.
+    has_strays: Val = FALSE  # Whether an edge tile's pages may lie outside the pool.
 
     def holds(self, key: Val) -> Val:
         """`key` counts from the tile's start."""
@@ -45,8 +47,8 @@ class TileSpan:
 
 
 class TileLoader:
-    """Nothing outside the operand is read. LDS gets zeros past the head dim, and for V at keys outside the span:
-    a NaN there would survive its weight of zero."""
+    """Nothing outside the operand is read. LDS gets zeros past the head dim, and in stray pages, and for V at keys
+    outside the span: a NaN there would survive its weight of zero."""
 
     def __init__(
         self,
@@ -116,7 +118,14 @@ class TileLoader:
         """Of a position in the same page as the thread's `key`."""
         if self._table is None:
             return self._tensor.byte_offset(POSITION, position)
-        return self._table.offset(self._tensor, span.pages[self._groups.index(key & -self._table.group)], position)
+        return self._table.offset(self._tensor, self._entry(span.pages, key), position)
+
+    def _entry(self, pages: Sequence[Val], key: int) -> Val:
+        assert self._table is not None
+        return pages[self._groups.index(key & -self._table.group)]
+
+    def _is_stray(self, pages: Sequence[Val], key: int) -> Val:
+        return FALSE if self._table is None else self._table.is_stray(self._entry(pages, key))
 
     def _key_offset(self, span: TileSpan, key: int) -> Val:
         """In parts, so that what the loads share, and what no tile changes, is computed once."""
@@ -170,6 +179,8 @@ class TileLoader:
     def commit(self, loaded: Sequence[Val], span: TileSpan, stage: Pointer, is_edge: bool) -> None:
         pattern = self._pattern
         with when(self._is_busy):
+            if is_edge:
+                loaded = update_if(span.has_strays, list(loaded), partial(self._without_strays, loaded, span))
             cleared = [self._clear(bits, spot, span, is_edge) for bits, spot in zip(loaded, self._loads(), strict=True)]
             per_line = pattern.unit // self._width
             lines = (self._words(cleared[start : start + per_line]) for start in range(0, len(cleared), per_line))
@@ -177,6 +188,12 @@ class TileLoader:
                 pieces = self._pieces([next(lines) for _ in range(pattern.patch_lines)])
                 for place, words in zip(pattern.writes(patch), pieces, strict=True):
                     self._tile.at(stage, pattern.access, place).store(vector(words))
+
+    def _without_strays(self, loaded: Sequence[Val], span: TileSpan) -> list[Val]:
+        """Reads the entries again: to keep them from the fetch would take registers from every tile."""
+        pages = self.look_up(span)
+        pairs = zip(loaded, self._loads(), strict=True)
+        return [select(self._is_stray(pages, key), 0, bits) for bits, (key, _) in pairs]
 
     def _clear(self, bits: Val, spot: Spot, span: TileSpan, is_edge: bool) -> Val:
         key, element = spot
@@ -224,5 +241,5 @@ class TileLoader:
                 along = self._key_offset(span, key)
                 across = tensor.split_offset(DEPTH, span.first_element + self._element, element)
                 destination = self._tile.at(stage, pattern.access, next(pattern.writes((key, element))))
-                wanted = span.holds(self._key + key) & self._in_head(span, element)
+                wanted = span.holds(self._key + key) & self._in_head(span, element) & ~self._is_stray(span.pages, key)
                 self._isa.copy_to_shared(destination, self._head + along + across, wanted)

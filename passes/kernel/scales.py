@@ -10,7 +10,7 @@ from rockgen.passes.dtypes import F32, I32
 from rockgen.passes.kernel.columns import Columns
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.pages import PageTable
-from rockgen.passes.kernel.values import Val, clamp, constant
+from rockgen.passes.kernel.values import Val, clamp, constant, select
 from rockgen.passes.kernel.work import Work
 
 _WIDEST_EXPONENT = 60
@@ -30,17 +30,27 @@ class Scale:
         else:
             self.of_head = self._head.load(scale.dtype).to(F32)
 
-    def of_keys(self, keys: Columns) -> list[Val]:
-        """A hidden key's scale may be NaN, and its page may not exist. It takes the nearest visible key's."""
+    def of_keys(self, keys: Columns, is_edge: bool) -> list[Val]:
+        """A hidden key's scale may be NaN, and its page may not exist. It takes the nearest visible key's.
+
+        A stray page, which only an edge tile can have, has scales of 1.
+        """
         if not self._per_key:
             return [self.of_head] * len(keys.offsets)
         tensor, table, visibility = self._tensor, self._table, self._visibility
         nearest = [clamp(keys.first + offset, visibility.begin, visibility.end - 1) for offset in keys.offsets]
-        offsets = (
-            table.offset(tensor, table.entry(key), key) if table else tensor.byte_offset(POSITION, key)
-            for key in nearest
-        )
-        return [(self._head + offset).load(tensor.dtype).to(F32) for offset in offsets]
+
+        def load(offset: Val) -> Val:
+            return (self._head + offset).load(tensor.dtype).to(F32)
+
+        if table is None:
+            return [load(tensor.byte_offset(POSITION, key)) for key in nearest]
+        scales = []
+        for key in nearest:
+            entry = table.entry(key)
+            scale = load(table.offset(tensor, entry, key))
+            scales.append(select(table.is_stray(entry), 1.0, scale) if is_edge else scale)
+        return scales
 
 
 class ValueScales:
@@ -50,8 +60,8 @@ class ValueScales:
     product rather than the largest weight, and no size of scale underflows or overflows.
     """
 
-    def __init__(self, scale: Scale | None, keys: Columns, score_scale: float) -> None:
-        self._factors = scale.of_keys(keys) if scale else None
+    def __init__(self, scale: Scale | None, keys: Columns, score_scale: float, is_edge: bool) -> None:
+        self._factors = scale.of_keys(keys, is_edge) if scale else None
         self._score_per_octave = math.log(2) / score_scale
 
     def raised(self, scores: list[list[Val]]) -> list[list[Val]]:

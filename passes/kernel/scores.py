@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 from rockgen.passes.attention import KEY, Attention
-from rockgen.passes.dtypes import I8, I32
+from rockgen.passes.dtypes import F32, I8, I32
 from rockgen.passes.kernel.columns import Columns
+from rockgen.passes.kernel.control import update_if
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.memory import Tensor
 from rockgen.passes.kernel.scalar_region import ScalarRegion
@@ -34,6 +36,7 @@ class ScoreModifier:
         self._attention, self._batch, self._rows, self._keys = attention, work.batch, rows, keys
         self._region = None if attention.score_body is None else ScalarRegion(frame.isa, attention.score_body)
         self._inputs = [frame.tensor(operand) for operand in attention.score_inputs]
+        self._isa, self._known_product = frame.isa, attention.known_product and frame.tensor(attention.known_product)
         self._key_scale = attention.key_scale and Scale(frame, work, attention.key_scale)
         self._positions = [row.position for row in rows]
         if attention.aligned_rows:
@@ -41,8 +44,10 @@ class ScoreModifier:
         self.deferred_scale = deferred_scale(attention)
 
     def __call__(self, scores: Scores, first_key: Val, is_edge: bool) -> Scores:
+        if self._known_product:
+            scores = self._mended(scores, self._known_product, self._keys.shifted(first_key))
         if self._key_scale:
-            factors = self._key_scale.of_keys(self._keys.shifted(first_key))
+            factors = self._key_scale.of_keys(self._keys.shifted(first_key), is_edge)
             scores = [[score * factor for score, factor in zip(row, factors, strict=True)] for row in scores]
         if (scale := self._attention.scale) != self.deferred_scale:
             scores = [[score * scale for score in row] for row in scores]
@@ -68,6 +73,24 @@ class ScoreModifier:
                 ]
             )
         return modified
+
+    def _mended(self, scores: Scores, product: Tensor, keys: Columns) -> Scores:
+        """Reads the tile's product from memory if the computed one has a NaN."""
+
+        def read() -> Scores:
+            rows = []
+            for row in self._rows:
+                start, values = product.at(self._batch, row.head, row.position), []
+                for number, offset in enumerate(keys.offsets):
+                    if number % 8 == 0:
+                        self._isa.fence_schedule()
+                    key = self._existing(keys.first + offset, 1)
+                    values.append((start + product.byte_offset(KEY, key)).load(product.dtype).to(F32))
+                rows.append(values)
+            return rows
+
+        total = reduce(Val.__add__, (score for row in scores for score in row))
+        return update_if(self._isa.any(~total.equals(total)), scores, read)
 
     def _existing(self, key: Val, length: int) -> Val:
         """An edge tile can reach past the last key. Its scores there are masked afterwards."""

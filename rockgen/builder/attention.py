@@ -56,7 +56,7 @@ def _scores(problem: Problem, arguments: Mapping[str, ir.Value]) -> ir.Value:
     keys = _repeat(_transposed(arguments["k"], problem.trans_k), problem.g * problem.num_heads_q)
     scores = ops.matmul(_transposed(arguments["q"], problem.trans_q), keys)
     if problem.dtype == "i8":
-        shifted = ops.cast(ops.sub(scores, ops.cast(arguments["quant_bias"], "i32")), "f16")
+        shifted = ops.sub(scores, ops.cast(arguments["quant_bias"], "i32"))
         scores = ops.mul(ops.cast(shifted, "f32"), ops.cast(arguments["quant_scale"], "f32"))
     if problem.scale is not None:
         scores = ops.mul(scores, ops.like(problem.scale, scores))

@@ -93,6 +93,7 @@ def _attention(values: Mapping[str, ir.Value], options: Mapping[str, Any], resul
             "slidingWindowLookBack": options.get("sliding_window_look_back"),
             "causalLookBack": options.get("causal_look_back"),
             "alignedRows": "alibi_slopes" in values,
+            "checksPages": "block_table" in values,
             "headDimV": options.get("head_dim_v"),
             "mergedSplits": options.get("split_kv"),
             "probabilityType": ir.Type.parse(weights) if str(v.type.element_type) in FP8 else None,

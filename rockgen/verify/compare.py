@@ -30,6 +30,7 @@ class Expected:
     dtype: Any
     magnitude: np.ndarray | float
     allowance: np.ndarray | float
+    must_be_nan: np.ndarray | bool = False
 
 
 @dataclass(frozen=True)
@@ -74,16 +75,19 @@ class Outcome:
 
 
 def compare(name: str, result: np.ndarray, expected: Expected, thresholds: Thresholds | None = None) -> Verdict:
-    """A NaN never passes, an infinity must be matched exactly, and the rounding of the stored value is no error."""
+    """Only a required NaN passes, an infinity must match exactly, and the stored value's rounding is no error."""
     thresholds = thresholds or Thresholds()
     wanted = expected.values
     found = np.asarray(result).astype(np.float64).reshape(wanted.shape)
-    if (undefined := np.isnan(wanted)).any():
+    numbers = ~np.broadcast_to(expected.must_be_nan, wanted.shape)
+    if (hidden := ~numbers & ~np.isnan(found)).any():
+        return Verdict.failure(f"{name}: no NaN in {_count(hidden)}; {_at(hidden, found, wanted)}")
+    if (undefined := numbers & np.isnan(wanted)).any():
         return Verdict.failure(f"{name}: the reference is NaN in {_count(undefined)}; try other input data")
-    if (missing := np.isnan(found)).any():
+    if (missing := numbers & np.isnan(found)).any():
         return Verdict.failure(f"{name}: NaN or never written in {_count(missing)}; {_at(missing, found, wanted)}")
     finite = np.isfinite(wanted) & np.isfinite(found)
-    if (unequal := ~finite & (found != wanted)).any():
+    if (unequal := numbers & ~finite & (found != wanted)).any():
         return Verdict.failure(f"{name}: a wrong infinity in {_count(unequal)}; {_at(unequal, found, wanted)}")
     if not finite.any():
         return Verdict()

@@ -46,6 +46,27 @@ def smallest_normal(dtype: Any) -> float:
     return float(ml_dtypes.finfo(numpy_type(dtype)).smallest_normal)
 
 
+def least_result(dtype: Any) -> float:
+    """Below this a result may be zero. Arithmetic is in f32, whose denormals some instructions flush."""
+    return max(float(ml_dtypes.finfo(numpy_type(dtype)).smallest_subnormal), smallest_normal("f32"))
+
+
+def underflow_of(weights: np.ndarray, dtype: Any) -> np.ndarray:
+    """What each softmax weight, of at most 1, may lose at the low end of its type.
+
+    In f16 that is one rounding of a denormal: a kernel whose chip would flush them must scale its weights up.
+    The wider types end where f32's exponential gives zero.
+    """
+    limit = least_result(dtype) / 2 if numpy_type(dtype) == np.float16 else np.inf
+    return np.where(weights < smallest_normal(dtype), np.minimum(weights, limit), 0)
+
+
+def largest_denormals(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """Along the last axis, in magnitude. Zero where there is none."""
+    sizes = np.abs(values)
+    return sizes.max(axis=-1, where=sizes < smallest_normal(dtype), initial=0)
+
+
 def half_ulp(values: np.ndarray, dtype: Any) -> np.ndarray:
     """The largest error of storing each value in `dtype`. Zero for integer types and for infinities."""
     if not is_float(dtype):

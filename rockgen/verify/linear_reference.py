@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from rockgen.verify.floats import smallest_normal
 from rockgen.verify.reference import Reference
 
 _WEIGHTS_AT_ONCE = 2**20
@@ -11,9 +12,11 @@ _WEIGHTS_AT_ONCE = 2**20
 
 def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, causal: bool = False, eps: float = 0.0) -> Reference:
     """There is no LSE, so that field is NaN."""
-    batch, heads, rows = leading = q.shape[:3]
-    output, magnitude = np.zeros((2, *leading, v.shape[3]))
-    result = Reference(output, np.full(leading, np.nan), magnitude, *np.zeros((4, *leading)))
+    batch, heads, rows = q.shape[:3]
+    result = Reference.empty((batch, heads, rows), v.shape[3])
+    result.lse[...] = np.nan
+    # The state is a mean of V in V's type, so it can be a denormal where no value is.
+    result.denormal_values[...] = smallest_normal(v.dtype)
     key, step = np.arange(k.shape[2]), max(_WEIGHTS_AT_ONCE // k.shape[2], 1)
     for entry, head in np.ndindex(batch, heads):
         keys, values = (cache[entry, head * k.shape[1] // heads].astype(np.float64) for cache in (k, v))
@@ -25,7 +28,7 @@ def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, causal: bool = False, ep
             weights = np.where(kept, _feature_map(q[where].astype(np.float64)) @ features.T, 0)
             total = weights.sum(axis=1, keepdims=True) + eps
             weights /= np.where(total == 0, 1, total)
-            output[where], magnitude[where] = weights @ values, weights @ np.abs(values)
+            result.output[where], result.magnitude[where] = weights @ values, weights @ np.abs(values)
             result.kept_keys[where] = kept.sum(axis=1)
     return result
 

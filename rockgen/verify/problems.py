@@ -11,7 +11,7 @@ from rockgen.problem import Problem
 from rockgen.verify.compare import Expected, Outcome, Thresholds, Verdict, compare
 from rockgen.verify.data import DataOptions, problem_inputs
 from rockgen.verify.edges import STEP, edge_inputs
-from rockgen.verify.floats import epsilon, half_ulp, smallest_normal
+from rockgen.verify.floats import epsilon, half_ulp
 from rockgen.verify.reference import Reference, attend
 from rockgen.verify.splits import Merged, check_partials, merge
 
@@ -83,10 +83,8 @@ def _allowances(problem: Problem, reference: Reference, on_edge_data: bool) -> t
     lse = narrow + wide + reference.underflow + half_ulp(reference.lse, problem.float_type)
     if on_edge_data:
         return (STEP / 4 / keys)[..., None] + 2 * narrow * np.abs(reference.output), lse
-    flushed = reference.underflow * reference.largest_value + smallest_normal(problem.float_type)
-    flushed[reference.kept_keys == 0] = 0
     # Probabilities and O may each be rounded toward zero.
-    return (2 * narrow + wide)[..., None] * reference.magnitude + flushed[..., None], lse
+    return (2 * narrow + wide)[..., None] * reference.magnitude + reference.underflow_error(problem.float_type), lse
 
 
 def _all_of(partials: Verdict, lse: Verdict, output: Verdict) -> Verdict:

@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 
 from rockgen.problem import Problem
-from rockgen.verify.floats import smallest_normal
+from rockgen.verify.floats import largest_denormals, least_result, underflow_of
 
 _SCORES_AT_ONCE = 2**20
 
@@ -23,8 +23,23 @@ class Reference:
     magnitude: np.ndarray  # O for |V|: the size of the terms that each element sums.
     kept_keys: np.ndarray
     score_bound: np.ndarray  # No score of the row, nor any partial sum of one, is larger in magnitude.
-    underflow: np.ndarray  # The share of the row in denormal probabilities, which some chips flush to zero.
+    underflow: np.ndarray  # The share of the row that its smallest probabilities may lose.
     largest_value: np.ndarray
+    denormal_values: np.ndarray  # The most that V's denormals add to an element. gfx90a reads them as zero.
+    sees_past_pool: np.ndarray  # The rows that a block table makes NaN.
+
+    @classmethod
+    def empty(cls, rows: tuple[int, ...], columns: int) -> Reference:
+        """The result of rows with no key."""
+        output, magnitude = np.zeros((2, *rows, columns))
+        kept, bound, underflow, largest, denormal = np.zeros((5, *rows))
+        lse, sees_past_pool = np.full(rows, -np.inf), np.zeros(rows, bool)
+        return cls(output, lse, magnitude, kept, bound, underflow, largest, denormal, sees_past_pool)
+
+    def underflow_error(self, dtype: str) -> np.ndarray:
+        """A bound on what each row of O loses at the low end of its type, in its weights, in V and in itself."""
+        error = self.underflow * self.largest_value + self.denormal_values + least_result(dtype)
+        return np.where(self.kept_keys == 0, 0, error)[..., None]
 
 
 def logical(problem: Problem, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -50,15 +65,14 @@ def attend(problem: Problem, inputs: Sequence[np.ndarray]) -> Reference:
     """The result for these arguments. P and the offset are read from `inputs`, as a program reads them."""
     arrays = {buffer.name: array for buffer, array in zip(problem.arguments, inputs, strict=True)}
     views = logical(problem, arrays)
-    rows = (problem.g, problem.num_heads_q, problem.seq_len_q)
-    elements = (*rows, problem.head_dim_v)
-    result = Reference(np.zeros(elements), np.full(rows, -np.inf), np.zeros(elements), *np.zeros((4, *rows)))
+    result = Reference.empty((problem.g, problem.num_heads_q, problem.seq_len_q), problem.head_dim_v)
     group = problem.num_heads_q // problem.num_heads_kv
     for batch, kv_head in product(range(problem.g), range(problem.num_heads_kv)):
         seen = cache_range(problem, arrays, batch)
         if seen.start == seen.stop:
             continue
-        cache = _Cache(seen, *(views[name][batch, kv_head, seen].astype(np.float64) for name in "kv"))
+        keys, values = (views[name][batch, kv_head, seen].astype(np.float64) for name in "kv")
+        cache = _Cache(seen, keys, values, problem.float_type)
         step = max(_SCORES_AT_ONCE // (seen.stop - seen.start), 1)
         for head, row in product(range(kv_head * group, (kv_head + 1) * group), range(0, problem.seq_len_q, step)):
             where = (batch, head, slice(row, min(row + step, problem.seq_len_q)))
@@ -70,8 +84,9 @@ def attend(problem: Problem, inputs: Sequence[np.ndarray]) -> Reference:
 class _Cache:
     """The keys of one KV head that P and L keep."""
 
-    def __init__(self, seen: slice, keys: np.ndarray, values: np.ndarray) -> None:
+    def __init__(self, seen: slice, keys: np.ndarray, values: np.ndarray, dtype: str) -> None:
         self.seen, self.keys, self.values = seen, keys, values
+        self.denormals = largest_denormals(values, dtype)
         self.value_sizes = np.abs(values)
         self.largest_value = self.value_sizes.max()
         self.largest_key = np.maximum(keys.max(axis=0), -keys.min(axis=0))
@@ -94,8 +109,8 @@ def _attend_rows(
     result.largest_value[where] = cache.largest_value
     result.kept_keys[where] = kept.sum(axis=1)
     result.score_bound[where] = bound
-    weights[weights >= smallest_normal(problem.float_type)] = 0
-    result.underflow[where] = weights.sum(axis=1) / divisor[:, 0]
+    result.underflow[where] = underflow_of(weights, problem.float_type).sum(axis=1) / divisor[:, 0]
+    result.denormal_values[where] = weights @ cache.denormals / divisor[:, 0]
 
 
 def _scores(
@@ -106,8 +121,7 @@ def _scores(
     scores = queries @ cache.keys.T
     bound = np.abs(queries) @ cache.largest_key
     if problem.dtype == "i8":
-        shifted = (scores - data["quant_bias"].item()).astype(np.float16)
-        scores = shifted.astype(np.float64) * data["quant_scale"].item()
+        scores = (scores - data["quant_bias"].item()) * data["quant_scale"].item()
         bound = _row_bound(scores)
     if problem.scale is not None:
         scores *= problem.scale

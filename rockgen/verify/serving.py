@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,17 @@ from rockgen.serving import programs, running
 from rockgen.verify import linear_reference, serving_reference
 from rockgen.verify.compare import Expected, Outcome, Thresholds, compare
 from rockgen.verify.data import DataOptions
-from rockgen.verify.floats import epsilon, smallest_normal
+from rockgen.verify.floats import epsilon
 from rockgen.verify.problems import F32_EPSILON, ON_EDGE_DATA, with_edge_verdicts
 from rockgen.verify.reference import Reference
 from rockgen.verify.running import require_little_work, require_small_buffers
 from rockgen.verify.serving_arrays import describe_call, layouts
-from rockgen.verify.serving_data import EDGE_STEP, edge_arguments, random_arguments
+from rockgen.verify.serving_data import EDGE_STEP, edge_arguments, random_arguments, with_stray_pages
 
 # Takes the call's keywords. Returns the program's inputs, and its results by name.
 Run = Callable[[Mapping[str, Any]], Outcome]
+
+_WITH_STRAY_PAGES = " with entries outside the pool in the block table"
 
 
 def source_of(problem: ServingProblem) -> driver.Source:
@@ -61,25 +63,32 @@ def check_serving(
 def check_call(
     problem: ServingProblem, run: Run, data: DataOptions | None = None, thresholds: Thresholds | None = None
 ) -> Outcome:
-    """Runs twice: on the data asked for, and on data that shows one wrong key or page. `thresholds` rule the first."""
-    edges = _checked(problem, run, edge_arguments(problem), None, on_edge_data=True).verdicts
-    outcome = _checked(problem, run, random_arguments(problem, data or DataOptions()), thresholds, on_edge_data=False)
-    return with_edge_verdicts(outcome, edges)
+    """Runs twice: on the data asked for, and on data that shows one wrong key or page. `thresholds` rule the first.
+
+    A paged call runs a third time, with entries outside the pool in its table.
+    """
+    arguments = edge_arguments(problem)
+    edges = [_checked(problem, run, arguments, None, ON_EDGE_DATA)]
+    if problem.page_size:
+        edges.append(_checked(problem, run, with_stray_pages(problem, arguments), None, _WITH_STRAY_PAGES))
+    outcome = _checked(problem, run, random_arguments(problem, data or DataOptions()), thresholds)
+    return reduce(with_edge_verdicts, (edge.verdicts for edge in edges), outcome)
 
 
 def _checked(
-    problem: ServingProblem, run: Run, arguments: Mapping[str, Any], thresholds: Thresholds | None, on_edge_data: bool
+    problem: ServingProblem, run: Run, arguments: Mapping[str, Any], thresholds: Thresholds | None, suffix: str = ""
 ) -> Outcome:
+    """`suffix` names a set of edge data."""
     outcome = run(arguments)
     reference = linear_reference.attend(**arguments) if problem.linear else serving_reference.attend(**arguments)
-    output_allowance, lse_allowance = _allowances(problem, reference, on_edge_data)
+    output_allowance, lse_allowance = _allowances(problem, reference, on_edge_data=bool(suffix))
     magnitude = np.maximum(reference.magnitude, reference.largest_value[..., None] / 100)
+    must_be_nan = reference.sees_past_pool
     expected = {
-        "lse": Expected(reference.lse, "f32", np.maximum(np.abs(reference.lse), 1), lse_allowance),
-        "o": Expected(reference.output, problem.attention.dtype, magnitude, output_allowance),
+        "lse": Expected(reference.lse, "f32", np.maximum(np.abs(reference.lse), 1), lse_allowance, must_be_nan),
+        "o": Expected(reference.output, problem.attention.dtype, magnitude, output_allowance, must_be_nan[..., None]),
     }
     labels = {"lse": "LSE[batch, head, row]", "o": "O[batch, head, row, column]"}
-    suffix = ON_EDGE_DATA if on_edge_data else ""
     return replace(
         outcome,
         references={name: expected[name].values for name in outcome.results},
@@ -100,8 +109,6 @@ def _allowances(problem: ServingProblem, reference: Reference, on_edge_data: boo
     if on_edge_data:
         shared_by = keys + (problem.linear_eps or 0) / problem.attention.head_dim_qk
         return (EDGE_STEP / 4 / shared_by)[..., None] + 2 * narrow * np.abs(reference.output), lse
-    flushed = reference.underflow * reference.largest_value + smallest_normal(dtype)
-    flushed[reference.kept_keys == 0] = 0
     # The weights and O may each be rounded toward zero. Linear attention rounds both features and the state.
     roundings = 4 if problem.linear else 2
-    return (roundings * narrow + wide)[..., None] * reference.magnitude + flushed[..., None], lse
+    return (roundings * narrow + wide)[..., None] * reference.magnitude + reference.underflow_error(dtype), lse

@@ -102,6 +102,23 @@ def edge_arguments(problem: ServingProblem) -> dict[str, Any]:
     return arguments
 
 
+def with_stray_pages(problem: ServingProblem, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Makes some pages absent. One sequence, unless it is alone and all rows see the same, gets one past the pool."""
+    attention, table = problem.attention, arguments["block_table"].copy()
+    random = np.random.default_rng([table.size, attention.seq_len_q])
+    for entry, pages in enumerate(table):
+        (visible,) = np.nonzero(pages >= 0)
+        if not len(visible):
+            continue
+        # One page, or a share of them up to all.
+        is_absent = random.random(len(visible)) < random.choice([0, 0, 0.3, 0.3, 0.9])
+        is_absent[random.integers(len(visible))] = True
+        pages[visible[is_absent]] = random.choice([-1, -2, -(2**31)], is_absent.sum())
+        if entry == len(table) - 1 and (entry > 0 or attention.causal or problem.bottom_right):
+            pages[random.choice(visible[len(visible) // 2 :])] = random.choice([len(arguments["k"]), 2**31 - 1])
+    return arguments | {"block_table": table}
+
+
 def _fill_cache(problem: ServingProblem, arguments: dict[str, Any]) -> None:
     k, v = arguments["k"], arguments["v"]
     k[...], v[...] = np.nan, np.nan

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rockgen.verify.floats import smallest_normal
+from rockgen.verify.floats import largest_denormals, underflow_of
 from rockgen.verify.reference import Reference
 
 _SCORES_AT_ONCE = 2**20
@@ -16,9 +16,8 @@ def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, **options: Any) -> Refer
     """The results have Q's leading axes."""
     call = _Call(q, k, v, {name: value for name, value in options.items() if value is not None})
     rows = call.q.shape[:3]
-    lse = np.zeros(rows) + np.asarray(call.get("sinks", -np.inf), np.float64).reshape(-1, 1)
-    output, magnitude = np.zeros((2, *rows, v.shape[-1]))
-    result = Reference(output, lse, magnitude, *np.zeros((4, *rows)))
+    result = Reference.empty(rows, v.shape[-1])
+    result.lse[...] = np.asarray(call.get("sinks", -np.inf), np.float64).reshape(-1, 1)
     with np.errstate(all="ignore"):
         for entry, head in np.ndindex(call.batch, call.heads):
             _Head(call, entry, head).attend(result)
@@ -40,8 +39,7 @@ class _Call:
         self.batch = len(self.q) if self.row_starts is None else len(self.row_starts) - 1
         self.heads = self.q.shape[1]
         self.keys = self.caches[0][0].shape[2] * (1 if self.table is None else np.shape(self.table)[1])
-        # Weights below this may be flushed. Those of an fp8 V are f16.
-        self.least_weight = smallest_normal("f16" if v.itemsize == 1 and q.itemsize == 2 else q.dtype)
+        self.weight_type = "f16" if v.itemsize == 1 and q.itemsize == 2 else q.dtype
 
 
 def _four_axes(array: np.ndarray) -> np.ndarray:
@@ -70,6 +68,12 @@ class _Head:
         last = self._bound("last_valid_kv_index", len(keys) - 1)
         first = max(self._bound("first_valid_kv_index", 0), last - get("sliding_window_look_back", 2**80), 0)
         self.key = np.arange(min(first, len(keys)), max(min(last + 1, len(keys)), 0))
+        self.is_past_pool = np.zeros(len(self.key), bool)
+        if call.table is not None:
+            pool, _, page_size, _ = call.caches[0][0].shape
+            pages = np.asarray(call.table)[entry, self.key // page_size]
+            self.key, self.pages = self.key[pages >= 0], pages[pages >= 0]
+            self.is_past_pool = self.pages >= pool
         self.positions = keys.start + self.key
         self.keys, self.values = (self._read(*cache) for cache in call.caches)
         self.is_causal = get("causal") or get("prefix_offset") is not None or get("causal_look_back") is not None
@@ -89,10 +93,9 @@ class _Head:
     def _read(self, cache: np.ndarray, scale: np.ndarray) -> np.ndarray:
         owner, positions = self.key_owner, self.positions
         if self.call.table is not None:
-            slot, positions = np.divmod(self.key, cache.shape[2])
-            owner = np.clip(np.asarray(self.call.table)[self.entry, slot], 0, len(cache) - 1)
+            owner, positions = np.where(self.is_past_pool, 0, self.pages), self.key % cache.shape[2]
         where = owner, self.head * cache.shape[1] // self.call.heads, positions
-        return cache[where].astype(np.float64) * scale[where]
+        return np.where(self.is_past_pool[:, None], 0, cache[where].astype(np.float64) * scale[where])
 
     def attend(self, result: Reference) -> None:
         step = max(_SCORES_AT_ONCE // max(len(self.key), 1), 1)
@@ -101,6 +104,8 @@ class _Head:
             where = self.row_owner, self.head, slice(rows.start, rows.stop)
             scores, bound = self._scores(where, np.arange(start, start + len(rows))[:, None])
             kept = scores != -np.inf
+            scores[kept & self.is_past_pool] = np.nan
+            result.sees_past_pool[where] = (kept & self.is_past_pool).any(axis=1)
             values = np.where(kept.any(axis=0)[:, None], self.values, 0)
             largest = scores.max(axis=1, keepdims=True)
             relative = np.where(kept, np.exp(scores - largest), 0)
@@ -109,9 +114,10 @@ class _Head:
             result.output[where], result.magnitude[where] = weights @ values, weights @ np.abs(values)
             result.kept_keys[where], result.largest_value[where] = kept.sum(axis=1), np.abs(values).max(initial=0)
             result.score_bound[where] = bound.max(axis=1, where=kept, initial=0)
+            lost = underflow_of(relative, self.call.weight_type) * weights.max(axis=1, keepdims=True)
             # A sink can be the largest score too. The keys are weighed against it in f32.
-            is_denormal = (relative < self.call.least_weight) | (weights < smallest_normal("f32"))
-            result.underflow[where] = weights.sum(axis=1, where=is_denormal)
+            result.underflow[where] = np.maximum(lost, underflow_of(weights, "f32")).sum(axis=1)
+            result.denormal_values[where] = weights @ largest_denormals(values, self.call.weight_type)
 
     def _scores(self, where: tuple[int, int, slice], row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The scores, with -inf for a hidden key, and the sum of the sizes of each one's terms."""

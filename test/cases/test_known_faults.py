@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from rockgen.verify.data import DataOptions
+from rockgen.verify.problems import check_problem
 from rockgen.verify.reference import logical
 from support.ramp import Compiled
 
@@ -113,3 +115,15 @@ def test_a_sequence_gives_the_same_bits_alone_and_in_a_batch(chip):
     second = {name: np.split(array, 3)[1].copy() for name, array in arrays.items()}
     for single, among_others in zip(alone.results(second), batch.results(arrays), strict=True):
         np.testing.assert_array_equal(single[0], among_others[1])
+
+
+def test_i8_over_its_whole_range(arch):
+    compiled = Compiled(arch, "-t i8 -transK -seq_len_q 3 -seq_len_k 40 -head_dim_qk 64")
+    arrays = compiled.ramp()
+    arrays["q"][:], arrays["k"][:], arrays["quant_bias"][:], arrays["quant_scale"][:] = -128, 127, 5, 2**-7
+    # Products near 2^20, and 128 apart: one unit of the score.
+    arrays["k"][0, [10, 20]], arrays["k"][0, 20, 0] = -128, -127
+    compiled.assert_rows(arrays, [(10 * np.e + 20) / (np.e + 1)] * 3)
+
+    outcome = check_problem(compiled.problem, compiled.run, DataOptions(rand_min_int=-128, rand_max_int=128))
+    assert outcome.passed, outcome.reasons

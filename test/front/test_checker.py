@@ -10,7 +10,7 @@ from rockgen.flags import parse_problem
 from rockgen.verify.compare import Expected, Thresholds, compare
 from rockgen.verify.data import DataOptions, problem_inputs
 from rockgen.verify.floats import numpy_type, smallest_normal
-from rockgen.verify.problems import check_problem
+from rockgen.verify.problems import check_problem, check_results
 from rockgen.verify.reference import attend, logical
 
 DIMS = "-head_dim_qk 16 -head_dim_v 8"
@@ -21,14 +21,17 @@ def toward_zero(values, dtype):
     return (values.view(np.uint32) >> dropped << dropped).view(np.float32)
 
 
-def model(problem, inputs, last=0, first=0, diagonal=0, band=0, padding=0, ignores_nan=True):
-    """The first four faults move one border by that many keys. `padding` lets keys of zeros into the softmax."""
+def model(problem, inputs, last=0, first=0, diagonal=0, band=0, padding=0, ignores_nan=True, lift=2048):
+    """The first four faults move one border by that many keys. `padding` lets keys of zeros into the softmax.
+
+    Like gfx90a, it flushes denormal weights, which are `lift` times larger until then.
+    """
     arrays = {buffer.name: array.astype(np.float32) for buffer, array in zip(problem.arguments, inputs, strict=True)}
     views = {name: np.nan_to_num(view) if ignores_nan else view for name, view in logical(problem, arrays).items()}
     k, v = (np.pad(views[name], [(0, 0), (0, 0), (0, padding), (0, 0)]) for name in "kv")
     scores = views["q"] @ k.swapaxes(2, 3)
     if problem.dtype == "i8":
-        scores = (scores - arrays["quant_bias"]).astype(np.float16) * arrays["quant_scale"]
+        scores = (scores - arrays["quant_bias"]) * arrays["quant_scale"]
     scores = scores * np.float32(problem.scale or 1) * views.get("scale", 1) + views.get("bias", 0)
     j, i = np.arange(k.shape[2]), np.arange(problem.seq_len_q)[:, None]
     p, offset = (np.reshape(arrays.get(name, 0), (-1, 1, 1, 1)) for name in ("last_valid_kv_index", "prefix_offset"))
@@ -45,7 +48,7 @@ def model(problem, inputs, last=0, first=0, diagonal=0, band=0, padding=0, ignor
     scores = np.where(kept[:, :, None] & owner, scores[:, :, None], -np.inf)
     largest = np.maximum(scores.max(axis=4, keepdims=True), -1e30)
     weights = toward_zero(np.exp(scores - largest), problem.float_type)
-    weights[weights < smallest_normal(problem.float_type)] = 0
+    weights[weights * lift < smallest_normal(problem.float_type)] = 0
     total = weights.sum(axis=4, keepdims=True)
     with np.errstate(divide="ignore"):
         results = [weights @ v[:, :, None] / np.where(total == 0, 1, total), np.log(total) + largest]
@@ -87,6 +90,23 @@ def test_one_wrong_key_among_thousands_fails(dtype, border, step, extra):
     masks = cache if border in ("last", "first") else "-prefix_offset 19000 -causal_look_back 18000"
     flags = f"-t {dtype} -seq_len_q 1 -seq_len_k 20000 {masks} {extra}"
     assert not check(flags, **{border: step}).passed
+
+
+@pytest.mark.parametrize(("lift", "passes"), [(1, False), (64, False), (2048, True)])
+def test_flushed_f16_weights_fail(lift, passes):
+    """Each key but the first weighs 5e-7 of it."""
+    problem = parse_problem(f"{DIMS} -transK -seq_len_q 1 -seq_len_k 4096")
+    q, k, v = inputs = [np.zeros(buffer.shape, np.float16) for buffer in problem.arguments]
+    q[..., 0], k[0, 0, 0], v[0, 1:] = 1, 14.5, 1
+    assert check_results(problem, inputs, model(problem, inputs, lift=lift)).passed == passes
+
+
+def test_a_result_below_the_least_normal_f16_is_checked():
+    problem = parse_problem(f"{DIMS} -transK -seq_len_q 1 -seq_len_k 8")
+    inputs = [np.zeros(buffer.shape, np.float16) for buffer in problem.arguments]
+    inputs[2][0, 0] = 2**-12
+    (right,) = model(problem, inputs)
+    assert check_results(problem, inputs, [right]).passed and not check_results(problem, inputs, [0 * right]).passed
 
 
 def test_a_window_moved_by_one_key_fails():

@@ -143,6 +143,11 @@ def without(name):
     ("flags", "fault"),
     [
         (PAGED, wrong_page),
+        (PAGED, lambda given: {"block_table": given["block_table"].clip(0)}),
+        (
+            PAGED,
+            lambda given: {"block_table": np.where(given["block_table"] < len(given["k"]), given["block_table"], -1)},
+        ),
         (PAGED, moved("last_valid_kv_index", [0, -1])),
         (PAGED, moved("sliding_window_look_back", 1)),
         (f"{PAGED} -kv_type e4m3fnuz -sinks -alibi", moved("sliding_window_look_back", -1)),

@@ -43,8 +43,8 @@ def test_near_sinks_are_left_alone(flaw):
     assert not match(f.text((weights / total).slice(3, int(flaw == "drops a key"), 6) @ v)).attentions
 
 
-def paged(f, change, entries=((3, -1, 0), (4, 2, -5)), v_table=None):
-    q, table = f.data(2, 4, 3, 8), change(f.argument(entries, "i32"))
+def paged(f, change, entries=((3, -1, 0), (4, 2, -5)), v_table=None, dtype="i32"):
+    q, table = f.data(2, 4, 3, 8), change(f.argument(entries, dtype))
     k, v = (
         f.data(5, 16, 2, 8).take(pages).reshape(2, 48, 2, 8).permute(0, 2, 1, 3).repeat(2, 1)
         for pages in (table, v_table or table)
@@ -62,6 +62,14 @@ def test_negative_entries_keep_their_meaning(change):
     text = paged(f, change)
     found = only_attention(text)
     assert (found.extras, found.masks, found.heads) == ({"blockTable": (2, 3)}, {"P": True}, (4, 2, 2))
+    check_values(text, f.inputs)
+
+
+@pytest.mark.parametrize(("dtype", "far"), [("i32", 2**30), ("i64", 2**32)])
+def test_a_clamped_table_has_no_absent_pages(dtype, far):
+    f, entries = Inputs(), ((3, -1, far + 1), (2 - far, 5, 1))
+    text = paged(f, lambda table: table.maximum(0).minimum(4).cast("i32"), entries, dtype=dtype)
+    assert only_attention(text).extras == {"blockTable": (2, 3)}
     check_values(text, f.inputs)
 
 

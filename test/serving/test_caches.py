@@ -48,14 +48,6 @@ def test_pages_outside_the_visible_range_are_not_followed(arch, page, order, row
     check(q, stored_as(k, *order), stored_as(v, *order), arch, **options)
 
 
-def test_a_visible_page_outside_the_pool_stays_in_bounds(arch):
-    q, k, v = qkv(2, 2, 2, 1, 64)
-    k, v, table = paged([k, v], 16, spare=0)
-    table = table.astype(np.int64)
-    table[0, 1:3] = -7, 10**9
-    check(q, k, v, arch, block_table=table)
-
-
 @pytest.mark.parametrize("arch", AMD)
 def test_paged_decode_reads_each_visible_key_once_in_wide_loads(arch):
     q, k, v = qkv(2, 8, 2, 1, 1024, 64)

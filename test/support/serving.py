@@ -55,7 +55,7 @@ def emulate(q, k, v, arch, **options):
     return results[0], counters
 
 
-def check(q, k, v, arch, *, perf_config=None, **options):
+def check(q, k, v, arch, *, perf_config=None, may_be_nan=False, **options):
     """Asserts that the call gives the reference's O and LSE, within what its roundings explain. Returns both."""
     options.setdefault("return_lse", True)
     results = rockgen.attention(q, k, v, arch=arch, perf_config=perf_config, **options)
@@ -64,11 +64,13 @@ def check(q, k, v, arch, *, perf_config=None, **options):
     assert output.dtype == q.dtype and output.shape == wanted.shape
     # The weights are rounded once, and so is the result.
     bound = 4 * _UNIT_ROUNDOFF[q.dtype.name] * magnitude + 2.0**-24 * (q.dtype == np.float16)
-    excess = np.abs(output.astype(np.float64) - wanted) - bound
+    is_nan = np.isnan(wanted) & may_be_nan
+    assert np.isnan(output[is_nan]).all()
+    excess = np.where(is_nan, 0, np.abs(output.astype(np.float64) - wanted) - bound)
     assert (excess <= 0).all(), f"O is off by {excess.max()} too much, first at {np.argwhere(~(excess <= 0))[0]}"
     if lse is not None:
         assert lse.dtype == np.float32
-        np.testing.assert_allclose(lse, wanted_lse, rtol=2e-5, atol=2e-5, equal_nan=False)
+        np.testing.assert_allclose(lse, wanted_lse, rtol=2e-5, atol=2e-5, equal_nan=may_be_nan)
     return output, lse
 
 

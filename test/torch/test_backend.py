@@ -127,6 +127,16 @@ def test_a_gather_through_a_table_is_paged(device, calls):
     assert (finding.variant, finding.folded, finding.unfolded) == ("paged", ["last_valid_kv_index", "block_table"], [])
 
 
+def test_a_clamped_table_has_no_absent_pages(device, calls):
+    def attend(q, k_pool, v_pool, table):
+        k, v = (pool[table.clamp(0, 6)].flatten(1, 2).transpose(1, 2) for pool in (k_pool, v_pool))
+        return (q @ k.mT).softmax(-1) @ v
+
+    inputs = [torch.randn(2, 2, 1, 16), *torch.randn(2, 7, 16, 2, 16), torch.tensor([[4, -1, 2], [2**32 + 1, 7, 0]])]
+    inputs = [tensor.to(device) for tensor in inputs]
+    assert not check(attend, *inputs).left_to_torch and calls[0].k.data_ptr() == inputs[1].data_ptr()
+
+
 class Masked(torch.nn.Module):
     def __init__(self, mask):
         super().__init__()

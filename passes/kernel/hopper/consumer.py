@@ -21,11 +21,12 @@ from rockgen.passes.kernel.hopper.pipeline import Pipeline
 from rockgen.passes.kernel.hopper.slab import Slab
 from rockgen.passes.kernel.isa import Words
 from rockgen.passes.kernel.nvptx import ptx
+from rockgen.passes.kernel.pages import PageTable
 from rockgen.passes.kernel.product import Product
 from rockgen.passes.kernel.row_operands import lane_rows, load_queries
 from rockgen.passes.kernel.scores import ScoreModifier, Scores, mask
 from rockgen.passes.kernel.softmax import OnlineSoftmax, RowState
-from rockgen.passes.kernel.values import Val, constant
+from rockgen.passes.kernel.values import FALSE, Val, constant
 from rockgen.passes.kernel.work import Work
 from rockgen.passes.planning.hopper import WARPGROUP_WAVES
 
@@ -137,20 +138,20 @@ class _Item:
         return slot, [RowResult(row.reference, self._softmax.row_total(row), values) for row, values in pairs]
 
     def _first_tile(self, slot: Slot, zeros: list[Val]) -> _State:
-        self._pipeline.key_ring.full(slot.stage).wait(slot.parity)
-        scores = self._finish_scores(constant(0), slot, wgmma.wait(0, self._start_scores(slot)))
+        has_strays = self._wait_for_keys(slot)
+        scores = self._finish_scores(constant(0), slot, wgmma.wait(0, self._start_scores(slot)), has_strays)
         rows, _ = self._softmax.follow(self._softmax.start(2), self._softmax.peaks(scores))
         return _State(slot, *self._weigh(rows, scores), zeros)
 
     def _tile(self, step: Val, state: _State) -> _State:
         turns, slot = self._consumer.turns, state.slot.next(self._plan.tiling.stages)
-        self._pipeline.key_ring.full(slot.stage).wait(slot.parity)
+        has_strays = self._wait_for_keys(slot)
         turns.take()
         product = self._start_scores(slot)
         output = self._start_output(state)
         turns.hand_over()
 
-        scores = self._finish_scores(step, slot, wgmma.wait(1, product))
+        scores = self._finish_scores(step, slot, wgmma.wait(1, product), has_strays)
         softmax = self._softmax_on_trust if self._plan.trusts_weights else self._softmax_after_peaks
         return softmax(replace(state, slot=slot), scores, partial(self._finish_output, state.slot, output))
 
@@ -184,6 +185,14 @@ class _Item:
         weights = self._softmax.exponentiate(rows, scores)
         return self._softmax.add_up(rows, weights), self._pack(weights)
 
+    def _wait_for_keys(self, slot: Slot) -> Val:
+        """Returns whether the tile has a stray page."""
+        self._pipeline.key_ring.full(slot.stage).wait(slot.parity)
+        if not self._plan.attention.checks_pages:
+            return FALSE
+        # After the vote all lanes have read the flag, so their leader may free the stage.
+        return self._frame.isa.any(self._pipeline.stray_flag(slot.stage).load(I32) > 0)
+
     def _start_scores(self, slot: Slot) -> list[Val]:
         pipeline, tiling = self._pipeline, self._plan.tiling
         keys = pipeline.keys.as_operand(pipeline.key_stage(slot.stage).address(I32), sums_over_keys=False)
@@ -201,15 +210,23 @@ class _Item:
         self._pipeline.value_ring.empty(slot.stage).arrive(self._is_leader)
         return output
 
-    def _finish_scores(self, step: Val, slot: Slot, product: list[Val]) -> Scores:
+    def _finish_scores(self, step: Val, slot: Slot, product: list[Val], has_strays: Val) -> Scores:
         self._pipeline.key_ring.empty(slot.stage).arrive(self._is_leader)
         walk = self._walk
-        first_key, has_edges = walk.first_key(step), walk.interior is not walk.count
+        first_key = walk.first_key(step)
+        has_edges = walk.interior is not walk.count or self._plan.attention.checks_pages
         scores = self._modifier(_by_row(product), first_key, has_edges)
         if not has_edges:
             return scores
-        keys = self._keys.shifted(first_key)
-        return update_if(step >= walk.interior, scores, lambda: mask(scores, self._visibility, self._rows, keys))
+        keys, table = self._keys.shifted(first_key), PageTable.of(self._frame, self._work)
+
+        def masked() -> Scores:
+            kept = mask(scores, self._visibility, self._rows, keys)
+            if table is None:
+                return kept
+            return update_if(has_strays, kept, partial(table.mask_strays, kept, self._visibility, keys))
+
+        return update_if((step >= walk.interior) | has_strays, scores, masked)
 
     def _pack(self, weights: Scores) -> Words:
         return _as_row_operand(self._softmax.pack(weights, self._keys))

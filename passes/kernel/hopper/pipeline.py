@@ -14,6 +14,7 @@ from rockgen.passes.kernel.work import Work, locate_work
 from rockgen.passes.planning.hopper import WarpgroupPlan, page_group
 
 _DEAL_BYTES = 32
+_STRAY_FLAGS_START = 384  # Past the barriers of eight stages, and before the deal's space.
 
 
 def tma_tiles(plan: WarpgroupPlan) -> tuple[TmaTile, TmaTile]:
@@ -38,6 +39,10 @@ class Pipeline:
         self.cleaning = MBarrier(self.value_ring.end)  # Tells V's producer that a V tile has arrived.
         space = self.frame.lds + (plan.lds_bytes - _DEAL_BYTES)
         self.deal = DealOnDemand(frame, plan, counter, space) if counter else deal_without_counter(plan)(frame, plan)
+
+    def stray_flag(self, stage: Val) -> Pointer:
+        """An i32 that comes with a K tile: whether one of its pages lies outside the pool."""
+        return self.slab(constant(self.plan.consumers)) + (stage * 4 + _STRAY_FLAGS_START)
 
     def key_stage(self, stage: Val) -> Pointer:
         return self.frame.lds + stage * self.keys.size

@@ -13,7 +13,7 @@ from rockgen.passes.kernel.hopper.barriers import MBarrier, Slot, publish_to_asy
 from rockgen.passes.kernel.hopper.pipeline import Pipeline
 from rockgen.passes.kernel.hopper.tiles import Piece
 from rockgen.passes.kernel.pages import PageTable
-from rockgen.passes.kernel.values import Val, constant, select
+from rockgen.passes.kernel.values import FALSE, Val, constant, select
 from rockgen.passes.kernel.visibility import Visibility
 from rockgen.passes.kernel.work import Work
 
@@ -54,21 +54,27 @@ def _each_tile(pipeline: Pipeline, load: Callable[[_Tile, Val], Val]) -> None:
     pipeline.deal.each((Slot.first(), constant(0)), item)
 
 
-def _piece(pipeline: Pipeline, tile: _Tile) -> Piece:
+def _piece(pipeline: Pipeline, tile: _Tile) -> tuple[Piece, Val]:
+    """Also tells whether the piece is in a stray page."""
     plan, lane, table = pipeline.plan, pipeline.frame.isa.lane, PageTable.of(pipeline.frame, tile.work)
     if table is None:
-        return Piece(lane, tile.work.batch, tile.first_key)
+        return Piece(lane, tile.work.batch, tile.first_key), FALSE
     page_size, key = plan.attention.keys.shape[POSITION], tile.first_key + lane * table.group
     is_visible = (lane < plan.tiling.block_n // table.group) & (key < tile.visibility.end)
     is_visible &= key + table.group > tile.visibility.begin
-    # Hidden keys are taken from past the end of a page, which gives zeros and reads nothing.
-    entry = update_if(is_visible, constant(0), lambda: table.entry(key))
-    return Piece(lane, table.page(entry), select(is_visible, key % page_size, page_size))
+    entry = update_if(is_visible, constant(0, table.table.dtype), lambda: table.entry(key))
+    is_stray = table.is_stray(entry)
+    # Hidden keys and strays are taken from past the end of a page, which gives zeros and reads nothing.
+    return Piece(lane, table.page(entry), select(is_visible & ~is_stray, key % page_size, page_size)), is_stray
 
 
 def _load_keys(pipeline: Pipeline, tile: _Tile, cleaning_parity: Val) -> Val:
-    piece, stage = _piece(pipeline, tile), tile.slot.stage
+    (piece, is_stray), stage = _piece(pipeline, tile), tile.slot.stage
     pipeline.key_ring.empty(stage).wait(tile.slot.parity ^ 1)
+    if pipeline.plan.attention.checks_pages:
+        has_strays = pipeline.frame.isa.any(is_stray).to(I32, signed=False)
+        with when(piece.lane.equals(0)):  # The lane whose arrival then publishes it.
+            pipeline.stray_flag(stage).store(has_strays)
     address, full = pipeline.key_stage(stage).address(I32), pipeline.key_ring.full(stage)
     pipeline.keys.load(pipeline.frame.tensor_maps[0], tile.work, piece, constant(0), address, full)
     return cleaning_parity
@@ -76,7 +82,7 @@ def _load_keys(pipeline: Pipeline, tile: _Tile, cleaning_parity: Val) -> Val:
 
 def _load_values(pipeline: Pipeline, tile: _Tile, cleaning_parity: Val) -> Val:
     """TMA brings hidden keys too, whose NaN would survive a weight of zero. So it is cleared first."""
-    plan, work, piece = pipeline.plan, tile.work, _piece(pipeline, tile)
+    plan, work, (piece, _) = pipeline.plan, tile.work, _piece(pipeline, tile)
     stage, full = pipeline.value_stage(tile.slot.stage), pipeline.value_ring.full(tile.slot.stage)
     begin, end = tile.visibility.allowed
     is_cut = (end < plan.attention.key_count) & (end - tile.first_key < plan.tiling.block_n)

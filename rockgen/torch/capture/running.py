@@ -69,6 +69,8 @@ def run(
     table, blocks = (recipe[name] and reader.view(recipe[name]) for name in ("block_table", "block_mask"))
     if recipe["wraps_pages"]:
         table = torch.where(table < 0, table + k.shape[0], table)
+    if table is not None:  # The graph's gather has no absent pages.
+        table = table.clamp(0, k.shape[0] - 1)
     if blocks is not None and (recipe["inverts_blocks"] or blocks.dtype != torch.bool):
         blocks = blocks == 0 if recipe["inverts_blocks"] else blocks != 0
     output = ops.attention(

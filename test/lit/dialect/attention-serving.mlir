@@ -380,6 +380,19 @@ func.func @wrapsPages_alone(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x32x8xf16>) {
 
 // -----
 
+func.func @wraps_and_checks(%q: tensor<2x4x3x8xf16>, %k: tensor<5x2x16x8xf16>, %table: tensor<2x3xi32>) {
+  // expected-error @+1 {{cannot have both wrapsPages and checksPages}}
+  %o = "rock.attention"(%q, %k, %k, %table) ({
+  ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
+    "rock.yield"(%s) : (f32) -> ()
+  }) {wrapsPages, checksPages, extras = ["blockTable"], operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 1>,
+      resultSegmentSizes = array<i32: 1, 0>}
+      : (tensor<2x4x3x8xf16>, tensor<5x2x16x8xf16>, tensor<5x2x16x8xf16>, tensor<2x3xi32>) -> tensor<2x4x3x8xf16>
+  return
+}
+
+// -----
+
 func.func @invertsBlockMask_alone(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x32x8xf16>) {
   // expected-error @+1 {{invertsBlockMask requires blockMask}}
   %o = "rock.attention"(%q, %k, %k) ({
