@@ -56,7 +56,9 @@ def describe_attention(op: Any) -> dict[str, Any]:
 
 
 def describe_linear_attention(op: Any) -> dict[str, Any]:
-    (_, heads, _, depth), (_, kv_heads, _, value_depth) = op.queries.type.shape, op.values.type.shape
+    """A dynamic extent is None."""
+    batch, heads, rows, depth = (None if size < 0 else size for size in op.queries.type.shape)
+    _, kv_heads, keys, value_depth = (None if size < 0 else size for size in op.values.type.shape)
     return {
         "linear": True,
         "lastValidKVIndex": False,
@@ -64,8 +66,11 @@ def describe_linear_attention(op: Any) -> dict[str, Any]:
         "causal": "causal" in op.attributes,
         "prefixOffset": False,
         "causalLookBack": None,
+        "batch": batch,
         "numHeadsQ": heads,
         "numHeadsKV": kv_heads,
+        "seqLenQ": rows,
+        "seqLenK": keys,
         "headDimQK": depth,
         "headDimV": value_depth,
         "type": str(op.queries.type.element_type),

@@ -45,9 +45,14 @@ def _multiply_adds(attention: Mapping[str, Any], arrays: Mapping[str, np.ndarray
     """An estimate, from the attention's entry in the report. An extent that is None there is that of q or k."""
     heads, depths = attention["numHeadsQ"], (attention["headDimQK"], attention["headDimV"])
     queries = arrays["q"].shape if "q" in arrays else (1, 1, 1, 1)
-    batch, rows = attention["batch"] or queries[0], attention["seqLenQ"] or queries[-2]
-    keys = attention["headDimV"] if attention.get("linear") else _keys_per_row(attention, rows, arrays, scalars)
-    return batch * heads * rows * max(keys, _LEAST_TILE) * sum(max(depth, _LEAST_TILE) for depth in depths)
+    batch, rows = attention.get("batch") or queries[0], attention.get("seqLenQ") or queries[-2]
+    per_pair = sum(max(depth, _LEAST_TILE) for depth in depths)
+    if not attention.get("linear"):
+        return batch * heads * rows * max(_keys_per_row(attention, rows, arrays, scalars), _LEAST_TILE) * per_pair
+    # Each key and each row meets D features. A causal row meets a band of 2 D of them, and up to D keys.
+    keys = attention.get("seqLenK") or arrays["k"].shape[-2]
+    positions = attention["numHeadsKV"] * keys + heads * rows * (3 if attention["causal"] else 1)
+    return batch * positions * max(depths[0], _LEAST_TILE) * per_pair
 
 
 def _keys_per_row(

@@ -57,6 +57,44 @@ def test_sums_past_the_range_of_f16(arch):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "depth", "value_depth"), [(np.float16, 64, 64), (ml_dtypes.bfloat16, 128, 40), (np.float32, 20, 7)]
+)
+@pytest.mark.parametrize("is_infinite", [True, False])
+def test_minus_infinity_is_a_feature_of_zero(arch, causal, dtype, depth, value_depth, is_infinite):
+    q, k, v = arrays(dtype, 1, 4, 2, 270, 270, depth, value_depth)
+    lowest = -np.inf if is_infinite else ml_dtypes.finfo(dtype).min
+    k[0, 0, 120:] = k[0, 1, :, 3] = k[0, 1, 200, 5:] = q[0, 1, ::3, 2:9] = lowest
+    k[0, 1, :140] = q[0, 3, 77] = -np.inf  # These leave some rows no weight at all.
+    check(arch, q, k, v, causal=causal)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("dtype", "depth", "value_depth"), [(np.float16, 64, 64), (ml_dtypes.bfloat16, 128, 40)])
+def test_the_largest_keys(arch, causal, dtype, depth, value_depth):
+    q, k, v = arrays(dtype, 1, 4, 2, 160, 160, depth, value_depth)
+    k[0, 0, 100::50, ::7] = q[0, 2:, ::5, 3] = min(float(ml_dtypes.finfo(dtype).max), 1e30)
+    check(arch, q, k, v, causal=causal)
+
+
+@pytest.mark.parametrize("poison", [np.inf, np.nan])
+def test_a_later_key_does_not_reach_a_causal_row(arch, poison):
+    q, k, v = arrays(np.float16, 1, 4, 2, 270, 270, 64, 64)
+    wanted = linear_reference.attend(q, k, v, causal=True).output[:, :, :150]
+    k[:, :, 150, 9] = poison
+    found = rockgen.linear_attention(q, k, v, causal=True, arch=arch)
+    np.testing.assert_allclose(found[:, :, :150], wanted, rtol=0, atol=TOLERANCES[np.float16])
+    assert np.isnan(found[:, :, 150:]).all()
+
+
+@pytest.mark.parametrize(("rows", "causal"), [(1, False), (2**19, False), (2**19, True)])
+def test_too_much_work_for_the_emulator_is_refused(rows, causal):
+    k = np.broadcast_to(np.zeros(1024, np.float16), (1, 1, 2**19, 1024))
+    with pytest.raises(rockgen.RockgenError, match="too large for the emulator"):
+        rockgen.linear_attention(k[:, :, :rows], k, k[..., :256], causal=causal)
+
+
+@pytest.mark.parametrize("causal", [False, True])
 def test_work_is_linear_in_the_length(causal):
     def flops(length):
         request = describe_linear_attention(
