@@ -26,7 +26,8 @@ def evaluate(ops: Sequence[ir.Operation], values: Sequence[ir.Value]) -> list[np
 def fold_kernel_operands(function: Any) -> None:
     """Makes a literal of each computed constant that an attention reads, so that it can go into the code object."""
     ops = [op.operation for op in modules.body_ops(function)]
-    varying, wanted = set(function.arguments), {}
+    varying = set(function.arguments)
+    wanted: dict[ir.Value, None] = {}
     for op in ops:
         is_ours = op.name.startswith("rock.") or op.name == BUNDLE
         for value in op.operands if is_ours and op.name != "rock.launch" else ():

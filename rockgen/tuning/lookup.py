@@ -81,7 +81,7 @@ def tuned_plan(source: Source, options: Options, plan_for: Callable[[Source, Opt
         tuned = tuned_options(source, options)
     else:
         default = plan_for(source, options)
-        planned = next(iter(default.report.get("attentions", ())), {})
+        planned: dict[str, int] = next(iter(default.report.get("attentions", ())), {})
         chip = Chip.named(default.arch, planned.get("numCU"), planned.get("numChiplets"))
         tuned = _with_suggestions(options, chip, _reported_keys(default))
     if not tuned.tuned:
