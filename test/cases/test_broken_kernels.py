@@ -60,16 +60,24 @@ def test_a_missing_store():
     assert "NaN or never written" in outcome.reasons[0]
 
 
+# In the MFMA's own block: an s_nop at the top of a loop may be needless.
+NOP_AFTER_MFMA = r"(\tv_mfma.*\n(?:\t.*\n){0,6}?)\ts_nop [1-9]"
+
+
+def without_first(wait):
+    return partial(re.sub, wait + ".*", r"\1", count=1)
+
+
 @pytest.mark.parametrize(
     ("arch", "wait"),
     [
-        *[(arch, "s_nop [1-9]") for arch in ("gfx90a", "gfx942", "gfx950")],
-        ("gfx1100", "s_waitcnt_depctr"),
-        ("gfx1201", "s_wait_alu"),
+        *[(arch, NOP_AFTER_MFMA) for arch in ("gfx90a", "gfx942", "gfx950")],
+        ("gfx1100", r"()\ts_waitcnt_depctr"),
+        ("gfx1201", r"()\ts_wait_alu"),
     ],
 )
 def test_one_missing_hazard_wait(arch, wait):
-    broken = with_assembly(rockgen.compile(PREFILL, arch=arch), partial(re.sub, rf"\t{wait}.*", "", count=1))
+    broken = with_assembly(rockgen.compile(PREFILL, arch=arch), without_first(wait))
     with pytest.raises(SanitizerError, match=r"\(line \d+\): hazard: .* missing after `.*` \(line \d+\)"):
         check_problem(PREFILL, partial(run_program, broken))
 
@@ -78,7 +86,7 @@ def test_a_missing_s_nop_in_a_serving_kernel():
     problem = parse_any_problem("-dynamic -seq_len_q 2 -seq_len_k 96 -head_dim_qk 32 -head_dim_v 32")
     program = driver.compile(source_of(problem), arch="gfx942")
     with pytest.raises(SanitizerError, match="hazard"):
-        check_serving(problem, with_assembly(program, partial(re.sub, r"\ts_nop [1-9].*", "", count=1)))
+        check_serving(problem, with_assembly(program, without_first(NOP_AFTER_MFMA)))
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
