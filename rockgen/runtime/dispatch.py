@@ -13,10 +13,10 @@ from rockgen.errors import RockgenError
 from rockgen.program.dtypes import BY_ARRAY_NAME, DTYPES
 from rockgen.program.plan import Buffer, Plan
 from rockgen.runtime import dlpack, emulated, host_arrays
-from rockgen.runtime.binding import ArrayInfo, Binding, bind, check_addresses, check_counts
+from rockgen.runtime.binding import ArrayInfo, Binding, bind, check_addresses, check_counts, row_major_strides
 from rockgen.runtime.device import find_device, get_device
 from rockgen.runtime.loaded import LoadedPlan
-from rockgen.runtime.torch_calls import stream_getter
+from rockgen.runtime.torch_calls import torch_calls
 
 _CACHED_SIGNATURES = 256
 # What array libraries raise when they will not show an array.
@@ -89,18 +89,23 @@ class Dispatcher:
             # torch's allocator must know the stream that its memory is used on.
             with call.torch.cuda.stream(call.as_torch_stream(stream)):
                 return self._call_torch(call, arrays, outputs, None)
+        if (calls := call.calls).current_device() != call.index:
+            with calls.on_device(call.index):
+                return self._call_torch(call, arrays, outputs, None)
         addresses = [tensor.data_ptr() for tensor in arrays]
         if outputs is not None or any(map(int.__mod__, addresses, self._alignments)):
             check_addresses(self.plan, call.binding, addresses)
-        empty, device = call.torch.empty, call.device
         if outputs is None:
-            outputs = [empty(shape, dtype=dtype, device=device) for shape, dtype in call.results]
+            outputs = [calls.empty(*layout) for layout in call.results]
             addresses += [tensor.data_ptr() for tensor in outputs]
         # The workspace goes back on return. torch hands it out again on this stream only, so after these kernels.
-        nbytes = call.binding.workspace_bytes
-        workspace = empty(nbytes, dtype=call.torch.uint8, device=device) if nbytes else None
-        start = 0 if workspace is None else workspace.data_ptr()
-        call.loaded.run(call.binding, addresses, start, call.current_stream(call.index))
+        nbytes, handle = call.binding.workspace_bytes, calls.current_stream(call.index)
+        workspace = calls.allocate(nbytes, handle) if nbytes else 0
+        try:
+            call.loaded.run(call.binding, addresses, workspace, handle)
+        finally:
+            if workspace:
+                calls.release(workspace)
         return outputs
 
     def _call_dlpack(
@@ -190,7 +195,7 @@ class _TorchCall:
     """What all calls with tensors of the same shapes, strides, types and device have in common."""
 
     def __init__(self, plan: Plan, loaded: LoadedPlan, tensors: Sequence[Any], scalars: Mapping[str, Any]) -> None:
-        self.torch = torch = sys.modules["torch"]
+        self.torch, self.calls = sys.modules["torch"], torch_calls()
         _refuse_gradients(tensors, [plan.buffers[index] for index in plan.arguments + plan.results])
         names = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
         infos = [
@@ -199,11 +204,9 @@ class _TorchCall:
         ]
         self.loaded, self.binding = loaded, bind(plan, infos, scalars)
         self.device, self.index = tensors[0].device, loaded.device.index
-        self.results = [
-            (self.binding.shapes[index], getattr(torch, DTYPES[plan.buffers[index].dtype].array_name))
-            for index in plan.results
-        ]
-        self.current_stream = stream_getter()
+        shapes = [self.binding.shapes[index] for index in plan.results]
+        dtypes = [self.calls.dtype(DTYPES[plan.buffers[index].dtype].array_name) for index in plan.results]
+        self.results = list(zip(shapes, map(row_major_strides, shapes), dtypes, strict=True))
 
     def as_torch_stream(self, stream: Any) -> Any:
         if isinstance(stream, self.torch.cuda.Stream):

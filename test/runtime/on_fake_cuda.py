@@ -131,14 +131,26 @@ class Tensor:
 
 
 def test_torch_tensors_use_torchs_stream_and_allocator(inputs, monkeypatch):
-    allocated = []
+    allocated, released = [], []
+
+    def allocate(shape, dtype):
+        allocated.append(Tensor(shape, dtype))
+        return allocated[-1]
+
     torch = SimpleNamespace(
         Tensor=Tensor,
         float32="torch.float32",
-        uint8="torch.uint8",
         version=SimpleNamespace(hip=None),
-        empty=lambda *shape, **options: allocated.append(Tensor(*shape, **options)) or allocated[-1],
-        cuda=SimpleNamespace(Stream=namedtuple("Stream", "device"), stream=nullcontext),
+        is_grad_enabled=bool,
+        empty_strided=lambda shape, strides, dtype, device: allocate(shape, dtype),
+        cuda=SimpleNamespace(
+            Stream=namedtuple("Stream", "device"),
+            stream=nullcontext,
+            device=nullcontext,
+            current_device=lambda: 0,
+            caching_allocator_alloc=lambda size, device, stream: allocate((size,), "torch.uint8").data_ptr(),
+            caching_allocator_delete=released.append,
+        ),
         _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda index: STREAM),
     )
     monkeypatch.setitem(sys.modules, "torch", torch)
@@ -150,6 +162,7 @@ def test_torch_tensors_use_torchs_stream_and_allocator(inputs, monkeypatch):
         assert result is allocated[-2] and (result.shape, result.dtype) == (a.shape, a.dtype)
         assert pointers(driver.launches[-2]) == [tensor.data_ptr() for tensor in (a, b, allocated[-1])]
         assert (pointers(driver.launches[-1])[2], driver.launches[-1].stream) == (result.data_ptr(), STREAM)
+    assert released == [workspace.data_ptr() for workspace in allocated[1::2]]
     assert len(allocated) == 4 and driver.names() == ["LaunchKernelEx"] * 2
     # The checks that a repeated call skips must not let these through.
     for wrong, message in (
