@@ -10,6 +10,7 @@ import pytest
 import rockgen
 from rockgen.aot import c_files
 from rockgen.flags import parse_problem
+from rockgen.program.plan import Kernel, Launch
 from support import embedding, gpu
 
 pytestmark = pytest.mark.gpu
@@ -140,8 +141,8 @@ def test_a_launch_confined_to_a_few_multiprocessors(flags, confined, free, reque
 
 @pytest.mark.parametrize("captured", [False, True], ids=["calls", "graph"])
 @pytest.mark.parametrize("batch", [2, 200], ids=["no-counter", "counter"])
-def test_a_launch_that_starts_early_reads_what_the_one_before_wrote(batch, captured):
-    """Each call's V is the last one's O, whose long tiles end well after that kernel lets the next one start."""
+def test_a_chain_of_dynamic_calls(batch, captured):
+    """Each call's V is the last one's O, and each takes over the last one's workspace."""
     shape = batch, 1, 1024, DIM
     rockgen.compile_attention(*[np.empty(shape, np.float16) for _ in "qkv"], causal=True, arch=gpu.ARCH)
     torch = gpu.cuda_torch()
@@ -164,3 +165,39 @@ def test_a_launch_that_starts_early_reads_what_the_one_before_wrote(batch, captu
         torch.cuda._sleep(20_000_000)
         graph.replay() if captured else chain()
         assert torch.equal(values, expected)
+
+
+# Lets the next kernel start at once, and clears a word ten million cycles later.
+LATE_WRITER = """
+.version 8.0
+.target sm_90a
+.address_size 64
+.visible .entry late(.param .u64 word) {
+  .reg .u64 %end, %now, %word;
+  .reg .pred %early;
+  griddepcontrol.launch_dependents;
+  mov.u64 %end, %clock64;
+  add.u64 %end, %end, 10000000;
+spin:
+  mov.u64 %now, %clock64;
+  setp.lt.u64 %early, %now, %end;
+  @%early bra spin;
+  ld.param.u64 %word, [word];
+  st.global.u32 [%word], 0;
+  ret;
+}
+"""
+
+
+@pytest.mark.parametrize("batch", [2, 200], ids=["no-counter", "counter"])
+def test_a_launch_that_may_start_early_waits_for_its_inputs(batch):
+    shape = batch, 1, 1024, DIM
+    rockgen.compile_attention(*[np.empty(shape, np.float16) for _ in "qkv"], causal=True, arch=gpu.ARCH)
+    torch = gpu.cuda_torch()
+    q, k, v = torch.zeros(3, *shape, dtype=torch.float16, device="cuda")
+    kernel = Kernel("late", LATE_WRITER.encode(), LATE_WRITER, (1, 1, 1), (1, 1, 1), 0)
+    write_late = gpu.require().load(Launch(kernel, (), (0,)))
+    for _ in range(5):
+        v[0, 0, 0, :2] = 1000
+        write_late(kernel.grid, torch.cuda.current_stream().cuda_stream, (v.data_ptr(),))
+        assert not rockgen.attention(q, k, v, causal=True).any()
