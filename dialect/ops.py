@@ -29,20 +29,20 @@ def _i32() -> ir.Type:
 
 
 class YieldOp(RockOp, name="yield", traits=[Pure, ir.IsTerminatorTrait]):
-    """Ends a score or bound region with its value. With hiddenScore, the score of any key follows.
+    """Ends a score or bound region with its value. With hiddenScore, any key's score follows, and perhaps a factor.
 
     Read its values from `operands`.
     """
 
     value: Operand[Any]
-    of_any_key: Operand[Any] | None
+    of_any_key: Sequence[Operand[Any]]
 
 
 def _build_yield(op: YieldOp, *values: ir.Value) -> None:
     ir.OpView.__init__(op, ir.Operation.create(op.OPERATION_NAME, operands=list(values)).operation)
 
 
-# The generated builder would add operandSegmentSizes, which one optional operand does not need.
+# The generated builder would add operandSegmentSizes, which one variadic operand does not need.
 YieldOp.__init__ = _build_yield  # type: ignore[method-assign, assignment]
 
 

@@ -29,6 +29,7 @@ _ATTRIBUTES = {
     "causalLookBack": ir.IntegerAttr,
     "slidingWindowLookBack": ir.IntegerAttr,
     "hiddenScore": ir.FloatAttr,
+    "zeroesNanRows": ir.UnitAttr,
     "splitKV": ir.IntegerAttr,
     "splitLength": ir.IntegerAttr,
     "probabilityType": ir.TypeAttr,
@@ -160,6 +161,9 @@ def _verify_masks(op: Any, scores: tuple[int, ...]) -> None:
             1 <= look_back < (keys if isinstance(keys, int) else INT32_MAX + 1),
             f"slidingWindowLookBack must satisfy 1 <= L < seq_len_k ({keys}), got {look_back}",
         )
+    if "windowStart" in op.extras:
+        require(op.slidingWindowLookBack is not None, "windowStart requires slidingWindowLookBack")
+        check_broadcast(shape_of(op.extras["windowStart"], "windowStart"), scores[:2], "windowStart")
     require(op.prefixOffset is None or op.causal, "prefixOffset requires causal")
     if "bottomRight" in op.attributes:
         require(op.causal and op.prefixOffset is None, "bottomRight requires causal, and excludes prefixOffset")
@@ -173,7 +177,9 @@ def _verify_score_region(op: Any, scores: tuple[int, ...]) -> None:
         check_broadcast(shape_of(value, f"score input {index}", [4]), scores, f"score input {index}")
     score = "i32" if element_name(op.queries) == "i8" else "f32"
     arguments = [score, *["i32"] * 4, *map(element_name, op.score_inputs)]
-    check_scalar_region(op.score, "score", arguments, "f32", count=1 if op.hiddenScore is None else 2)
+    ends = [step for block in op.score for step in block if step.operation.name == "rock.yield"]
+    count = 1 if op.hiddenScore is None else 3 if ends and len(ends[-1].operands) > 2 else 2
+    check_scalar_region(op.score, "score", arguments, "f32", count)
     if op.hiddenScore is not None:
         require(np.isfinite(op.hiddenScore), "hiddenScore must be finite; without it, hidden keys score -inf")
         require("alignedRows" not in op.attributes, "hiddenScore excludes alignedRows")

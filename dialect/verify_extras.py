@@ -18,6 +18,7 @@ EXTRAS = {
     "blockTable": (2, INDEX_TYPES),
     "cuSeqlensQ": (1, INDEX_TYPES),
     "cuSeqlensK": (1, INDEX_TYPES),
+    "windowStart": (2, ("i32",)),
     "sinks": (1, _FLOAT_TYPES),
     "keyScale": (3, _FLOAT_TYPES),
     "valueScale": (3, _FLOAT_TYPES),

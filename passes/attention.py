@@ -155,6 +155,14 @@ class HiddenKeys:
     highest_score: float
     score_body: ir.Block | None  # The score of any key, hidden or not.
     score_inputs: tuple[Operand, ...]
+    factor: tuple[ir.Block | None, tuple[Operand, ...]] | None  # The code and the inputs of the region's third value.
+
+    @classmethod
+    def read_from(cls, op: Any) -> HiddenKeys | None:
+        if op.hiddenScore is None:
+            return None
+        has_factor = len(op.score.blocks[0].operations[-1].operands) > 2
+        return cls(op.hiddenScore, *_read_score(op, 1), _read_score(op, 2) if has_factor else None)
 
 
 @dataclass(frozen=True)
@@ -192,6 +200,10 @@ class Attention:
     hidden: HiddenKeys | None = None  # None when hidden keys score -inf.
     # Where Q or K is an identity, the other as [B,Hq,Sq,Sk]. It stands in for a product that 0 * inf has made NaN.
     known_product: Operand | None = None
+    # Like score_body and score_inputs, for what multiplies a key's probability.
+    weight_factor: tuple[ir.Block | None, tuple[Operand, ...]] | None = None
+    window_start: Bound | None = None  # Takes the place of P - L.
+    zeroes_nan_rows: bool = False
     row_limit: int | None = None  # The most rows at run time, where `rows` is only typical.
     is_typical: bool = False  # The extents stand for those that a launch will give.
 
@@ -204,6 +216,7 @@ class Attention:
         extras: dict[str, Any] = {
             name: signature.scalar(value) if isinstance(value.type, ir.F32Type) else Operand.read_from(value)
             for name, value in op.extras.items()
+            if name != "windowStart"
         }
         values = Operand.read_from(op.values)
         score_body, score_inputs = _read_score(op, 0)
@@ -236,7 +249,9 @@ class Attention:
             key_scale=extras.get("keyScale"),
             value_scale=extras.get("valueScale"),
             blocks=SparseBlocks.read_from(op, extras),
-            hidden=None if op.hiddenScore is None else HiddenKeys(op.hiddenScore, *_read_score(op, 1)),
+            hidden=HiddenKeys.read_from(op),
+            window_start=Bound.read_from(op.extras.get("windowStart")),
+            zeroes_nan_rows="zeroesNanRows" in op.attributes,
         )
 
     def over_all_keys(self) -> Attention:
@@ -246,7 +261,9 @@ class Attention:
             self,
             score_body=self.hidden.score_body,
             score_inputs=self.hidden.score_inputs,
+            weight_factor=self.hidden.factor,
             last_key=None,
+            window_start=None,
             first_key=None,
             offset=None,
             window_look_back=None,
@@ -345,13 +362,14 @@ class Attention:
 
     @property
     def bounds(self) -> list[Bound]:
-        return [bound for bound in (self.last_key, self.first_key, self.offset) if bound]
+        return [bound for bound in (self.last_key, self.first_key, self.offset, self.window_start) if bound]
 
     @property
     def inputs(self) -> list[Operand]:
         bound_inputs = [operand for bound in self.bounds for operand in bound.inputs]
         extras = [self.pages, self.row_starts, self.key_starts, self.sinks, self.key_scale, self.value_scale]
         tensors = [extra for extra in (*extras, self.blocks and self.blocks.table) if isinstance(extra, Operand)]
+        tensors += self.weight_factor[1] if self.weight_factor else ()
         return [self.queries, self.keys, self.values, *self.score_inputs, *bound_inputs, *tensors]
 
     @property

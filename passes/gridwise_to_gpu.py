@@ -144,7 +144,7 @@ class _Lowering:
         produced = self._launch(op, plan.target, *schedule(plan, destination, signature, counter), produced)
         if not plan.merges:
             return produced
-        merging = merge.Merge(destination, results, plan.splits)
+        merging = merge.Merge(destination, results, plan.splits, attention.zeroes_nan_rows)
         signature = Signature(
             f"{name}_merge",
             _buffers(replace(destination, unsplit=None)),

@@ -121,6 +121,8 @@ class Epilogue:
     def _cleared(self, result: RowResult, values: list[Val]) -> list[Val]:
         """An empty row has multiplied the values that its neighbours see by zero, and those may not be finite."""
         attention = self._work.plan.attention
+        if attention.zeroes_nan_rows:
+            return [select(result.total > 0, value, 0.0) for value in values]
         hides_first_key = attention.bounds or attention.causal_look_back is not None or attention.bottom_right
         if attention.score_body is None and not (attention.causal and (hides_first_key or attention.checks_pages)):
             return values

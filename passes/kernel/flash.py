@@ -16,7 +16,7 @@ from rockgen.passes.kernel.memory import Pointer
 from rockgen.passes.kernel.pages import PageTable
 from rockgen.passes.kernel.row_operands import lane_rows, load_queries, share_weights
 from rockgen.passes.kernel.scales import Scale, ValueScales
-from rockgen.passes.kernel.scores import ScoreModifier, mask
+from rockgen.passes.kernel.scores import ScoreModifier, WeightFactors, mask
 from rockgen.passes.kernel.shared_tile import Stage
 from rockgen.passes.kernel.softmax import OnlineSoftmax, RowState
 from rockgen.passes.kernel.stream import streams
@@ -50,9 +50,10 @@ class FlashKernel:
         self._wave = frame.isa.thread // plan.target.wave_size
         self._rows = lane_rows(frame.isa, work, plan.second, self._wave // (plan.tiling.waves // plan.row_waves))
         self._modifier = ScoreModifier(frame, work, self._rows, self._keys.columns)
+        self._factors = WeightFactors(frame, work, self._rows, self._keys.columns)
         scale = plan.attention.value_scale
         self._value_scale = Scale(frame, work, scale) if scale and plan.attention.scales_each_key(scale) else None
-        exact_total = plan.attention.lse is not None or self._value_scale is not None
+        exact_total = any((plan.attention.lse, self._value_scale, plan.attention.weight_factor))
         self._softmax = OnlineSoftmax(
             frame.isa, plan.second, self._modifier.deferred_scale, exact_total, plan.attention.may_yield_fill
         )
@@ -85,8 +86,8 @@ class FlashKernel:
         first_key = self._walk.first_key(step)
         columns = keys.columns.shifted(first_key)
         scales = ValueScales(self._value_scale, columns, self._modifier.deferred_scale, is_edge)
-        scores = add_partial_scores(self._frame, plan, rows_of(plan.first, self._first_product(step)))
-        scores = self._modifier(scores, first_key, is_edge)
+        products = add_partial_scores(self._frame, plan, rows_of(plan.first, self._first_product(step)))
+        scores = self._modifier(products, first_key, is_edge)
         if is_edge:
             scores = mask(scores, self._visibility, self._rows, columns, self._isa.fence_schedule)
             if self._table:
@@ -100,7 +101,8 @@ class FlashKernel:
             partial(self._rescale, state, peaks),
         )
         weights = softmax.exponentiate(state.rows, scores)
-        packed = softmax.pack(scales.applied(weights), keys.columns)
+        kept = self._factors.applied(weights, products, first_key, is_edge)
+        packed = softmax.pack(scales.applied(kept), keys.columns)
 
         operands = [share_weights(self._isa, plan.second, words, keys.order.run) for words in packed]
         output = self._values.multiply(operands, self._value_stage(step), state.output)

@@ -31,6 +31,7 @@ class Merge:
     partial: Destination
     merged: Destination
     splits: Extent  # Per sequence; when balanced, on average.
+    zeroes_nan_rows: bool = False
 
     @property
     def buffers(self) -> tuple[list[Operand], list[Operand]]:
@@ -113,8 +114,10 @@ class Merge:
 
         with when(lane.equals(0) & (piece < pieces)):
             output = frame.tensor(self.merged.output)
-            inverse = inverse_or_zero(isa, total)
-            output.at(batch, head, 0, row, column).store((vector(sums) * inverse).to(output.dtype))
+            merged = vector(sums) * inverse_or_zero(isa, total)
+            if self.zeroes_nan_rows:
+                merged = vector([select(total > 0, value, 0.0) for value in merged.elements()])
+            output.at(batch, head, 0, row, column).store(merged.to(output.dtype))
             if self.merged.lse is not None:
                 lse = frame.tensor(self.merged.lse)
                 with when(column.equals(0)):

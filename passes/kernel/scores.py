@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 
 from rockgen.passes.attention import KEY, Attention
@@ -31,8 +32,10 @@ def deferred_scale(attention: Attention) -> float:
 
 
 class ScoreModifier:
-    def __init__(self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns) -> None:
-        attention = work.plan.attention
+    def __init__(
+        self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns, attention: Attention | None = None
+    ) -> None:
+        attention = attention or work.plan.attention
         self._attention, self._batch, self._rows, self._keys = attention, work.batch, rows, keys
         self._region = None if attention.score_body is None else ScalarRegion(frame.isa, attention.score_body)
         self._inputs = [frame.tensor(operand) for operand in attention.score_inputs]
@@ -107,6 +110,25 @@ class ScoreModifier:
             loaded = tensor.load_from(start + tensor.split_offset(KEY, *parts), length)
             values.update(enumerate(loaded, offset))
         return values
+
+
+class WeightFactors:
+    """For graphs that set the probabilities of hidden keys to 0, after those have counted in the sum."""
+
+    def __init__(self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns) -> None:
+        self._factors = None
+        if (factor := work.plan.attention.weight_factor) is not None:
+            attention = replace(work.plan.attention, score_body=factor[0], score_inputs=factor[1])
+            self._factors = ScoreModifier(frame, work, rows, keys, attention)
+
+    def applied(self, weights: Scores, products: Scores, first_key: Val, is_edge: bool) -> Scores:
+        if self._factors is None:
+            return weights
+        rows, scale = (
+            zip(weights, self._factors(products, first_key, is_edge), strict=True),
+            self._factors.deferred_scale,
+        )
+        return [[weight * (factor * scale) for weight, factor in zip(*row, strict=True)] for row in rows]
 
 
 def mask(

@@ -70,7 +70,9 @@ class Visibility:
         if attention.last_key:
             last = maximum(read(attention.last_key), -1)
             self._end = minimum(last, keys - 1) + 1
-            if attention.window_look_back is not None:
+            if attention.window_start:
+                self._begin = clamp(read(attention.window_start), 0, keys)
+            elif attention.window_look_back is not None:
                 self._begin = clamp(last - attention.window_look_back, 0, keys)
         offset = (self._end - row_count).to(I64)
         if attention.causal and not attention.bottom_right:
