@@ -12,10 +12,10 @@ from rockgen.passes.match.arithmetic import constant_array
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.blocks import Blocks, blocks_of_table
 from rockgen.passes.match.index import Axis, Index
-from rockgen.passes.match.linear import Linear, Lineariser
+from rockgen.passes.match.linear import MAX_FACTORS, Linear, Lineariser
 from rockgen.passes.match.masks import Condition
 from rockgen.passes.match.nodes import Node, const, index_value, load, postorder
-from rockgen.passes.match.simplify import COMPARISONS, apply, as_index, rebuild, substitute
+from rockgen.passes.match.simplify import COMPARISONS, apply, as_index, fits, rebuild, substitute
 from rockgen.passes.match.tensors import Tensor
 
 
@@ -75,6 +75,17 @@ def stored_blocks(condition: Condition, space: Space) -> tuple[Blocks, list[Boun
     return (blocks, [Bound(True, True, Linear(Index(offset)), condition)]) if blocks else None
 
 
+def from_indices(bounds: list[Bound], space: Space) -> Node | None:
+    """The predicate that says the same as bounds that are single numbers."""
+    kept = const(True, "i1")
+    for bound in bounds:
+        room = (bound.value.index + space.row.index * bound.follows_row - space.key.index) * (2 * bound.is_upper - 1)
+        if bound.value.terms or not fits(room.range, "i32"):
+            return None
+        kept = apply("and", "i1", kept, apply("greater_equal", "i1", index_value(room, "i32"), const(0, "i32")))
+    return kept
+
+
 def why_no_bounds(condition: Condition, space: Space) -> str:
     predicate = condition.predicate
     if predicate.has_score:
@@ -110,7 +121,9 @@ def _bounds_of_diagonals(condition: Condition, space: Space) -> list[Bound] | No
 
     def against_zero(node: Node) -> Node | None:
         left, right = map(as_index, node.args) if node.op in COMPARISONS else (None, None)
-        return apply(node.op, "i1", index_value(left - right, "i64"), const(0, "i64")) if left and right else None
+        if left and right and fits((left - right).range, "i64"):
+            return apply(node.op, "i1", index_value(left - right, "i64"), const(0, "i64"))
+        return None
 
     kept, ahead = rebuild(condition.kept, against_zero), space.key.index - space.row.index
     for node in postorder(kept):
@@ -136,6 +149,8 @@ def _bound_of(form: Linear, condition: Condition, space: Space, lineariser: Line
         leading = row or next((factor for _, factor in lineariser.expand(rest).terms), -1 if looks_back else 1)
         key = -1 if leading > 0 else 1
     if abs(key) != 1 or row not in (0, -key) or rest.index.axes & {space.key, space.row, space.split}:
+        return None
+    if sum(abs(factor) for _, factor in rest.terms) > MAX_FACTORS:
         return None
     return Bound(key < 0, row != 0, rest * -key, condition)
 

@@ -64,17 +64,17 @@ def score_candidates(evaluate: Evaluator, weights: Node, key: Axis) -> Iterator[
     yield from _masked_exponentials(weights, key)
 
 
-def without_zeroing(weights: Node, score: Node) -> tuple[Node, Node] | None:
-    """A finite masked value is as good as -inf if the probabilities are set to 0 under the same mask.
+def without_zeroing(weights: Node, score: Node) -> tuple[Node, Node | None]:
+    """Some graphs set the probabilities to 0 under their finite masks, whose keys then count in the sum alone.
 
-    Returns the probabilities before that, and the score with -inf.
+    Returns the probabilities before that, and where they are kept.
     """
     for kept, inner, filler in fillings(weights):
-        masks, zeroed = find_masks(score).conditions, set(conjuncts(kept))
-        finite = {condition for condition, is_infinite in masks.items() if not is_infinite}
-        if filler == 0 and finite and finite <= zeroed <= set(masks):
-            return inner, select(kept, score, const(-math.inf, score.type))
-    return None
+        masks, zeroed = find_masks(score), set(conjuncts(kept))
+        finite = {condition for condition in masks.conditions if not masks.is_infinite(condition)}
+        if filler == 0 and finite and finite <= zeroed <= set(masks.conditions) and not kept.is_computed:
+            return inner, kept
+    return weights, None
 
 
 def _masked_exponentials(weights: Node, key: Axis) -> Iterator[Candidate]:

@@ -2,32 +2,61 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import product
 
 import numpy as np
 
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.blocks import Blocks, blocks_of
-from rockgen.passes.match.bounds import Bound, bounds_of, stored_blocks, why_no_bounds
+from rockgen.passes.match.bounds import Bound, bounds_of, from_indices, stored_blocks, why_no_bounds
+from rockgen.passes.match.ceilings import LOWEST, Interval, interval_of
 from rockgen.passes.match.index import Index
 from rockgen.passes.match.linear import Linear, Lineariser
-from rockgen.passes.match.masks import Condition, find_masks
+from rockgen.passes.match.masks import HIGHEST_HIDDEN, Condition, conjuncts, facts, find_masks
 from rockgen.passes.match.nodes import Node, const, postorder
-from rockgen.passes.match.simplify import COMPARISONS, apply, fits, rebuild
+from rockgen.passes.match.simplify import COMPARISONS, apply, fits, negation, rebuild, select
 
 _INT32_MAX = 2**31 - 1
-_BESIDE_FINITE = "the block mask goes with one whose masked value is finite, and a row may have no key"
+_OUTWEIGHED = (
+    "a score can outweigh the mask: an added constant hides a key from -10000 down in f16 and bf16, "
+    "and from -2^24 down in f32"
+)
+_PASSES_NAN = "a NaN at a hidden key passes through the mask, and the graph then sets the whole row to 0"
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What the graph takes the softmax of, and what it does to the probabilities."""
+
+    score: Node
+    # Where the probabilities are kept, if the others are set to 0.
+    kept: Node | None = None
+    zeroes_nan_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """For the rows in which hidden keys count: those that are empty, or whose own scores are as low as `ceiling`."""
+
+    ceiling: float
+    score: Node  # Of any key.
+    factor: Node | None  # Of its probability.
 
 
 @dataclass
 class Folded:
-    """P and the offset are the least of their lists, and F is the greatest of its list."""
+    """P and the offset are the least of their lists, and F and the window's start are the greatest of theirs."""
 
-    score: Node
+    score: Node  # Of a key that the bounds and blocks keep.
+    hidden: Hidden | None = None
     last_valid: list[Linear] = field(default_factory=list)
     look_back: int | None = None
+    # Where the graph computes P - L from a narrowed P, or P itself is narrowed.
+    window_start: list[Linear] = field(default_factory=list)
     offsets: list[Linear] = field(default_factory=list)
     causal_look_back: int | None = None
     first_valid: list[Linear] = field(default_factory=list)
@@ -35,41 +64,103 @@ class Folded:
     blocks: Blocks | None = None
     reasons: list[str] = field(default_factory=list)
 
+    @property
+    def region(self) -> list[Node]:
+        """The values of the score region."""
+        hidden = self.hidden
+        return [node for node in (self.score, hidden and hidden.score, hidden and hidden.factor) if node]
 
-def fold_masks(score: Node, space: Space, has_sink: bool = False) -> Folded:
-    return _Folder(score, space).fold(has_sink)
+
+def fold_masks(scores: Scores, space: Space, lowest_product: float = -math.inf) -> Folded:
+    """The caller vouches that no scaled product of Q and K is as low as `lowest_product`."""
+    folder = _Folder(scores, space, lowest_product)
+    if scores.kept and folder.zeroed_keys_weigh_nothing():
+        masked = select(scores.kept, scores.score, const(-math.inf, scores.score.type))
+        folder = _Folder(replace(scores, score=masked, kept=None), space, lowest_product)
+    return folder.fold()
 
 
 class _Folder:
-    def __init__(self, score: Node, space: Space) -> None:
-        self._space, self._linear, self._conditions = space, Lineariser(space), find_masks(score).conditions
+    def __init__(self, scores: Scores, space: Space, lowest_product: float) -> None:
+        self._scores, self._space, self._lowest_product = scores, space, lowest_product
+        self._linear, self._masks = Lineariser(space), find_masks(scores.score)
+        self._conditions = self._masks.conditions
+        self._bounds_of = cache(partial(bounds_of, space=space, lineariser=self._linear))
+        self._where_hidden = cache(self._interval_where_hidden)
         self._keys = space.key.extent
-        self._folded = Folded(score)
+        self._folded = Folded(scores.score)
         self._staying: dict[Condition, str] = {}
+        self._unused: set[Bound] = set()
 
-    def fold(self, has_sink: bool) -> Folded:
-        conditions, folded = self._conditions, self._folded
-        borders, bounds, others = self._split_borders(), [], []
-        for condition in conditions:
-            found = [] if condition in borders else bounds_of(condition, self._space, self._linear)
-            bounds += found or []
-            others += [condition] * (found is None)
-        in_blocks = self._take_blocks(others, bounds)
-        self._staying = {other: why_no_bounds(other, self._space) for other in others if other not in in_blocks}
-        hiding = {*borders, *others, *(bound.condition for bound in bounds)}
-        # A sink takes all the weight of a row that has no key, whatever the masked value.
-        finite = [item for item, is_infinite in conditions.items() if item in hiding and not (is_infinite or has_sink)]
-        if finite and (borders or self._staying or self._may_leave_empty_row(bounds)):
-            for condition in finite:
-                self._staying.setdefault(condition, "the masked value is finite, and a row may have no key")
-            bounds = [bound for bound in bounds if bound.condition not in finite]
-            if not set(in_blocks).isdisjoint(finite):
-                self._staying |= {other: _BESIDE_FINITE for other in in_blocks if other not in finite}
-                folded.blocks = None
+    def fold(self) -> Folded:
+        folded, borders = self._folded, self._split_borders()
+        bounds: list[Bound] = []
+        others = []
+        for condition in self._conditions:
+            found = [] if condition in borders else self._bounds_of(condition)
+            if found is None:
+                others.append(condition)
+            elif found and (why := self._why_keys_count(condition)):
+                self._staying[condition] = why
+            else:
+                bounds += found
+        in_blocks = self._take_blocks([other for other in others if not self._why_keys_count(other)], bounds)
+        for other in others:
+            if other not in in_blocks:
+                why = self._why_keys_count(other)
+                self._staying[other] = why if why and self._is_blocks(other) else why_no_bounds(other, self._space)
         self._assign(bounds)
-        folded.score = self._without([condition for condition in conditions if condition not in self._staying])
-        folded.reasons = list(dict.fromkeys([*self._staying.values(), *find_masks(folded.score).rejected]))
+        visible = self._without([condition for condition in self._conditions if condition not in self._staying])
+        folded.reasons = list(dict.fromkeys([*self._staying.values(), *find_masks(visible).rejected]))
+        folded.score = self._without_tables(visible)
+
+        bounds = [bound for bound in bounds if bound not in self._unused]
+        hiding = [*in_blocks, *(bound.condition for bound in bounds)]
+        kept = self._scores.kept
+        hiding += conjuncts(kept) if kept else ()
+        ceiling = self._ceiling(hiding)
+        if kept or (ceiling > -math.inf and (self._may_leave_empty_row(bounds) or self._may_sink(visible, hiding))):
+            known = {node: const(truth, "i1") for node, truth in borders}
+            exact = self._without_tables(rebuild(self._scores.score, known.get))
+            ceiling = min(max(ceiling, LOWEST["f32"]), -LOWEST["f32"])
+            factor = kept and apply("cast", "f32", self._without_tables(rebuild(kept, known.get)))
+            folded.hidden = Hidden(ceiling, exact, factor)
         return folded
+
+    def zeroed_keys_weigh_nothing(self) -> bool:
+        """Whether they leave the softmax's sum as it is in every row that has another key."""
+        zeroed = list(conjuncts(self._scores.kept)) if self._scores.kept else []
+        return not any(map(self._why_keys_count, zeroed)) and not self._may_sink(self._without(zeroed), zeroed)
+
+    def _interval_where_hidden(self, condition: Condition) -> Interval:
+        found = self._conditions.get(condition)
+        if found is None or found.high > -math.inf or found.reads_data:
+            # The graph may spell the one comparison in two ways.
+            known = self._implied([condition.opposite], self._scores.score, ()) | facts(condition.opposite)
+            found = interval_of(self._scores.score, known)
+        return found
+
+    def _why_keys_count(self, condition: Condition) -> str | None:
+        """Why a kernel must look at the keys that fail the condition, in every row."""
+        found = self._where_hidden(condition)
+        if found.high > HIGHEST_HIDDEN:
+            return _OUTWEIGHED
+        return _PASSES_NAN if found.reads_data and self._scores.zeroes_nan_rows else None
+
+    def _ceiling(self, hiding: list[Condition]) -> float:
+        """Halved, to leave room for the scores that a constant is added to."""
+        highest = max((self._where_hidden(condition).high for condition in hiding), default=-math.inf)
+        return highest / 2 if highest <= HIGHEST_HIDDEN else math.inf
+
+    def _may_sink(self, visible: Node, hiding: list[Condition]) -> bool:
+        """Whether a visible key's score may be near the hidden ones', through its product, a bias or another mask."""
+        found = map(self._where_hidden, hiding)
+        if all(item.is_beyond_products or item.high <= self._lowest_product for item in found):
+            return interval_of(visible, {}, Interval(0, 0)).low <= self._ceiling(hiding)
+        return interval_of(visible, {}).low <= self._ceiling(hiding)
+
+    def _is_blocks(self, condition: Condition) -> bool:
+        return bool(blocks_of(condition.kept, self._space) or stored_blocks(condition, self._space))
 
     def _take_blocks(self, conditions: list[Condition], bounds: list[Bound]) -> list[Condition]:
         """Makes one block mask of some of the conditions, and returns those. It may add a bound."""
@@ -93,25 +184,45 @@ class _Folder:
     def _without(self, held: list[Condition]) -> Node:
         """The score where these conditions hold, and so every comparison that follows from one of them."""
         known = {node: const(truth, "i1") for node, truth in held}
-        score = rebuild(self._folded.score, known.get)
+        score = rebuild(self._scores.score, known.get)
+        implied = self._implied(held, score, {node for node, _ in self._conditions})
+        return rebuild(score, (known | {node: const(truth, "i1") for node, truth in implied.items()}).get)
+
+    def _implied(self, held: list[Condition], score: Node, ignored: Collection[Node]) -> dict[Node, bool]:
+        """The score's comparisons whose value follows from one of these conditions."""
         forms = [form for condition in held for form in self._linear.inequalities(condition) or ()]
 
         def is_implied(wanted: Linear) -> bool:
             return any((wanted - form).span(self._linear.any_input)[0] >= 0 for form in forms)
 
+        implied = {}
         for node, truth in product(postorder(score), (True, False)) if forms else ():
-            if node.op in COMPARISONS and (node, truth) not in self._conditions:
+            if node.op in COMPARISONS and node not in ignored:
                 wanted = self._linear.inequalities(Condition(node, truth))
-                if wanted and all(map(is_implied, wanted)) and (node, not truth) not in self._conditions:
-                    known[node] = const(truth, "i1")
-        return rebuild(score, known.get)
+                if wanted and all(map(is_implied, wanted)):
+                    implied[node] = truth
+        return implied
+
+    def _without_tables(self, root: Node) -> Node:
+        """A stored triangle, band or range of keys becomes comparisons of the indices."""
+
+        def computed(node: Node) -> Node | None:
+            if node.type != "i1" or node.is_runtime or all(part.op != "load" for part in (node, *node.args)):
+                return None
+            for truth in (True, False):
+                bounds = self._bounds_of(Condition(node, truth))
+                if bounds is not None and (kept := from_indices(bounds, self._space)):
+                    return kept if truth else negation(kept)
+            return None
+
+        return rebuild(root, computed)
 
     def _split_borders(self) -> list[Condition]:
         """The two conditions `key >= split * length` and `key < (split + 1) * length`."""
         split, key = self._space.split, self._space.key.index
         found: dict[Index, Condition] = {}
-        for condition, is_infinite in self._conditions.items():
-            if is_infinite and split in condition.predicate.axes:
+        for condition in self._conditions:
+            if split in condition.predicate.axes and self._masks.is_infinite(condition):
                 forms = self._linear.inequalities(condition)
                 if forms and len(forms) == 1 and not forms[0].terms:
                     found[forms[0].index] = condition
@@ -140,6 +251,8 @@ class _Folder:
         anchor, distances = self._anchor(lasts, fixed, 1, self._keys - 1)
         if anchor is not None:
             folded.look_back = min(distances.values())
+            if any(lower.is_narrowed != anchor.is_narrowed for lower in distances):
+                folded.window_start = [lower.value for lower in distances]
             others, lasts = [bound for bound in lasts if bound is not anchor], [anchor]
             if has_one_row:
                 offsets += others
@@ -148,6 +261,7 @@ class _Folder:
         lowers = [bound for bound in lowers if bound not in distances]
 
         moving = [bound for bound in lowers if bound.follows_row or has_one_row]
+        moving = [bound for bound in moving if all(bound.is_narrowed == upper.is_narrowed for upper in offsets)]
         anchor, distances = self._anchor(offsets, moving, 0, _INT32_MAX) if len(offsets) == 1 else (None, {})
         if anchor is not None:
             folded.causal_look_back = min(distances.values())
@@ -206,6 +320,7 @@ class _Folder:
 
     def _distance(self, upper: Bound, lower: Bound) -> int | None:
         # A narrowed P is another P, except as torch-mlir spells every i64 sum: it narrows, adds and widens again.
+        # The distance then holds while P fits in 32 bits, and `window_start` sees to the others.
         if upper.is_narrowed != lower.is_narrowed and not (upper.is_compared_in_i64 and lower.is_compared_in_i64):
             return None
         gap = self._linear.difference(upper.value, lower.value)
@@ -231,7 +346,8 @@ class _Folder:
         if gap is not None and not 1 <= gap < self._keys:
             why = f"the look-back {gap} is outside 1 <= L < seq_len_k ({self._keys})"
         elif not highest.is_runtime and highest.span(self._linear.any_input)[1] <= 0:
-            return  # It hides no key.
+            self._unused.add(lower)  # It hides no key.
+            return
         elif lower.follows_row:
             why = "the row's window does not look back from the causal bound"
         elif self._is_own_tensor(lower, uppers):
@@ -251,37 +367,30 @@ class _Folder:
         return not any(node.op == "load" and node.is_runtime and node in nodes for node in taken)
 
     def _stay(self, bounds: list[Bound], why: str) -> None:
+        self._unused.update(bounds)
         for bound in bounds:
             self._staying.setdefault(bound.condition, why)
 
     def _may_leave_empty_row(self, bounds: list[Bound]) -> bool:
-        """Whether a lower bound may pass an upper one while each run-time P is in range."""
-        if self._space.given_splits:
+        """Whether a lower bound may pass an upper one, for some input."""
+        if self._space.split.extent > 1:
             return True
-        row, last_row = self._space.row.index, self._space.row.extent - 1
-        lowers, uppers, lasts = [Linear()], [Linear(Index(self._keys - 1))], []
+        row = self._space.row.index
+        lowers, uppers = [Linear()], [Linear(Index(self._keys - 1))]
         for bound in bounds:
-            value = self._linear.expand(bound.value if bound.is_upper else self._without_floor(bound))
-            (uppers if bound.is_upper else lowers).append(value + Linear(row * bound.follows_row))
-            is_offset = bound.follows_row or (last_row == 0 and value.adds_row)
-            if bound.is_upper and not is_offset and value.is_runtime and not value.index.terms:
-                lasts.append(value)
+            (uppers if bound.is_upper else lowers).append(bound.value + Linear(row * bound.follows_row))
         if blocks := self._folded.blocks:
             if (first := blocks.first_keys) is None or len(lowers) > 1:
                 return True
             # The blocks' lower edge is at most a constant, and at most the row plus a constant. One must do.
             ahead = first - np.arange(first.shape[2]) * blocks.size[0]
             edges = [Linear(Index(int(first.max()))), Linear(row + int(ahead.max()))]
-            return any(all(self._least(upper - edge, lasts) < 0 for edge in edges) for upper in uppers)
-        return any(self._least(upper - lower, lasts) < 0 for upper in uppers for lower in lowers)
+            return any(all(self._least(upper - edge) < 0 for edge in edges) for upper in uppers)
+        return any(self._least(upper - lower) < 0 for upper in uppers for lower in lowers)
 
-    def _least(self, gap: Linear, lasts: list[Linear]) -> int:
-        if not gap.is_runtime:
-            row = self._space.row
-            ends = [replace(gap, index=gap.index.substitute({row: Index(end)})) for end in (0, row.extent - 1)]
-            return min(end.values(self._space).min() for end in ends)
-        ranges = self._linear.any_input
-        least = [gap.span(ranges)[0]]
-        for last in lasts:
-            least += [(gap - last).span(ranges)[0], (gap + last).span(ranges)[0] - (self._keys - 1)]
-        return max(least)
+    def _least(self, gap: Linear) -> int:
+        if gap.is_runtime:
+            return gap.span(self._linear.any_input)[0]
+        row = self._space.row
+        ends = [replace(gap, index=gap.index.substitute({row: Index(end)})) for end in (0, row.extent - 1)]
+        return min(end.values(self._space).min() for end in ends)

@@ -13,9 +13,11 @@ from rockgen.passes.match.index import Index
 from rockgen.passes.match.masks import Condition, conjuncts
 from rockgen.passes.match.nodes import Node, recurse
 from rockgen.passes.match.ranges import Ranges, Span
-from rockgen.passes.match.simplify import COMPARISONS
+from rockgen.passes.match.simplify import COMPARISONS, apply
 
 _MAX_TERMS = 16
+# While the factors of a bound's terms add up to no more, it can be summed exactly in two halves of an i64.
+MAX_FACTORS = 2**28
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Linear:
 
 
 class Lineariser:
-    """Arithmetic in i32 or i64 counts as exact if it does not wrap around for bounds as large as the sequences."""
+    """A sum in i32 or i64 counts as exact if it holds bounds as large as the sequences: TOSA defines no overflow."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
@@ -167,6 +169,11 @@ class Lineariser:
             adds_row = any(arg.is_unit_range for arg in node.args)
             total = parts[0] + parts[1] * (1 if node.op == "add" else -1) + Linear(adds_row=adds_row)
             return total if len(total.terms) <= _MAX_TERMS else itself
+        is_narrowing = node.type == "i32" and node.args[0].type == "i64" and not self.any_input.is_exact(node)
+        if is_narrowing and node.axes & self._varying:
+            # A cast does wrap around, and so each term of its sum is narrowed.
+            narrowed = (Linear(terms=((apply("cast", "i32", term), factor),)) for term, factor in parts[0].terms)
+            return sum(narrowed, Linear(parts[0].index, adds_row=parts[0].adds_row))
         if node.op != "mul":
             return parts[0] * (-1 if node.op == "negate" else 1)
         for factor, other in (parts, parts[::-1]):

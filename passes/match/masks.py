@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rockgen.passes.match.ceilings import LOWEST, Interval, interval_of
 from rockgen.passes.match.constants import MASKED
 from rockgen.passes.match.nodes import Node, const, postorder
 from rockgen.passes.match.simplify import apply, negation
 
-LOWEST_F16 = -65504.0
-# A type's lowest value still hides a key after the usual scale, though that lifts f16's above MASKED.
-_SCALED_LOWEST = -1000.0
+# A type's lowest value still hides a key after the usual scale, though that lifts f16's above MASKED. Above this, so
+# many rows would need their hidden keys that skipping them first would not pay.
+HIGHEST_HIDDEN = -1000.0
 # An added constant above this is taken for a bias, which needs no excuse for staying.
 _SURELY_A_BIAS = -100.0
 
@@ -27,6 +28,10 @@ class Condition(NamedTuple):
     @property
     def kept(self) -> Node:
         return self.predicate if self.truth else negation(self.predicate)
+
+    @property
+    def opposite(self) -> Condition:
+        return Condition(self.predicate, not self.truth)
 
 
 def conjuncts(predicate: Node, truth: bool = True) -> Iterator[Condition]:
@@ -47,62 +52,70 @@ def conjuncts(predicate: Node, truth: bool = True) -> Iterator[Condition]:
 
 @dataclass
 class Masks:
-    # Whether each condition hides keys with -inf, as opposed to a finite value.
-    conditions: dict[Condition, bool] = field(default_factory=dict)
+    # What the score can be at a key that fails each condition.
+    conditions: dict[Condition, Interval] = field(default_factory=dict)
     # Why the other selects are no masks that could fold.
     rejected: list[str] = field(default_factory=list)
 
-    def add(self, kept: Node, is_infinite: bool) -> None:
-        for condition in conjuncts(kept):
-            self.conditions[condition] = is_infinite or self.conditions.get(condition, False)
-
     def hide(self, predicate: Node) -> bool:
         """Whether the score is -inf wherever the predicate holds."""
-        return all(self.conditions.get(condition) for condition in conjuncts(predicate, False))
+        return all(map(self.is_infinite, conjuncts(predicate, False)))
+
+    def is_infinite(self, condition: Condition) -> bool:
+        return condition in self.conditions and self.conditions[condition].high == -math.inf
+
+
+def facts(condition: Condition) -> dict[Node, bool]:
+    """The predicates that have a known value where the condition holds."""
+    return dict([condition, *conjuncts(*condition)])
 
 
 def find_masks(score: Node) -> Masks:
-    """Follows sums and constant factors down from the score: any other op may revive a masked value."""
-    masks = Masks()
+    """Follows sums and constant factors down from the score to what may be a mask. Its interval tells if it is one."""
+    kept_by: list[Node] = []
+    rejected: list[str] = []
     explained: set[Node] = set()
     seen: set[Node] = set()
-    # `gain` multiplies the node on its way to the score. It is `floored` if a finite value may replace its -inf.
-    stack = [(score, 1.0, False)]
+    # `gain` multiplies the node on its way to the score.
+    stack = [(score, 1.0)]
     while stack:
-        node, gain, floored = stack.pop()
+        node, gain = stack.pop()
         if node in seen:
             continue
         seen.add(node)
         args = node.args
         if node.op == "select" and node.choices:
             explained.update(postorder(node))
-            _add_choices(masks, node, gain, floored)
+            values = _choices(node)
+            kept_by += _kept_by_choices(node, [value for value in values if _hides(value, gain)], gain)
+            mild = [value * gain for value in values if not _hides(value, gain)]
+            rejected += [_too_high(value) for value in mild if value <= _SURELY_A_BIAS]
         elif node.op == "select":
             for kept, inner, filler in fillings(node):
                 if _hides(filler, gain):
                     explained.add(node)
-                    is_infinite = math.isinf(filler) and not floored
-                    masks.add(kept, is_infinite)
-                    stack.append((inner, gain, not is_infinite))
+                    kept_by.append(kept)
+                    stack.append((inner, gain))
         elif node.op in ("add", "sub"):
-            stack += [(args[0], gain, floored), (args[1], gain if node.op == "add" else -gain, floored)]
+            stack += [(args[0], gain), (args[1], gain if node.op == "add" else -gain)]
         elif node.op == "minimum" and gain > 0:
-            stack += [(arg, gain, floored) for arg in args]
+            stack += [(arg, gain) for arg in args]
         elif node.op == "negate":
-            stack.append((args[0], -gain, floored))
+            stack.append((args[0], -gain))
         elif node.op == "cast" and args[0].is_float:
-            stack.append((args[0], gain, floored))
+            stack.append((args[0], gain))
         elif node.op in ("mul", "maximum"):
             for inner, other in (args, args[::-1]):
                 if not other.constant:
                     continue
                 if node.op == "mul" and math.isfinite(other.constant):
-                    stack.append((inner, gain * other.constant, floored))
-                    _add_weighted(masks, inner, gain * other.constant)
+                    stack.append((inner, gain * other.constant))
+                    kept_by += _kept_by_weight(inner, gain * other.constant)
                 elif node.op == "maximum" and gain > 0 and _hides(other.constant, gain):
-                    stack.append((inner, gain, floored or math.isfinite(other.constant)))
-    masks.rejected += [why for node in postorder(score) if node not in explained and (why := _why_no_mask(node))]
-    return masks
+                    stack.append((inner, gain))
+    rejected += [why for node in postorder(score) if node not in explained and (why := _why_no_mask(node))]
+    conditions = dict.fromkeys(condition for kept in kept_by for condition in conjuncts(kept))
+    return Masks({condition: interval_of(score, facts(condition.opposite)) for condition in conditions}, rejected)
 
 
 def fillings(node: Node) -> Iterator[tuple[Node, Node, float]]:
@@ -115,29 +128,29 @@ def fillings(node: Node) -> Iterator[tuple[Node, Node, float]]:
 
 
 def _hides(value: float, gain: float) -> bool:
-    return value * gain <= (_SCALED_LOWEST if value <= LOWEST_F16 else MASKED)
+    return value * gain <= (HIGHEST_HIDDEN if value <= LOWEST["f16"] else MASKED)
 
 
-def _add_weighted(masks: Masks, weight: Node, gain: float) -> None:
+def _kept_by_weight(weight: Node, gain: float) -> Iterator[Node]:
     """A mask such as `(1 - data) * -1e4`."""
     if weight.is_runtime and not weight.is_computed and -abs(gain) <= MASKED:
         sides = (weight, const(0, weight.type))
-        masks.add(negation(apply("greater", "i1", *(sides if gain < 0 else sides[::-1]))), False)
+        yield negation(apply("greater", "i1", *(sides if gain < 0 else sides[::-1])))
 
 
-def _add_choices(masks: Masks, node: Node, gain: float, floored: bool) -> None:
+def _choices(node: Node) -> list[float]:
     values, stack = [], [node]
     while stack:
         choice = stack.pop()
         stack += choice.args[1:]
         values += [] if choice.args else [choice.constant]
-    hiding = [value for value in values if _hides(value, gain)]
+    return values
+
+
+def _kept_by_choices(node: Node, hiding: list[float], gain: float) -> Iterator[Node]:
     for limit in {pick(hiding, key=lambda value: value * gain) for pick in (min, max)} if hiding else ():
         sides = (node, const(limit, node.type))
-        masks.add(apply("greater", "i1", *(sides if gain > 0 else sides[::-1])), math.isinf(limit) and not floored)
-    masks.rejected += [
-        _too_high(value * gain) for value in values if value not in hiding and value * gain <= _SURELY_A_BIAS
-    ]
+        yield apply("greater", "i1", *(sides if gain > 0 else sides[::-1]))
 
 
 def _why_no_mask(node: Node) -> str | None:

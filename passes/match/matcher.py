@@ -12,7 +12,7 @@ from rockgen.dialect import Layout
 from rockgen.passes.match.axes import Frame, Readings, Space
 from rockgen.passes.match.candidates import score_candidates, without_zeroing
 from rockgen.passes.match.evaluate import Evaluator
-from rockgen.passes.match.folding import Folded, fold_masks
+from rockgen.passes.match.folding import Folded, Scores, fold_masks
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.nodes import Node, const, load, operation, postorder
 from rockgen.passes.match.pages import Pages
@@ -33,6 +33,7 @@ class Refusal(Enum):
     PRODUCT = "its second product has a dynamic shape, zero points or a type that no kernel takes"
     VALUES = "V is no strided view of an f16, bf16 or f32 tensor"
     SOFTMAX = "the weights are not exp(s) / sum(exp(s)) over the axis that the second product sums"
+    GUARD = "a guard gives a row that is empty, or has NaN or extreme scores, a value that no kernel computes"
     SINK = "the column that is joined to the scores is no view of a tensor of sinks"
     SCORES = "the scores are not elementwise work on one product of Q and K whose keys are V's"
     LAYOUT = "Q, K, V, the scores' other inputs and the result fit no common batch, head, row and key axes"
@@ -56,6 +57,7 @@ class Attention:
     lse: Strided | None
     early_users: EarlyUsers
     multiplies_in_f32: bool
+    zeroes_nan_rows: bool
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class _Found:
     product: Product
     operands: list[Operand]
     sinks: Operand | None
-    score: Node
+    scores: Scores
     depth: Axis
     column: Axis
     output: Element
@@ -73,9 +75,9 @@ class _Found:
 
 
 class Matcher:
-    def __init__(self, dead: set[Any]) -> None:
-        self._evaluate, self._dead = Evaluator(), dead
-        self._folded: dict[tuple[Node, Space, bool], Folded] = {}
+    def __init__(self, dead: set[Any], lowest_product: float) -> None:
+        self._evaluate, self._dead, self._lowest_product = Evaluator(), dead, lowest_product
+        self._folded: dict[tuple[Scores, Space], Folded] = {}
 
     def match(self, product: Product, weights: int) -> Attention | Refusal:
         """The attention whose probabilities are operand `weights` of the product, or why there is none."""
@@ -99,27 +101,28 @@ class Matcher:
         probability = self._evaluate(*elements[weights])
         for candidate in score_candidates(self._evaluate, probability, key):
             origin = next(reversed(self._evaluate.origins[candidate.exponential or candidate.score]), None)
-            unzeroed, scores = without_zeroing(probability, candidate.score) or (probability, candidate.score)
+            unzeroed, kept = without_zeroing(probability, candidate.score)
             softmax = Softmax(self._evaluate, candidate, load(product.result, position), unzeroed)
             results = Results(self._evaluate, softmax, product.result, key, self._dead)
             if (output := results.output(position)) is None:
+                yield Refusal.GUARD if softmax.is_normalised else Refusal.SOFTMAX
                 continue
             yield Refusal.SINK
             sinks = candidate.sink and trace_operand(self._evaluate, candidate.sink)
             if candidate.sink and not sinks:
                 continue
             yield Refusal.SCORES
+            result = self._evaluate(*output)
+            scores, zeroes_nan_rows = softmax.counted_score(result), softmax.zeroes_nan_rows(result)
             if not scores.is_strided:
                 continue
-            lse = (
-                results.lse(outer.extent * inner.extent)
-                if scores is candidate.score and not candidate.exponential
-                else None
-            )
+            is_plain = scores is candidate.score and not kept and not candidate.exponential
+            lse = results.lse(outer.extent * inner.extent) if is_plain else None
             gained = apply("mul", "f32", scores, const(softmax.gain or 1, "f32"))
             for queries, keys, depth, score in self._first_products(gained, inner, key, values.pages):
                 operands, axes = [queries, keys, values], [outer, inner, key, depth]
-                found = _Found(product, operands, sinks, score, depth, column, output, lse)
+                described = Scores(score, kept, zeroes_nan_rows)
+                found = _Found(product, operands, sinks, described, depth, column, output, lse)
                 readings = Readings(axes, operands, score, origin, sinks.position if sinks else Index())
                 yield self._best_reading(found, readings) or Refusal.LAYOUT
 
@@ -168,15 +171,16 @@ class Matcher:
         space, indices = frame.space, frame.indices()
         if max(axis.extent for axis in space.scores) > _MAX_EXTENT:
             return None
-        score = substitute(found.score, indices)
+        score, kept = substitute(found.scores.score, indices), found.scores.kept
         if not score.is_strided:
             return None
-        if (problem := (score, space, found.sinks is not None)) not in self._folded:
-            self._folded[problem] = fold_masks(*problem)
-        masks = self._folded[problem]
+        scores = replace(found.scores, score=score, kept=kept and substitute(kept, indices))
+        if (scores, space) not in self._folded:
+            self._folded[scores, space] = fold_masks(scores, space, self._lowest_product)
+        masks = self._folded[scores, space]
         if frame.given_splits:
             masks = replace(masks, split_length=frame.graph_key.extent)
-        if space.split in masks.score.axes or (frame.split and masks.split_length is None):
+        if any(space.split in node.axes for node in masks.region) or (frame.split and masks.split_length is None):
             return None
         inputs = _input_layouts(found, space, indices)
         output = _placed(found.output, frame, [*space.rows, found.column])
@@ -185,7 +189,8 @@ class Matcher:
         lse = _placed(found.lse[0], frame, space.rows) if found.lse else None
         early_users = found.lse[1] if found.lse and lse else EarlyUsers()
         in_f32 = all(tensor.type in ("f32", "f64") for tensor in (*found.product.operands, output[0]))
-        return Attention(found.product.result, space, *inputs, masks, output, lse, early_users, in_f32)
+        anchor = found.product.result
+        return Attention(anchor, space, *inputs, masks, output, lse, early_users, in_f32, scores.zeroes_nan_rows)
 
 
 def _cost(attention: Attention) -> tuple[int, int]:

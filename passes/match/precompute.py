@@ -17,7 +17,7 @@ from rockgen.passes.match.views import Element
 
 # Enough for a position per token, and too little for a square mask of any length that matters.
 _MAX_ELEMENTS = 2**18
-_REDUCERS: dict[str, Callable[..., Any]] = {
+REDUCERS: dict[str, Callable[..., Any]] = {
     "tosa.reduce_max": np.max,
     "tosa.reduce_min": np.min,
     "tosa.reduce_sum": np.sum,
@@ -33,7 +33,7 @@ class Precomputer:
 
     def content(self, tensor: Tensor) -> Generator[Element, Node, np.ndarray | None]:
         """The tensor's flat elements, or None. It yields the elements that it needs evaluated."""
-        if tensor.producer not in (*_REDUCERS, "tosa.concat", "tosa.pad", "tosa.gather"):
+        if tensor.producer not in (*REDUCERS, "tosa.concat", "tosa.pad", "tosa.gather"):
             return None
         inputs = tensor.inputs(1 if tensor.producer == "tosa.pad" else None)
         if not inputs or max(item.size for item in (tensor, *inputs)) > _MAX_ELEMENTS:
@@ -73,4 +73,4 @@ def _compute(tensor: Tensor, arrays: list[np.ndarray]) -> np.ndarray | None:
     axis = tensor.op.attributes["axis"].value
     if tensor.producer == "tosa.concat":
         return np.concatenate(arrays, axis)
-    return None if np.isnan(arrays[0]).any() else _REDUCERS[tensor.producer](arrays[0], axis=axis)
+    return None if np.isnan(arrays[0]).any() else REDUCERS[tensor.producer](arrays[0], axis=axis)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from torch_mlir import ir
@@ -50,10 +50,12 @@ _PREDICATES = {
 }
 
 
-def emit_expression(root: Node, coordinates: Mapping[Axis, ir.Value], leaves: Mapping[Node, ir.Value]) -> ir.Value:
+def emit_expressions(
+    roots: Sequence[Node], coordinates: Mapping[Axis, ir.Value], leaves: Mapping[Node, ir.Value]
+) -> list[ir.Value]:
     """At the current insertion point. `leaves` holds the block arguments for the loads and the score."""
     values: dict[Node, ir.Value] = {}
-    for node in postorder(root):
+    for node in postorder(*roots):
         if node in leaves:
             values[node] = _to_f32(leaves[node]) if node.is_float else leaves[node]
         elif node.constant is not None:
@@ -63,7 +65,7 @@ def emit_expression(root: Node, coordinates: Mapping[Axis, ir.Value], leaves: Ma
             values[node] = _resize(_index(node.index, coordinates, width), node.type)
         else:
             values[node] = _operation(node, [values[arg] for arg in node.args])
-    return values[root]
+    return [values[root] for root in roots]
 
 
 def _operation(node: Node, args: list[ir.Value]) -> ir.Value:

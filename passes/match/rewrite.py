@@ -14,17 +14,16 @@ from rockgen.dialect import AttentionOp, BoundOp, Layout, PlaceOp, ViewOp, Yield
 from rockgen.passes.graph_options import inherit_perf_config
 from rockgen.passes.match.arithmetic import constant_array, limits
 from rockgen.passes.match.axes import Space
-from rockgen.passes.match.index import Axis
-from rockgen.passes.match.linear import Linear
+from rockgen.passes.match.index import Axis, Index
+from rockgen.passes.match.linear import MAX_FACTORS, Linear
 from rockgen.passes.match.matcher import Attention, Strided
 from rockgen.passes.match.nodes import Node, const, index_value, operation, postorder
 from rockgen.passes.match.products import Operand
 from rockgen.passes.match.ranges import Ranges
-from rockgen.passes.match.regions import emit_expression
+from rockgen.passes.match.regions import emit_expressions
 from rockgen.passes.match.simplify import apply, fits, rebuild, without_row_trace
 
-# Far outside i32, and far enough inside i64 that a bound's sum cannot wrap around.
-_WIDE = 2**40
+_HALF = 2**32
 
 
 def rewrite(attention: Attention) -> None:
@@ -61,8 +60,10 @@ def _build_attention(attention: Attention) -> AttentionOp:
         extras["blockMask"] = (
             _input(blocks.kept, blocks.axes) if isinstance(blocks.kept, Node) else _constant(blocks.kept)
         )
-    scale, score = _split_scale(_without_row_traces(masks.score))
-    loads = [node for node in postorder(score) if node.op == "load"]
+    if start := _bound(masks.window_start, "maximum", space):
+        extras["windowStart"] = start
+    scale, region = _split_scale(list(map(_without_row_traces, masks.region)))
+    loads = [node for node in postorder(*region) if node.op == "load"]
     is_split = space.split.extent > 1
     lse_type = attention.lse[0].type if attention.lse else "f32" if is_split else None
     is_top_left = all(not offset.is_runtime and not offset.values(space).any() for offset in masks.offsets)
@@ -83,6 +84,8 @@ def _build_attention(attention: Attention) -> AttentionOp:
             "slidingWindowLookBack": masks.look_back,
             "causal": bool(masks.offsets),
             "causalLookBack": masks.causal_look_back,
+            "hiddenScore": masks.hidden and masks.hidden.ceiling,
+            "zeroesNanRows": attention.zeroes_nan_rows,
             "splitKV": space.split.extent if is_split else None,
             "splitLength": masks.split_length,
             "probabilityType": ir.F32Type.get() if widens else None,
@@ -96,7 +99,7 @@ def _build_attention(attention: Attention) -> AttentionOp:
     product, *arguments = block.arguments
     leaves = {operation("score", str(product.type)): product, **dict(zip(loads, arguments[4:], strict=True))}
     with ir.InsertionPoint(block):
-        YieldOp(emit_expression(score, dict(zip(space.scores, arguments, strict=False)), leaves))
+        YieldOp(*emit_expressions(region, dict(zip(space.scores, arguments, strict=False)), leaves))
     return op
 
 
@@ -104,18 +107,21 @@ def _without_row_traces(root: Node) -> Node:
     return rebuild(root, lambda node: None if node.args else without_row_trace(node))
 
 
-def _split_scale(score: Node) -> tuple[float, Node]:
-    """Takes out the positive constants that multiply the product before anything else uses it."""
-    nodes = list(postorder(score))
+def _split_scale(region: list[Node]) -> tuple[float, list[Node]]:
+    """Takes out the positive constants that multiply a visible key's product before anything else uses it."""
+    nodes = list(postorder(region[0]))
     uses = Counter(arg for node in nodes for arg in node.args)
     product = scaled = operation("score", "f32")
-    scale = 1.0
+    scales = {product: 1.0}
     for node in nodes:
         if node.op == "mul" and scaled in node.args and uses[scaled] == 1:
             factor = node.args[node.args[0] is scaled].constant
-            if factor is not None and 1e-30 < scale * factor < 1e30 and math.isfinite(factor):
-                scale, scaled = scale * factor, node
-    return scale, rebuild(score, {scaled: product}.get)
+            if factor is not None and 1e-30 < scales[scaled] * factor < 1e30 and math.isfinite(factor):
+                scales[node], scaled = scales[scaled] * factor, node
+    # A fill may lie between two of the factors, and then the score of any key needs the product part of the way.
+    parts = {node: apply("mul", "f32", product, const(own / scales[scaled], "f32")) for node, own in scales.items()}
+    parts[scaled] = product
+    return scales[scaled], [rebuild(root, parts.get) for root in region]
 
 
 def _less_zero_point(operand: Operand) -> ir.Value:
@@ -165,8 +171,8 @@ def _bound(values: list[Linear], extreme: str, space: Space) -> ir.Value | None:
     arguments = list(op.body.blocks[0].arguments)
     with ir.InsertionPoint(op.body.blocks[0]):
         YieldOp(
-            emit_expression(
-                node, dict(zip(axes, arguments, strict=False)), dict(zip(loads, arguments[2:], strict=True))
+            *emit_expressions(
+                [node], dict(zip(axes, arguments, strict=False)), dict(zip(loads, arguments[2:], strict=True))
             )
         )
     return op.result
@@ -175,16 +181,35 @@ def _bound(values: list[Linear], extreme: str, space: Space) -> ir.Value | None:
 def _saturated(value: Linear) -> Node:
     """The exact value, or the nearest i32: that hides and keeps the same keys."""
     ranges = Ranges()
-    is_narrow = fits(value.span(ranges), "i32")
-    type_ = "i32" if is_narrow else "i64"
-    total = index_value(value.index, type_) if value.index.terms else const(value.index.offset, type_)
-    is_single = len(value.terms) == 1 and value.terms[0][1] == 1 and total.constant == 0
-    for node, factor in value.terms:
-        term = apply("cast", type_, node)
-        if not is_single and not is_narrow:
-            term = _clamped(term, -_WIDE, _WIDE, ranges)
-        total = apply("add", type_, apply("mul", type_, term, const(factor, type_)), total)
+    terms = [(apply("cast", "i64", node), factor) for node, factor in value.terms]
+    if fits(value.span(ranges), "i32") and fits(value.index.range, "i32"):
+        total = _sum(value.index, [(apply("cast", "i32", node), factor) for node, factor in value.terms], "i32")
+    elif fits(value.span(ranges), "i64") and fits(value.index.range, "i64"):
+        total = _sum(value.index, terms, "i64")
+    elif len(terms) == 1 and fits(value.index.range, "i32"):
+        total = _sum(value.index, [(_clamped(terms[0][0], -_HALF, _HALF, ranges), terms[0][1])], "i64")
+    else:
+        total = _sum_of_halves(value.index, terms, ranges)
     return apply("cast", "i32", _clamped(total, *limits("i32"), ranges))
+
+
+def _sum(index: Index, terms: list[tuple[Node, int]], type_: str) -> Node:
+    total = index_value(index, type_) if index.terms else const(index.offset, type_)
+    for node, factor in terms:
+        total = apply("add", type_, apply("mul", type_, node, const(factor, type_)), total)
+    return total
+
+
+def _sum_of_halves(index: Index, terms: list[tuple[Node, int]], ranges: Ranges) -> Node:
+    """Huge terms may cancel, or overflow i64. So their upper halves are summed apart, and only that sum is clamped."""
+    half, carried = const(_HALF, "i64"), index.offset // _HALF
+    uppers = [(apply("intdiv", "i64", node, half), factor) for node, factor in terms]
+    lowers = [
+        (apply("sub", "i64", node, apply("mul", "i64", upper, half)), factor)
+        for (node, factor), (upper, _) in zip(terms, uppers, strict=True)
+    ]
+    upper = _clamped(_sum(Index(carried), uppers, "i64"), -2 * MAX_FACTORS, 2 * MAX_FACTORS, ranges)
+    return _sum(index - carried * _HALF, [(upper, _HALF), *lowers], "i64")
 
 
 def _clamped(node: Node, low: int, high: int, ranges: Ranges) -> Node:

@@ -2,7 +2,8 @@
 
 In a row that has a key, each part of a softmax is a sum of multiples of the score s, the row's maximum m and its
 log-sum-exp z, or the exponential of such a sum. The probabilities are exp(s - z), however they are spelled. Guards
-against empty rows have a known outcome there; what they give in an empty row is checked apart, with numbers.
+against empty rows have a known outcome there; what they give in an empty row, and in one with NaN or extreme scores,
+is checked apart, with numbers.
 A sink is one more score, whose value is not used, so a row that has one is never empty.
 """
 
@@ -15,12 +16,16 @@ from enum import Enum, auto
 from fractions import Fraction
 from functools import cached_property
 
+import numpy as np
+
 from rockgen.passes.match.arithmetic import as_type, compute
 from rockgen.passes.match.candidates import Candidate
+from rockgen.passes.match.ceilings import LOWEST
 from rockgen.passes.match.evaluate import Evaluator
-from rockgen.passes.match.masks import LOWEST_F16, Masks, find_masks
-from rockgen.passes.match.nodes import Node
-from rockgen.passes.match.simplify import COMPARISONS, negation, rebuild
+from rockgen.passes.match.masks import Masks, find_masks
+from rockgen.passes.match.nodes import Node, const, postorder
+from rockgen.passes.match.precompute import REDUCERS
+from rockgen.passes.match.simplify import COMPARISONS, apply, negation, rebuild, select
 
 # A softmax is a handful of ops deep once views and casts are gone, so no search needs to go further.
 _MAX_DEPTH = 32
@@ -28,6 +33,10 @@ _MAX_CASES = 4096
 _FINITE = (-1e308, 1e308)
 _ANY_NUMBERS = (-3.25, 0.0, 7.5)
 _NEGLIGIBLE = 1.1e-6
+# Rows whose softmax is NaN, although they have a key.
+_NAN_ROWS = ((math.nan, 0.5, -math.inf), (math.nan,), (math.inf, 0.5, -math.inf))
+# Floats are so far apart from here down that the exponential of any difference is 0.
+_COARSE = -(2.0**40)
 
 
 class Kind(Enum):
@@ -69,16 +78,44 @@ class Softmax:
         self.gain: Fraction | None = _ONE if candidate.sink else None
         self._meanings: dict[Node, Meaning] = {score: Form(Kind.SUM, s=_ONE)}
         self._empty: dict[Node, list[float]] = {score: [-math.inf]}
+        self._exponential = candidate.exponential
+        # What the graph clamps the row's maximum to.
+        self._floor = -math.inf
         if candidate.exponential:
             self._meanings = {candidate.exponential: Form(Kind.EXP, s=_ONE)}
             self._empty = {candidate.exponential: [0.0]}
 
+    @property
+    def is_normalised(self) -> bool:
+        """Whether some node looked at so far is the output in an ordinary row."""
+        return Form(Kind.OUTPUT) in self._meanings.values()
+
     def is_output(self, node: Node) -> bool:
-        return self.meaning(node) == Form(Kind.OUTPUT) and self._in_empty_row_is(node, 0.0)
+        if self.meaning(node) != Form(Kind.OUTPUT) or not self._in_empty_row_is(node, 0.0):
+            return False
+        found = [self._in_row(node, row) for row in _NAN_ROWS]
+        if not all(map(math.isnan, found)) and any(found):
+            return False
+        return not self._drops_low_rows(node) or (-math.inf < self._floor <= _COARSE and self._keeps(node, self._floor))
+
+    def zeroes_nan_rows(self, output: Node) -> bool:
+        """Whether a guard, such as nan_to_num, makes the output 0 where the softmax is NaN."""
+        return self._in_row(output, _NAN_ROWS[0]) == 0
+
+    def counted_score(self, output: Node) -> Node:
+        """With both the maximum and the sum clamped, a score below the maximum's floor has no weight in any row."""
+        score = self.score
+        if not self._drops_low_rows(output):
+            return score
+        return select(
+            apply("greater", "i1", const(self._floor, score.type), score), const(-math.inf, score.type), score
+        )
 
     def is_lse(self, node: Node) -> bool:
         wanted = Form(Kind.SUM, s=_ONE) if self._columns.count == 1 else Form(Kind.SUM, z=_ONE)
-        return node is not self.score and self.meaning(node) == wanted and self._in_empty_row_is(node, -math.inf)
+        if node is self.score or self.meaning(node) != wanted or not self._in_empty_row_is(node, -math.inf):
+            return False
+        return not any(math.isfinite(self._in_row(node, row)) for row in _NAN_ROWS)
 
     def meaning(self, node: Node, depth: int = 0) -> Meaning:
         if node not in self._meanings:
@@ -166,9 +203,10 @@ class Softmax:
                 return form if form.kind is Kind.EXP else Form(Kind.MAGNITUDE)
             case "maximum", Form() as form, float(floor) if floor <= self._span(form)[0]:
                 return form
-            case "minimum", Form(Kind.SUM | Kind.EXP) as form, float(ceiling) if ceiling >= -LOWEST_F16:
+            case "minimum", Form(Kind.SUM | Kind.EXP) as form, float(ceiling) if ceiling >= -LOWEST["f16"]:
                 return form if ceiling > 1e38 or self._span(form)[1] <= ceiling else None
-            case "maximum", Form(Kind.SUM) as form, float(floor) if floor <= LOWEST_F16 and self._is_maximum(form):
+            case "maximum", Form(Kind.SUM) as form, float(floor) if floor <= LOWEST["f16"] and self._is_maximum(form):
+                self._floor = max(self._floor, floor)
                 return form
             case "add", Form(Kind.EXP) as form, float(small) if 0 <= small <= _NEGLIGIBLE * self._span(form)[0]:
                 return form
@@ -223,6 +261,41 @@ class Softmax:
             return Form(Kind.HIDDEN)
         return None
 
+    def _drops_low_rows(self, output: Node) -> bool:
+        """Whether a row of the lowest scores gives 0: a guard takes a sum that has underflowed for an empty row's."""
+        types = [node.type for node in postorder(self._weights) if node.op in ("exp", "pow")]
+        type_ = types[-1] if types else self.score.type
+        return not self._keeps(output, LOWEST[type_])
+
+    def _keeps(self, output: Node, score: float) -> bool:
+        return self._in_row(output, (score, -math.inf)) != 0
+
+    def _in_row(self, root: Node, scores: tuple[float, ...]) -> float:
+        """The value of a node that is one number per row, in a row with these scores where V is 1."""
+        row = np.array(scores[: self._columns.count], np.float32)
+        values = {self._exponential: np.exp(row)} if self._exponential else {self.score: row}
+
+        def value_of(node: Node, depth: int) -> np.ndarray:
+            if node not in values:
+                values[node] = as_type(derive(node, depth + 1) if depth < _MAX_DEPTH else 1, node.type)
+            return values[node]
+
+        def derive(node: Node, depth: int) -> np.ndarray | float:
+            if node.constant is not None:
+                return node.constant
+            if node is self._product:
+                return np.sum(value_of(self._weights, depth))
+            if (term := self._reduced_term(node)) is not None:
+                return _reduced(node, np.broadcast_to(value_of(term, depth), row.shape))
+            if node.type == "i1" and (self._masks.hide(node) or self._masks.hide(negation(node))):
+                return (row == -math.inf) == self._masks.hide(node)
+            if not node.args or not (node.is_computed or node.choices):
+                return 1
+            return compute(node.op, node.type, *(value_of(arg, depth) for arg in node.args))
+
+        with np.errstate(all="ignore"):
+            return float(value_of(root, 0).flat[0])
+
     def _in_empty_row_is(self, node: Node, wanted: float) -> bool:
         """A NaN may become the wanted value."""
         return bool(self._sink) or all(value == wanted or math.isnan(value) for value in self._in_empty_row(node))
@@ -247,6 +320,13 @@ class Softmax:
             values = [0.0, 1.0] if node.type == "i1" else list(_ANY_NUMBERS)
         self._empty[node] = list({repr(value): value for value in values}.values())
         return self._empty[node]
+
+
+def _reduced(reduction: Node, terms: np.ndarray) -> np.ndarray:
+    tensor = reduction.tensor
+    if "IGNORE" in str(tensor.op.attributes.get("nan_mode")):
+        return (np.fmax if tensor.producer == "tosa.reduce_max" else np.fmin).reduce(terms)
+    return REDUCERS[tensor.producer](terms)
 
 
 def _number(node: Node, values: list[Form | float] | tuple[float, ...]) -> float:

@@ -75,6 +75,6 @@ def test_what_folds_is_the_mask(kind):
         (attention,) = found.attentions
         assert (kept >= wanted).all(), seed
         assert attention.unfolded or (np.array_equal(kept, wanted) and not attention.region), seed
-        assert math.isinf(fill) or wanted.any(axis=1).all() or kept.all(), seed
+        assert math.isinf(fill) or attention.has_second_pass or wanted.any(axis=1).all() or kept.all(), seed
         folded += not attention.unfolded
     assert folded >= 10

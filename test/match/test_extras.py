@@ -138,21 +138,23 @@ def test_stored_block_mask_under_a_ragged_triangle():
 
 @pytest.mark.parametrize(
     ("flaw", "reason"),
-    [("changed entry", "set of blocks"), ("small blocks", "set of blocks"), ("empty row", "finite")],
+    [("changed entry", "set of blocks"), ("small blocks", "set of blocks")],
 )
 def test_near_block_masks_stay(flaw, reason):
     f = Inputs()
     kept = np.kron(BLOCKS, np.ones((8, 8) if flaw == "small blocks" else (16, 16), bool))
     kept[20, 3] ^= flaw == "changed entry"
-    kept[:16] &= flaw != "empty row"
     found = only_attention(sparse(f, stored(f, kept), -1e9))
     assert not found.extras
     assert reason in found.unfolded[0]
 
 
-@pytest.mark.parametrize(("first_row", "folds"), [([1, 0, 0, 1], True), ([0, 1, 0, 1], False)])
-def test_finite_value_where_blocks_and_causal_may_share_no_key(first_row, folds):
+@pytest.mark.parametrize(("first_row", "is_empty"), [([1, 0, 0, 1], False), ([0, 1, 0, 1], True)])
+def test_finite_value_where_blocks_and_causal_may_share_no_key(first_row, is_empty):
     f = Inputs()
     blocks = f.const([first_row, *BLOCKS[1:]], "i1").repeat(16, 0).repeat(16, 1)
-    found = only_attention(sparse(f, ~blocks | (f.arange(64) > f.arange(64).reshape(-1, 1)), -1e9))
-    assert (bool(found.extras), bool(found.masks), not found.unfolded) == (folds,) * 3
+    text = sparse(f, ~blocks | (f.arange(64) > f.arange(64).reshape(-1, 1)), np.finfo(np.float32).min)
+    found = only_attention(text)
+    assert (found.masks, list(found.extras), found.unfolded) == ({"causal": True}, ["blockMask"], [])
+    assert found.has_second_pass == is_empty
+    check_values(text, f.inputs)

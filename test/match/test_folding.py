@@ -261,12 +261,13 @@ def test_left_padding():
 def test_finite_value_where_a_row_may_be_empty():
     g = Ramp(rows=4, keys=4)
     last = g.bound(2)
-    g.hide(g.j > last, g.j < last - 1, g.j > g.i, value=-1e4).folds("finite").gives(1.5, 1, 1.5, 1.5)
+    g.hide(g.j > last, g.j < last - 1, g.j > g.i, value=-1e4).folds(P=True, L=1, causal=True).gives(1.5, 1, 1.5, 1.5)
 
 
 def test_finite_value_over_an_infinite_one():
     g = Ramp(rows=2, keys=4)
-    g.hide(g.j > g.bound(1)).hide(g.j > g.i + g.bound(-1), value=-1e4).folds("finite").gives(1.5, 0)
+    g.hide(g.j > g.bound(1)).hide(g.j > g.i + g.bound(-1), value=-1e4)
+    g.folds(P=True, causal=True, offset=True).gives(1.5, 0)
 
 
 @pytest.mark.parametrize(("value", "reason"), [(-1e4, None), (-9999, "-9999 is not"), (0, "value 0 is not")])

@@ -70,8 +70,19 @@ def _describe(op):
         probability_type=str(op.option("probabilityType", "")),
         extras={name: tuple(value.type.shape) for name, value in op.extras.items()},
         block_size=tuple(op.attributes.get("blockSize", ())),
-        region=[inner.operation.name for inner in op.score.blocks[0]][:-1],
+        region=_visible_ops(op.score.blocks[0]),
+        score_inputs=len(op.score_inputs),
+        has_second_pass=op.hiddenScore is not None,
     )
+
+
+def _visible_ops(block):
+    """Those that the score of a visible key needs."""
+    *steps, end = block
+    needed = {end.operands[0]}
+    for step in reversed(steps):
+        needed.update(step.operands if step.result in needed else ())
+    return [step.operation.name for step in steps if step.result in needed]
 
 
 def as_tuple(results):

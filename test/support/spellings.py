@@ -139,11 +139,13 @@ class Speller:
         self.random.shuffle(conditions)
         if conditions and (self.flaw == "disjunction" or self.pick(False, True)):
             conditions = [reduce(lambda a, b: a | b if self.flaw == "disjunction" else a & b, conditions)]
-        is_finite = (self.flaw or not self.may_be_empty) and self.pick(False, True)
+        is_finite = self.pick(False, True)
         # Where rows may be empty, only a select leaves them a value that rounding does not decide.
-        styles = ("select",) if is_finite and self.flaw else ("select", "add", "arithmetic")
+        styles = ("select",) if is_finite and (self.flaw or self.may_be_empty) else ("select", "add", "arithmetic")
         for kept in conditions:
             fill = -3.0 if self.flaw == "weak fill" else self.pick(-1e4, LOWEST[self.dtype]) if is_finite else -math.inf
+            # In f32, -1e4 hides a key only as a fill to which nothing is added.
+            fill = -1e9 if (fill, self.dtype) == (-1e4, "f32") and not self.flaw else fill
             match self.pick(*styles):
                 case "select":
                     scores = (

@@ -234,6 +234,30 @@ def test_a_finite_mask_keeps_the_mean_of_a_hidden_row(calls):
     assert len(calls) == 1
 
 
+def nan_query(s, i, j, n):
+    return (s + torch.where(i == 17, math.nan, 0.0)).softmax(-1).nan_to_num()
+
+
+FINITE_MASKS = {
+    "empty sequence": lambda s, i, j, n: s.masked_fill(j >= n, -1e9).softmax(-1),
+    "added constant": lambda s, i, j, n: (s * 4096 + (j > i - 16) * -1e4).softmax(-1),
+    "divided fill": lambda s, i, j, n: (s.masked_fill(j > i, -1e4) / 2000).softmax(-1),
+    "two fills": lambda s, i, j, n: s.masked_fill(j > i - 16, -1e4).masked_fill(j < n + 3, -1e9).softmax(-1),
+    "nan_to_num": nan_query,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [*((name, False) for name in FINITE_MASKS), ("empty sequence", True), ("nan_to_num", True)]
+)
+def test_finite_masks_are_numbers(name, dynamic):
+    def attend(q, k, v, n):
+        return FINITE_MASKS[name](q @ k.mT, *positions(q, k), n) @ v
+
+    q, k, v = qkv(batch=1, heads=2, kv_heads=2)
+    assert not check(attend, q.round(), k.round(), v, torch.tensor(0), dynamic=dynamic).left_to_torch
+
+
 def test_a_cache_written_after_it_was_read(calls):
     def attend(q, k, v):
         scaled = k * 0.5

@@ -31,7 +31,7 @@ _OPTIONS = (*_FEATURES, "first_valid_kv_index", "block_table", "block_mask", "si
 
 def describe(site: Site, recipe: dict[str, Any], leaves: Sequence[Node], members: Sequence[Node]) -> Finding:
     form = scores.form_of(recipe["score"])
-    folded = _folded(recipe | {"softcap": form and form.gain})
+    folded = _folded(recipe | recipe.get("own_bounds", {}) | {"softcap": form and form.gain})
     k, v = recipe["k"], recipe["v"]
     is_latent = "input" in k and "input" in v and v["shape"][3] < k["shape"][3]
     is_latent = is_latent and _is_part_of(leaves[v["input"]], leaves[k["input"]])
@@ -42,7 +42,9 @@ def describe(site: Site, recipe: dict[str, Any], leaves: Sequence[Node], members
     finding = _finding(site.second, recipe["q"]["shape"], k["shape"], v["shape"], folded, is_latent)
     finding.shape["Sk"] = recipe["sizes"][3]
     finding.unfolded += recipe["unfolded"]
-    if "tosa" in recipe:
+    if any(recipe[name] != bound for name, bound in recipe.get("own_bounds", {}).items()):
+        finding.unfolded.append("a finite mask may count in some rows, so the kernel is compiled for these sizes")
+    elif "tosa" in recipe:
         finding.unfolded.append("other work on the scores runs in a kernel that is compiled for these sizes")
     elif form is not None and form.bias is not None:
         finding.unfolded.append("the kernel reads a bias or an explicit mask")

@@ -167,6 +167,7 @@ def _tied_recipe(probing: Probing, members: list[Node], leaves: list[Node]) -> t
                 raise Declined("its scores need a kernel of their own, and its sizes are dynamic (try dynamic=False)")
             for recipe in recipes:
                 recipe.pop("tosa", None)
+                recipe.pop("own_bounds", None)
         tied = probing.tie(recipes, probes)
         probing.guard(multiple)
         return tied, subgraphs[0]

@@ -29,7 +29,7 @@ def match(subgraph: Subgraph) -> dict[str, Any]:
     with module.context, ir.Location.unknown():
         tosa = module.operation.get_asm(enable_debug_info=False)
         try:
-            modules.run_pass(module, TosaToRock())
+            modules.run_pass(module, TosaToRock(scores.LOWEST_PRODUCT))
         except ir.MLIRError as error:
             raise Declined(f"the matcher failed on it: {' '.join(str(error).split())[:200]}") from error
         found = find_ops(module.operation, "rock.attention")
@@ -37,10 +37,14 @@ def match(subgraph: Subgraph) -> dict[str, Any]:
             raise Declined("it is not a softmax over the keys between two products")
         numbers = [number for number in range(len(subgraph.inputs)) if number not in subgraph.constants]
         try:
-            recipe = _Reader(modules.functions(module)[0], numbers).recipe(found[0])
+            reader, attention = _Reader(modules.functions(module)[0], numbers), Attention.read_from(found[0])
+            # The dynamic kernels never look at a key that their bounds hide, so its mask must be in the score.
+            recipe = reader.recipe(found[0], attention.over_all_keys() if attention.hidden else attention)
+            if subgraph.constants or not (attention.hidden or scores.prefers_own_kernel(recipe)):
+                return recipe
+            return recipe | {"tosa": tosa, "own_bounds": reader.bounds(attention)}
         except Unsupported as refusal:
             raise Declined(str(refusal)) from None
-    return recipe | {"tosa": tosa} if scores.prefers_own_kernel(recipe) and not subgraph.constants else recipe
 
 
 class _Reader:
@@ -48,8 +52,7 @@ class _Reader:
         self._arguments = dict(zip(function.arguments, numbers, strict=True))
         self._returned = modules.body_ops(function)[-1].operands[0]
 
-    def recipe(self, op: Any) -> dict[str, Any]:
-        attention = Attention.read_from(op)
+    def recipe(self, op: Any, attention: Attention) -> dict[str, Any]:
         if op.splitKV != 1 or (attention.lse is not None and list(op.lse.uses)):
             raise Declined("it computes partial results or uses the softmax's sum")
         if attention.output.buffer != _before_reshapes(self._returned):
@@ -58,8 +61,9 @@ class _Reader:
             raise Declined("it is quantised")
         inputs = [self._view(operand) for operand in attention.score_inputs]
         score = attention.score_body and _expression(attention.score_body, [["score"], *_indices(4), *_loads(inputs)])
-        blocks = attention.blocks
-        if blocks is not None and len(blocks.given) != 1:
+        if attention.weight_factor:
+            score = ["partly zeroed", "f32", score or ["score"]]  # Only a kernel of its own computes this.
+        if attention.blocks is not None and len(attention.blocks.given) != 1:
             raise Declined("it lists its blocks")
         output = attention.output.layout
         return {
@@ -70,19 +74,27 @@ class _Reader:
             "o": placement([[(mode.size, mode.stride) for mode in axis] for axis in output.axes]),
             "scale": attention.scale,
             "score": score,
+            **self.bounds(attention),
+            "sinks": attention.sinks and self._view(attention.sinks),
+            "block_table": attention.pages and self._view(attention.pages),
+            "wraps_pages": "wrapsPages" in op.attributes,
+            "inverts_blocks": "invertsBlockMask" in op.attributes,
+            "zeroes_nan_rows": attention.zeroes_nan_rows,
+            "unfolded": op.unfolded,
+        }
+
+    def bounds(self, attention: Attention) -> dict[str, Any]:
+        """The op's windowStart is left out: it is torch-mlir that narrows P, and not PyTorch."""
+        blocks = attention.blocks
+        return {
             "causal": attention.causal,
             "sliding_window_look_back": attention.window_look_back,
             "causal_look_back": attention.causal_look_back,
             "last_valid_kv_index": self._bound(attention.last_key),
             "prefix_offset": self._bound(attention.offset),
             "first_valid_kv_index": self._bound(attention.first_key),
-            "sinks": attention.sinks and self._view(attention.sinks),
-            "block_table": attention.pages and self._view(attention.pages),
             "block_mask": blocks and self._view(blocks.given[0]),
             "block_size": blocks and [blocks.rows, blocks.keys],
-            "wraps_pages": "wrapsPages" in op.attributes,
-            "inverts_blocks": "invertsBlockMask" in op.attributes,
-            "unfolded": op.unfolded,
         }
 
     def _bound(self, bound: Bound | None) -> Any:

@@ -91,6 +91,8 @@ def run(
         block_table=table,
         block_mask=blocks,
     )
+    if recipe["zeroes_nan_rows"]:
+        output = output.masked_fill(output.isnan().all(-1, keepdim=True), 0)
     return views.place(output, recipe["o"], shape).to(dtype)
 
 
