@@ -1,0 +1,59 @@
+"""The element types, and their names in MLIR, NumPy, torch and DLPack."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+
+
+@dataclass(frozen=True, repr=False)
+class DType:
+    name: str  # As MLIR spells it.
+    bits: int
+    array_name: str  # In NumPy (with ml_dtypes) and in torch.
+    dlpack_code: int
+
+    @cached_property
+    def is_float(self) -> bool:
+        return "float" in self.array_name
+
+    @cached_property
+    def size(self) -> int:
+        """Bytes in memory."""
+        return -(-self.bits // 8)
+
+    @cached_property
+    def numpy(self) -> Any:
+        import ml_dtypes
+        import numpy as np
+
+        return np.dtype(getattr(ml_dtypes, self.array_name, self.array_name))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+I1 = DType("i1", 1, "bool", 6)
+I8, I16, I32, I64 = (DType(f"i{bits}", bits, f"int{bits}", 0) for bits in (8, 16, 32, 64))
+F16, F32, F64 = (DType(f"f{bits}", bits, f"float{bits}", 2) for bits in (16, 32, 64))
+BF16 = DType("bf16", 16, "bfloat16", 4)
+F8_OCP = DType("f8E4M3FN", 8, "float8_e4m3fn", 10)
+F8_FNUZ = DType("f8E4M3FNUZ", 8, "float8_e4m3fnuz", 11)
+
+FLOAT_TYPES = (F16, BF16, F32)  # Of Q and the results.
+FP8_TYPES = (F8_OCP, F8_FNUZ)
+INDEX_TYPES = (I32, I64)
+KERNEL_TYPES = (I1, I8, I16, *INDEX_TYPES, *FLOAT_TYPES, F64, *FP8_TYPES)
+# A program may take these too, for its host ops.
+_HOST_TYPES = (
+    DType("f8E5M2", 8, "float8_e5m2", 12),
+    DType("f8E5M2FNUZ", 8, "float8_e5m2fnuz", 13),
+    *(DType(f"ui{bits}", bits, f"uint{bits}", 1) for bits in (8, 16, 32, 64)),
+)
+
+DTYPES = {dtype.name: dtype for dtype in (*KERNEL_TYPES, *_HOST_TYPES)}
+BY_ARRAY_NAME = {dtype.array_name: dtype for dtype in DTYPES.values()}
+INTEGER_OF_SIZE = {dtype.size: dtype for dtype in (I8, I16, I32, I64)}

@@ -1,0 +1,181 @@
+"""The masks that bound a row's keys, and the range of keys that they leave. docs/masks.md defines them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, Expr, load
+from rockgen.core.extents import Extent, Symbolic, smallest
+from rockgen.core.views import View
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A key index per batch entry and head: one number, or an i32 expression in inputs of shape [B,Hq]."""
+
+    value: Extent | Expr
+    inputs: tuple[View, ...] = ()
+
+    @classmethod
+    def stored_in(cls, view: View) -> Bound:
+        return cls(load(0, view.dtype), (view,))
+
+    @cached_property
+    def constant(self) -> Extent | None:
+        """Its value, where the host knows it at launch."""
+        return self.value if isinstance(self.value, Symbolic) or not isinstance(self.value, Expr) else None
+
+    @cached_property
+    def per_batch(self) -> bool:
+        return self._varies(0, BATCH_INDEX)
+
+    @cached_property
+    def per_head(self) -> bool:
+        return self._varies(1, HEAD_INDEX)
+
+    def _varies(self, axis: int, index: Expr) -> bool:
+        is_computed = self.constant is None and self.value.uses(index)
+        return is_computed or any(view.varies_along(axis) for view in self.inputs)
+
+
+class Rule(NamedTuple):
+    """What a field of Masks holds. The dialect, the report and the front ends go by this."""
+
+    kind: type  # A Bound is run-time data, an int is a look-back, and a bool a switch.
+    least: int = 0
+    needs: str | None = None
+
+
+def _rule(kind: type, least: int = 0, needs: str | None = None) -> Any:
+    return field(default=False if kind is bool else None, metadata={"rule": Rule(kind, least, needs)})
+
+
+@dataclass(frozen=True)
+class Masks:
+    """Row i keeps key j where every rule holds. Both count from the start of their own sequence."""
+
+    last_valid_kv_index: Bound | None = _rule(Bound)  # j <= P
+    prefix_offset: Bound | None = _rule(Bound, needs="causal")  # Moves the diagonal to j = i + offset.
+    first_valid_kv_index: Bound | None = _rule(Bound)  # j >= F
+    sliding_window_look_back: int | None = _rule(int, least=1, needs="last_valid_kv_index")  # j >= P - L
+    causal: bool = _rule(bool)  # j <= the diagonal
+    bottom_right: bool = _rule(bool, needs="causal")  # The last row's diagonal is the last key that P keeps.
+    causal_look_back: int | None = _rule(int, needs="causal")  # j >= the diagonal - C
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The rules that are on."""
+        return {name: value for name in RULES if (value := getattr(self, name)) is not None and value is not False}
+
+    @property
+    def bounds(self) -> dict[str, Bound]:
+        return {name: value for name, value in self.given.items() if isinstance(value, Bound)}
+
+    @property
+    def look_backs(self) -> dict[str, int]:
+        return {name: value for name, value in self.given.items() if RULES[name].kind is int}
+
+    def most_keys(self, keys: Extent, rows: Extent, tile_rows: Extent = 1, alignment: int = 1) -> Extent:
+        """The most keys that so many neighbouring rows span, from a multiple of `alignment`, whatever the bounds."""
+        spans = [keys]
+        if self.sliding_window_look_back is not None:
+            spans.append(self.sliding_window_look_back + alignment)
+        if self.causal_look_back is not None:
+            spans.append(self.causal_look_back + tile_rows + alignment - 1)
+        if self.causal and self.prefix_offset is None and not self.bottom_right:
+            spans.append(rows)
+        return smallest(*spans)
+
+
+RULES: dict[str, Rule] = {item.name: item.metadata["rule"] for item in fields(Masks)}
+BOUNDS = tuple(name for name, rule in RULES.items() if rule.kind is Bound)
+
+
+class Integers(NamedTuple):
+    """The arithmetic of a range: Python's own by default, or that of a kernel's 32-bit values."""
+
+    minimum: Callable[[Any, Any], Any] = min
+    maximum: Callable[[Any, Any], Any] = max
+    widen: Callable[[Any], Any] = int  # To 64 bits.
+    narrow: Callable[[Any], Any] = int
+    zero: Any = 0
+
+    def clamp(self, value: Any, low: Any, high: Any) -> Any:
+        return self.minimum(self.maximum(value, low), high)
+
+
+class VisibleKeys:
+    """The keys that each row of one sequence sees: the one place where the masks are interpreted.
+
+    Bounds may have any value. Each is clamped, without changing what it keeps, before any sum.
+    """
+
+    def __init__(
+        self,
+        masks: Masks,
+        read: Callable[[str], Any],
+        rows: Any,
+        keys: Any,
+        integers: Integers = Integers(),  # noqa: B008 (it is immutable)
+        *,
+        within: tuple[Any, Any] | None = None,
+        starts: tuple[Any, Any] = (0, 0),
+    ) -> None:
+        """`read` gives the value of a bound by its name. `within` is a split's range of keys.
+
+        `starts` are the sequence's first row and key in their tensors. All rows and keys below count as those do.
+        """
+        minimum, maximum, widen, narrow, zero = self._integers = integers
+        clamp, begin, end = integers.clamp, zero, keys
+        if masks.last_valid_kv_index:
+            last = maximum(read("last_valid_kv_index"), -1)
+            end = minimum(last, keys - 1) + 1
+            if masks.sliding_window_look_back is not None:
+                begin = clamp(last - masks.sliding_window_look_back, 0, keys)
+        offset = widen(end - rows)
+        if masks.causal and not masks.bottom_right:
+            offset = widen(read("prefix_offset") if masks.prefix_offset else zero)
+        if masks.first_valid_kv_index:
+            begin = clamp(read("first_valid_kv_index"), begin, keys)
+        if within is not None:
+            low, high = (narrow(minimum(cut, widen(keys))) for cut in within)
+            begin, end = maximum(begin, low), minimum(end, high)
+
+        # No row sees a key outside these. Row i sees those from i + behind up to, but not including, i + ahead.
+        self.begin, self.end = begin + starts[1], end + starts[1]
+        self.ahead = self.behind = None
+        self._rows, self._first_row, self._offset, self._shift = rows, starts[0], offset, starts[1] - starts[0]
+        if masks.causal:
+            reach = widen(-rows), widen(keys)
+            self.ahead = narrow(clamp(offset + 1, *reach)) + self._shift
+            if masks.causal_look_back is not None:
+                self.behind = narrow(clamp(offset - masks.causal_look_back, *reach)) + self._shift
+
+    def row_begin(self, row: Any) -> Any:
+        return self.begin if self.behind is None else self._integers.maximum(self.begin, row + self.behind)
+
+    def row_end(self, row: Any) -> Any:
+        return self.end if self.ahead is None else self._integers.minimum(self.end, row + self.ahead)
+
+    def diagonal(self, row: Any) -> Any:
+        """A row's place among the keys, in 64 bits. With no causal rule, the last row is at the last key."""
+        return self._integers.widen(row) + self._integers.widen(self._shift) + self._offset
+
+    def key_count(self) -> int:
+        """How many keys some row sees, or lie between such keys. For Python's integers only."""
+        first, last = self._first_row, self._first_row + self._rows - 1
+        return max(self.row_end(last) - self.row_begin(first), 0) if self._rows else 0
+
+    def score_count(self) -> int:
+        """The sum of the rows' keys. It is linear between the rows where a diagonal meets an end."""
+        first, stop = self._first_row, self._first_row + self._rows
+        reaches = [reach for reach in (self.ahead, self.behind) if reach is not None]
+        bends = {key - reach for key in (self.begin, self.end) for reach in reaches}
+        total = 0
+        for low, high in pairwise(sorted({first, stop, *(row for row in bends if first < row < stop)})):
+            total += sum(max(self.row_end(row) - self.row_begin(row), 0) for row in (low, high - 1)) * (high - low)
+        return total // 2

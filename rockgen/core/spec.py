@@ -1,0 +1,319 @@
+"""AttentionSpec: what an attention computes. Every front end makes one, and a rock op reads into one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
+from math import gcd, prod
+from typing import Any, Self
+
+from rockgen.core.dtypes import F32, FP8_TYPES, DType
+from rockgen.core.expr import KEY_INDEX, Expr
+from rockgen.core.extents import Extent, Symbolic, evaluate, highest, plain, symbols_in, typical
+from rockgen.core.masks import Masks, VisibleKeys
+from rockgen.core.views import Mode, View
+from rockgen.errors import RockgenError
+
+# Axes of Q, K, V and the scores. Along KEY the scores have keys, and the others their head dim.
+BATCH, HEAD, ROW, KEY = range(4)
+POSITION, DEPTH = ROW, KEY
+SPLIT = 2  # The results have this axis more.
+
+SPARSE_UNIT = 16  # Divides both sides of a sparse block.
+
+# Run-time data, by the names of the bounds, cu_seqlens_q and cu_seqlens_k.
+Lengths = Mapping[str, Sequence[int] | None]
+
+
+@dataclass(frozen=True)
+class Score:
+    """An f32 expression in the product, the indices, and inputs that broadcast to [B,Hq,Sq,Sk]. -inf hides a key."""
+
+    value: Expr
+    inputs: tuple[Any, ...] = ()  # Views. On their way through a front end, they are its arrays.
+
+
+@dataclass(frozen=True)
+class HiddenKeys:
+    """What a finite fill leaves of the keys that the masks and blocks hide."""
+
+    highest_score: float
+    score: Score | None  # Of any key, hidden or not.
+
+
+@dataclass(frozen=True)
+class SparseBlocks:
+    """Which blocks of `rows` by `keys` scores exist: a mask, or a count and a list per block of rows."""
+
+    rows: int
+    keys: int
+    given: tuple[View, ...]
+    is_inverted: bool = False  # The mask marks the blocks that are absent.
+    table: View | None = None  # What the kernel reads instead, once a launch has listed the present blocks.
+
+    @property
+    def per_batch(self) -> bool:
+        return any(view.varies_along(BATCH) for view in self.given)
+
+    @property
+    def per_head(self) -> bool:
+        return any(view.varies_along(HEAD) for view in self.given)
+
+
+class Spec:
+    """What all specs share. An extent or a stride is an int, or an expression in the scalars of a launch."""
+
+    output: View
+    lse: View | None
+
+    @property
+    def inputs(self) -> list[View]:
+        """In the order of a program's arguments. Several may lie in one buffer."""
+        raise NotImplementedError
+
+    @property
+    def results(self) -> list[View]:
+        return [self.output] if self.lse is None else [self.output, self.lse]
+
+    @cached_property
+    def symbols(self) -> list[Symbolic]:
+        """The scalars that a launch must give."""
+        return symbols_in(*_parts(self, Symbolic))
+
+    @cached_property
+    def key(self) -> str:
+        """All that decides the compiled code, for a spec whose buffers are names."""
+        return repr((self, [(symbol.dtype, *symbol.value) for symbol in self.symbols]))
+
+    def at(self, scalars: Mapping[str, Any]) -> Self:
+        """The static spec of one launch."""
+        return _mapped(self, Symbolic, lambda extent: evaluate(plain(extent), scalars))
+
+    def with_views(self, change: Callable[[View], View]) -> Self:
+        return _mapped(self, View, change)
+
+
+@dataclass(frozen=True)
+class MergeSpec(Spec):
+    """Partial results over disjoint keys, [B,Hq,S,Sq,Dv] and [B,Hq,S,Sq], merged into one."""
+
+    partial_output: View
+    partial_lse: View
+    output: View
+    lse: View | None
+
+    @property
+    def inputs(self) -> list[View]:
+        return [self.partial_output, self.partial_lse]
+
+
+@dataclass(frozen=True)
+class AttentionSpec(Spec):
+    """softmax(masks(score(scale * Q K^T))) V."""
+
+    queries: View  # [B,Hq,Sq,D]
+    keys: View  # [B,Hk,Sk,D]
+    values: View  # [B,Hv,Sk,Dv]
+    output: View  # [B,Hq,S,Sq,Dv]; S is 1 unless partial results are returned.
+    lse: View | None  # [B,Hq,S,Sq]
+    probability_dtype: DType
+    scale: float = 1.0
+    score: Score | None = None  # None leaves the product as it is.
+    masks: Masks = Masks()  # noqa: RUF009 (it is immutable)
+    hidden: HiddenKeys | None = None  # None when hidden keys score -inf.
+    blocks: SparseBlocks | None = None
+    sinks: View | None = None  # [Hq]
+    key_scale: View | Symbolic | None = None
+    value_scale: View | Symbolic | None = None
+
+    block_table: View | None = None  # [B,pages]. K and V are then [pool,heads,page,D].
+    wraps_pages: bool = False  # A negative entry counts from the pool's end.
+    checks_pages: bool = False  # A negative entry is an absent page, and one past the pool's end gives NaN.
+    cu_seqlens_q: View | None = None  # [B+1]. Q, O and the score's inputs then hold all sequences in one batch entry,
+    cu_seqlens_k: View | None = None  # and likewise K and V. Rows and keys count from the start of the tensor.
+
+    split_count: int | None = None  # So many partial results are returned. None leaves splitting to the planner.
+    split_length: int | None = None
+    merged_splits: int | None = None  # So many splits, whose results come merged.
+    linear_eps: float | None = None  # With it, the weights are (elu(q) + 1) . (elu(k) + 1), and this joins their sum.
+
+    row_limit: int | None = None  # The most rows at run time, where `rows` is only typical.
+    is_typical: bool = False  # The extents stand for those that a launch will give.
+
+    def typical(self) -> AttentionSpec:
+        """What the planner sees: each size is an int."""
+        spec = self.with_views(lambda view: view.with_modes(lambda mode: Mode(typical(mode.size), mode.stride)))
+        return replace(spec, row_limit=self.most_rows, is_typical=self.is_typical or self.is_dynamic)
+
+    def over_all_keys(self) -> AttentionSpec:
+        """The same attention with no bounds and no blocks: its score does all the masking."""
+        assert self.hidden is not None
+        return replace(self, score=self.hidden.score, masks=Masks(), blocks=None, hidden=None)
+
+    @property
+    def inputs(self) -> list[View]:
+        blocks = () if self.blocks is None else (self.blocks.table,) if self.blocks.table else self.blocks.given
+        bounds = (view for bound in self.masks.bounds.values() for view in bound.inputs)
+        operands = self.queries, self.cu_seqlens_q, self.block_table, self.cu_seqlens_k, self.keys, self.values
+        others = *self.score_inputs, self.key_scale, self.value_scale, *blocks, *bounds, self.sinks
+        return [view for view in (*operands, *others) if isinstance(view, View)]
+
+    @property
+    def score_inputs(self) -> tuple[View, ...]:
+        return self.score.inputs if self.score else ()
+
+    @property
+    def batch(self) -> Extent:
+        return self.queries.shape[BATCH] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def heads(self) -> int:
+        return self.queries.shape[HEAD]
+
+    @property
+    def kv_heads(self) -> int:
+        return max(self.keys.shape[HEAD], self.values.shape[HEAD])
+
+    @property
+    def rows(self) -> Extent:
+        return self.queries.shape[POSITION]
+
+    @property
+    def most_rows(self) -> int:
+        return self.row_limit or highest(self.rows)
+
+    @property
+    def key_count(self) -> Extent:
+        return self.keys.shape[POSITION] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    @property
+    def head_dim(self) -> int:
+        return self.queries.shape[DEPTH]
+
+    @property
+    def head_dim_v(self) -> int:
+        return self.values.shape[DEPTH]
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(isinstance(extent, Symbolic) for extent in (self.batch, self.rows, self.key_count))
+
+    @property
+    def key_bytes(self) -> int:
+        """Of one key's K and V."""
+        return self.head_dim * self.keys.dtype.size + self.head_dim_v * self.values.dtype.size
+
+    @property
+    def product_dtypes(self) -> tuple[DType, DType]:
+        """The operand types of the two products."""
+        first = self.queries.dtype if self.keys.dtype in (self.queries.dtype, *FP8_TYPES) else F32
+        return first, self.probability_dtype
+
+    @property
+    def shared_heads(self) -> int:
+        """How many neighbouring query heads see the same keys and values."""
+        if any(bound.per_head for bound in self.masks.bounds.values()) or (self.blocks and self.blocks.per_head):
+            return 1
+        return gcd(self.heads // self.keys.shape[HEAD], self.heads // self.values.shape[HEAD])
+
+    @property
+    def scores_follow_keys(self) -> bool:
+        """Whether the score reads the key's index, or an input that has a value per key."""
+        uses_index = self.score is not None and self.score.value.uses(KEY_INDEX)
+        return uses_index or any(view.varies_along(KEY) for view in self.score_inputs)
+
+    @property
+    def has_plain_cache(self) -> bool:
+        """Whether K and V are dense tensors of plain floats: in no pages, no fp8, and with no scale per key."""
+        is_fp8 = self.keys.dtype in FP8_TYPES or self.values.dtype in FP8_TYPES
+        return not (self.block_table or is_fp8 or self.scales_each_key(self.value_scale))
+
+    def scales_each_key(self, scale: View | Symbolic | None) -> bool:
+        if not isinstance(scale, View):
+            return False
+        return scale.varies_along(POSITION) or (self.block_table is not None and scale.varies_along(BATCH))
+
+    @property
+    def values_in_keys(self) -> bool:
+        """Whether each key's V is the start of its K."""
+        keys, values = self.keys, self.values
+        return (
+            values.buffer == keys.buffer
+            and (values.layout.offset, values.layout.axes[:DEPTH]) == (keys.layout.offset, keys.layout.axes[:DEPTH])
+            and values.stride(DEPTH) == keys.stride(DEPTH) == 1
+            and self.head_dim_v <= self.head_dim
+        )
+
+    def sequences(self, lengths: Lengths) -> Counter[Entry]:
+        """The batch entries of a static spec, with how often each occurs. A bound not given is at its widest, or 0."""
+        columns: dict[str, Sequence[int]] = {}
+        for name, bound in self.masks.bounds.items():
+            widest = self.key_count - 1 if name == "last_valid_kv_index" else 0
+            columns[name] = (lengths.get(name) or [widest]) if bound.constant is None else [bound.constant]
+            if len(columns[name]) not in (1, self.batch):
+                found = len(columns[name])
+                raise RockgenError(f"{name} must contain one value per group (expected {self.batch}, got {found})")
+        row_starts, key_starts = lengths.get("cu_seqlens_q"), lengths.get("cu_seqlens_k")
+        are_alike = not (row_starts or key_starts) and all(len(column) == 1 for column in columns.values())
+        entries: Counter[Entry] = Counter()
+        for number in range(1 if are_alike else self.batch):
+            rows = range(*row_starts[number : number + 2]) if row_starts else range(self.rows)
+            keys = range(*key_starts[number : number + 2]) if key_starts else range(self.key_count)
+            bounds = tuple((name, column[number % len(column)]) for name, column in columns.items())
+            entries[Entry(self.masks, bounds, rows, keys)] += self.batch if are_alike else 1
+        return entries
+
+    def flops(self, lengths: Lengths) -> int:
+        """Of both products, over the visible scores alone. Sparse blocks count as present."""
+        return 2 * self._score_count(lengths) * (self.head_dim + self.head_dim_v)
+
+    def cache_bytes(self, lengths: Lengths) -> int:
+        """What is visible of K and V, each byte once."""
+        keys = sum(count * entry.visible().key_count() for entry, count in self.sequences(lengths).items())
+        caches = [self.keys] if self.values_in_keys else [self.keys, self.values]
+        return keys * sum(view.shape[HEAD] * view.shape[DEPTH] * view.dtype.size for view in caches)
+
+    def bytes_moved(self, lengths: Lengths) -> int:
+        """Q, the results, and what is visible of K, V and the tensors that have a value per score, each once."""
+        whole = sum(prod(view.shape) * view.dtype.size for view in (self.queries, *self.results))
+        per_score = sum(view.dtype.size for view in self.score_inputs if view.varies_along(KEY))
+        return whole + self.cache_bytes(lengths) + per_score * self._score_count(lengths)
+
+    def _score_count(self, lengths: Lengths) -> int:
+        entries = self.sequences(lengths).items()
+        return self.heads * sum(count * entry.visible().score_count() for entry, count in entries)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One sequence of a batch: the values of its bounds, and where its rows and keys lie in their tensors."""
+
+    masks: Masks
+    bounds: tuple[tuple[str, int], ...]
+    rows: range
+    keys: range
+
+    def visible(self, within: tuple[int, int] | None = None) -> VisibleKeys:
+        read, starts = dict(self.bounds).__getitem__, (self.rows.start, self.keys.start)
+        return VisibleKeys(self.masks, read, len(self.rows), len(self.keys), within=within, starts=starts)
+
+
+def _parts(value: Any, kind: type) -> Iterator[Any]:
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, tuple) or is_dataclass(value):
+        for item in value if isinstance(value, tuple) else (getattr(value, field.name) for field in fields(value)):
+            yield from _parts(item, kind)
+
+
+def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """A record with each of its parts of this kind changed, however deep they lie."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, tuple):
+        return tuple(_mapped(item, kind, change) for item in value)
+    if not is_dataclass(value) or isinstance(value, DType | type):
+        return value
+    return replace(value, **{field.name: _mapped(getattr(value, field.name), kind, change) for field in fields(value)})

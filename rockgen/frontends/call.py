@@ -1,0 +1,121 @@
+"""A call: its spec, and the arrays and numbers that the spec's buffers and symbols stand for.
+
+Sizes and strides become symbols, in a few classes. So calls that differ only in them have one spec, and one program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rockgen.core.arrays import Array
+from rockgen.core.dtypes import DTYPES, I32, I64
+from rockgen.core.extents import MAX_EXTENT, Extent, Symbolic, symbol
+from rockgen.core.spec import DEPTH, HEAD, POSITION
+from rockgen.core.views import VECTOR_BYTES, Layout, View
+from rockgen.errors import RockgenError
+
+_MAX_STRIDE_BYTES = 1 << 39
+# Lines of K or V this close together let a whole tile be addressed with 32 bits.
+_NEAR_STRIDE_BYTES = 1 << 20
+
+
+@dataclass
+class Call:
+    device: str | None
+    results: list[Array]  # As the caller gets them.
+    spec: Any = None  # None where there is nothing to compute.
+    arrays: dict[str, Array] = field(default_factory=dict)  # By buffer, as the kernels see them.
+    scalars: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> list[Array]:
+        """The program's arguments."""
+        return [self.arrays[name] for name in dict.fromkeys(view.buffer for view in self.spec.inputs)]
+
+    @property
+    def outputs(self) -> list[Array]:
+        return [self.arrays[view.buffer] for view in self.spec.results]
+
+    def scalar(self, scalar: Symbolic, value: float) -> Symbolic:
+        self.scalars[scalar.value.name] = value
+        return scalar
+
+    def extent(
+        self, name: str, value: int, typical: int, low: int = 1, high: int = MAX_EXTENT, factor: int = 1
+    ) -> Symbolic:
+        if value > high:
+            raise RockgenError(f"the number of {name} must be at most {high}, got {value}")
+        return self.scalar(symbol(name, I32, low, high, min(typical, high), factor), value)
+
+    def view(
+        self,
+        array: Array,
+        shape: Sequence[Extent],
+        *,
+        inner: int | None = None,
+        width: int = 1,
+        line: int | None = None,
+        zeros: Collection[int] = (),
+    ) -> View:
+        """A view whose strides are symbols, but for 1 along `inner` and 0 along `zeros`.
+
+        Its address and strides are multiples of `width` elements. For K and V, `line` is the axis that steps from one
+        line of a tile to the next, and no other stride is 0.
+        """
+        self.check_device(array)
+        inner_size = 1 if inner is None or not isinstance(shape[inner], int) else array.shape[inner]
+        symbols: list[Extent] = []
+        strides = []
+        for axis, (extent, size, stride) in enumerate(zip(shape, array.shape, array.strides, strict=True)):
+            if axis == inner or extent == 1 or axis in zeros:
+                strides.append(int(axis == inner))
+                symbols.append(strides[-1])
+                continue
+            # No index uses the stride of an axis with one entry, so it must not make a kernel of its own.
+            stride = stride if size > 1 else max(inner_size, width)
+            low, high = 0 if line is None else width, _MAX_STRIDE_BYTES // array.itemsize
+            if axis == line and inner_size <= stride <= _NEAR_STRIDE_BYTES // array.itemsize:
+                low, high = max(inner_size, width), _NEAR_STRIDE_BYTES // array.itemsize
+            if stride > high:
+                raise RockgenError(f"{array.name} has a stride of {stride} elements, past the limit of {high}")
+            strides.append(stride)
+            symbols.append(self.scalar(symbol(f"{array.name}_stride{axis}", I64, low, high, low, width), stride))
+        sizes = tuple(1 if extent == 1 else size for extent, size in zip(shape, array.shape, strict=True))
+        self.arrays[array.name] = array._replace(shape=sizes, strides=tuple(strides))
+        return View(array.name, DTYPES[array.dtype], Layout.strided(shape, symbols), width * array.itemsize)
+
+    def rows(self, array: Array, *leading: Extent) -> View:
+        """A view that is read in vectors along its last axis, where its layout allows."""
+        shape, last = (*leading, array.shape[-1]), len(leading)
+        if array.is_contiguous_along(last):
+            return self.view(array, shape, inner=last, width=array.vector_width(last))
+        return self.view(array, shape)
+
+    def cache(self, array: Array, entries: Extent, positions: Extent, key_run: int) -> View:
+        """K or V. One load may take `key_run` keys, where they are neighbours."""
+        shape = entries, array.shape[HEAD], positions, array.shape[DEPTH]
+        zeros = [axis for axis, size in enumerate(array.shape) if size > 1 and array.strides[axis] == 0]
+        if is_key_major(array):
+            width = widest_or_one(array, POSITION, key_run)
+            return self.view(array, shape, inner=POSITION, width=width, line=DEPTH, zeros=zeros)
+        if array.is_contiguous_along(DEPTH):
+            return self.view(array, shape, inner=DEPTH, width=array.vector_width(DEPTH), line=POSITION, zeros=zeros)
+        return self.view(array, shape, line=POSITION, zeros=zeros)
+
+    def check_device(self, array: Array) -> None:
+        if array.device not in (None, self.device):
+            raise RockgenError(
+                f"all arrays must be on one device, but {array.name} is on {array.device}, not {self.device}"
+            )
+
+
+def is_key_major(array: Array) -> bool:
+    return not array.is_contiguous_along(DEPTH) and array.is_contiguous_along(POSITION)
+
+
+def widest_or_one(array: Array, axis: int, limit: int) -> int:
+    """A growing cache passes through every alignment along its keys, and only the best gets kernels of its own."""
+    width = array.vector_width(axis, limit)
+    return width if width == min(limit, VECTOR_BYTES // array.itemsize) else 1

@@ -1,0 +1,465 @@
+"""Checks the keywords of rockgen.attention and its kin, and makes their call. docs/serving.md describes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+from rockgen.core.arrays import Array
+from rockgen.core.dtypes import DTYPES, F16, F32, F64, FLOAT_TYPES, FP8_TYPES, I1, I32, I64, INDEX_TYPES, INT32_MAX, DType
+from rockgen.core.expr import load
+from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, symbol
+from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
+from rockgen.core.spec import (
+    BATCH,
+    DEPTH,
+    HEAD,
+    KEY,
+    POSITION,
+    SPARSE_UNIT,
+    SPLIT,
+    AttentionSpec,
+    MergeSpec,
+    Score,
+    SparseBlocks,
+)
+from rockgen.core.views import VECTOR_BYTES, View
+from rockgen.errors import RockgenError, require
+from rockgen.frontends import scores
+from rockgen.frontends.call import Call, is_key_major, widest_or_one
+
+MAX_MERGED_SPLITS = 4096
+MAX_LINEAR_HEAD_DIM = 1024  # The state has D * Dv elements per head.
+
+Read = Callable[[str, Any, Sequence[DType], bool], Array]
+"""Takes a keyword, its value, the types that it may have, and whether it may be a list."""
+
+_FLOAT32_MAX = 2.0**128 - 2.0**104
+_WIDE_FLOATS = (*FLOAT_TYPES, F64)
+# The most query rows of each class, and the batch size that its tiles are chosen for.
+_ROW_CLASSES = ((1, 4), (4, 4), (16, 4), (128, 1))
+_LONG_PREFILL = (4096, 64)
+_TYPICAL_KEYS = 8192
+_KEY_RUN = 8  # Operands whose keys are neighbours load this many at once, where the key count is a multiple.
+
+
+def attention_call(keywords: Mapping[str, Any], read: Read, score: Score | None = None) -> Call:
+    """`score` comes before the keywords' soft cap, ALiBi and bias. Its inputs are Arrays."""
+    return _Attention(keywords, read).call(score)
+
+
+def linear_attention_call(keywords: Mapping[str, Any], read: Read) -> Call:
+    given = _Attention(keywords, read)
+    q, k, v, causal = given.q, given.k, given.v, _boolean("causal", keywords.get("causal", False))
+    epsilon = _number("eps", keywords.get("eps", 0.0))
+    require(epsilon >= 0, f"eps must not be negative, got {epsilon}")
+    require(q.dtype == k.dtype == v.dtype, "linear attention cannot take an fp8 cache")
+    require(k.shape[HEAD] == v.shape[HEAD], f"k and v must have the same heads, got {k.shape[HEAD]} and {v.shape[HEAD]}")
+    require(
+        not causal or given.rows == given.keys,
+        f"causal linear attention needs a key per row, got {given.keys} for {given.rows}",
+    )
+    require(
+        q.shape[DEPTH] <= MAX_LINEAR_HEAD_DIM,
+        f"the head dim of linear attention must be at most {MAX_LINEAR_HEAD_DIM}, got {q.shape[DEPTH]}",
+    )
+    output = Array.row_major("out", (*q.shape[:DEPTH], v.shape[DEPTH]), q.dtype)
+    call = Call(q.device, [output])
+    if math.prod(output.shape) == 0:
+        return call
+    require(given.keys > 0, "linear attention needs at least one key")
+    # The kernels number the elements with 32 bits.
+    elements = max(math.prod(array.shape) for array in (q, k, output))
+    require(
+        elements <= MAX_EXTENT, f"linear attention takes {MAX_EXTENT} elements a tensor, got {elements}: split the batch"
+    )
+    batch = call.extent("sequences", given.batch, typical=4)
+    rows = call.extent("rows", given.rows, typical=4096, high=MAX_EXTENT // given.heads)
+    keys = rows if causal else call.extent("keys", given.keys, typical=4096)
+    call.spec = AttentionSpec(
+        call.rows(q, batch, given.heads, rows),
+        call.cache(k, batch, keys, key_run=1),
+        call.cache(v, batch, keys, key_run=1),
+        call.rows(output, batch, given.heads, rows).with_unit_axis(SPLIT),
+        None,
+        DTYPES[v.dtype],
+        masks=Masks(causal=causal),
+        linear_eps=epsilon,
+    )
+    return call
+
+
+def merge_call(keywords: Mapping[str, Any], read: Read) -> Call:
+    """Both arrays are contiguous."""
+    outputs, lses = (read(name, keywords[name], FLOAT_TYPES, False) for name in ("outputs", "lses"))
+    require(
+        len(outputs.shape) > 1 and lses.shape == outputs.shape[:-1] and 0 not in (outputs.shape[0], outputs.shape[-1]),
+        "outputs must be [parts,...,Dv] with parts and Dv positive, and lses the same less the last axis, "
+        f"got {list(outputs.shape)} and {list(lses.shape)}",
+    )
+    count, *leading, head_dim = outputs.shape
+    output, lse = Array.row_major("out", outputs.shape[1:], outputs.dtype), Array.row_major("lse", leading, "f32")
+    call = Call(outputs.device, [output, lse])
+    call.check_device(lses)
+    if (total := math.prod(leading)) == 0:
+        return call
+
+    def reshaped(array: Array, *shape: int) -> Array:
+        return array._replace(shape=(1, 1, *shape), strides=Array.row_major("", (1, 1, *shape), "").strides)
+
+    parts, rows = call.extent("parts", count, typical=4), call.extent("rows", total, typical=1024)
+    call.spec = MergeSpec(
+        call.rows(reshaped(outputs, count, total, head_dim), 1, 1, parts, rows),
+        call.view(reshaped(lses, count, total), (1, 1, parts, rows), inner=3),
+        call.rows(reshaped(output, total, head_dim), 1, 1, rows).with_unit_axis(SPLIT),
+        call.view(reshaped(lse, total), (1, 1, rows), inner=2).with_unit_axis(SPLIT),
+    )
+    return call
+
+
+class _Attention:
+    """Q, K and V have four axes here, however they were given."""
+
+    def __init__(self, keywords: Mapping[str, Any], read: Read) -> None:
+        self._get, self._read = keywords.get, read
+        q = read("q", keywords["q"], FLOAT_TYPES, False)
+        k, v = (read(name, keywords[name], (*FLOAT_TYPES, *FP8_TYPES), False) for name in "kv")
+        for array in (k, v):
+            wanted, found = DTYPES[q.dtype], DTYPES[array.dtype]
+            if wanted.is_float and found not in (wanted, *FP8_TYPES):
+                raise RockgenError(
+                    f"{array.name} must have q's type, {wanted.array_name}, or be fp8 e4m3, got {found.array_name}"
+                )
+        self.table = self._array("block_table", INDEX_TYPES)
+        if self.table and len(self.table.shape) != 2:
+            raise RockgenError(f"block_table must have shape [B,pages], got {list(self.table.shape)}")
+        self.row_starts, self.key_starts = self._starts()
+        # Q came as [rows,Hq,D], and the results go back likewise.
+        self.has_flat_rows, self.has_flat_keys = len(q.shape) == 3, len(k.shape) == 3
+        self.q = _four_axes(q, self.row_starts)
+        self.k, self.v = _four_axes(k, self.key_starts), _four_axes(v, self.key_starts)
+        self.batch = self.q.shape[BATCH] if self.row_starts is None else self.row_starts.shape[0] - 1
+        _, self.heads, self.rows, _ = self.q.shape
+        self.keys = self.k.shape[POSITION] * (1 if self.table is None else self.table.shape[1])
+        self._check_extents()
+
+    def _array(self, name: str, dtypes: Sequence[DType], takes_list: bool = True) -> Array | None:
+        return None if (value := self._get(name)) is None else self._read(name, value, dtypes, takes_list)
+
+    def _starts(self) -> tuple[Array | None, Array | None]:
+        both, rows, keys = given = [self._array(f"cu_seqlens{axis}", INDEX_TYPES) for axis in ("", "_q", "_k")]
+        for array in filter(None, given):
+            if len(array.shape) != 1 or array.shape[0] == 0:
+                raise RockgenError(f"{array.name} must have shape [B+1], got {list(array.shape)}")
+        require(not (both and (rows or keys)), "give cu_seqlens, or cu_seqlens_q and cu_seqlens_k, not both")
+        require(
+            not (self.table and keys),
+            "block_table cannot be combined with cu_seqlens_k: give the lengths as last_valid_kv_index",
+        )
+        return (both, None if self.table else both) if both else (rows, keys)
+
+    def _check_extents(self) -> None:
+        q, k, v = self.q, self.k, self.v
+        if q.shape[DEPTH] != k.shape[DEPTH] or q.shape[DEPTH] == 0:
+            dims = f"{q.shape[DEPTH]} and {k.shape[DEPTH]}"
+            raise RockgenError(f"q and k must have the same positive head dim, got {dims}")
+        for array in (k, v):
+            if self.heads and (array.shape[HEAD] == 0 or self.heads % array.shape[HEAD]):
+                raise RockgenError(f"q's {self.heads} heads are not divisible by {array.name}'s {array.shape[HEAD]}")
+        words = ("pages", "keys in a page") if self.table else ("sequences", "keys")
+        for axis, word in zip((BATCH, POSITION), words, strict=True):
+            require(k.shape[axis] == v.shape[axis], f"k has {k.shape[axis]} {word}, but v has {v.shape[axis]}")
+        holder = self.table or self.key_starts or k
+        found = holder.shape[0] - (holder is self.key_starts)
+        require(found == self.batch, f"q has batch size {self.batch}, but {holder.name} has {found}")
+        if self.batch == 0 and self.rows and self.row_starts:
+            raise RockgenError(f"{self.row_starts.name} names no sequence, but q has {self.rows} rows")
+
+    def call(self, score: Score | None) -> Call:
+        get, q = self._get, self.q
+        rules, softcap = self._rules(), _softcap(get("softcap"))
+        scale = 1 / math.sqrt(q.shape[DEPTH]) if get("scale") is None else _number("scale", get("scale"))
+        self._splits = _integer("split_kv", get("split_kv"), 1, MAX_MERGED_SPLITS)
+        self._call = call = Call(q.device, self._results())
+        for array in (self.k, self.v, *call.results):
+            call.check_device(array)
+        if math.prod(q.shape[:DEPTH]) == 0:
+            return call
+        require(self.v.shape[DEPTH] > 0, "v must have a positive head dim")
+        score = self._score(score, softcap)
+
+        self._batch, self._rows = self._query_extents()
+        leading = 1 if self.row_starts else self._batch, self.heads, self._rows
+        flat = (1, 0, 2) if self.has_flat_rows else ()
+        output, *lse = (array.axes(None, *flat[: len(array.shape)]) if flat else array for array in call.results)
+        row_starts = self.row_starts and call.view(self.row_starts, (self._batch + 1,))
+        has_keys = self.keys > 0 and self.k.shape[BATCH] > 0
+        # f16 holds every fp8 value, weighs more finely than bf16, and is what the chips widen fp8 to.
+        values = DTYPES[self.v.dtype]
+        call.spec = AttentionSpec(
+            queries=call.rows(q, *leading),
+            output=call.rows(output, *leading).with_unit_axis(SPLIT),
+            lse=call.view(lse[0], leading).with_unit_axis(SPLIT) if lse else None,
+            probability_dtype=values if values not in FP8_TYPES else F32 if q.dtype == "f32" else F16,
+            scale=scale,
+            cu_seqlens_q=row_starts,
+            **(self._cache(score, row_starts) if has_keys else self._no_cache()),
+            masks=Masks(**rules, **{name: self._bound(name) for name in BOUNDS}),
+            sinks=self._sinks(),
+            merged_splits=self._splits,
+        )
+        return call
+
+    def _rules(self) -> dict[str, Any]:
+        """The masks that are no run-time data."""
+        get, causal = self._get, self._get("causal", False)
+        bottom_right = isinstance(causal, str) and causal == "bottom_right"
+        causal = bottom_right or _boolean("causal", causal, "True, False or 'bottom_right'")
+        require(
+            not bottom_right or get("prefix_offset") is None,
+            "causal='bottom_right' and prefix_offset both place the diagonal: give one of them",
+        )
+        look_backs = {name: _integer(name, get(name), rule.least) for name, rule in RULES.items() if rule.kind is int}
+        for name, rule in RULES.items():
+            if rule.needs and get(name) is not None:
+                causal |= rule.needs == "causal"
+                require(
+                    rule.needs == "causal" or get(rule.needs) is not None,
+                    f"{name} requires {rule.needs}, where the window ends; "
+                    "for a window that moves with each row, use causal_look_back",
+                )
+        # Past the range of int32, a look-back hides no key.
+        hiding = {name: value for name, value in look_backs.items() if value is not None and value <= INT32_MAX}
+        return {"causal": causal, "bottom_right": bottom_right, **hiding}
+
+    def _results(self) -> list[Array]:
+        leading = (self.rows, self.heads) if self.has_flat_rows else self.q.shape[:DEPTH]
+        dtype = self.q.dtype if DTYPES[self.q.dtype].is_float else "f16"
+        wanted = Array.row_major("out", (*leading, self.v.shape[DEPTH]), dtype)
+        output = self._array("out", FLOAT_TYPES, takes_list=False) or wanted
+        if (output.shape, output.dtype) != (wanted.shape, wanted.dtype):
+            spelt = [f"{DTYPES[array.dtype].array_name}{list(array.shape)}" for array in (wanted, output)]
+            raise RockgenError(f"out must be {spelt[0]}, got {spelt[1]}")
+        if output.overlaps_itself() or not getattr(getattr(output.source, "flags", None), "writeable", True):
+            raise RockgenError("out must be writable, and its elements must not share memory")
+        has_lse = _boolean("return_lse", self._get("return_lse", False))
+        return [output, Array.row_major("lse", leading, "f32")] if has_lse else [output]
+
+    def _score(self, score: Score | None, softcap: float | None) -> Score | None:
+        """Its inputs are arrays that have the scores' shape, but for ALiBi's slopes."""
+        shape = (*self.q.shape[:DEPTH], self.keys), "[B,Hq,Sq,Sk]"
+        score = score and replace(score, inputs=tuple(array.broadcast(*shape) for array in score.inputs))
+        if softcap is not None:
+            score = scores.capped(score, softcap)
+        if slopes := self._array("alibi_slopes", _WIDE_FLOATS):
+            score = scores.with_alibi(score, slopes.broadcast((self.batch, self.heads), "[B,Hq]"))
+        if bias := self._array("bias", (*_WIDE_FLOATS, I1), takes_list=False):
+            score = scores.with_bias(score, bias.broadcast(*shape))
+        return score
+
+    def _query_extents(self) -> tuple[Extent, Extent]:
+        """The batch size and the rows."""
+        rows, is_packed = self.rows, self.row_starts is not None
+        # With the splits fixed, the other sequences must not choose a sequence's tile.
+        own_rows = rows if not is_packed else 128 if self._splits else ceil_div(rows, self.batch)
+        typical_rows, typical_batch = next((pair for pair in _ROW_CLASSES if own_rows <= pair[0]), _LONG_PREFILL)
+        high = typical_rows if not is_packed and own_rows <= _ROW_CLASSES[-1][0] else MAX_EXTENT // self.heads
+        batch = self._call.extent("sequences", self.batch, typical_batch)
+        return batch, 1 if high == 1 else self._call.extent("rows", rows, typical_rows, high=high)
+
+    def _cache(self, score: Score | None, row_starts: View | None) -> dict[str, Any]:
+        """The spec's fields that depend on the keys."""
+        call, k, v, batch = self._call, self.k, self.v, self._batch
+        inputs = score.inputs if score else ()
+        # Such loads move the tiles' borders. With the splits fixed, the longest sequence must not do that to the others.
+        key_run = _KEY_RUN if self.keys % _KEY_RUN == 0 and not self._splits else 1
+        table = None
+        if self.table:
+            page = k.shape[POSITION]
+            pages = call.extent("pages", self.table.shape[1], _TYPICAL_KEYS // page | 1, high=MAX_EXTENT // page)
+            table = call.view(self.table, (batch, pages))
+            keys, extents = pages * page, (call.extent("pool", k.shape[BATCH], 1024), page)
+        else:
+            if not (is_key_major(k) or is_key_major(v) or any(array.strides[KEY:] == (1,) for array in inputs)):
+                key_run = 1
+            keys = call.extent("keys", self.keys, _TYPICAL_KEYS + key_run, factor=key_run)
+            extents = 1 if self.key_starts else batch, keys
+        key_starts = row_starts
+        if self.key_starts is not self.row_starts:
+            key_starts = self.key_starts and call.view(self.key_starts, (batch + 1,))
+        cache_run = VECTOR_BYTES if table else key_run
+        stored = call.cache(k, *extents, cache_run)
+        return {
+            "keys": stored,
+            "values": stored.narrowed(v.shape[DEPTH]) if _is_start_of(v, k) else call.cache(v, *extents, cache_run),
+            "block_table": table,
+            "checks_pages": table is not None,
+            "cu_seqlens_k": key_starts,
+            "score": score and Score(score.value, tuple(self._score_input(array, keys, key_run) for array in inputs)),
+            "key_scale": self._scale("k_scale", k, *extents),
+            "value_scale": self._scale("v_scale", v, *extents),
+            "blocks": self._blocks(keys),
+        }
+
+    def _no_cache(self) -> dict[str, Any]:
+        """With no key, a kernel that reads none still writes each row's zeros and its LSE."""
+        keys, views = self._call.extent("keys", 0, typical=1, low=0, high=1), {}
+        for name, array in (("keys", self.k), ("values", self.v)):
+            empty = array._replace(shape=(self.batch, 1, 0, array.shape[DEPTH]), strides=(0,) * 4)
+            views[name] = self._call.view(empty, (self._batch, 1, keys, array.shape[DEPTH]), zeros=range(4))
+        return views
+
+    def _score_input(self, array: Array, keys: Extent, key_run: int) -> View:
+        if len(array.shape) == 2:
+            return self._call.view(array.axes(0, 1, None, None), (self._batch, self.heads, 1, 1))
+        shape = 1 if self.row_starts else self._batch, self.heads, self._rows, keys
+        if array.is_contiguous_along(KEY):
+            return self._call.view(array, shape, inner=KEY, width=widest_or_one(array, KEY, key_run))
+        return self._call.view(array, shape, zeros=[KEY] if array.strides[KEY] == 0 else [])
+
+    def _scale(self, name: str, cache: Array, entries: Extent, positions: Extent) -> View | Extent | None:
+        if isinstance(value := self._get(name), Real):
+            return self._call.scalar(symbol(name, F32), _number(name, value))
+        if (scale := self._array(name, _WIDE_FLOATS)) is None:
+            return None
+        scale = _by_key(scale, self.has_flat_keys)
+        scale = scale.broadcast(cache.shape[:DEPTH], f"{cache.name}'s batch or pool, heads and keys")
+        per_key = scale.varies_along(POSITION)
+        entries = entries if per_key or scale.varies_along(BATCH) else 1
+        return self._call.view(scale, (entries, cache.shape[HEAD], positions if per_key else 1))
+
+    def _blocks(self, key_count: Extent) -> SparseBlocks | None:
+        given = [name for name in ("block_mask", "block_counts", "block_indices") if self._get(name) is not None]
+        if not given:
+            return None
+        require(
+            given in (["block_mask"], ["block_counts", "block_indices"]),
+            "give block_mask, or both block_counts and block_indices",
+        )
+        if starts := self.row_starts or self.key_starts:
+            raise RockgenError(f"{given[0]} cannot be combined with {starts.name}")
+        rows, keys = block_sides(self._get("block_size", 128))
+        grid, views = (self.batch, self.heads, ceil_div(self.rows, rows)), []
+        for name in given:
+            array = self._read(name, self._get(name), [I1] if name == "block_mask" else INDEX_TYPES, True)
+            last: list[Extent] = []
+            if name == "block_mask":
+                array = array.broadcast((*grid, ceil_div(self.keys, keys)), "[B,Hq,row blocks,key blocks]")
+                last.append(ceil_div(key_count, keys))
+            elif name == "block_counts":
+                array = array.broadcast(grid, "[B,Hq,row blocks]")
+            else:
+                array = array.broadcast((*grid, array.padded(1).shape[-1]), "[B,Hq,row blocks,listed blocks]")
+                last.append(self._call.extent("listed", array.shape[-1], typical=16, low=0))
+            outer = (size if array.varies_along(axis) else 1 for axis, size in enumerate((self._batch, self.heads)))
+            views.append(self._call.view(array, (*outer, ceil_div(self._rows, rows), *last)))
+        return SparseBlocks(rows, keys, tuple(views))
+
+    def _bound(self, name: str) -> Bound | None:
+        if (value := self._get(name)) is None:
+            return None
+        # Past the range of int32, no index hides or shows another key.
+        low, high = -INT32_MAX - 1, INT32_MAX
+        if _is_integer(value):
+            known = [int(value)]
+            bound = Bound(self._call.scalar(symbol(name), max(low, min(known[0], high))))
+        else:
+            array = self._read(name, value, INDEX_TYPES, True)
+            known = array.source.ravel().tolist() if array.is_list else []
+            array = array.axes(0, None) if len(array.shape) == 1 else array
+            array = array.broadcast((self.batch, self.heads), "[B,Hq]")
+            view = self._call.view(array, (self._batch, self.heads if array.varies_along(HEAD) else 1))
+            bound = Bound.stored_in(view)
+            if view.dtype == I64:
+                bound = Bound(load(0, I64).apply("arith.maxsi", low).apply("arith.minsi", high).to(I32), (view,))
+        for last in known if name == "last_valid_kv_index" else ():
+            require(0 <= last < self.keys, f"{name} values must satisfy 0 <= P < seq_len_k ({self.keys}), got {last}")
+        return bound
+
+    def _sinks(self) -> View | None:
+        if (sinks := self._array("sinks", _WIDE_FLOATS)) is None:
+            return None
+        require(sinks.shape == (self.heads,), f"sinks must have shape [Hq] = [{self.heads}], got {list(sinks.shape)}")
+        return self._call.view(sinks, sinks.shape)
+
+
+def block_sides(size: Any) -> tuple[int, int]:
+    """The rows and the keys of a sparse block."""
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    require(
+        len(sides) == 2 and all(_is_integer(side) and 0 < side <= 2**20 and side % SPARSE_UNIT == 0 for side in sides),
+        f"block_size must be a multiple of {SPARSE_UNIT}, or two of them (rows, keys), got {size!r}",
+    )
+    return int(sides[0]), int(sides[1])
+
+
+def _four_axes(array: Array, starts: Array | None) -> Array:
+    name, shape = array.name, list(array.shape)
+    if starts is None:
+        require(len(shape) == 4, f"{name} must have 4 axes (batch, heads, positions, head dim), got shape {shape}")
+        return array
+    if len(shape) != 3 and (len(shape) != 4 or shape[BATCH] != 1):
+        raise RockgenError(f"with {starts.name}, {name} must be [total,heads,D] or [1,heads,total,D], got {shape}")
+    array = array.axes(None, 1, 0, 2) if len(shape) == 3 else array
+    if starts.is_list:
+        values = starts.source
+        if values[0] != 0 or values[-1] > array.shape[POSITION] or (values[1:] < values[:-1]).any():
+            raise RockgenError(f"{starts.name} must rise from 0 to at most the {array.shape[POSITION]} rows of {name}")
+    return array
+
+
+def _is_start_of(v: Array, k: Array) -> bool:
+    """Whether V is k[..., :Dv]."""
+    axes = zip(v.shape[:DEPTH], v.strides, k.strides, strict=False)
+    return (
+        (v.address, v.dtype, v.shape[:DEPTH]) == (k.address, k.dtype, k.shape[:DEPTH])
+        and v.shape[DEPTH] <= k.shape[DEPTH]
+        and v.strides[DEPTH] == k.strides[DEPTH] == 1
+        and all(size == 1 or own == other for size, own, other in axes)
+    )
+
+
+def _by_key(scale: Array, is_flat: bool) -> Array:
+    """A scale has the leading axes of its cache, or the heads alone."""
+    rank = len(scale.shape)
+    if rank == (3 if is_flat else 4):
+        require(scale.shape[-1] == 1, f"{scale.name} cannot vary along the head dim, got shape {list(scale.shape)}")
+        rank -= 1
+        scale = scale.axes(*range(rank))
+    if rank == 2:
+        return scale.axes(None, 1, 0) if is_flat else scale.axes(0, 1, None)
+    return scale.axes(None, 0, None) if rank == 1 else scale
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _integer(name: str, value: Any, least: int, most: float = math.inf) -> int | None:
+    if value is not None and not (_is_integer(value) and least <= value <= most):
+        wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise RockgenError(f"{name} must be an integer {wanted}, got {value!r}")
+    return None if value is None else int(value)
+
+
+def _number(name: str, value: Any) -> float:
+    with suppress(OverflowError):
+        if isinstance(value, Real) and not isinstance(value, bool) and abs(float(value)) <= _FLOAT32_MAX:
+            return float(value)
+    raise RockgenError(f"{name} must be a finite number in the range of float32, got {value!r}")
+
+
+def _boolean(name: str, value: Any, wanted: str = "True or False") -> bool:
+    # NumPy's boolean has Python's name.
+    require(type(value).__name__ == "bool", f"{name} must be {wanted}, got {value!r}")
+    return bool(value)
+
+
+def _softcap(value: Any) -> float | None:
+    cap = None if value is None else _number("softcap", value)
+    require(cap is None or cap > 1 / _FLOAT32_MAX, f"softcap must be positive, or None for no cap, got {cap}")
+    return cap
