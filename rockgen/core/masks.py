@@ -179,3 +179,9 @@ class VisibleKeys:
         for low, high in pairwise(sorted({first, stop, *(row for row in bends if first < row < stop)})):
             total += sum(max(self.row_end(row) - self.row_begin(row), 0) for row in (low, high - 1)) * (high - low)
         return total // 2
+
+
+def attribute_name(name: str) -> str:
+    """A field of Masks or of a spec, as the dialect and the report spell it."""
+    first, *others = name.split("_")
+    return first + "".join("KV" if word == "kv" else word.capitalize() for word in others)

@@ -74,6 +74,10 @@ class Spec:
         raise NotImplementedError
 
     @property
+    def operation(self) -> str:
+        raise NotImplementedError
+
+    @property
     def results(self) -> list[View]:
         return [self.output] if self.lse is None else [self.output, self.lse]
 
@@ -107,6 +111,10 @@ class MergeSpec(Spec):
     @property
     def inputs(self) -> list[View]:
         return [self.partial_output, self.partial_lse]
+
+    @property
+    def operation(self) -> str:
+        return "merge"
 
 
 @dataclass(frozen=True)
@@ -159,6 +167,10 @@ class AttentionSpec(Spec):
         operands = self.queries, self.cu_seqlens_q, self.block_table, self.cu_seqlens_k, self.keys, self.values
         others = *self.score_inputs, self.key_scale, self.value_scale, *blocks, *bounds, self.sinks
         return [view for view in (*operands, *others) if isinstance(view, View)]
+
+    @property
+    def operation(self) -> str:
+        return "attention" if self.linear_eps is None else "linear_attention"
 
     @property
     def score_inputs(self) -> tuple[View, ...]:

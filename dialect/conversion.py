@@ -1,0 +1,239 @@
+"""From a rock op to its spec, with the views, bounds and places around it folded in, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.dialects import arith
+
+from rockgen.core.dtypes import DTYPES, FP8_TYPES, KERNEL_TYPES, DType
+from rockgen.core.expr import DIAGONAL, INDICES, ROW_INDEX, Expr, load, product
+from rockgen.core.extents import Symbolic
+from rockgen.core.masks import BOUNDS, RULES, Bound, Masks, attribute_name
+from rockgen.core.spec import HEAD, SPLIT, AttentionSpec, HiddenKeys, MergeSpec, Score, SparseBlocks, Spec
+from rockgen.core.views import VECTOR_BYTES, Layout, View
+from rockgen.dialect import signature
+from rockgen.dialect.ops import AttentionOp, BoundOp, LinearAttentionOp, MergeSplitsOp, YieldOp, to_attribute
+from rockgen.errors import Unsupported
+
+# The spec's fields that are an operand, or an attribute, of the same name.
+_OPERANDS = ("block_table", "cu_seqlens_q", "cu_seqlens_k", "sinks", "key_scale", "value_scale")
+_SWITCHES = ("wraps_pages", "checks_pages")
+_NUMBERS = ("split_length", "merged_splits")
+_BLOCKS = {1: ["blockMask"], 2: ["blockCounts", "blockIndices"]}
+_PREDICATES = {"arith.cmpi": arith.CmpIPredicate, "arith.cmpf": arith.CmpFPredicate}
+
+
+def read_spec(op: Any) -> AttentionSpec:
+    """Of an attention op of any stage, or a linear one. Its buffers are ir.Values."""
+    queries, keys, values = map(read_view, (op.queries, op.keys, op.values))
+    if op.operation.name == LinearAttentionOp.OPERATION_NAME:
+        epsilon = op.attributes["epsilon"].value if "epsilon" in op.attributes else 0.0
+        output, masks = written_view(op.output).with_unit_axis(SPLIT), Masks(causal="causal" in op.attributes)
+        return AttentionSpec(queries, keys, values, output, None, values.dtype, masks=masks, linear_eps=epsilon)
+
+    def result(value: ir.Value) -> View:
+        return written_view(value).with_unit_axis(SPLIT) if op.splitKV == 1 else written_view(value)
+
+    extras: dict[str, Any] = {
+        name: signature.scalar(value) if isinstance(value.type, ir.F32Type) else read_view(value)
+        for name, value in op.extras.items()
+    }
+    if (head_dim_v := op.option("headDimV")) and values.stride(-1) is None:
+        raise Unsupported("headDimV needs a V whose head dim has one stride")
+    score, *of_any_key = _read_scores(op)
+    blocks = None
+    if given := tuple(extras[name] for names in _BLOCKS.values() for name in names if name in extras):
+        rows, columns = op.attributes["blockSize"]
+        blocks = SparseBlocks(rows, columns, given, is_inverted="invertsBlockMask" in op.attributes)
+    named: dict[str, Any] = {name: extras.get(attribute_name(name)) for name in _OPERANDS}
+    named |= {name: attribute_name(name) in op.attributes for name in _SWITCHES}
+    named |= {name: op.option(attribute_name(name)) for name in _NUMBERS}
+    return AttentionSpec(
+        queries,
+        keys,
+        values.narrowed(head_dim_v) if head_dim_v else values,
+        result(op.output),
+        None if op.lse is None else result(op.lse),
+        dtype_of(op.option("probabilityType", op.values.type.element_type)),
+        scale=op.option("scale", 1.0),
+        score=score,
+        masks=Masks(**{name: _read_rule(op, name) for name in RULES}),
+        hidden=HiddenKeys(op.option("hiddenScore"), *of_any_key) if of_any_key else None,
+        blocks=blocks,
+        split_count=op.option("splitKV"),
+        **named,
+    )
+
+
+def read_view(value: ir.Value) -> View:
+    if view := _producer(value, "rock.view"):
+        return View(view.source, dtype_of(value.type.element_type), view.layout.simplified())
+    return _whole(value)
+
+
+def written_view(value: ir.Value) -> View:
+    users = [use.owner.operation for use in value.uses]
+    if len(users) == 1 and users[0].name == "rock.place":
+        place = users[0].opview
+        return View(place.placed, dtype_of(value.type.element_type), place.layout.simplified())
+    return _whole(value)
+
+
+def dtype_of(element_type: ir.Type) -> DType:
+    if DTYPES.get(name := str(element_type)) not in KERNEL_TYPES:
+        raise Unsupported(f"a kernel cannot hold values of type {name}")
+    return DTYPES[name]
+
+
+def _whole(value: ir.Value) -> View:
+    """Row-major, unless the function's signature gives strides."""
+    shape, strides = signature.extents_of(value), signature.described(value, "strides")
+    layout = Layout.row_major(shape) if strides is None else Layout.strided(shape, strides)
+    alignment = signature.description(value).get("alignment", VECTOR_BYTES)
+    return View(value, dtype_of(value.type.element_type), layout.simplified(), alignment)
+
+
+def _read_rule(op: Any, name: str) -> Bound | int | bool | None:
+    if RULES[name].kind is not Bound:
+        return attribute_name(name) in op.attributes if RULES[name].kind is bool else op.option(attribute_name(name))
+    if (value := getattr(op, name)) is None:
+        return None
+    if isinstance(value.type, ir.IntegerType):
+        return Bound(signature.scalar(value))
+    if computed := _producer(value, "rock.bound"):
+        ((expression, inputs),) = _read_region(computed.body, INDICES[:2], computed.inputs)
+        return Bound(expression, inputs)
+    view = read_view(value)
+    if (constant := _splat(view.buffer)) is not None:
+        return Bound(constant)
+    return Bound.stored_in(view.with_unit_axis(HEAD) if len(view.shape) == 1 else view)
+
+
+def _read_scores(op: Any) -> list[Score | None]:
+    first = product(dtype_of(op.score.blocks[0].arguments[0].type))
+    indices = [DIAGONAL if index == ROW_INDEX and "alignedRows" in op.attributes else index for index in INDICES]
+    found = _read_region(op.score, [first, *indices], op.score_inputs)
+    return [None if expression == first else Score(expression, inputs) for expression, inputs in found]
+
+
+def _read_region(
+    region: ir.Region, leading: Sequence[Expr], inputs: Sequence[ir.Value]
+) -> list[tuple[Expr, tuple[View, ...]]]:
+    """Each yielded value, with the inputs that it uses."""
+    block, views = region.blocks[0], list(map(read_view, inputs))
+    loads = [load(number, view.dtype) for number, view in enumerate(views)]
+    values = dict(zip(block.arguments, [*leading, *loads], strict=True))
+    *body, end = (op.operation for op in block.operations)
+    for op in body:
+        if "roundingmode" in op.attributes:
+            raise Unsupported(f"a kernel cannot choose the rounding mode of {op.name}")
+        value = op.attributes["value"].value if op.name == "arith.constant" else None
+        if op.name in _PREDICATES:
+            value = _PREDICATES[op.name](op.attributes["predicate"].value).name.lower()
+        values[op.result] = Expr(op.name, dtype_of(op.result.type), *map(values.get, op.operands), value=value)
+    found = []
+    for expression in (values[operand] for operand in end.operands):
+        used = sorted({node.value for node in expression.nodes() if node.op == "input"})
+        renumbered = {loads[old]: load(new, loads[old].dtype) for new, old in enumerate(used)}
+        found.append((expression.replaced(renumbered), tuple(views[number] for number in used)))
+    return found
+
+
+def _producer(value: ir.Value, name: str) -> Any:
+    return value.owner.opview if isinstance(value, ir.OpResult) and value.owner.operation.name == name else None
+
+
+def _splat(value: ir.Value) -> int | None:
+    for name, attribute in (("arith.constant", "value"), ("tosa.const", "values")):
+        if constant := _producer(value, name):
+            content = constant.attributes[attribute]
+            if isinstance(content, ir.DenseIntElementsAttr) and content.is_splat:
+                return int(content[0])
+    return None
+
+
+def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Type]) -> Any:
+    """At the insertion point. Each view is the whole of its buffer; `values` has those, and the symbols, by name."""
+
+    def value_of(operand: View | Symbolic) -> ir.Value:
+        return values[operand.buffer if isinstance(operand, View) else operand.value.name]
+
+    if isinstance(spec, MergeSpec):
+        return MergeSplitsOp(*map(value_of, spec.inputs), *results)
+    assert isinstance(spec, AttentionSpec)
+    masks, qkv = spec.masks, [value_of(view) for view in (spec.queries, spec.keys, spec.values)]
+    if spec.linear_eps is not None:
+        op = LinearAttentionOp(*qkv, *results)
+        for name, value in (("causal", masks.causal), ("epsilon", spec.linear_eps)):
+            if value:
+                op.attributes[name] = to_attribute(value)
+        return op
+
+    def bound_value(bound: Bound) -> ir.Value:
+        inputs = list(map(value_of, bound.inputs))
+        if bound.constant is not None or bound.value.op == "input":
+            return inputs[0] if inputs else value_of(bound.constant)
+        computed = BoundOp.build(inputs, inputs[0].type.shape)
+        _write_region(computed.body, INDICES[:2], [bound.value])
+        return computed.bound
+
+    extras = {attribute_name(name): getattr(spec, name) for name in _OPERANDS if getattr(spec, name) is not None}
+    if blocks := spec.blocks:
+        extras |= zip(_BLOCKS[len(blocks.given)], blocks.given, strict=True)
+    first = product() if spec.queries.dtype.is_float else product(DTYPES["i32"])
+    scores = [spec.score or Score(first), *([spec.hidden.score or Score(first)] if spec.hidden else [])]
+    inputs = list(dict.fromkeys(view for score in scores for view in score.inputs))
+    expressions = [
+        score.value.replaced(
+            {load(own, view.dtype): load(inputs.index(view), view.dtype) for own, view in enumerate(score.inputs)}
+        )
+        for score in scores
+    ]
+    is_aligned = any(expression.uses(DIAGONAL) for expression in expressions)
+    if is_aligned and any(expression.uses(ROW_INDEX) for expression in expressions):
+        raise Unsupported("a score cannot use both a row's index and its place among the keys")
+    op = AttentionOp.build(
+        *qkv,
+        output_type=results[0].element_type,
+        lse_type=results[1].element_type if spec.lse else None,
+        score_inputs=list(map(value_of, inputs)),
+        extras={name: value_of(operand) for name, operand in extras.items()},
+        attributes={
+            "scale": spec.scale if spec.queries.dtype.is_float else None,
+            **{attribute_name(name): value for name, value in masks.given.items() if name not in BOUNDS},
+            **{attribute_name(name): getattr(spec, name) for name in (*_SWITCHES, *_NUMBERS)},
+            "alignedRows": is_aligned,
+            "hiddenScore": spec.hidden and spec.hidden.highest_score,
+            "headDimV": spec.values.buffer == spec.keys.buffer and spec.head_dim_v,
+            "probabilityType": spec.values.dtype in FP8_TYPES and ir.Type.parse(spec.probability_dtype.name),
+            "blockSize": blocks and ir.DenseI64ArrayAttr.get([blocks.rows, blocks.keys]),
+            "invertsBlockMask": blocks and blocks.is_inverted,
+        },
+        **{name: bound_value(bound) for name, bound in masks.bounds.items()},
+    )
+    indices = [DIAGONAL if index == ROW_INDEX and is_aligned else index for index in INDICES]
+    _write_region(op.score, [first, *indices], expressions)
+    return op
+
+
+def _write_region(region: ir.Region, leading: Sequence[Expr], expressions: Sequence[Expr]) -> None:
+    block = region.blocks[0]
+    inputs = list(block.arguments)[len(leading) :]
+    loads = [load(number, dtype_of(argument.type)) for number, argument in enumerate(inputs)]
+    leaves = dict(zip([*leading, *loads], block.arguments, strict=True))
+    with ir.InsertionPoint(block):
+        YieldOp(*(expression.fold(leaves, scalar_op) for expression in expressions))
+
+
+def scalar_op(node: Expr, operands: Sequence[ir.Value]) -> ir.Value:
+    """One node as MLIR's op, at the insertion point."""
+    type_, attributes = ir.Type.parse(node.dtype.name), {}
+    if node.op == "arith.constant":
+        attributes["value"] = (ir.FloatAttr if node.dtype.is_float else ir.IntegerAttr).get(type_, node.value)
+    elif node.op in _PREDICATES:
+        number = next(item.value for item in _PREDICATES[node.op] if item.name.lower() == node.value)
+        attributes["predicate"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)
+    return ir.Operation.create(node.op, [type_], list(operands), attributes).result

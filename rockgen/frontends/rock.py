@@ -1,0 +1,55 @@
+"""A dynamic spec as rock IR: one function, whose signature describes its tensors in terms of its scalars."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.dialects import func
+
+from rockgen.core.extents import Symbolic
+from rockgen.core.spec import SPLIT, MergeSpec, Spec
+from rockgen.core.views import View
+from rockgen.dialect.conversion import build_op
+from rockgen.dialect.ops import to_attribute
+from rockgen.dialect.signature import tensor_type
+
+
+def build(spec: Spec, arch: str) -> ir.Module:
+    """In the current context. Only a merge needs `arch`, as it has no stage before its target."""
+    tensors: dict[str, View] = {}
+    for view in spec.inputs:
+        tensors.setdefault(view.buffer, view)
+    results = [view.without_axis(SPLIT) for view in spec.results]
+    inputs = [*map(_type_of, tensors.values()), *(ir.Type.parse(symbol.dtype.name) for symbol in spec.symbols)]
+    module = ir.Module.create()
+    with ir.InsertionPoint(module.body):
+        function = func.FuncOp(f"rock_{spec.operation}", (inputs, list(map(_type_of, results))))
+    function.attributes["arg_attrs"] = to_attribute([*map(_entry, tensors.values()), *map(_scalar_entry, spec.symbols)])
+    function.attributes["res_attrs"] = to_attribute(list(map(_entry, results)))
+    with ir.InsertionPoint(function.add_entry_block()):
+        names = [*tensors, *(symbol.value.name for symbol in spec.symbols)]
+        op = build_op(spec, dict(zip(names, function.arguments, strict=True)), function.type.results)
+        if isinstance(spec, MergeSpec):
+            op.attributes["arch"] = to_attribute(arch)
+        func.ReturnOp(list(op.results))
+    return module
+
+
+def _type_of(view: View) -> ir.Type:
+    return tensor_type(view.shape, ir.Type.parse(view.dtype.name))
+
+
+def _entry(view: View) -> dict[str, Any]:
+    return {"rock.name": view.buffer, **{f"rock.{name}": getattr(view, name) for name in ("shape", "strides", "alignment")}}
+
+
+def _scalar_entry(symbol: Symbolic) -> dict[str, Any]:
+    if symbol.dtype.is_float:
+        return {"rock.name": symbol.value.name}
+    return {
+        "rock.name": symbol.value.name,
+        "rock.range": [symbol.low, symbol.high],
+        "rock.typical": symbol.typical,
+        "rock.multiple_of": symbol.factor if symbol.factor > 1 else None,
+    }
