@@ -1,0 +1,99 @@
+"""rockgen.attention and its kin. docs/serving.md describes their arguments."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Literal
+
+import numpy as np
+
+from rockgen import calls
+from rockgen.core.dtypes import FLOAT_TYPES
+from rockgen.errors import RockgenError
+from rockgen.frontends.keywords import attention_call, linear_attention_call, merge_call
+from rockgen.program import Program
+from rockgen.runtime import host_arrays
+from rockgen.runtime.arrays import read_array
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: float | None = None,
+    causal: bool | Literal["bottom_right"] = False,
+    last_valid_kv_index: Any = None,
+    sliding_window_look_back: int | None = None,
+    prefix_offset: Any = None,
+    causal_look_back: int | None = None,
+    bias: Any = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    block_table: Any = None,
+    first_valid_kv_index: Any = None,
+    return_lse: bool = False,
+    split_kv: int | None = None,
+    out: Any = None,
+    alibi_slopes: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    cu_seqlens: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    block_mask: Any = None,
+    block_counts: Any = None,
+    block_indices: Any = None,
+    block_size: int | tuple[int, int] = 128,
+    arch: str | None = None,
+    perf_config: str | None = None,
+) -> Any:
+    """softmax(scale * q @ k^T) @ v, for q [B,Hq,Sq,D], k [B,Hkv,Sk,D] and v [B,Hkv,Sk,Dv] with any strides.
+
+    GPU tensors run on their GPU, and NumPy arrays and CPU tensors on the emulator. Meta tensors only fill the cache.
+    With `block_table` [B,pages], k and v are [pool,Hkv,page,D]. Returns o, or (o, lse [B,Hq,Sq] in f32).
+    """
+    results = calls.run(attention_call, locals())
+    return tuple(results) if return_lse else results[0]
+
+
+def compile_attention(
+    q: Any, k: Any, v: Any, *, arch: str | None = None, perf_config: str | None = None, **options: Any
+) -> Program:
+    """Compiles and caches the program that `attention` would run on these arguments, whose elements it never reads."""
+    if unknown := options.keys() - (attention.__kwdefaults__ or {}).keys():
+        raise TypeError(f"compile_attention() got an unexpected keyword argument '{min(unknown)}'")
+    call = attention_call({"q": q, "k": k, "v": v, **options}, read_array)
+    if call.spec is None:
+        raise RockgenError("q has no rows, so there is nothing to compile")
+    return calls.compile_call(call, arch, perf_config)
+
+
+def linear_attention(q: Any, k: Any, v: Any, *, causal: bool = False, eps: float = 0.0, arch: str | None = None) -> Any:
+    """The mean of v under the weights (elu(q) + 1) . (elu(k) + 1), in time linear in the length.
+
+    The arrays are those of `attention`. `eps` is added to each row's sum of weights.
+    """
+    return calls.run(linear_attention_call, locals())[0]
+
+
+def merge_attention(outputs: Any, lses: Any, *, arch: str | None = None) -> tuple[Any, Any]:
+    """Merges partial results over disjoint keys into (o, lse) over all of them.
+
+    Each argument is a list of arrays, or one array whose first axis counts the parts.
+    """
+    stacks = {"outputs": _stacked("outputs", outputs), "lses": _stacked("lses", lses)}
+    output, lse = calls.run(merge_call, {**stacks, "arch": arch})
+    return output, lse
+
+
+def _stacked(name: str, parts: Any) -> Any:
+    """One contiguous array, whose first axis counts the parts."""
+    if not isinstance(parts, list | tuple):
+        read_array(name, parts, FLOAT_TYPES)
+        return parts.contiguous() if host_arrays.is_torch(parts) else np.ascontiguousarray(parts)
+    arrays = [read_array(name, part, FLOAT_TYPES) for part in parts]
+    kinds = {(array.shape, array.dtype, array.device, type(part)) for array, part in zip(arrays, parts, strict=True)}
+    if len(kinds) != 1:
+        raise RockgenError(f"{name} must hold one or more arrays, all of one shape, type and device")
+    return _stacked(name, (sys.modules["torch"] if host_arrays.is_torch(parts[0]) else np).stack(parts))
