@@ -14,6 +14,7 @@ from rockgen import driver
 from rockgen.core.arrays import HOST, Array
 from rockgen.core.dtypes import DTYPES
 from rockgen.core.spec import Spec
+from rockgen.core.views import Layout
 from rockgen.driver.options import Options, resolve
 from rockgen.errors import RockgenError
 from rockgen.frontends.call import Call
@@ -121,9 +122,6 @@ def host_views(call: Call, results: Sequence[np.ndarray]) -> tuple[list[np.ndarr
     """The inputs and the `out` of the call's program."""
 
     def viewed(array: np.ndarray, view: Array) -> np.ndarray:
-        strides = [stride * array.itemsize for stride in view.strides]
-        # NumPy's array interface cannot spell bf16 or fp8.
-        bits = array.view(f"int{8 * array.itemsize}")
-        return np.lib.stride_tricks.as_strided(bits, view.shape, strides).view(array.dtype)
+        return Layout.strided(view.shape, view.strides).read(array)
 
     return [viewed(view.source, view) for view in call.inputs], list(map(viewed, results, call.outputs))

@@ -129,7 +129,7 @@ class AttentionSpec(Spec):
     probability_dtype: DType
     scale: float = 1.0
     score: Score | None = None  # None leaves the product as it is.
-    masks: Masks = Masks()  # noqa: RUF009 (it is immutable)
+    masks: Masks = Masks()
     hidden: HiddenKeys | None = None  # None when hidden keys score -inf.
     blocks: SparseBlocks | None = None
     sinks: View | None = None  # [Hq]
@@ -146,6 +146,9 @@ class AttentionSpec(Spec):
     split_length: int | None = None
     merged_splits: int | None = None  # So many splits, whose results come merged.
     linear_eps: float | None = None  # With it, the weights are (elu(q) + 1) . (elu(k) + 1), and this joins their sum.
+
+    # Where Q or K is an identity, the other as [B,Hq,Sq,Sk]. It stands in for a product that 0 * inf has made NaN.
+    known_product: View | None = None
 
     row_limit: int | None = None  # The most rows at run time, where `rows` is only typical.
     is_typical: bool = False  # The extents stand for those that a launch will give.
@@ -258,24 +261,26 @@ class AttentionSpec(Spec):
             and self.head_dim_v <= self.head_dim
         )
 
-    def sequences(self, lengths: Lengths) -> Counter[Entry]:
-        """The batch entries of a static spec, with how often each occurs. A bound not given is at its widest, or 0."""
-        columns: dict[str, Sequence[int]] = {}
+    def entry(self, number: int, lengths: Lengths) -> Entry:
+        """One batch entry of a static spec. A bound that is not given is at its widest, or 0."""
+        bounds = {}
         for name, bound in self.masks.bounds.items():
             widest = self.key_count - 1 if name == "last_valid_kv_index" else 0
-            columns[name] = (lengths.get(name) or [widest]) if bound.constant is None else [bound.constant]
-            if len(columns[name]) not in (1, self.batch):
-                found = len(columns[name])
-                raise RockgenError(f"{name} must contain one value per group (expected {self.batch}, got {found})")
-        row_starts, key_starts = lengths.get("cu_seqlens_q"), lengths.get("cu_seqlens_k")
-        are_alike = not (row_starts or key_starts) and all(len(column) == 1 for column in columns.values())
-        entries: Counter[Entry] = Counter()
-        for number in range(1 if are_alike else self.batch):
-            rows = range(*row_starts[number : number + 2]) if row_starts else range(self.rows)
-            keys = range(*key_starts[number : number + 2]) if key_starts else range(self.key_count)
-            bounds = tuple((name, column[number % len(column)]) for name, column in columns.items())
-            entries[Entry(self.masks, bounds, rows, keys)] += self.batch if are_alike else 1
-        return entries
+            values = (lengths.get(name) or [widest]) if bound.constant is None else [bound.constant]
+            if len(values) not in (1, self.batch):
+                raise RockgenError(f"{name} must contain one value per group (expected {self.batch}, got {len(values)})")
+            bounds[name] = values[number % len(values)]
+        rows, keys = (
+            range(*starts[number : number + 2]) if (starts := lengths.get(name)) else range(length)
+            for name, length in (("cu_seqlens_q", self.rows), ("cu_seqlens_k", self.key_count))
+        )
+        return Entry(self.masks, tuple(bounds.items()), rows, keys)
+
+    def sequences(self, lengths: Lengths) -> Counter[Entry]:
+        """The batch entries that differ, with how often each occurs."""
+        if all(len(values or ()) <= 1 for values in lengths.values()):
+            return Counter({self.entry(0, lengths): self.batch})
+        return Counter(self.entry(number, lengths) for number in range(self.batch))
 
     def flops(self, lengths: Lengths) -> int:
         """Of both products, over the visible scores alone. Sparse blocks count as present."""

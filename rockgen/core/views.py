@@ -67,17 +67,18 @@ class Layout:
         return Layout(tuple(_coalesce(axis) for axis in self.axes), self.offset)
 
     def digits_in(self, buffer: Any) -> Any:
-        """A writable NumPy view of a contiguous buffer, with an axis for each mode."""
-        import numpy as np
+        """A writable NumPy view, with an axis for each mode, of the memory that starts at an array's first element."""
+        from numpy.lib.stride_tricks import as_strided
 
-        flat = buffer.reshape(-1)[self.offset :]
-        sizes, strides = [mode.size for mode in self.modes], [mode.stride * flat.itemsize for mode in self.modes]
+        size = buffer.itemsize
         # NumPy's array interface cannot spell bf16 or fp8.
-        return np.lib.stride_tricks.as_strided(flat.view(f"int{8 * flat.itemsize}"), sizes, strides).view(flat.dtype)
+        start = as_strided(buffer.view(f"int{8 * size}"), [self.offset + 1], [size])[self.offset :]
+        sizes, strides = [mode.size for mode in self.modes], [mode.stride * size for mode in self.modes]
+        return as_strided(start, sizes, strides).view(buffer.dtype)
 
     def read(self, buffer: Any) -> Any:
-        """The logical tensor that this layout sees in a NumPy array."""
-        return self.digits_in(buffer.ravel()).reshape(self.shape)
+        """The logical tensor in that memory. It is a view where each axis has one mode."""
+        return self.digits_in(buffer).reshape(self.shape)
 
 
 @dataclass(frozen=True)

@@ -275,7 +275,7 @@ class _Attention:
         """The spec's fields that depend on the keys."""
         call, k, v, batch = self._call, self.k, self.v, self._batch
         inputs = score.inputs if score else ()
-        # Such loads move the tiles' borders. With the splits fixed, the longest sequence must not do that to the others.
+        # Such loads move the tiles' borders. With fixed splits, the longest sequence must not do that to the others.
         key_run = _KEY_RUN if self.keys % _KEY_RUN == 0 and not self._splits else 1
         table = None
         if self.table:

@@ -181,9 +181,10 @@ class Problem:
             sizes = zip(BIAS_AXES, (*rows, keys), strict=True)
             shape = [1 if axis in (self.bias_broadcast or ()) else size for axis, size in sizes]
             add("bias", shape, self.bias_type or floats, self.trans_bias)
+        shares_starts = self.cu_seqlens_q == self.cu_seqlens_k
         for name, values in self.lengths.items():
             if values is not None:
-                add(name, [len(values)], "i32")
+                add("cu_seqlens" if shares_starts and name in _STARTS else name, [len(values)], "i32")
         for name in ("k_scale", "v_scale") if self.kv_scale in ("head", "token") else ():
             is_per_token = self.kv_scale == "token"
             add(name, cache if is_per_token else cache[1:2], "f32", by_token=is_per_token and heads_inside)
@@ -202,14 +203,11 @@ class Problem:
     @cached_property
     def call(self) -> Call:
         """Of a dynamic problem."""
-        arrays = dict(self.arrays)
+        arrays = self.arrays
         options = {name: getattr(self, name) for name in ("softcap", "return_lse", "split_kv", *RULES)}
         options["causal"] = "bottom_right" if options.pop("bottom_right") else self.causal
         if self.linear:
             return keywords.linear_attention_call({**options, **arrays, "eps": self.linear_eps or 0.0}, _as_given)
-        if self.cu_seqlens_q and self.cu_seqlens_q == self.cu_seqlens_k:
-            arrays["cu_seqlens"] = arrays.pop("cu_seqlens_q")._replace(name="cu_seqlens")
-            del arrays["cu_seqlens_k"]
         if self.kv_scale == "tensor":
             options |= {"k_scale": 1.0, "v_scale": 1.0}
         scale, score = self._scaling(arrays)
