@@ -200,19 +200,26 @@ class Problem:
         add("out", (*rows, self.head_dim_v), floats, self.trans_o, packs_rows)
         return found
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of rockgen.attention or rockgen.linear_attention that are no arrays."""
+        if self.linear:
+            return {"causal": self.causal, "eps": self.linear_eps or 0.0}
+        names = "softcap", "return_lse", "split_kv", *(name for name, rule in RULES.items() if rule.kind is int)
+        return {
+            **{name: getattr(self, name) for name in names},
+            **dict.fromkeys(("k_scale", "v_scale") if self.kv_scale == "tensor" else (), 1.0),
+            "causal": "bottom_right" if self.bottom_right else self.causal,
+            "scale": self._scaling(self.arrays)[0],
+            "block_size": self.block_sides,
+        }
+
     @cached_property
     def call(self) -> Call:
         """Of a dynamic problem."""
-        arrays = self.arrays
-        options = {name: getattr(self, name) for name in ("softcap", "return_lse", "split_kv", *RULES)}
-        options["causal"] = "bottom_right" if options.pop("bottom_right") else self.causal
         if self.linear:
-            return keywords.linear_attention_call({**options, **arrays, "eps": self.linear_eps or 0.0}, _as_given)
-        if self.kv_scale == "tensor":
-            options |= {"k_scale": 1.0, "v_scale": 1.0}
-        scale, score = self._scaling(arrays)
-        given = {**options, **arrays, "scale": scale, "block_size": self.block_sides}
-        return keywords.attention_call(given, _as_given, score)
+            return keywords.linear_attention_call(self.arrays | self.options, _as_given)
+        return keywords.attention_call(self.arrays | self.options, _as_given, self._scaling(self.arrays)[1])
 
     @cached_property
     def spec(self) -> AttentionSpec:
