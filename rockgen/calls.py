@@ -15,7 +15,7 @@ from rockgen.core.arrays import HOST, Array
 from rockgen.core.dtypes import DTYPES
 from rockgen.core.spec import Spec
 from rockgen.core.views import Layout
-from rockgen.driver.options import Options, resolve
+from rockgen.driver.options import Options, resolve, sized_for
 from rockgen.errors import RockgenError
 from rockgen.frontends.call import Call
 from rockgen.passes.planning.key import key_of, variant_of
@@ -54,8 +54,8 @@ def run(describe: Callable[..., Call], keywords: Mapping[str, Any]) -> list[Any]
     device = get_device("amd" if sys.modules["torch"].version.hip else "nvidia", first.device.index)
     if arch is None:
         options = resolve(device.arch, None, perf_config, None, None)
-    if device.arch in TARGETS and TARGETS[device.arch].compute_units != device.compute_units:
-        options = replace(options, num_cu=device.compute_units)
+    if device.arch in TARGETS:
+        options = sized_for(device, options)
     return _launch(call, first.device, _program(call, options)._dispatcher.load(device.vendor, device.index))
 
 
@@ -69,7 +69,7 @@ def _program(call: Call, options: Options) -> Program:
 
 def _compile(spec: Spec, options: Options) -> Program:
     if not options.tuned:
-        return driver.compile(spec, arch=options.arch, perf_config=options.perf_config, num_cu=options.num_cu)
+        return Program(driver.cached_plan(driver.read_source(spec), options))
     return Program(lookup.tuned_plan(driver.read_source(spec), options, driver.cached_plan))
 
 
@@ -83,7 +83,7 @@ def _tuned_options(call: Call, options: Options) -> Options:
     spec = call.spec.at(call.scalars)
     if (spec.batch, spec.rows, spec.key_count) not in lookup.tuned_sizes():
         return options
-    config = lookup.tuned_config(Chip.named(options.arch, options.num_cu), key_of(spec), variant_of(call.spec))
+    config = lookup.tuned_config(Chip.named(options.arch, options.num_cu, options.num_chiplets), key_of(spec), variant_of(call.spec))
     return options if config is None else replace(options, tuned=(("", config),))
 
 
