@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import Any, Self
 
 from rockgen.core.dtypes import F32, FP8_TYPES, DType
@@ -22,6 +22,7 @@ POSITION, DEPTH = ROW, KEY
 SPLIT = 2  # The results have this axis more.
 
 SPARSE_UNIT = 16  # Divides both sides of a sparse block.
+_LARGE_SCORE = 256  # From here on, rounding a score times log2(e) moves its weight by more than 1e-5.
 
 # Run-time data, by the names of the bounds, cu_seqlens_q and cu_seqlens_k.
 Lengths = Mapping[str, Sequence[int] | None]
@@ -238,6 +239,15 @@ class AttentionSpec(Spec):
         """Whether the score reads the key's index, or an input that has a value per key."""
         uses_index = self.score is not None and self.score.value.uses(KEY_INDEX)
         return uses_index or any(view.varies_along(KEY) for view in self.score_inputs)
+
+    @property
+    def may_yield_fill(self) -> bool:
+        """Whether the score has a large constant, or a bias, that may put a whole row far from zero."""
+        nodes = self.score.value.nodes() if self.score else ()
+        numbers = (node.value for node in nodes if node.op == "arith.constant" and node.dtype.is_float)
+        return any(_LARGE_SCORE <= abs(number) < inf for number in numbers) or any(
+            view.dtype.is_float and (view.varies_along(ROW) or view.varies_along(KEY)) for view in self.score_inputs
+        )
 
     @property
     def has_plain_cache(self) -> bool:
