@@ -20,7 +20,7 @@ from rockgen.errors import Unsupported
 
 # The spec's fields that are an operand, or an attribute, of the same name.
 _OPERANDS = ("block_table", "cu_seqlens_q", "cu_seqlens_k", "sinks", "key_scale", "value_scale")
-_SWITCHES = ("wraps_pages", "checks_pages")
+_SWITCHES = ("wraps_pages", "checks_pages", "zeroes_nan_rows")
 _NUMBERS = ("split_length", "merged_splits")
 _BLOCKS = {1: ["blockMask"], 2: ["blockCounts", "blockIndices"]}
 _PREDICATES = {"arith.cmpi": arith.CmpIPredicate, "arith.cmpf": arith.CmpFPredicate}
@@ -40,6 +40,7 @@ def read_spec(op: Any) -> AttentionSpec:
     extras: dict[str, Any] = {
         name: signature.scalar(value) if isinstance(value.type, ir.F32Type) else read_view(value)
         for name, value in op.extras.items()
+        if name != "windowStart"
     }
     if (head_dim_v := op.option("headDimV")) and values.stride(-1) is None:
         raise Unsupported("headDimV needs a V whose head dim has one stride")
@@ -60,7 +61,7 @@ def read_spec(op: Any) -> AttentionSpec:
         dtype_of(op.option("probabilityType", op.values.type.element_type)),
         scale=op.option("scale", 1.0),
         score=score,
-        masks=Masks(**{name: _read_rule(op, name) for name in RULES}),
+        masks=Masks(**{name: _read_rule(op, name) for name in RULES}, window_start=_read_bound(op.extras.get("windowStart"))),
         hidden=HiddenKeys(op.option("hiddenScore"), *of_any_key) if of_any_key else None,
         blocks=blocks,
         split_count=op.option("splitKV"),
@@ -99,7 +100,11 @@ def _whole(value: ir.Value) -> View:
 def _read_rule(op: Any, name: str) -> Bound | int | bool | None:
     if RULES[name].kind is not Bound:
         return attribute_name(name) in op.attributes if RULES[name].kind is bool else op.option(attribute_name(name))
-    if (value := getattr(op, name)) is None:
+    return _read_bound(getattr(op, name))
+
+
+def _read_bound(value: ir.Value | None) -> Bound | None:
+    if value is None:
         return None
     if isinstance(value.type, ir.IntegerType):
         return Bound(signature.scalar(value))
@@ -116,7 +121,8 @@ def _read_scores(op: Any) -> list[Score | None]:
     first = product(dtype_of(op.score.blocks[0].arguments[0].type))
     indices = [DIAGONAL if index == ROW_INDEX and "alignedRows" in op.attributes else index for index in INDICES]
     found = _read_region(op.score, [first, *indices], op.score_inputs)
-    return [None if expression == first else Score(expression, inputs) for expression, inputs in found]
+    # The third is no score but a factor, so it counts even where it is the product.
+    return [None if value == first and at < 2 else Score(value, inputs) for at, (value, inputs) in enumerate(found)]
 
 
 def _read_region(
@@ -185,6 +191,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
         extras |= zip(_BLOCKS[len(blocks.given)], blocks.given, strict=True)
     first = product() if spec.queries.dtype.is_float else product(DTYPES["i32"])
     scores = [spec.score or Score(first), *([spec.hidden.score or Score(first)] if spec.hidden else [])]
+    scores += [spec.hidden.weight_factor] if spec.hidden and spec.hidden.weight_factor else []
     inputs = list(dict.fromkeys(view for score in scores for view in score.inputs))
     expressions = [
         score.value.replaced(

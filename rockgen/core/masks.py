@@ -65,11 +65,12 @@ class Masks:
     causal: bool = _rule(bool)  # j <= the diagonal
     bottom_right: bool = _rule(bool, needs="causal")  # The last row's diagonal is the last key that P keeps.
     causal_look_back: int | None = _rule(int, needs="causal")  # j >= the diagonal - C
+    window_start: Bound | None = None  # Takes the place of P - L, for a graph in whose arithmetic that wraps around.
 
     @property
     def given(self) -> dict[str, Any]:
         """The rules that are on."""
-        return {name: value for name in RULES if (value := getattr(self, name)) is not None and value is not False}
+        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
     @property
     def bounds(self) -> dict[str, Bound]:
@@ -77,7 +78,7 @@ class Masks:
 
     @property
     def look_backs(self) -> dict[str, int]:
-        return {name: value for name, value in self.given.items() if RULES[name].kind is int}
+        return {name: value for name, value in self.given.items() if type(value) is int}
 
     def most_keys(self, keys: Extent, rows: Extent, tile_rows: Extent = 1, alignment: int = 1) -> Extent:
         """The most keys that so many neighbouring rows span, from a multiple of `alignment`, whatever the bounds."""
@@ -91,7 +92,7 @@ class Masks:
         return smallest(*spans)
 
 
-RULES: dict[str, Rule] = {item.name: item.metadata["rule"] for item in fields(Masks)}
+RULES: dict[str, Rule] = {item.name: item.metadata["rule"] for item in fields(Masks) if item.metadata}
 BOUNDS = tuple(name for name, rule in RULES.items() if rule.kind is Bound)
 
 
@@ -134,7 +135,9 @@ class VisibleKeys:
         if masks.last_valid_kv_index:
             last = maximum(read("last_valid_kv_index"), -1)
             end = minimum(last, keys - 1) + 1
-            if masks.sliding_window_look_back is not None:
+            if masks.window_start:
+                begin = clamp(read("window_start"), 0, keys)
+            elif masks.sliding_window_look_back is not None:
                 begin = clamp(last - masks.sliding_window_look_back, 0, keys)
         offset = widen(end - rows)
         if masks.causal and not masks.bottom_right:

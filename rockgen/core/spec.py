@@ -42,6 +42,7 @@ class HiddenKeys:
 
     highest_score: float
     score: Score | None  # Of any key, hidden or not.
+    weight_factor: Score | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,8 @@ class AttentionSpec(Spec):
     score: Score | None = None  # None leaves the product as it is.
     masks: Masks = Masks()
     hidden: HiddenKeys | None = None  # None when hidden keys score -inf.
+    weight_factor: Score | None = None  # Multiplies a probability, after that has counted in its row's sum.
+    zeroes_nan_rows: bool = False  # As nan_to_num of the probabilities does.
     blocks: SparseBlocks | None = None
     sinks: View | None = None  # [Hq]
     key_scale: View | Symbolic | None = None
@@ -162,7 +165,8 @@ class AttentionSpec(Spec):
     def over_all_keys(self) -> AttentionSpec:
         """The same attention with no bounds and no blocks: its score does all the masking."""
         assert self.hidden is not None
-        return replace(self, score=self.hidden.score, masks=Masks(), blocks=None, hidden=None)
+        score, factor = self.hidden.score, self.hidden.weight_factor
+        return replace(self, score=score, weight_factor=factor, masks=Masks(), blocks=None, hidden=None)
 
     @property
     def inputs(self) -> list[View]:
@@ -170,7 +174,8 @@ class AttentionSpec(Spec):
         bounds = (view for bound in self.masks.bounds.values() for view in bound.inputs)
         operands = self.queries, self.cu_seqlens_q, self.block_table, self.cu_seqlens_k, self.keys, self.values
         others = *self.score_inputs, self.key_scale, self.value_scale, *blocks, *bounds, self.sinks
-        return [view for view in (*operands, *others) if isinstance(view, View)]
+        factors = self.weight_factor.inputs if self.weight_factor else ()
+        return [view for view in (*operands, *others, *factors) if isinstance(view, View)]
 
     @property
     def operation(self) -> str:
@@ -273,9 +278,11 @@ class AttentionSpec(Spec):
 
     def entry(self, number: int, lengths: Lengths) -> Entry:
         """One batch entry of a static spec. A bound that is not given is at its widest, or 0."""
-        bounds = {}
+        bounds: dict[str, int] = {}
         for name, bound in self.masks.bounds.items():
             widest = self.key_count - 1 if name == "last_valid_kv_index" else 0
+            if name == "window_start":
+                widest = bounds["last_valid_kv_index"] - (self.masks.sliding_window_look_back or 0)
             values = (lengths.get(name) or [widest]) if bound.constant is None else [bound.constant]
             if len(values) not in (1, self.batch):
                 raise RockgenError(f"{name} must contain one value per group (expected {self.batch}, got {len(values)})")
