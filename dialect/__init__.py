@@ -2,7 +2,7 @@
 
 from torch_mlir import ir
 
-from rockgen.dialect.layout import Axis, Layout, Mode
+from rockgen.core.expr import SCALAR_OPS
 from rockgen.dialect.ops import (
     AttentionOp,
     BoundOp,
@@ -15,19 +15,15 @@ from rockgen.dialect.ops import (
     ViewOp,
     YieldOp,
 )
-from rockgen.dialect.scalar_ops import SCALAR_OPS
 
 __all__ = [
     "SCALAR_OPS",
     "AttentionOp",
-    "Axis",
     "BoundOp",
     "GridwiseAttentionOp",
     "LaunchOp",
-    "Layout",
     "LinearAttentionOp",
     "MergeSplitsOp",
-    "Mode",
     "PlaceOp",
     "ViewOp",
     "YieldOp",

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.expr import SCALAR_OPS
+from rockgen.core.extents import Extent, highest
 from rockgen.dialect.errors import InvalidOp, require
-from rockgen.dialect.scalar_ops import SCALAR_OPS
 from rockgen.dialect.signature import described, description, extents_of
-from rockgen.dialect.symbols import Extent, highest
 
 
 def run_verifier(op: ir.OpView, verifier: Callable[[Any], None]) -> bool:

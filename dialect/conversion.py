@@ -10,7 +10,6 @@ from torch_mlir.dialects import arith
 
 from rockgen.core.dtypes import DTYPES, FP8_TYPES, KERNEL_TYPES, DType
 from rockgen.core.expr import DIAGONAL, INDICES, ROW_INDEX, Expr, load, product
-from rockgen.core.extents import Symbolic
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks, attribute_name
 from rockgen.core.spec import HEAD, SPLIT, AttentionSpec, HiddenKeys, MergeSpec, Score, SparseBlocks, Spec
 from rockgen.core.views import VECTOR_BYTES, Layout, View
@@ -61,7 +60,9 @@ def read_spec(op: Any) -> AttentionSpec:
         dtype_of(op.option("probabilityType", op.values.type.element_type)),
         scale=op.option("scale", 1.0),
         score=score,
-        masks=Masks(**{name: _read_rule(op, name) for name in RULES}, window_start=_read_bound(op.extras.get("windowStart"))),
+        masks=Masks(
+            **{name: _read_rule(op, name) for name in RULES}, window_start=_read_bound(op.extras.get("windowStart"))
+        ),
         hidden=HiddenKeys(op.option("hiddenScore"), *of_any_key) if of_any_key else None,
         blocks=blocks,
         split_count=op.option("splitKV"),
@@ -97,7 +98,7 @@ def _whole(value: ir.Value) -> View:
     return View(value, dtype_of(value.type.element_type), layout.simplified(), alignment)
 
 
-def _read_rule(op: Any, name: str) -> Bound | int | bool | None:
+def _read_rule(op: Any, name: str) -> Any:
     if RULES[name].kind is not Bound:
         return attribute_name(name) in op.attributes if RULES[name].kind is bool else op.option(attribute_name(name))
     return _read_bound(getattr(op, name))
@@ -164,7 +165,7 @@ def _splat(value: ir.Value) -> int | None:
 def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Type]) -> Any:
     """At the insertion point. Each view is the whole of its buffer; `values` has those, and the symbols, by name."""
 
-    def value_of(operand: View | Symbolic) -> ir.Value:
+    def value_of(operand: Any) -> ir.Value:
         return values[operand.buffer if isinstance(operand, View) else operand.value.name]
 
     if isinstance(spec, MergeSpec):

@@ -9,11 +9,12 @@ from typing import Any, Self
 from torch_mlir import ir
 from torch_mlir.dialects.ext import Dialect, Operand, Pure, Region, Result
 
+from rockgen.core.extents import Extent, Symbolic, plain
+from rockgen.core.views import Layout
 from rockgen.dialect import signature, verify_attention, verify_support
 from rockgen.dialect.bundles import bundle, unbundle
 from rockgen.dialect.checks import run_verifier
-from rockgen.dialect.layout import Layout
-from rockgen.dialect.symbols import Extent, Symbolic
+from rockgen.dialect.layouts import layout_attributes, read_layout
 
 
 class Rock(Dialect, name="rock"):
@@ -55,12 +56,12 @@ class ViewOp(RockOp, name="view", traits=[Pure]):
     @classmethod
     def build(cls, source: ir.Value, layout: Layout) -> Self:
         op = cls(source, ir.RankedTensorType.get(layout.shape, source.type.element_type))
-        _set_attributes(op, layout.to_attributes())
+        _set_attributes(op, layout_attributes(layout))
         return op
 
     @property
     def layout(self) -> Layout:
-        return Layout.from_attributes(self.attributes)
+        return read_layout(self.attributes)
 
     def verify_invariants(self) -> bool:
         return run_verifier(self, verify_support.verify_view)
@@ -75,12 +76,12 @@ class PlaceOp(RockOp, name="place", traits=[Pure]):
     @classmethod
     def build(cls, source: ir.Value, layout: Layout, shape: Sequence[int]) -> Self:
         op = cls(source, ir.RankedTensorType.get(shape, source.type.element_type))
-        _set_attributes(op, layout.to_attributes())
+        _set_attributes(op, layout_attributes(layout))
         return op
 
     @property
     def layout(self) -> Layout:
-        return Layout.from_attributes(self.attributes)
+        return read_layout(self.attributes)
 
     def verify_invariants(self) -> bool:
         return run_verifier(self, verify_support.verify_place)
@@ -301,7 +302,7 @@ def to_attribute(value: object) -> ir.Attribute:
         case ir.Type():
             return ir.TypeAttr.get(value)
         case Symbolic():
-            return to_attribute(value.expression)
+            return to_attribute(plain(value))
         case True:
             return ir.UnitAttr.get()
         case int():

@@ -7,14 +7,14 @@ func.func @f(%k: tensor<?x64xf16> {rock.name = "k", rock.shape = ["keys", 64], r
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.dtypes import DTYPES, I32, I64
+from rockgen.core.extents import OPERATORS, Extent, Symbolic, highest, lowest, symbol
 from rockgen.dialect.errors import InvalidOp, require
-from rockgen.dialect.symbols import OPERATORS, Extent, Symbolic, highest, lowest
 
 
 def plain(attribute: ir.Attribute) -> Any:
@@ -60,7 +60,8 @@ def scalar(value: ir.Value) -> Symbolic:
         all(type(number) is int for number in numbers) and numbers[1] <= numbers[0] <= numbers[2] and numbers[3] > 0,
         f"{fields['name']} needs a rock.typical inside its rock.range, and a positive rock.multiple_of",
     )
-    return Symbolic(fields["name"], *numbers)
+    typical, low, high, factor = numbers
+    return symbol(fields["name"], DTYPES.get(str(value.type), I32), low, high, typical, factor)
 
 
 def derived(function: Any) -> dict[str, Any]:
@@ -91,7 +92,9 @@ def resolve(expression: Any, function: Any, sees_derived: bool = True) -> Extent
                         return scalar(argument)
             if sees_derived and expression in derived(function):
                 value = resolve(derived(function)[expression], function, sees_derived=False)
-                return replace(value, expression=expression) if isinstance(value, Symbolic) else value
+                if not isinstance(value, Symbolic):
+                    return value
+                return symbol(expression, I64, value.low, value.high, value.typical, value.factor)
             raise InvalidOp(f"the function has no integer argument named '{expression}'")
         case (str(name), left, right) if name in OPERATORS:
             left, right = resolve(left, function, sees_derived), resolve(right, function, sees_derived)

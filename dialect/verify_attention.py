@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
+from rockgen.core.extents import Extent, highest, lowest
 from rockgen.dialect import signature, verify_extras
 from rockgen.dialect.checks import (
     check_attributes,
@@ -17,7 +18,6 @@ from rockgen.dialect.checks import (
     shape_of,
 )
 from rockgen.dialect.errors import InvalidOp, require
-from rockgen.dialect.symbols import Extent, highest, lowest
 
 FLOAT_TYPES = ("f16", "bf16", "f32")
 CACHE_TYPES = (*FLOAT_TYPES, "f8E4M3FN", "f8E4M3FNUZ")
@@ -208,5 +208,5 @@ def _constant_array(value: ir.Value) -> np.ndarray | None:
             layout = producer.layout
         except (InvalidOp, KeyError):
             return None  # The view's own verifier reports it.
-        return layout.read(source) if layout.span <= source.size else None
+        return layout.read(np.ascontiguousarray(source)) if layout.span <= source.size else None
     return None

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.extents import Extent
 from rockgen.dialect import signature
 from rockgen.dialect.checks import check_broadcast, element_name, shape_of
 from rockgen.dialect.errors import require
-from rockgen.dialect.symbols import Extent
 
 INDEX_TYPES = ("i32", "i64")
 _FLOAT_TYPES = ("f16", "bf16", "f32", "f64")

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.extents import highest
+from rockgen.core.views import Layout
 from rockgen.dialect import signature
 from rockgen.dialect.checks import (
     check_attributes,
@@ -17,8 +19,6 @@ from rockgen.dialect.checks import (
     shape_of,
 )
 from rockgen.dialect.errors import require
-from rockgen.dialect.layout import Layout
-from rockgen.dialect.symbols import highest
 from rockgen.dialect.verify_attention import FLOAT_TYPES
 
 

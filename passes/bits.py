@@ -36,22 +36,9 @@ def log2(power: int) -> int:
     return power.bit_length() - 1
 
 
-def power_factor(number: int, limit: int = 1 << 62) -> int:
-    """The largest power of two, up to `limit`, that divides `number`."""
-    return min(number & -number, limit) if number else limit
-
-
 def power_at_least(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
 def is_power(number: int) -> bool:
     return number > 0 and number & (number - 1) == 0
-
-
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return ceil_div(number, multiple) * multiple

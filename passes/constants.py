@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 from torch_mlir import ir
 
-from rockgen.passes.dtypes import BF16, DTYPES, I1
+from rockgen.core.dtypes import BF16, DTYPES, I1
 from rockgen.passes.match.tensors import Graph, round_to_bf16
 
 LITERALS = ("tosa.const", "arith.constant")

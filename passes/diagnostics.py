@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from rockgen.errors import Unsupported
+
 # The attribute in which a second product says why its softmax was not taken into a kernel.
 NOT_TAKEN = "rock.not_taken"
-
-
-class Unsupported(Exception):
-    """A valid op that cannot be lowered as asked. The message says why."""
 
 
 def find_ops(root: Any, *names: str) -> list[Any]:

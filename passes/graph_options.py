@@ -18,7 +18,7 @@ from typing import Any
 from torch_mlir import ir
 
 from rockgen.dialect.bundles import BUNDLE
-from rockgen.passes.diagnostics import Unsupported
+from rockgen.errors import Unsupported
 from rockgen.passes.targets import DEFAULT_TARGET, Target, UnknownTarget, lookup
 
 ARCH = ("rock.arch", "arch", "mhal.arch")

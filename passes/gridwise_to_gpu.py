@@ -20,13 +20,14 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.dtypes import F32
+from rockgen.core.extents import Symbolic, one_if_below
 from rockgen.dialect import LaunchOp
 from rockgen.dialect.bundles import is_bundle
+from rockgen.dialect.conversion import read_spec, read_view, written_view
 from rockgen.dialect.ops import to_attribute
-from rockgen.dialect.symbols import Symbolic, one_if_below
-from rockgen.passes.attention import Attention, Operand
-from rockgen.passes.diagnostics import Unsupported, find_ops, rewrite_each
-from rockgen.passes.dtypes import F32
+from rockgen.errors import Unsupported
+from rockgen.passes.diagnostics import find_ops, rewrite_each
 from rockgen.passes.kernel import merge, sparse
 from rockgen.passes.kernel.epilogue import Destination
 from rockgen.passes.kernel.frame import Frame, Signature, has_dynamic_lds, kernel_frame
@@ -93,9 +94,9 @@ class _Lowering:
         return {linear.output.buffer: values[linear.output.buffer]}
 
     def _lower_merge(self, op: Any, name: str) -> dict[Any, ir.Value]:
-        parts = Destination(Operand.read_from(op.partial_output), Operand.read_from(op.partial_lse))
-        lse = None if op.lse is None else Operand.written_to(op.lse).with_unit_axis(2)
-        results = Destination(Operand.written_to(op.output).with_unit_axis(2), lse)
+        parts = Destination(read_view(op.partial_output), read_view(op.partial_lse))
+        lse = None if op.lse is None else written_view(op.lse).with_unit_axis(2)
+        results = Destination(written_view(op.output).with_unit_axis(2), lse)
         merging = merge.Merge(parts, results, parts.output.shape[2])
         signature = Signature(f"{name}_merge", _buffers(parts), _buffers(results), merging.workgroups, merge.THREADS)
         return self._launch(op, _target(op), signature, merging.emit, {})
@@ -226,7 +227,7 @@ def _read_plan(op: Any) -> Plan:
         choice.name: isinstance(choice.attr, ir.UnitAttr) or getattr(choice.attr, "value", choice.attr)
         for choice in op.attributes["tiling"]
     }
-    target, attention = _target(op), Attention.read_from(op)
+    target, attention = _target(op), read_spec(op)
     plan = checked_plan(attention.typical(), target, Tiling.from_choices(choices))
     if op.splits_at_launch is not None and not plan.merges:
         raise Unsupported("splitsAtLaunch needs a tiling with splits of the compiler's own")

@@ -20,15 +20,17 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-from rockgen.dialect import Layout, Mode, YieldOp
-from rockgen.dialect.symbols import Extent
-from rockgen.passes.attention import BATCH, DEPTH, HEAD, Attention, Bound, Operand
-from rockgen.passes.bits import ceil_div
-from rockgen.passes.dtypes import F32, I32, DType
+from rockgen.core.dtypes import F32, DType
+from rockgen.core.expr import KEY_INDEX, ROW_INDEX, Expr, load, product
+from rockgen.core.extents import Extent, ceil_div
+from rockgen.core.masks import Bound, Masks
+from rockgen.core.spec import BATCH, DEPTH, HEAD, AttentionSpec, Score
+from rockgen.core.views import Layout, Mode, View
+from rockgen.dialect.conversion import read_spec, read_view
 from rockgen.passes.kernel.epilogue import Destination
 from rockgen.passes.kernel.linear import ChunkScan, FeatureMap
 from rockgen.passes.kernel.merge import Merge
-from rockgen.passes.kernel.values import Val, create, emit, ir_type, select
+from rockgen.passes.kernel.values import create, ir_type
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.plan import Plan
 from rockgen.passes.planning.splits import splits_at_launch
@@ -41,23 +43,23 @@ Step = tuple[str, Plan | FeatureMap | ChunkScan | Merge]  # A kernel, and what i
 
 @dataclass(frozen=True)
 class LinearAttention:
-    queries: Operand
-    keys: Operand
-    values: Operand
-    output: Operand
+    queries: View
+    keys: View
+    values: View
+    output: View
     target: Target
-    identity: Operand  # [D,D]
-    sinks: Operand | None  # log(epsilon) for each head.
+    identity: View  # [D,D]
+    sinks: View | None  # log(epsilon) for each head.
 
     @classmethod
     def read_from(cls, op: Any, target: Target) -> LinearAttention:
         """Makes the constants that the kernels need, before the op."""
-        queries, keys, values = map(Operand.read_from, op.operands)
-        epsilon = op.attributes["epsilon"].value if "epsilon" in op.attributes else 0
+        spec = read_spec(op)
+        queries, epsilon = spec.queries, spec.linear_eps
         with ir.InsertionPoint(op):
             identity = _constant(np.eye(queries.shape[DEPTH]), queries.dtype)
             sinks = _constant(np.full(queries.shape[HEAD], math.log(epsilon)), F32) if epsilon else None
-        return cls(queries, keys, values, Operand.written_to(op.output).with_unit_axis(2), target, identity, sinks)
+        return cls(queries, spec.keys, spec.values, spec.output, target, identity, sinks)
 
     def steps(self, causal: bool) -> Iterator[Step]:
         if causal:
@@ -75,7 +77,7 @@ class LinearAttention:
         yield "state", replace(self._plan(summing, warpgroups=False), splits_at_launch=chunks)
         yield "scan", ChunkScan(own, before)
 
-        def earlier_score(score: Val, row: Val, key: Val, log_sum: Val) -> Val:
+        def earlier_score(score: Expr, row: Expr, key: Expr, log_sum: Expr) -> Expr:
             return _in_chunk(_feature_score(score, row, key, log_sum), row, key, chunk)
 
         # Chunk c's state stands at keys c * D onward, so a band around the diagonal holds all that a row sees.
@@ -83,7 +85,9 @@ class LinearAttention:
             workspace(F32, batch, heads, 2, rows, self.values.shape[DEPTH]), workspace(F32, batch, heads, 2, rows)
         )
         earlier = self._applying(before, *_slot(parts, 0), earlier_score)
-        band = replace(earlier, causal=True, offset=Bound(constant=chunk - 1), causal_look_back=2 * chunk - 2)
+        band = replace(
+            earlier, masks=Masks(causal=True, prefix_offset=Bound(chunk - 1), causal_look_back=2 * chunk - 2)
+        )
         yield "earlier", self._plan(band)
 
         queries, keys = (workspace(operand.dtype, *operand.shape) for operand in (self.queries, self.keys))
@@ -96,7 +100,7 @@ class LinearAttention:
             *_slot(parts, 1),
             lambda score, row, key: _in_chunk(_log(score), row, key, chunk),
         )
-        yield "within", self._plan(replace(within, causal=True, causal_look_back=chunk - 1, split_count=1))
+        yield "within", self._plan(replace(within, masks=Masks(causal=True, causal_look_back=chunk - 1), split_count=1))
         yield "merge", Merge(parts, Destination(self.output, None), 2)
 
     def _state(self, chunks: Extent, dtype: DType) -> Destination:
@@ -105,13 +109,13 @@ class LinearAttention:
         rows = batch, heads, chunks, depth
         return Destination(workspace(dtype, *rows, self.values.shape[DEPTH]), workspace(F32, *rows))
 
-    def _identities(self, count: Extent) -> Operand:
+    def _identities(self, count: Extent) -> View:
         """For each sequence and KV head, `count` identities below each other."""
         batch, heads = ((Mode(self.keys.shape[axis], 0),) for axis in (BATCH, HEAD))
         rows, columns = self.identity.layout.axes
         return replace(self.identity, layout=Layout((batch, heads, (Mode(count, 0), *rows), columns)).simplified())
 
-    def _summing(self, state: Destination) -> Attention:
+    def _summing(self, state: Destination) -> AttentionSpec:
         attention = _attention(
             self._identities(1), self.keys, self.values, state.output, state.lse, lambda score, *_: _log_feature(score)
         )
@@ -120,8 +124,8 @@ class LinearAttention:
         return replace(attention, known_product=replace(self.keys, layout=transposed))
 
     def _applying(
-        self, state: Destination, output: Operand, lse: Operand | None, score: Callable[..., Val]
-    ) -> Attention:
+        self, state: Destination, output: View, lse: View | None, score: Callable[..., Expr]
+    ) -> AttentionSpec:
         assert state.lse is not None
         batch, heads, chunks, depth, value_depth = state.output.shape
         features, group = chunks * depth, self.queries.shape[HEAD] // heads
@@ -133,52 +137,44 @@ class LinearAttention:
         repeated = Layout((*rows, (Mode(chunks, 0), *columns)), self.queries.layout.offset).simplified()
         return replace(attention, sinks=self.sinks, split_count=1, known_product=replace(self.queries, layout=repeated))
 
-    def _plan(self, attention: Attention, **choices: Any) -> Plan:
+    def _plan(self, attention: AttentionSpec, **choices: Any) -> Plan:
         plan = replace(choose_plan(attention.typical(), self.target, PerfConfig(choices)), attention=attention)
         return splits_at_launch(plan, choices) if attention.is_dynamic else plan
 
 
 def _attention(
-    queries: Operand,
-    keys: Operand,
-    values: Operand,
-    output: Operand,
-    lse: Operand | None,
-    score: Callable[..., Val],
-    *score_inputs: Operand,
-) -> Attention:
+    queries: View,
+    keys: View,
+    values: View,
+    output: View,
+    lse: View | None,
+    score: Callable[..., Expr],
+    *score_inputs: View,
+) -> AttentionSpec:
     """`score` takes the product, the row, the key and the inputs."""
-    dtypes = [F32, I32, I32, I32, I32, *(operand.dtype for operand in score_inputs)]
-    holder = ir.Operation.create("scf.execute_region", regions=1, ip=False)
-    body = holder.regions[0].blocks.append(*map(ir_type, dtypes))
-    with ir.InsertionPoint(body):
-        product, _, _, *rest = map(Val, body.arguments, dtypes)
-        YieldOp(score(product, *rest).value)
-    return Attention(
-        queries, keys, values, output, lse, scale=1.0, score_body=body, score_inputs=score_inputs,
-        probability_dtype=values.dtype, last_key=None, first_key=None, offset=None, window_look_back=None,
-        causal=False, causal_look_back=None, split_count=None, split_length=None,
-    )  # fmt: skip
+    loads = (load(number, view.dtype) for number, view in enumerate(score_inputs))
+    expression = score(product(), ROW_INDEX, KEY_INDEX, *loads)
+    return AttentionSpec(queries, keys, values, output, lse, values.dtype, score=Score(expression, score_inputs))
 
 
-def _log(value: Val) -> Val:
-    return emit("math.log", F32, value)
+def _log(value: Expr) -> Expr:
+    return value.apply("math.log")
 
 
-def _log_feature(value: Val) -> Val:
-    return select(value > 0, _log(value + 1), value)
+def _log_feature(value: Expr) -> Expr:
+    return _log(value + 1).where(value.compare("ogt", 0), value)
 
 
-def _feature_score(query: Val, _row: Val, _key: Val, log_sum: Val) -> Val:
+def _feature_score(query: Expr, _row: Expr, _key: Expr, log_sum: Expr) -> Expr:
     return _log_feature(query) + log_sum
 
 
-def _in_chunk(score: Val, row: Val, key: Val, chunk: int) -> Val:
-    return select((row // chunk).equals(key // chunk), score, -math.inf)
+def _in_chunk(score: Expr, row: Expr, key: Expr, chunk: int) -> Expr:
+    return score.where(row.apply("arith.divsi", chunk).compare("eq", key.apply("arith.divsi", chunk)), -math.inf)
 
 
-def _slot(parts: Destination, number: int) -> tuple[Operand, Operand]:
-    def one(operand: Operand | None) -> Operand:
+def _slot(parts: Destination, number: int) -> tuple[View, View]:
+    def one(operand: View | None) -> View:
         assert operand is not None
         batch, heads, (slots,), *rest = operand.layout.axes
         return replace(operand, layout=Layout((batch, heads, (Mode(1, 0),), *rest), number * slots.stride))
@@ -186,8 +182,8 @@ def _slot(parts: Destination, number: int) -> tuple[Operand, Operand]:
     return one(parts.output), one(parts.lse)
 
 
-def _constant(array: np.ndarray, dtype: DType) -> Operand:
+def _constant(array: np.ndarray, dtype: DType) -> View:
     tensor = ir.RankedTensorType.get(array.shape, ir_type(dtype))
     numbers = {number: ir.FloatAttr.get(ir_type(dtype), number) for number in np.unique(array).tolist()}
     content = ir.DenseElementsAttr.get([numbers[number] for number in array.ravel().tolist()], type=tensor)
-    return Operand.read_from(create("arith.constant", [tensor], attributes={"value": content}).result)
+    return read_view(create("arith.constant", [tensor], attributes={"value": content}).result)

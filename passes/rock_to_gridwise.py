@@ -15,10 +15,12 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import GridwiseAttentionOp, signature
+from rockgen.dialect.conversion import read_spec
 from rockgen.dialect.ops import to_attribute
-from rockgen.passes.attention import Attention
-from rockgen.passes.diagnostics import Unsupported, find_ops, rewrite_each
+from rockgen.errors import Unsupported
+from rockgen.passes.diagnostics import find_ops, rewrite_each
 from rockgen.passes.graph_options import perf_config_for, target_for
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.splits import splits_at_launch
@@ -49,7 +51,7 @@ class RockToGridwise:
                 op.attributes[name] = to_attribute(value)
 
     def _lower(self, op: Any) -> None:
-        target, attention = self.target(op), Attention.read_from(op)
+        target, attention = self.target(op), read_spec(op)
         config = self.config(op, attention, target)
         if merged := op.option("mergedSplits"):
             config = replace(config, choices=config.choices | {"splits": merged})
@@ -81,7 +83,7 @@ class RockToGridwise:
                 raise Unsupported(f"{name} must be positive, got {count}")
         return target_for(op, self.arch, self.num_cu, self.num_chiplets)
 
-    def config(self, op: Any, attention: Attention, target: Target) -> PerfConfig:
+    def config(self, op: Any, attention: AttentionSpec, target: Target) -> PerfConfig:
         """The caller's, else the graph's, else a tuning database's, else the default."""
         if chosen := self.perf_config or perf_config_for(op, target):
             return PerfConfig.parse(chosen)

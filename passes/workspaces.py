@@ -7,12 +7,11 @@ from math import prod
 
 from torch_mlir import ir
 
-from rockgen.dialect import Layout
+from rockgen.core.dtypes import F32, I32, DType
+from rockgen.core.extents import Extent, ceil_div, one_if_below, round_up
+from rockgen.core.spec import AttentionSpec, SparseBlocks
+from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect.signature import tensor_type
-from rockgen.dialect.symbols import Extent, one_if_below
-from rockgen.passes.attention import VECTOR_BYTES, Attention, Operand, SparseBlocks
-from rockgen.passes.bits import ceil_div, round_up
-from rockgen.passes.dtypes import F32, I32, DType
 from rockgen.passes.kernel.epilogue import Destination
 from rockgen.passes.kernel.values import ir_type
 from rockgen.passes.planning.plan import Plan
@@ -30,8 +29,8 @@ class Workspace:
         return cls(tensor_type([prod(shape)], ir_type(dtype)), prod(shape))
 
 
-def workspace(dtype: DType, *shape: Extent) -> Operand:
-    return Operand(Workspace.of(dtype, *shape), dtype, Layout.row_major(shape).simplified())
+def workspace(dtype: DType, *shape: Extent) -> View:
+    return View(Workspace.of(dtype, *shape), dtype, Layout.row_major(shape).simplified())
 
 
 def partial_results(plan: Plan, results: Destination) -> Destination:
@@ -39,10 +38,10 @@ def partial_results(plan: Plan, results: Destination) -> Destination:
     attention, balanced = plan.attention, plan.tiling.balanced
     batch, slots = (1, attention.batch * plan.splits) if balanced else (attention.queries.shape[0], plan.splits)
     rows = batch, attention.heads, slots, attention.rows
-    output, lse = workspace(F32, *rows, attention.value_depth), workspace(F32, *rows)
+    output, lse = workspace(F32, *rows, attention.head_dim_v), workspace(F32, *rows)
     shares = workspace(I32, attention.batch, 2) if balanced else None
     # A score region may yield a fill such as -1e9, beside which one f32 has no bits left for log(total).
-    keeps_totals = attention.score_body is not None
+    keeps_totals = attention.score is not None
     if plan.splits_at_launch is None:
         if not keeps_totals:
             return Destination(output, lse, shares)
@@ -64,11 +63,11 @@ def partial_results(plan: Plan, results: Destination) -> Destination:
     )
 
 
-def _moved(operand: Operand, buffer: Workspace, start: Extent) -> Operand:
+def _moved(operand: View, buffer: Workspace, start: Extent) -> View:
     return replace(operand, buffer=buffer, layout=replace(operand.layout, offset=start))
 
 
-def block_table(attention: Attention, blocks: SparseBlocks) -> Operand:
+def block_table(attention: AttentionSpec, blocks: SparseBlocks) -> View:
     """For each block of rows, two lists over the blocks of keys. See kernel/sparse.py."""
     batch, heads = attention.batch if blocks.per_batch else 1, attention.heads if blocks.per_head else 1
     row_blocks, key_blocks = ceil_div(attention.rows, blocks.rows), ceil_div(attention.key_count, blocks.keys)

@@ -7,10 +7,10 @@ from rockgen.errors import RockgenError
 from rockgen.version import __version__
 
 if TYPE_CHECKING:
+    from rockgen.api import attention, compile_attention, linear_attention, merge_attention
     from rockgen.driver import compile
-    from rockgen.problem import Problem
+    from rockgen.frontends.problem import Problem
     from rockgen.program import Program, load
-    from rockgen.serving.api import attention, compile_attention, linear_attention, merge_attention
 
 __all__ = [
     "Problem",
@@ -27,13 +27,13 @@ __all__ = [
 
 # Imported on first use, so that `import rockgen` costs nothing.
 _HOMES = {
-    "attention": "rockgen.serving.api",
-    "compile_attention": "rockgen.serving.api",
-    "linear_attention": "rockgen.serving.api",
-    "merge_attention": "rockgen.serving.api",
+    "attention": "rockgen.api",
+    "compile_attention": "rockgen.api",
+    "linear_attention": "rockgen.api",
+    "merge_attention": "rockgen.api",
     "compile": "rockgen.driver",
     "load": "rockgen.program",
-    "Problem": "rockgen.problem",
+    "Problem": "rockgen.frontends.problem",
     "Program": "rockgen.program",
 }
 

@@ -27,12 +27,11 @@ _IS_PRODUCT = "_ROCKGEN_CACHE_IS_PRODUCT"  # In the environment, which worker pr
 _COMPILER = (
     "dialect",
     "passes",
-    "builder",
+    "core",
+    "frontends",
     "driver",
     "host",
     "program",
-    "problem.py",
-    "serving/builder.py",
     "tosa_syntax.py",
     "version.py",
 )

@@ -83,7 +83,9 @@ def _tuned_options(call: Call, options: Options) -> Options:
     spec = call.spec.at(call.scalars)
     if (spec.batch, spec.rows, spec.key_count) not in lookup.tuned_sizes():
         return options
-    config = lookup.tuned_config(Chip.named(options.arch, options.num_cu, options.num_chiplets), key_of(spec), variant_of(call.spec))
+    config = lookup.tuned_config(
+        Chip.named(options.arch, options.num_cu, options.num_chiplets), key_of(spec), variant_of(call.spec)
+    )
     return options if config is None else replace(options, tuned=(("", config),))
 
 

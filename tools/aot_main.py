@@ -8,15 +8,13 @@ from pathlib import Path
 
 from rockgen import aot, driver
 from rockgen.errors import RockgenError
-from rockgen.flags import PROBLEM_FLAGS, SERVING_FLAGS, CommandLine, Flag, any_problem_from_values, describe, parse
+from rockgen.frontends.call import Call
+from rockgen.frontends.flag_syntax import CommandLine, Flag, describe, parse
+from rockgen.frontends.flags import DYNAMIC_FLAGS, STATIC_FLAGS, problem_from_values
 from rockgen.passes.targets import UnknownTarget, lookup
-from rockgen.problem import Problem
 from rockgen.program import Program, load, saved
-from rockgen.serving.request import Request
 from rockgen.tools.console import STDIN_NAME, note, print_help_or_version, read_input, run_command, write_output
 from rockgen.tools.rockgen_flags import COMPILE_FLAGS
-from rockgen.verify.serving import source_of
-from rockgen.verify.serving_arrays import describe_call
 
 _USAGE = """usage: rockgen-aot [FILE | -] [flags] -arch NAME -name NAME [-o DIRECTORY]
 
@@ -25,7 +23,7 @@ The program comes from flags, from MLIR, or from a saved program. CMake's rockge
 
   rockgen-aot -p -causal -arch sm_90a -name prefill -o generated
 """
-_SOURCE_FLAGS = (*PROBLEM_FLAGS, *SERVING_FLAGS)
+_SOURCE_FLAGS = (*STATIC_FLAGS, *DYNAMIC_FLAGS)
 _OUTPUT_FLAGS = (
     Flag("name", "a C identifier, for the files and all that they declare", str, "NAME"),
     Flag("o", "the directory to write to; by default the current one", str, "DIRECTORY"),
@@ -51,8 +49,8 @@ def _run(arguments: Sequence[str]) -> int:
     if "name" not in values:
         raise RockgenError("-name is required: it names the files and their functions")
     aot.check_name(values["name"])
-    program, request = _program(line)
-    files = aot.c_files(program, values["name"], request)
+    program, call = _program(line)
+    files = aot.c_files(program, values["name"], call)
     for message in line.notes:
         note(message)
     directory = Path(values.get("o", "."))
@@ -65,7 +63,7 @@ def _run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _program(line: CommandLine) -> tuple[Program, Request | None]:
+def _program(line: CommandLine) -> tuple[Program, Call | None]:
     """Serving flags give a dynamic kernel, and the call that fixes its sizes."""
     options = {flag.key: line.values[flag.key] for flag in COMPILE_FLAGS if line.values.get(flag.key)}
     name, others = next(iter(line.positional), None), line.positional[1:]
@@ -80,10 +78,8 @@ def _program(line: CommandLine) -> tuple[Program, Request | None]:
         raise RockgenError("-arch is required, so that a build does not depend on the GPU of the machine that runs it")
     if name is not None:
         return driver.compile(driver.Source(read_input(name), STDIN_NAME if name == "-" else name), **options), None
-    problem = any_problem_from_values(line.values, line.notes)
-    if isinstance(problem, Problem):
-        return driver.compile(problem, **options), None
-    return driver.compile(source_of(problem), **options), describe_call(problem)
+    problem = problem_from_values(line.values, line.notes)
+    return driver.compile(problem, **options), problem.call if problem.dynamic else None
 
 
 def _is_saved_program(path: Path) -> bool:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rockgen.errors import RockgenError
-from rockgen.flags import Flag, describe, parse
-from rockgen.flags.values import positive_integer
+from rockgen.frontends.flag_syntax import Flag, describe, parse, positive_integer
 from rockgen.tools.console import STDIN_NAME, is_terminal, print_help_or_version, read_input, run_command, write_output
 
 _USAGE = """usage: rockgen-opt [FILE | -] [passes] [flags]

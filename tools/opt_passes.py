@@ -14,8 +14,8 @@ from torch_mlir.passmanager import PassManager
 
 from rockgen.dialect import create_context
 from rockgen.errors import RockgenError
-from rockgen.flags import values
-from rockgen.flags.syntax import unknown_flag
+from rockgen.frontends import flag_syntax
+from rockgen.frontends.flag_syntax import unknown_flag
 from rockgen.passes import targets
 
 # One of ours, or upstream's as the text of a pipeline.
@@ -25,9 +25,9 @@ Pass = Callable[..., None] | str
 _ROCK_PASSES = ("tosa-to-rock", "rock-to-gridwise", "gridwise-to-gpu")
 _COMMON_PASSES = ("canonicalize", "cse", "pass-pipeline")
 _OPTION_READERS: dict[str, Callable[[str], Any]] = {
-    "bool": values.boolean,
-    "int": values.positive_integer,
-    "float": values.number,
+    "bool": flag_syntax.boolean,
+    "int": flag_syntax.positive_integer,
+    "float": flag_syntax.number,
 }
 
 
@@ -64,7 +64,7 @@ def _rock_pass(name: str, options: str, defaults: Mapping[str, Any]) -> Pass:
             raise RockgenError(f"--{name} has no option {option!r}; it has {known}")
         read = next((reader for kind, reader in _OPTION_READERS.items() if kind in types[key]), str)
         try:
-            chosen[key] = read(text if equals or read is not values.boolean else "true")
+            chosen[key] = read(text if equals or read is not flag_syntax.boolean else "true")
         except ValueError as wanted:
             raise RockgenError(f"the option {option} of --{name} takes {wanted}, got {text!r}") from None
     if "arch" in chosen:

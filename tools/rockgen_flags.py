@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from rockgen.flags import PROBLEM_FLAGS, SERVING_FLAGS, Flag, describe
-from rockgen.flags.values import integer, non_negative_number, number, one_of, positive_integer
+from rockgen.frontends.flag_syntax import Flag, describe, integer, non_negative_number, number, one_of, positive_integer
+from rockgen.frontends.flags import DYNAMIC_FLAGS, STATIC_FLAGS
 from rockgen.tuning import SPACES
 
 STAGES = ("tosa", "rock", "gridwise", "gpu", "llvm", "asm", "binary", "program", "report", "tiles")
@@ -77,8 +77,8 @@ IGNORED_FLAGS = (
 )
 
 _SECTIONS = {
-    "The problem": PROBLEM_FLAGS,
-    "Serving (the kernels of rockgen.attention, where -split_kv gives merged results)": SERVING_FLAGS,
+    "The problem": STATIC_FLAGS,
+    "Serving (the kernels of rockgen.attention, where -split_kv gives merged results)": DYNAMIC_FLAGS,
     "Compiling": COMPILE_FLAGS,
     "Output": OUTPUT_FLAGS,
     "Running (AMD kernels on the emulator, NVIDIA kernels on a GPU)": RUN_FLAGS,

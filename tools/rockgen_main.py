@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rockgen.errors import RockgenError
-from rockgen.flags import PROBLEM_FLAGS, SERVING_FLAGS, CommandLine, ServingProblem, any_problem_from_values, parse
+from rockgen.frontends.flag_syntax import CommandLine, parse
+from rockgen.frontends.flags import DYNAMIC_FLAGS, STATIC_FLAGS, problem_from_values
+from rockgen.frontends.problem import Problem
 from rockgen.passes import targets
-from rockgen.problem import Problem
 from rockgen.tools.console import (
     STDIN_NAME,
     is_terminal,
@@ -56,8 +57,8 @@ def _run(arguments: Sequence[str]) -> int:
     runs = any(values.get(flag.key) for flag in RUN_FLAGS)
     options, output = _compile_options(values), _output(values, runs)
     takes_data = runs or values.get("emit") == "tiles"
-    source = _file_source(line, takes_data) if line.positional else any_problem_from_values(values, line.notes)
-    if isinstance(source, ServingProblem) and output is not None and output.stage in _STATIC_ONLY:
+    source = _file_source(line, takes_data) if line.positional else problem_from_values(values, line.notes)
+    if isinstance(source, Problem) and source.dynamic and output is not None and output.stage in _STATIC_ONLY:
         raise RockgenError(f"{_STATIC_ONLY[output.stage]}, so it cannot go with the serving flags")
     ignored = [f"-{flag.name} has no effect in rockgen" for flag in IGNORED_FLAGS if flag.key in values]
     for message in line.notes + ignored:
@@ -126,7 +127,7 @@ def _file_source(line: CommandLine, takes_data: bool) -> Source:
     name, *others = line.positional
     if others:
         raise RockgenError(f"takes one input file, got {name!r} and {others[0]!r}")
-    for flag in (flag for flag in (*PROBLEM_FLAGS, *SERVING_FLAGS) if flag.key in line.values):
+    for flag in (flag for flag in (*STATIC_FLAGS, *DYNAMIC_FLAGS) if flag.key in line.values):
         if flag.key not in _ALLOWED_WITH_FILE:
             raise RockgenError(f"-{flag.name} describes a problem, so it cannot go with the input file {name!r}")
         if flag.key != "operation" and not takes_data:
@@ -141,13 +142,7 @@ def _file_source(line: CommandLine, takes_data: bool) -> Source:
     return Source(content, STDIN_NAME if name == "-" else name)
 
 
-def _emit(
-    source: Problem | ServingProblem | Source, stage: str, options: Mapping[str, Any], values: Mapping[str, Any]
-) -> str | bytes:
-    if isinstance(source, ServingProblem):
-        from rockgen.verify.serving import source_of
-
-        source = source_of(source)
+def _emit(source: Problem | Source, stage: str, options: Mapping[str, Any], values: Mapping[str, Any]) -> str | bytes:
     if stage in ("tuning-key", "tuning-space", "tiles"):
         from rockgen.tools import rockgen_tuning
 

@@ -12,21 +12,24 @@ import numpy as np
 
 from rockgen import driver
 from rockgen.errors import RockgenError
-from rockgen.flags import ServingProblem
-from rockgen.problem import Problem
+from rockgen.frontends.problem import Problem
 from rockgen.program import Program
 from rockgen.tools.console import note, write_output
 from rockgen.verify.compare import Outcome, Thresholds
 from rockgen.verify.data import DataOptions, problem_inputs
 from rockgen.verify.floats import is_float
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import require_little_work, require_small_buffers, require_small_problem, run_program
-from rockgen.verify.serving import check_serving, require_small_call, run_call, source_of
-from rockgen.verify.serving_data import random_arguments
+from rockgen.verify.running import (
+    require_little_work,
+    require_small_buffers,
+    require_small_problem,
+    run_problem,
+    run_program,
+)
 
 _PRINTED_AT_ONCE = 2**16
 
-_Subject = Problem | ServingProblem | driver.Source
+_Subject = Problem | driver.Source
 
 
 class _NoKernel(RockgenError):
@@ -55,13 +58,11 @@ def _run_function(source: _Subject, options: Mapping[str, Any], values: Mapping[
     data, thresholds = _from_flags(DataOptions, values), _from_flags(Thresholds, values)
     checks = values.get("pv") or values.get("pvr")
     repeats = values.get("kernel_repeats", 1)
-    if isinstance(source, ServingProblem):
-        program, outcome = _run_serving(source, options, data, thresholds if checks else None, repeats)
+    if isinstance(source, Problem):
+        program, outcome = _run_problem(source, options, data, thresholds if checks else None)
+        _repeat(partial(run_problem, source, program, outcome.inputs), repeats)
     else:
-        if isinstance(source, Problem):
-            program, outcome = _run_problem(source, options, data, thresholds if checks else None)
-        else:
-            program, outcome = _run_graph(source, options, data, thresholds if checks else None, values)
+        program, outcome = _run_graph(source, options, data, thresholds if checks else None, values)
         _repeat(partial(run_program, program, outcome.inputs), repeats)
 
     if values.get("pi"):
@@ -89,24 +90,10 @@ def _run_problem(
     require_small_problem(problem)
     program = driver.compile(problem, **options)
     if thresholds is not None:
-        return program, check_problem(problem, partial(run_program, program), data, thresholds)
+        return program, check_problem(problem, partial(run_problem, problem, program), data, thresholds)
     inputs = problem_inputs(problem, data)
-    named = zip((buffer.name for buffer in problem.results), run_program(program, inputs), strict=True)
+    named = zip(("o", "lse"), run_problem(problem, program, inputs), strict=False)
     return program, Outcome(inputs, dict(reversed(list(named))))  # LSE first, as in the kernel's arguments.
-
-
-def _run_serving(
-    problem: ServingProblem, options: Mapping[str, Any], data: DataOptions, thresholds: Thresholds | None, repeats: int
-) -> tuple[Program, Outcome]:
-    require_small_call(problem)
-    program = driver.compile(source_of(problem), **options)
-
-    def unchecked() -> Outcome:
-        return run_call(problem, program, random_arguments(problem, data))
-
-    outcome = unchecked() if thresholds is None else check_serving(problem, program, data, thresholds)
-    _repeat(lambda: list(unchecked().results.values()), repeats)
-    return program, outcome
 
 
 def _run_graph(

@@ -8,7 +8,7 @@ from typing import Any
 from rockgen.driver.options import Options, resolve
 from rockgen.driver.source import Source, read_source
 from rockgen.errors import RockgenError
-from rockgen.problem import Problem
+from rockgen.frontends.problem import Problem
 from rockgen.tools.console import note
 from rockgen.tuning.keys import Chip, key_line, problem_key
 from rockgen.tuning.lookup import tuned_options
@@ -53,6 +53,10 @@ def _pictures(source: Source, options: Options, values: Mapping[str, Any]) -> st
     is_problem = isinstance(source.content, Problem)
     given = {name: getattr(source.content, name, None) if is_problem else values.get(name) for name in Bounds._fields}
     with plans_in(source, options) as plans:
-        if not is_problem and any(plan.attention.last_key for plan in plans) and not given["last_valid_kv_index"]:
+        if (
+            not is_problem
+            and any(plan.attention.masks.last_valid_kv_index for plan in plans)
+            and not given["last_valid_kv_index"]
+        ):
             note("the cache is drawn full; -last_valid_kv_index gives other lengths")
         return "\n".join(dict.fromkeys(draw(plan, given) for plan in plans))

@@ -13,8 +13,7 @@ from typing import Any
 
 from rockgen import cache
 from rockgen.errors import RockgenError
-from rockgen.flags import Flag, describe, parse
-from rockgen.flags.values import integer, positive_integer
+from rockgen.frontends.flag_syntax import Flag, describe, integer, parse, positive_integer
 from rockgen.passes.targets import TARGETS, Target, UnknownTarget, lookup
 from rockgen.runtime.device import find_device
 from rockgen.sweep.running import MAX_SHRINKS, Result, Sweep

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from rockgen.flags import PROBLEM_FLAGS, Flag, describe
-from rockgen.flags.values import number, one_of, positive_integer
+from rockgen.frontends.flag_syntax import Flag, describe, number, one_of, positive_integer
+from rockgen.frontends.flags import STATIC_FLAGS
 from rockgen.tools.rockgen_flags import COMPILE_FLAGS
 from rockgen.tuning import SPACES
 
@@ -31,7 +31,7 @@ _TUNING_FLAGS = (
 _SECTIONS = {
     "Tuning": _TUNING_FLAGS,
     "The chip, and the function of a graph": tuple(flag for flag in COMPILE_FLAGS if flag.key != "perf_config"),
-    "One problem, in place of a file": PROBLEM_FLAGS,
+    "One problem, in place of a file": STATIC_FLAGS,
 }
 ALL_FLAGS = tuple(flag for flags in _SECTIONS.values() for flag in flags)
 

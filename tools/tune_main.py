@@ -17,9 +17,10 @@ from rockgen import cache
 from rockgen.driver.options import Options, resolve
 from rockgen.driver.source import Source
 from rockgen.errors import MachineError, RockgenError
-from rockgen.flags import PROBLEM_FLAGS, CommandLine, flags_of, parse, problem_from_values
+from rockgen.frontends.flag_syntax import CommandLine, parse
+from rockgen.frontends.flags import STATIC_FLAGS, flags_of, problem_from_values
+from rockgen.frontends.problem import Problem
 from rockgen.passes.targets import DEFAULT_TARGET, TARGETS
-from rockgen.problem import Problem
 from rockgen.runtime.device import find_device
 from rockgen.tools.console import STDIN_NAME, note, print_help_or_version, read_input, run_command, write_output
 from rockgen.tools.tune_flags import ALL_FLAGS, DEFAULT_TIMEOUT, help_text
@@ -67,7 +68,7 @@ def _run(arguments: Sequence[str]) -> int:
 
 def _problems(line: CommandLine, options: Options) -> tuple[list[Problem], Options]:
     """The options come back with the chip that the graphs name, where the flags name none."""
-    given = [flag.name for flag in PROBLEM_FLAGS if flag.key in line.values and flag.key != "operation"]
+    given = [flag.name for flag in STATIC_FLAGS if flag.key in line.values and flag.key != "operation"]
     if line.positional and given:
         raise RockgenError(f"-{given[0]} describes a problem, so it cannot go with the file {line.positional[0]!r}")
     if not line.positional and not given:

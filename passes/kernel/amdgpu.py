@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from torch_mlir import ir
 from torch_mlir.dialects import rocdl
 
-from rockgen.passes.attention import VECTOR_BYTES
-from rockgen.passes.dtypes import BF16, F16, F32, I8, I16, I32, I64, INTEGER_OF_SIZE, DType
+from rockgen.core.dtypes import BF16, F16, F32, I8, I16, I32, I64, INTEGER_OF_SIZE, DType
+from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.isa import Isa, Words, from_words, to_words
 from rockgen.passes.kernel.memory import Pointer, bits_type, pointer_type
 from rockgen.passes.kernel.values import (

@@ -6,13 +6,14 @@ tiles. Each wave works this out for itself, a sequence per lane, so the host nev
 
 from __future__ import annotations
 
-from rockgen.passes.bits import ceil_div, powers
-from rockgen.passes.dtypes import F32, I32
+from rockgen.core.dtypes import F32, I32
+from rockgen.core.extents import MAX_EXTENT, ceil_div
+from rockgen.passes.bits import powers
 from rockgen.passes.kernel.control import loop, update_if
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.values import Val, constant, maximum, minimum, select
 from rockgen.passes.kernel.visibility import Visibility
-from rockgen.passes.planning.plan import MAX_EXTENT, Plan
+from rockgen.passes.planning.plan import Plan
 
 
 def find_share(frame: Frame, plan: Plan, slot: Val) -> tuple[Val, Val, Val]:

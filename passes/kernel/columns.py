@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rockgen.passes.bits import LaneMap, apply, log2, power_factor, powers
+from rockgen.core.extents import power_factor
+from rockgen.passes.bits import LaneMap, apply, log2, powers
 from rockgen.passes.kernel.values import Val, lane_index, vector
 from rockgen.passes.targets import MatrixInstruction
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch_mlir import ir
 
-from rockgen.passes.dtypes import I32
+from rockgen.core.dtypes import I32
 from rockgen.passes.kernel.values import Val, constant, create, index, ir_type
 
 State = TypeVar("State")

@@ -8,9 +8,10 @@ from functools import cached_property, reduce
 from itertools import product
 from operator import or_
 
-from rockgen.passes.attention import VECTOR_BYTES
-from rockgen.passes.bits import log2, power_factor, powers
-from rockgen.passes.dtypes import DType
+from rockgen.core.dtypes import DType
+from rockgen.core.extents import power_factor
+from rockgen.core.views import VECTOR_BYTES
+from rockgen.passes.bits import log2, powers
 from rockgen.passes.kernel.columns import ColumnOrder
 from rockgen.passes.kernel.shared_tile import Access, Place
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import reduce
 
-from rockgen.passes.attention import VECTOR_BYTES
-from rockgen.passes.dtypes import F32
+from rockgen.core.dtypes import F32
+from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.memory import Pointer
 from rockgen.passes.kernel.scores import Scores

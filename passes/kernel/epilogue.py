@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from rockgen.passes.attention import Operand
-from rockgen.passes.dtypes import F32, I32
+from rockgen.core.dtypes import F32, I32
+from rockgen.core.views import View
 from rockgen.passes.kernel.columns import Columns
 from rockgen.passes.kernel.control import when
 from rockgen.passes.kernel.frame import Frame
@@ -26,11 +26,11 @@ VALUE_AXIS = 4
 class Destination:
     """The op's results, or the workspace that the merge kernel reads."""
 
-    output: Operand  # [B,Hq,S,Sq,Dv]; when balanced, [1,Hq,slots,Sq,Dv].
-    lse: Operand | None
-    shares: Operand | None = None  # When balanced, [B,2]: each sequence's first slot and how many it has.
+    output: View  # [B,Hq,S,Sq,Dv]; when balanced, [1,Hq,slots,Sq,Dv].
+    lse: View | None
+    shares: View | None = None  # When balanced, [B,2]: each sequence's first slot and how many it has.
     unsplit: Destination | None = None  # Takes the results instead, in a launch that has one split.
-    totals: Operand | None = None  # With these, `lse` holds each row's reference, and LSE is that plus log(total).
+    totals: View | None = None  # With these, `lse` holds each row's reference, and LSE is that plus log(total).
 
 
 @dataclass(frozen=True)
@@ -123,8 +123,8 @@ class Epilogue:
         attention = self._work.plan.attention
         if attention.zeroes_nan_rows:
             return [select(result.total > 0, value, 0.0) for value in values]
-        hides_first_key = attention.bounds or attention.causal_look_back is not None or attention.bottom_right
-        if attention.score_body is None and not (attention.causal and (hides_first_key or attention.checks_pages)):
+        masks = attention.masks
+        if attention.score is None and not (masks.causal and len(masks.given) > 1):
             return values
         is_empty = result.total.equals(0)
         return [select(is_empty, 0.0, value) for value in values]
@@ -151,7 +151,7 @@ class Epilogue:
 
     def store_values(self, row: Row, values: Sequence[Val], columns: Columns) -> None:
         plan, output = self._work.plan, self._frame.tensor(self._destination.output)
-        start, depth = self._at(output, row), plan.attention.value_depth
+        start, depth = self._at(output, row), plan.attention.head_dim_v
         length, runs = columns.runs(output.operand.vector_width(VALUE_AXIS))
         ascending = columns.ascending(values)
         for number, offset in enumerate(runs):

@@ -151,7 +151,7 @@ class FlashKernel:
         return Stage.at(first, step % plan.tiling.stages * plan.value_tile_bytes)
 
     def _look_up(self, step: Val) -> tuple[list[Val], list[Val]]:
-        if self._plan.attention.pages is None:
+        if self._plan.attention.block_table is None:
             return [], []
         span = self._span(step, constant(0))
         return (

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from rockgen.passes.attention import FP8_TYPES
-from rockgen.passes.dtypes import BF16, F8_FNUZ, F16, F32, I1, I16, I32, DType
+from rockgen.core.dtypes import BF16, F8_FNUZ, F16, F32, FP8_TYPES, I1, I16, I32, DType
 from rockgen.passes.kernel.isa import Isa, Words
 from rockgen.passes.kernel.nvptx import ptx
 from rockgen.passes.kernel.values import Val, call, constant, emit

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.dialect.symbols import Extent, Symbolic
-from rockgen.passes.attention import VECTOR_BYTES, Operand
-from rockgen.passes.dtypes import I64, DType
+from rockgen.core.dtypes import I64, DType
+from rockgen.core.extents import Extent, Symbolic
+from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.amdgpu import AmdGpu
 from rockgen.passes.kernel.isa import Isa
 from rockgen.passes.kernel.memory import GLOBAL, SHARED, Pointer, Tensor, pointer_type
@@ -47,7 +47,7 @@ class Frame:
     tensor_maps: Sequence[Pointer]
     scalars: dict[tuple[Symbolic, DType], ir.Value] = field(default_factory=dict)  # Those used so far.
 
-    def tensor(self, operand: Operand) -> Tensor:
+    def tensor(self, operand: View) -> Tensor:
         return Tensor(operand, self.pointers[operand.buffer])
 
 

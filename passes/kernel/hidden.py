@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rockgen.passes.attention import Operand
-from rockgen.passes.bits import ceil_div
-from rockgen.passes.dtypes import F32
+from rockgen.core.dtypes import F32
+from rockgen.core.extents import ceil_div
+from rockgen.core.views import View
 from rockgen.passes.kernel.control import loop, when
 from rockgen.passes.kernel.epilogue import Destination
 from rockgen.passes.kernel.flash import FlashKernel
@@ -31,7 +31,7 @@ MARGIN = 128
 class SecondPass:
     plan: Plan  # Over all keys, with no splits of the compiler's own.
     hidden_score: float
-    visible_lse: Operand  # [B,Hq,S,Sq], in f32.
+    visible_lse: View  # [B,Hq,S,Sq], in f32.
     results: Destination  # O holds the first pass's rows. LSE holds nothing yet.
 
     def emit(self, frame: Frame) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+from rockgen.core.dtypes import F32, I8, I32, DType
 from rockgen.passes.bits import powers
-from rockgen.passes.dtypes import F32, I8, I32, DType
 from rockgen.passes.kernel.memory import Pointer
 from rockgen.passes.kernel.values import Val, maximum, select, vector
 from rockgen.passes.targets import MatrixInstruction, Target

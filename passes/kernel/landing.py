@@ -8,8 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
-from rockgen.passes.attention import VECTOR_BYTES
-from rockgen.passes.bits import log2, power_factor, powers
+from rockgen.core.extents import power_factor
+from rockgen.core.views import VECTOR_BYTES
+from rockgen.passes.bits import log2, powers
 from rockgen.passes.kernel.copy_pattern import CopyPattern, Spot
 from rockgen.passes.kernel.isa import Isa
 from rockgen.passes.kernel.memory import Pointer

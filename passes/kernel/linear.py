@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 
-from rockgen.dialect.symbols import Extent
-from rockgen.passes.attention import DEPTH, Operand
-from rockgen.passes.bits import ceil_div
-from rockgen.passes.dtypes import F32
+from rockgen.core.dtypes import F32
+from rockgen.core.extents import Extent, ceil_div
+from rockgen.core.spec import DEPTH
+from rockgen.core.views import View
 from rockgen.passes.kernel.control import loop, when
 from rockgen.passes.kernel.epilogue import VALUE_AXIS, Destination
 from rockgen.passes.kernel.frame import Frame
@@ -40,11 +40,11 @@ def _each_piece(frame: Frame, shape: Sequence[Extent], width: int) -> Iterator[l
 class FeatureMap:
     """elu + 1 of every element."""
 
-    source: Operand
-    mapped: Operand
+    source: View
+    mapped: View
 
     @property
-    def buffers(self) -> tuple[list[Operand], list[Operand]]:
+    def buffers(self) -> tuple[list[View], list[View]]:
         return [self.source], [self.mapped]
 
     @property
@@ -70,7 +70,7 @@ class ChunkScan:
     before: Destination
 
     @property
-    def buffers(self) -> tuple[list[Operand], list[Operand]]:
+    def buffers(self) -> tuple[list[View], list[View]]:
         assert self.own.lse and self.before.lse
         return [self.own.lse, self.own.output], [self.before.lse, self.before.output]
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from rockgen.dialect.symbols import highest, lowest
-from rockgen.passes.attention import DEPTH, POSITION
-from rockgen.passes.dtypes import I32, INTEGER_OF_SIZE
+from rockgen.core.dtypes import I32, INTEGER_OF_SIZE
+from rockgen.core.extents import highest, lowest
+from rockgen.core.spec import DEPTH, POSITION
 from rockgen.passes.kernel.control import update_if, when
 from rockgen.passes.kernel.copy_pattern import CopyPattern, Spot
 from rockgen.passes.kernel.fp8 import convert

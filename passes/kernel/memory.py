@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from rockgen.dialect.symbols import Extent, Symbolic
-from rockgen.passes.attention import Operand
-from rockgen.passes.dtypes import I1, I8, I32, I64, INTEGER_OF_SIZE, DType
+from rockgen.core.dtypes import I1, I8, I32, I64, INTEGER_OF_SIZE, DType
+from rockgen.core.extents import Extent, Symbolic
+from rockgen.core.views import View
 from rockgen.passes.kernel.values import Val, constant, create, emit, index, int_attribute, ir_type
 
 GLOBAL, SHARED = 1, 3
@@ -58,7 +58,7 @@ def bits_type(size: int) -> tuple[DType, int]:
 class Tensor:
     """An operand bound to a kernel's pointer. Offsets are 64-bit."""
 
-    operand: Operand
+    operand: View
     pointer: Pointer
 
     @property

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
-from rockgen.dialect.symbols import Extent, highest, lowest, one_if_below
-from rockgen.passes.attention import Operand
-from rockgen.passes.bits import ceil_div, powers
-from rockgen.passes.dtypes import F32
+from rockgen.core.dtypes import F32
+from rockgen.core.extents import Extent, ceil_div, highest, lowest, one_if_below
+from rockgen.core.views import View
+from rockgen.passes.bits import powers
 from rockgen.passes.kernel.control import loop, when
 from rockgen.passes.kernel.epilogue import VALUE_AXIS, Destination
 from rockgen.passes.kernel.frame import Frame
@@ -34,7 +34,7 @@ class Merge:
     zeroes_nan_rows: bool = False
 
     @property
-    def buffers(self) -> tuple[list[Operand], list[Operand]]:
+    def buffers(self) -> tuple[list[View], list[View]]:
         """What it reads and writes, where no two share a buffer."""
         read, written = ([item for item in (side.lse, side.output) if item] for side in (self.partial, self.merged))
         return read, written

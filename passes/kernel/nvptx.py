@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from rockgen.passes.dtypes import F16, F32, I1, I16, I32, I64, DType
+from rockgen.core.dtypes import F16, F32, I1, I16, I32, I64, DType
 from rockgen.passes.kernel.isa import Isa, Words
 from rockgen.passes.kernel.memory import Pointer
 from rockgen.passes.kernel.values import Val, absolute, call, constant, create, emit, intrinsic, ir_type, select, vector

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rockgen.dialect.symbols import Extent
-from rockgen.passes.attention import Operand
-from rockgen.passes.bits import ceil_div
-from rockgen.passes.dtypes import I32
+from rockgen.core.dtypes import I32
+from rockgen.core.extents import Extent, ceil_div
+from rockgen.core.views import View
 from rockgen.passes.kernel.control import loop
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.values import Val, clamp, constant, maximum, minimum, select
@@ -28,11 +27,11 @@ class PackedRows:
     is_idle: Val  # The tile has no rows, or they are the padding after the last sequence. It sees no key.
 
 
-def _start(frame: Frame, starts: Operand, sequence: Val, total: Extent) -> Val:
+def _start(frame: Frame, starts: View, sequence: Val, total: Extent) -> Val:
     return clamp(frame.tensor(starts).read(sequence), 0, total).to(I32)
 
 
-def packed_range(frame: Frame, starts: Operand, sequence: Val, total: Extent) -> tuple[Val, Val]:
+def packed_range(frame: Frame, starts: View, sequence: Val, total: Extent) -> tuple[Val, Val]:
     start = _start(frame, starts, sequence, total)
     return start, maximum(_start(frame, starts, sequence + 1, total), start)
 
@@ -43,7 +42,7 @@ def find_sequence(frame: Frame, plan: Plan, tile: Val) -> tuple[Val, PackedRows,
     Sequence b's tiles start at number (its first packed row) // blockM + b, which leaves each sequence enough.
     """
     isa, attention, tiling = frame.isa, plan.attention, plan.tiling
-    starts, batch, wave = attention.row_starts, attention.batch, plan.target.wave_size
+    starts, batch, wave = attention.cu_seqlens_q, attention.batch, plan.target.wave_size
     assert starts is not None
 
     def first_tile(sequence: Val, start: Val) -> Val:

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
-from rockgen.passes.attention import BATCH, POSITION
-from rockgen.passes.bits import power_factor
-from rockgen.passes.dtypes import I1, I32, I64
+from rockgen.core.dtypes import I1, I32, I64
+from rockgen.core.extents import power_factor
+from rockgen.core.spec import BATCH, POSITION
 from rockgen.passes.kernel.columns import Columns
 from rockgen.passes.kernel.control import loop
 from rockgen.passes.kernel.frame import Frame
@@ -37,7 +37,7 @@ class PageTable:
 
     @classmethod
     def of(cls, frame: Frame, work: Work) -> PageTable | None:
-        pages = work.plan.attention.pages
+        pages = work.plan.attention.block_table
         return None if pages is None else cls(work.plan, frame.tensor(pages), work.batch)
 
     @property

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from rockgen.core.dtypes import DType
 from rockgen.passes.bits import LaneMap
-from rockgen.passes.dtypes import DType
 from rockgen.passes.kernel.columns import Blocks
 from rockgen.passes.kernel.fp8 import convert
 from rockgen.passes.kernel.isa import Isa, Words

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rockgen.passes.attention import DEPTH
+from rockgen.core.spec import DEPTH
 from rockgen.passes.bits import apply, powers
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.isa import Isa, Words, to_words
@@ -35,11 +35,11 @@ def load_queries(frame: Frame, work: Work, rows: Sequence[Row], product: Product
 
     def load(row: Row, element: int) -> Val:
         start, size = queries.at(work.batch, row.head, row.position) + in_vector, width * queries.dtype.size
-        if attention.depth % product.depth == 0:
+        if attention.head_dim % product.depth == 0:
             return (start + queries.split_offset(DEPTH, lane_start, element)).load_bits(size)
         wanted = lane_start + element
-        bits = (start + queries.byte_offset(DEPTH, minimum(wanted, attention.depth - width))).load_bits(size)
-        return select(wanted < attention.depth, bits, 0)
+        bits = (start + queries.byte_offset(DEPTH, minimum(wanted, attention.head_dim - width))).load_bits(size)
+        return select(wanted < attention.head_dim, bits, 0)
 
     operands = []
     for row in rows:

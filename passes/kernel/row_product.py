@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from rockgen.passes.attention import VECTOR_BYTES
-from rockgen.passes.bits import power_factor, powers
+from rockgen.core.extents import power_factor
+from rockgen.core.views import VECTOR_BYTES
+from rockgen.passes.bits import powers
 from rockgen.passes.kernel.columns import Blocks, ColumnOrder
 from rockgen.passes.kernel.fp8 import convert
 from rockgen.passes.kernel.isa import Isa, Words

@@ -1,4 +1,4 @@
-"""Runs a score or bound region on a lane's values.
+"""Evaluates a score or a bound on a lane's values.
 
 The math ops are expanded here, to f32's accuracy: upstream would call a device library that users may not have.
 """
@@ -6,46 +6,35 @@ The math ops are expanded here, to f32's accuracy: upstream would call a device 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from torch_mlir import ir
 
-from rockgen.passes.attention import dtype_of
-from rockgen.passes.dtypes import F32, F64, I32
+from rockgen.core.dtypes import F32, F64, I32
+from rockgen.core.expr import Expr
+from rockgen.dialect.conversion import scalar_op
 from rockgen.passes.kernel.isa import Isa
-from rockgen.passes.kernel.values import Val, absolute, call, create, emit, fma, maximum, select
+from rockgen.passes.kernel.values import Val, absolute, call, emit, fma, maximum, select
 
 LOG2_E, LN_2 = math.log2(math.e), math.log(2)
 _SMALLEST_NORMAL = 2.0**-126
 
 
-class ScalarRegion:
-    def __init__(self, isa: Isa, block: ir.Block) -> None:
-        self._isa = isa
-        self._arguments = list(block.arguments)
-        *body, terminator = block.operations
-        self._body = [
-            (op.operation.name, list(op.operands), {name: op.attributes[name] for name in op.attributes}, op.result)
-            for op in body
-        ]
-        self._dtypes = [dtype_of(result.type) for *_, result in self._body]
-        self._result = terminator.operands[0]
+def evaluate(isa: Isa, expression: Expr, leaves: Mapping[Expr, Val], inputs: Sequence[Val]) -> Val:
+    def compute(node: Expr, args: list[Val]) -> Val:
+        if node.op == "input":
+            return inputs[node.value]
+        if node.op in _FLOAT_MATH:
+            return _FLOAT_MATH[node.op](isa, *(value.to(F32) for value in args)).to(node.dtype)
+        if node.op == "math.absi":
+            return maximum(args[0], -args[0])
+        if node.op == "math.ctlz":
+            return emit("llvm.intr.ctlz", node.dtype, args[0], is_zero_poison=ir.BoolAttr.get(False))
+        if node.op in _INTRINSICS:
+            return call(_INTRINSICS[node.op], node.dtype, *args)
+        return Val(scalar_op(node, [value.value for value in args]), node.dtype)
 
-    def __call__(self, *arguments: Val) -> Val:
-        values = dict(zip(self._arguments, arguments, strict=True))
-        for (name, operands, attributes, result), dtype in zip(self._body, self._dtypes, strict=True):
-            inputs = [values[operand] for operand in operands]
-            if name in _FLOAT_MATH:
-                values[result] = _FLOAT_MATH[name](self._isa, *(value.to(F32) for value in inputs)).to(dtype)
-            elif name == "math.absi":
-                values[result] = maximum(inputs[0], -inputs[0])
-            elif name == "math.ctlz":
-                values[result] = emit("llvm.intr.ctlz", dtype, inputs[0], is_zero_poison=ir.BoolAttr.get(False))
-            elif name in _INTRINSICS:
-                values[result] = call(_INTRINSICS[name], dtype, *inputs)
-            else:
-                values[result] = Val(create(name, [result.type], inputs, attributes).result, dtype)
-        return values[self._result]
+    return expression.fold(leaves, compute)
 
 
 def _polynomial(x: Val, *coefficients: float) -> Val:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from rockgen.dialect.symbols import Symbolic
-from rockgen.passes.attention import POSITION, Operand
-from rockgen.passes.dtypes import F32, I32
+from rockgen.core.dtypes import F32, I32
+from rockgen.core.extents import Symbolic
+from rockgen.core.spec import POSITION
+from rockgen.core.views import View
 from rockgen.passes.kernel.columns import Columns
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.pages import PageTable
@@ -17,7 +18,7 @@ _WIDEST_EXPONENT = 60
 
 
 class Scale:
-    def __init__(self, frame: Frame, work: Work, scale: Operand | Symbolic) -> None:
+    def __init__(self, frame: Frame, work: Work, scale: View | Symbolic) -> None:
         attention = work.plan.attention
         self._per_key = attention.scales_each_key(scale)
         if isinstance(scale, Symbolic):

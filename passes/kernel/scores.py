@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from rockgen.passes.attention import KEY, Attention
-from rockgen.passes.dtypes import F32, I8, I32
+from rockgen.core.dtypes import F32, I8, I32
+from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, KEY_INDEX, ROW_INDEX, product
+from rockgen.core.spec import KEY, AttentionSpec
 from rockgen.passes.kernel.columns import Columns
 from rockgen.passes.kernel.control import update_if
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.memory import Tensor
-from rockgen.passes.kernel.scalar_region import ScalarRegion
+from rockgen.passes.kernel.scalar_region import evaluate
 from rockgen.passes.kernel.scales import Scale
 from rockgen.passes.kernel.values import Val, minimum, select
 from rockgen.passes.kernel.visibility import Visibility
@@ -25,24 +26,24 @@ Scores = list[list[Val]]  # For each row that a lane holds, in the order of Colu
 _DEFERRABLE_SCALES = (2.0**-40, 2.0**40)
 
 
-def deferred_scale(attention: Attention) -> float:
+def deferred_scale(attention: AttentionSpec) -> float:
     """The part of the scale that the softmax applies."""
-    defers = attention.score_body is None and _DEFERRABLE_SCALES[0] <= attention.scale <= _DEFERRABLE_SCALES[1]
+    defers = attention.score is None and _DEFERRABLE_SCALES[0] <= attention.scale <= _DEFERRABLE_SCALES[1]
     return attention.scale if defers else 1.0
 
 
 class ScoreModifier:
     def __init__(
-        self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns, attention: Attention | None = None
+        self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns, attention: AttentionSpec | None = None
     ) -> None:
         attention = attention or work.plan.attention
         self._attention, self._batch, self._rows, self._keys = attention, work.batch, rows, keys
-        self._region = None if attention.score_body is None else ScalarRegion(frame.isa, attention.score_body)
+        self._isa = frame.isa
         self._inputs = [frame.tensor(operand) for operand in attention.score_inputs]
         self._isa, self._known_product = frame.isa, attention.known_product and frame.tensor(attention.known_product)
         self._key_scale = attention.key_scale and Scale(frame, work, attention.key_scale)
         self._positions = [row.position for row in rows]
-        if attention.aligned_rows:
+        if attention.score and attention.score.value.uses(DIAGONAL):
             self._positions = list(map(work.visibility(frame).own_key, self._positions))
         self.deferred_scale = deferred_scale(attention)
 
@@ -54,27 +55,19 @@ class ScoreModifier:
             scores = [[score * factor for score, factor in zip(row, factors, strict=True)] for row in scores]
         if (scale := self._attention.scale) != self.deferred_scale:
             scores = [[score * scale for score in row] for row in scores]
-        if self._region is None:
+        if (score := self._attention.score) is None:
             return scores
         keys = self._keys.shifted(first_key)
-        modified = []
+        modified: Scores = []
         for row, position, row_scores in zip(self._rows, self._positions, scores, strict=True):
             inputs = [self._read(tensor, row, keys, is_edge) for tensor in self._inputs]
             if self._attention.queries.dtype == I8:
                 row_scores = [score.to(I32) for score in row_scores]
-            modified.append(
-                [
-                    self._region(
-                        score,
-                        self._batch,
-                        row.head,
-                        position,
-                        keys.first + offset,
-                        *(values[offset] for values in inputs),
-                    )
-                    for score, offset in zip(row_scores, keys.offsets, strict=True)
-                ]
-            )
+            leaves = {BATCH_INDEX: self._batch, HEAD_INDEX: row.head, ROW_INDEX: position, DIAGONAL: position}
+            modified.append([])
+            for value, offset in zip(row_scores, keys.offsets, strict=True):
+                leaves |= {product(value.dtype): value, KEY_INDEX: keys.first + offset}
+                modified[-1].append(evaluate(self._isa, score.value, leaves, [values[offset] for values in inputs]))
         return modified
 
     def _mended(self, scores: Scores, product: Tensor, keys: Columns) -> Scores:
@@ -118,7 +111,7 @@ class WeightFactors:
     def __init__(self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns) -> None:
         self._factors = None
         if (factor := work.plan.attention.weight_factor) is not None:
-            attention = replace(work.plan.attention, score_body=factor[0], score_inputs=factor[1])
+            attention = replace(work.plan.attention, score=factor)
             self._factors = ScoreModifier(frame, work, rows, keys, attention)
 
     def applied(self, weights: Scores, products: Scores, first_key: Val, is_edge: bool) -> Scores:

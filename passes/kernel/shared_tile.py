@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
-from rockgen.passes.bits import power_factor
+from rockgen.core.extents import power_factor
 from rockgen.passes.kernel.isa import Isa
 from rockgen.passes.kernel.memory import Pointer
 from rockgen.passes.kernel.swizzle import Pattern, find_swizzle

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
+from rockgen.core.dtypes import BF16, F16, F32
 from rockgen.passes.bits import powers
-from rockgen.passes.dtypes import BF16, F16, F32
 from rockgen.passes.kernel.columns import Columns
 from rockgen.passes.kernel.isa import Isa, Words
 from rockgen.passes.kernel.scalar_region import LN_2, LOG2_E

@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from rockgen.dialect.symbols import Extent
-from rockgen.passes.attention import Attention, Operand, SparseBlocks
-from rockgen.passes.bits import ceil_div
-from rockgen.passes.dtypes import I32
+from rockgen.core.dtypes import I32
+from rockgen.core.extents import Extent, ceil_div
+from rockgen.core.spec import AttentionSpec, SparseBlocks
+from rockgen.core.views import View
 from rockgen.passes.kernel.control import loop, when
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.values import FALSE, Val, clamp, constant, minimum, select
@@ -20,7 +20,7 @@ from rockgen.passes.kernel.values import FALSE, Val, clamp, constant, minimum, s
 COUNTS, BLOCKS = range(2)
 
 
-def _table(blocks: SparseBlocks | None) -> Operand:
+def _table(blocks: SparseBlocks | None) -> View:
     assert blocks is not None and blocks.table is not None
     return blocks.table
 
@@ -72,7 +72,7 @@ class IndexBlocks:
 class PresentKeys:
     """Numbers the keys of the blocks that one block of rows has."""
 
-    def __init__(self, frame: Frame, attention: Attention, batch: Val, head: Val, row: Val) -> None:
+    def __init__(self, frame: Frame, attention: AttentionSpec, batch: Val, head: Val, row: Val) -> None:
         assert attention.blocks is not None
         self._isa, self._table, self._size = frame.isa, frame.tensor(_table(attention.blocks)), attention.blocks.keys
         self._place = batch, head, row // attention.blocks.rows

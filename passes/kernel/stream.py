@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rockgen.passes.attention import VECTOR_BYTES, Operand
-from rockgen.passes.bits import power_factor, powers
+from rockgen.core.extents import power_factor
+from rockgen.core.views import VECTOR_BYTES, View
+from rockgen.passes.bits import powers
 from rockgen.passes.kernel.columns import Blocks, ColumnOrder, Columns
 from rockgen.passes.kernel.copy_pattern import CopyPattern
 from rockgen.passes.kernel.frame import Frame
@@ -102,7 +103,7 @@ def _second_product(plan: Plan, key_order: ColumnOrder) -> tuple[Product, Column
 def _tile(
     frame: Frame,
     work: Work,
-    operand: Operand,
+    operand: View,
     depth: int,
     readers: Sequence[Product],
     order: ColumnOrder,

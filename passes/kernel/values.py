@@ -14,10 +14,10 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.dialect.symbols import Extent, Symbolic
-from rockgen.passes import dtypes
+from rockgen.core import dtypes
+from rockgen.core.dtypes import F32, I1, I32, I64, DType
+from rockgen.core.extents import Extent, Symbolic
 from rockgen.passes.bits import LaneMap
-from rockgen.passes.dtypes import F32, I1, I32, I64, DType
 
 _FLOAT_TYPES = {
     dtypes.F16: ir.F16Type,

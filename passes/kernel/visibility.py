@@ -1,18 +1,22 @@
-"""Which keys a query tile sees: the one place where P, L, F, causal, the prefix and its look-back are interpreted."""
+"""Which key tiles a query tile sees, and in which order it takes them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from rockgen.passes.attention import Bound
-from rockgen.passes.dtypes import I32, I64
+from rockgen.core.dtypes import I32, I64
+from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX
+from rockgen.core.extents import MAX_EXTENT
+from rockgen.core.masks import Integers, VisibleKeys
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.packing import PackedRows, packed_range
-from rockgen.passes.kernel.scalar_region import ScalarRegion
+from rockgen.passes.kernel.scalar_region import evaluate
 from rockgen.passes.kernel.sparse import PresentKeys
 from rockgen.passes.kernel.values import Val, clamp, constant, divide_up, index, maximum, minimum, select
-from rockgen.passes.planning.plan import MAX_EXTENT, Plan
+from rockgen.passes.planning.plan import Plan
+
+_INTEGERS = Integers(minimum, maximum, lambda value: value.to(I64), lambda value: value.to(I32), constant(0))
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,6 @@ class TileWalk:
 
 
 class Visibility:
-    """Bounds are run-time data of any value. Each is clamped, without changing what it keeps, before any sum."""
-
     def __init__(
         self,
         frame: Frame,
@@ -51,59 +53,35 @@ class Visibility:
         attention = plan.attention
         self._plan = plan
 
-        def read(bound: Bound) -> Val:
+        def read(name: str) -> Val:
+            bound = attention.masks.bounds[name]
             if bound.constant is not None:
                 return constant(bound.constant)
             inputs = [frame.tensor(operand).read(batch, head) for operand in bound.inputs]
-            return inputs[0] if bound.body is None else ScalarRegion(frame.isa, bound.body)(batch, head, *inputs)
+            return evaluate(frame.isa, bound.value, {BATCH_INDEX: batch, HEAD_INDEX: head}, inputs)
 
-        # Bounds count from the sequence's own first row and key, until they are shifted below.
         key_start, keys = constant(0), constant(attention.key_count)
-        if attention.key_starts is not None:
-            key_start, key_end = packed_range(frame, attention.key_starts, batch, attention.key_count)
+        if attention.cu_seqlens_k is not None:
+            key_start, key_end = packed_range(frame, attention.cu_seqlens_k, batch, attention.key_count)
             keys = key_end - key_start
         row_start, row_count = constant(0), constant(attention.rows)
         if sequence is not None:
             row_start, row_count = sequence.start, sequence.end - sequence.start
             keys = select(sequence.is_idle, 0, keys)
-        self._begin, self._end = constant(0), keys
-        if attention.last_key:
-            last = maximum(read(attention.last_key), -1)
-            self._end = minimum(last, keys - 1) + 1
-            if attention.window_start:
-                self._begin = clamp(read(attention.window_start), 0, keys)
-            elif attention.window_look_back is not None:
-                self._begin = clamp(last - attention.window_look_back, 0, keys)
-        offset = (self._end - row_count).to(I64)
-        if attention.causal and not attention.bottom_right:
-            offset = (read(attention.offset) if attention.offset else constant(0)).to(I64)
-        if attention.first_key:
-            self._begin = clamp(read(attention.first_key), self._begin, keys)
+        within = None
         if split is not None and attention.split_length is not None:
-            cuts = (split.to(I64) * attention.split_length, (split.to(I64) + 1) * attention.split_length)
-            low, high = (minimum(cut, keys.to(I64)).to(I32) for cut in cuts)
-            self._begin, self._end = maximum(self._begin, low), minimum(self._end, high)
-
-        self._begin, self._end = self._begin + key_start, self._end + key_start
-        self._offset, self._shift = offset, key_start - row_start
-
-        # Row i sees keys from i + behind up to, but not including, i + ahead.
-        self._ahead: Val | None = None
-        self._behind: Val | None = None
-        if attention.causal:
-            reach = (-row_count).to(I64), keys.to(I64)
-            self._ahead = clamp(offset + 1, *reach).to(I32) + self._shift
-            if attention.causal_look_back is not None:
-                self._behind = clamp(offset - attention.causal_look_back, *reach).to(I32) + self._shift
+            within = split.to(I64) * attention.split_length, (split.to(I64) + 1) * attention.split_length
+        starts = row_start, key_start
+        self._keys = VisibleKeys(attention.masks, read, row_count, keys, _INTEGERS, within=within, starts=starts)
+        self.row_begin, self.row_end = self._keys.row_begin, self._keys.row_end
 
         first_row, last_row = rows
         self.begin, self.end = self.row_begin(first_row), self.row_end(last_row)
         borders = self.begin, self.row_begin(last_row), self.row_end(first_row), self.end
         self._present = None if attention.blocks is None else PresentKeys(frame, attention, batch, head, first_row)
         # Counting only the keys of present blocks keeps their order, so the walk is that of a dense range.
-        begin, self._shared_begin, self._shared_end, self._walk_end = (
-            map(self._present.count_before, borders) if self._present else borders
-        )
+        counted: Iterable[Val] = map(self._present.count_before, borders) if self._present else borders
+        begin, self._shared_begin, self._shared_end, self._walk_end = counted
         self._origin = begin - begin % plan.tiling.block_n if self._present else begin & -plan.key_alignment
         self.tiles = select(
             self._walk_end > begin, divide_up(maximum(self._walk_end - self._origin, 0), plan.tiling.block_n), 0
@@ -112,20 +90,14 @@ class Visibility:
     @property
     def allowed(self) -> tuple[Val, Val]:
         """The range of keys that P, L, F and the sequence's own length leave, whatever the row."""
-        return self._begin, self._end
+        return self._keys.begin, self._keys.end
 
     def own_key(self, row: Val) -> Val:
         """A row's place among the keys. With no causal rule, the last row is at the last key.
 
         It stops at the ends of a range in which its distance to any key is an i32.
         """
-        return clamp(row.to(I64) + self._shift.to(I64) + self._offset, -MAX_EXTENT, 2**31 - 1).to(I32)
-
-    def row_begin(self, row: Val) -> Val:
-        return self._begin if self._behind is None else maximum(self._begin, row + self._behind)
-
-    def row_end(self, row: Val) -> Val:
-        return self._end if self._ahead is None else minimum(self._end, row + self._ahead)
+        return clamp(self._keys.diagonal(row), -MAX_EXTENT, 2**31 - 1).to(I32)
 
     @property
     def starts_early(self) -> bool:
@@ -134,7 +106,7 @@ class Visibility:
 
     @property
     def masks_low_keys(self) -> bool:
-        return self.starts_early or self._behind is not None
+        return self.starts_early or self._keys.behind is not None
 
     def walk(self, split: Val, splits: Val | int) -> TileWalk:
         """One split's share. Tiles start at the first visible key, not at a multiple of their size."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rockgen.dialect.symbols import Extent, largest
-from rockgen.passes.attention import HEAD, Operand
-from rockgen.passes.bits import ceil_div
+from rockgen.core.extents import Extent, ceil_div, largest
+from rockgen.core.spec import HEAD
+from rockgen.core.views import View
 from rockgen.passes.kernel.balance import find_share
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.packing import PackedRows, find_sequence
@@ -45,7 +45,7 @@ class Work:
             packed, exists = minimum(packed, plan.packed_rows - 1), packed < plan.packed_rows
         return Row(self.first_head + packed % plan.tiling.packed_heads, packed // plan.tiling.packed_heads, exists)
 
-    def head_of(self, operand: Operand) -> Val:
+    def head_of(self, operand: View) -> Val:
         """The head of K, V or a scale that this workgroup's query heads read."""
         return self.first_head // (self.plan.attention.heads // operand.shape[HEAD])
 
@@ -57,10 +57,10 @@ class Work:
 def locate_work(frame: Frame, plan: Plan, number: Val) -> Work:
     """Workgroups that read the same keys run together, and under a causal mask the longest start first."""
     attention, tiling = plan.attention, plan.tiling
-    if attention.row_starts is not None:
+    if attention.cu_seqlens_q is not None:
         return _locate_packed_work(frame, plan, number)
-    is_triangular = attention.causal and plan.row_tiles != 1
-    if plan.target.chiplets > 1 and plan.row_tiles != 1 and not attention.causal:
+    is_triangular = attention.masks.causal and plan.row_tiles != 1
+    if plan.target.chiplets > 1 and plan.row_tiles != 1 and not attention.masks.causal:
         number = _keep_neighbours_on_a_chiplet(number, plan.workgroups, plan.target.chiplets)
     value_tile, number = _divide(frame, number, plan.value_tiles)
     row_tile, number = _longest_first(frame, plan, number) if is_triangular else _divide(frame, number, plan.row_tiles)

@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 from math import gcd
 from typing import NamedTuple
 
-from rockgen.dialect import Layout, Mode
+from rockgen.core.views import Layout, Mode
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
-from rockgen.dialect import Layout
+from rockgen.core.views import Layout
 from rockgen.passes.match.axes import Frame, Readings, Space
 from rockgen.passes.match.candidates import score_candidates, without_zeroing
 from rockgen.passes.match.evaluate import Evaluator

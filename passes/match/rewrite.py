@@ -10,7 +10,8 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, tosa
 
-from rockgen.dialect import AttentionOp, BoundOp, Layout, PlaceOp, ViewOp, YieldOp
+from rockgen.core.views import Layout
+from rockgen.dialect import AttentionOp, BoundOp, PlaceOp, ViewOp, YieldOp
 from rockgen.passes.graph_options import inherit_perf_config
 from rockgen.passes.match.arithmetic import constant_array, limits
 from rockgen.passes.match.axes import Space

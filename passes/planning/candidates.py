@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from rockgen.passes.attention import Attention
-from rockgen.passes.bits import ceil_div, round_up
+from rockgen.core.extents import ceil_div, round_up
+from rockgen.core.spec import AttentionSpec
 from rockgen.passes.planning.latent import latent_tilings
 from rockgen.passes.planning.plan import matrix_pairs
 from rockgen.passes.planning.splits import DECODE_ROWS
@@ -23,12 +23,12 @@ USUAL_TILE_KEYS = 64
 LONG_RANGE_TILES = 8
 
 
-def streams_keys(attention: Attention, target: Target) -> bool:
+def streams_keys(attention: AttentionSpec, target: Target) -> bool:
     """Whether this is decode, where splits fill the chip and the tile must see to it that each key is read once."""
     return target.vendor == "amd" and attention.rows <= DECODE_ROWS
 
 
-def candidates(attention: Attention, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
+def candidates(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
     """Each has the user's `choices`, and the rest made to suit them."""
     yield from (replace(tiling, **choices) for tiling in latent_tilings(attention, target))
     packed = choices.get("packed_heads", attention.shared_heads)
@@ -51,8 +51,8 @@ def candidates(attention: Attention, target: Target, choices: dict[str, Any]) ->
                 tiling = Tiling(
                     block_m=_height((first, second), waves, key_waves),
                     block_n=block_n,
-                    block_d=round_up(ceil_div(attention.depth, depth_parts), max(32, first.depth)),
-                    block_dv=round_up(ceil_div(attention.value_depth, value_parts), 32),
+                    block_d=round_up(ceil_div(attention.head_dim, depth_parts), max(32, first.depth)),
+                    block_dv=round_up(ceil_div(attention.head_dim_v, value_parts), 32),
                     waves=waves,
                     key_waves=key_waves,
                     matrix=second.name,
@@ -67,17 +67,17 @@ def _height(pair: Pair, waves: int, key_waves: int) -> int:
     return max(waves // key_waves, 1) * pair[1].rows
 
 
-def _head_dim_cuts(attention: Attention, target: Target) -> list[tuple[int, int]]:
+def _head_dim_cuts(attention: AttentionSpec, target: Target) -> list[tuple[int, int]]:
     """Into how many parts V's and K's head dims are cut. V's repeats the first product, and K's reloads Q."""
     sizes = [(512, 576), (256, 576), (256, 256), (128, 256), (256, 128), (128, 128), (128, 64), (64, 64), (32, 32)]
     if streams_keys(attention, target):
         sizes = [(values, keys) for values in (512, 256, 128, 64, 32) for keys in (576, 256, 128, 64, 32)]
-    cuts = [(ceil_div(attention.value_depth, values), ceil_div(attention.depth, keys)) for values, keys in sizes]
+    cuts = [(ceil_div(attention.head_dim_v, values), ceil_div(attention.head_dim, keys)) for values, keys in sizes]
     return list(dict.fromkeys(cuts))
 
 
 def _wave_layouts(
-    attention: Attention, target: Target, pairs: list[Pair], packed: int, choices: dict[str, Any]
+    attention: AttentionSpec, target: Target, pairs: list[Pair], packed: int, choices: dict[str, Any]
 ) -> Iterator[tuple[Pair, int, int]]:
     """Instructions, waves and key waves. Tall tiles come first, unless rows or workgroups would run short."""
     rows = attention.rows * packed
@@ -105,12 +105,11 @@ def _wave_layouts(
 
 
 def _pipelines(
-    attention: Attention, target: Target, second: MatrixInstruction, key_unit: int, waves: int
+    attention: AttentionSpec, target: Target, second: MatrixInstruction, key_unit: int, waves: int
 ) -> Iterator[Pipeline]:
     # A workgroup of four waves shares its unit with another, which fills its waits but needs half of the LDS.
     is_alone = waves > SIMDS
-    spans = (attention.key_count, attention.window_look_back, attention.causal_look_back)
-    span = min(span for span in spans if span is not None)
+    span = min([attention.key_count, *attention.masks.look_backs.values()])
     sizes = [
         size for size in target.tile_keys if size <= USUAL_TILE_KEYS or (is_alone and span >= LONG_RANGE_TILES * size)
     ]

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from rockgen.passes.attention import Attention
+from rockgen.core.spec import AttentionSpec
+from rockgen.errors import Unsupported
 from rockgen.passes.constants import is_embedded
-from rockgen.passes.diagnostics import Unsupported
 from rockgen.passes.planning import defaults, fit
 from rockgen.passes.planning.hopper import WarpgroupPlan, decode_choices, warpgroup_tilings, why_no_warpgroups
 from rockgen.passes.planning.plan import Plan
@@ -21,7 +21,7 @@ SECOND_PASS_SPARE_REGISTERS = 32
 _SPLIT_CHOICES = {"splits", "balanced"}
 
 
-def choose_plan(attention: Attention, target: Target, config: PerfConfig) -> Plan:
+def choose_plan(attention: AttentionSpec, target: Target, config: PerfConfig) -> Plan:
     wanted = config.choices.get("warpgroups")
     is_tall = attention.rows * attention.shared_heads >= WARPGROUP_MIN_ROWS
     # TMA would need a constant K or V as a parameter, since the host encodes its address.
@@ -38,14 +38,14 @@ def choose_plan(attention: Attention, target: Target, config: PerfConfig) -> Pla
     return defaults.choose_plan(attention, target, config)
 
 
-def second_pass_plan(attention: Attention, target: Target) -> Plan:
+def second_pass_plan(attention: AttentionSpec, target: Target) -> Plan:
     """Over all keys, for the few rows that need the hidden ones. It is never planned again, so it must not spill."""
     attention = attention.over_all_keys()
     config = PerfConfig({"splits": attention.split_count or 1}, spare_registers=SECOND_PASS_SPARE_REGISTERS)
     return replace(defaults.choose_plan(attention.typical(), target, config), attention=attention)
 
 
-def _choose_warpgroups(attention: Attention, target: Target, choices: dict[str, Any]) -> Plan:
+def _choose_warpgroups(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Plan:
     refusals = []
     for candidate in warpgroup_tilings(attention, target, choices):
         tiling = replace(candidate, **choices)
@@ -59,7 +59,7 @@ def _choose_warpgroups(attention: Attention, target: Target, choices: dict[str, 
     raise refusals[0]
 
 
-def checked_plan(attention: Attention, target: Target, tiling: Tiling) -> Plan:
+def checked_plan(attention: AttentionSpec, target: Target, tiling: Tiling) -> Plan:
     if not tiling.warpgroups:
         plan = Plan(attention, target, tiling)
         fit.check_fit(plan)

@@ -7,8 +7,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from rockgen.passes.attention import Attention
-from rockgen.passes.diagnostics import Unsupported
+from rockgen.core.spec import AttentionSpec
+from rockgen.errors import Unsupported
 from rockgen.passes.planning.candidates import candidates, streams_keys
 from rockgen.passes.planning.fit import check_fit
 from rockgen.passes.planning.plan import Plan
@@ -22,7 +22,7 @@ _log = logging.getLogger("rockgen")
 REGISTER_MARGIN = 8  # The estimate's error that a default must survive.
 
 
-def choose_plan(attention: Attention, target: Target, config: PerfConfig) -> Plan:
+def choose_plan(attention: AttentionSpec, target: Target, config: PerfConfig) -> Plan:
     if not config.is_hint:
         return _choose(attention, target, config.choices, REGISTER_MARGIN + config.spare_registers)
     try:
@@ -36,7 +36,7 @@ def choose_plan(attention: Attention, target: Target, config: PerfConfig) -> Pla
     return plan
 
 
-def _choose(attention: Attention, target: Target, choices: dict[str, Any], margin: int = REGISTER_MARGIN) -> Plan:
+def _choose(attention: AttentionSpec, target: Target, choices: dict[str, Any], margin: int = REGISTER_MARGIN) -> Plan:
     refusals: list[tuple[Plan, Unsupported]] = []
     fitting: list[Plan] = []
     # Prefill wants two waves on a SIMD. Decode would rather have one than read its keys twice, but LLVM

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from rockgen.dialect.symbols import highest
-from rockgen.passes.attention import BATCH, DEPTH, POSITION, VECTOR_BYTES, Attention, Operand
-from rockgen.passes.bits import ceil_div, power_at_least, power_factor, round_up
-from rockgen.passes.diagnostics import Unsupported
-from rockgen.passes.dtypes import BF16, F16
+from rockgen.core.dtypes import BF16, F16
+from rockgen.core.extents import ceil_div, highest, power_factor, round_up
+from rockgen.core.spec import BATCH, DEPTH, POSITION, AttentionSpec
+from rockgen.core.views import VECTOR_BYTES, View
+from rockgen.errors import Unsupported
+from rockgen.passes.bits import power_at_least
 from rockgen.passes.planning.plan import PAGE_GROUP, Plan, is_key_major
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
@@ -46,7 +47,7 @@ class WarpgroupPlan(Plan):
     def threads(self) -> int:
         return (self.tiling.waves + WARPGROUP_WAVES) * self.target.wave_size
 
-    def _tile_bytes(self, operand: Operand, depth: int) -> int:
+    def _tile_bytes(self, operand: View, depth: int) -> int:
         lines, length = (depth, self.tiling.block_n) if is_key_major(operand) else (self.tiling.block_n, depth)
         return panels(length) * lines * PANEL_ROW_BYTES
 
@@ -72,7 +73,7 @@ class WarpgroupPlan(Plan):
     def spare_registers(self) -> int:
         """What a consumer has left beside O, one tile's scores and the previous tile's weights."""
         tiling, attention = self.tiling, self.attention
-        region = 0 if attention.score_body is None else 16 + 16 * len(attention.score_inputs)
+        region = 0 if attention.score is None else 16 + 16 * len(attention.score_inputs)
         used = tiling.block_dv // 2 + tiling.block_n * 3 // 4 + region + _BOOKKEEPING_REGISTERS
         return REGISTER_SHARES[self.consumers][0] - used
 
@@ -98,7 +99,11 @@ class WarpgroupPlan(Plan):
         """Whether items may differ in length, and are more than those that the workgroups start with."""
         attention = self.attention
         varies = (
-            attention.causal or attention.bounds or attention.blocks or attention.row_starts or attention.key_starts
+            attention.masks.causal
+            or attention.masks.bounds
+            or attention.blocks
+            or attention.cu_seqlens_q
+            or attention.cu_seqlens_k
         )
         return bool(varies) and highest(self.workgroups) > FIXED_ROUNDS * self.target.compute_units
 
@@ -127,12 +132,12 @@ class WarpgroupPlan(Plan):
             raise Unsupported("with warpgroups, this tile does not fit a consumer's registers")
 
 
-def page_group(attention: Attention) -> int | None:
+def page_group(attention: AttentionSpec) -> int | None:
     """How many keys from a tile's start lie in one page."""
-    return power_factor(attention.keys.shape[POSITION], PAGE_GROUP) if attention.pages else None
+    return power_factor(attention.keys.shape[POSITION], PAGE_GROUP) if attention.block_table else None
 
 
-def why_no_warpgroups(attention: Attention) -> str | None:
+def why_no_warpgroups(attention: AttentionSpec) -> str | None:
     if attention.scales_each_key(attention.value_scale):
         return "V must not have a scale per key"
     group = page_group(attention)
@@ -142,20 +147,20 @@ def why_no_warpgroups(attention: Attention) -> str | None:
     dtypes = {operand.dtype for operand in operands} | {attention.probability_dtype}
     if dtypes not in ({F16}, {BF16}):
         return "Q, K and V must be all f16 or all bf16"
-    if attention.depth > MAX_COLUMNS:
+    if attention.head_dim > MAX_COLUMNS:
         return f"the head dim is above {MAX_COLUMNS}"
     if not all(map(_suits_tma, (attention.keys, attention.values))):
         return "TMA needs K and V to have one stride per axis, and lines that start at multiples of 16 bytes"
     return None
 
 
-def _suits_tma(operand: Operand) -> bool:
+def _suits_tma(operand: View) -> bool:
     along, across = (POSITION, DEPTH) if is_key_major(operand) else (DEPTH, POSITION)
     is_plain = all(len(axis) == 1 for axis in operand.layout.axes)
     return is_plain and operand.vector_width(along) * 2 == VECTOR_BYTES and bool(operand.stride(across))
 
 
-def _third_consumer_pays(attention: Attention, target: Target, choices: dict[str, Any]) -> bool:
+def _third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> bool:
     packed = choices.get("packed_heads", attention.shared_heads)
 
     def busiest_rows(consumers: int) -> int:
@@ -166,17 +171,17 @@ def _third_consumer_pays(attention: Attention, target: Target, choices: dict[str
             tiles = ceil_div(tiles * attention.queries.shape[BATCH] * attention.heads // packed, target.compute_units)
         return tiles * consumers * WARPGROUP_ROWS
 
-    depth = max(attention.depth, attention.value_depth)
+    depth = max(attention.head_dim, attention.head_dim_v)
     gain = next((gain for limit, gain in THIRD_CONSUMER_GAINS.items() if depth <= limit), 0)
     return busiest_rows(3) < gain * busiest_rows(2)
 
 
-def warpgroup_tilings(attention: Attention, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
+def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
     """Best first."""
     packed = choices.get("packed_heads", attention.shared_heads)
     rows = attention.rows * packed
-    block_d = round_up(attention.depth, 16)
-    block_dv = round_up(ceil_div(attention.value_depth, ceil_div(attention.value_depth, MAX_COLUMNS)), 16)
+    block_d = round_up(attention.head_dim, 16)
+    block_dv = round_up(ceil_div(attention.head_dim_v, ceil_div(attention.head_dim_v, MAX_COLUMNS)), 16)
     is_small = max(block_d, block_dv) <= 64
     is_tall = rows > 128 and (is_small if attention.is_typical else _third_consumer_pays(attention, target, choices))
     wave_counts = (12, 8, 4) if is_tall else (8, 4, 12) if rows > WARPGROUP_ROWS else (4, 8, 12)
@@ -199,7 +204,7 @@ def warpgroup_tilings(attention: Attention, target: Target, choices: dict[str, A
             )
 
 
-def decode_choices(attention: Attention) -> dict[str, Any]:
+def decode_choices(attention: AttentionSpec) -> dict[str, Any]:
     """Three stages of about 32 KB: two workgroups share a multiprocessor, and their copies keep memory busy."""
     row_waves = ceil_div(attention.rows * attention.shared_heads, 16)
     key_bytes = attention.key_bytes
@@ -207,7 +212,7 @@ def decode_choices(attention: Attention) -> dict[str, Any]:
         return {}
     key_waves = min(power_at_least(1024 // key_bytes), 4 // row_waves)
     # A short range is all latency, so small workgroups that are all resident at once finish first.
-    is_short = min(attention.key_count - 1, attention.window_look_back or SHORT_RANGE) < SHORT_RANGE
+    is_short = min(attention.key_count - 1, attention.masks.sliding_window_look_back or SHORT_RANGE) < SHORT_RANGE
     key_waves = min(key_waves, 2) if is_short else key_waves
     return {
         "block_m": 16 * row_waves,

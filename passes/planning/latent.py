@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 
-from rockgen.passes.attention import Attention
-from rockgen.passes.bits import power_at_least, round_up
+from rockgen.core.extents import round_up
+from rockgen.core.spec import AttentionSpec
+from rockgen.passes.bits import power_at_least
 from rockgen.passes.planning.plan import LONG_HEAD_DIM, matrix_pairs
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
@@ -15,16 +16,16 @@ DEPTH_WAVES = (4, 8)  # Eight where registers are short.
 SHORTEST_LATENT = 256
 
 
-def latent_tilings(attention: Attention, target: Target) -> Iterator[Tiling]:
+def latent_tilings(attention: AttentionSpec, target: Target) -> Iterator[Tiling]:
     """Best first. Several waves share each row, and each takes its part of both head dims."""
-    is_latent = attention.values_in_keys and attention.value_depth >= SHORTEST_LATENT
+    is_latent = attention.values_in_keys and attention.head_dim_v >= SHORTEST_LATENT
     # With a V of its own, a tile is too large for the other targets' LDS.
     is_decode = target.warpgroups and attention.rows * attention.shared_heads <= 32
-    if not (is_latent or (is_decode and attention.value_depth > LONG_HEAD_DIM)):
+    if not (is_latent or (is_decode and attention.head_dim_v > LONG_HEAD_DIM)):
         return
     pairs = matrix_pairs(attention, target)
     rows = min(second.rows for _, second in pairs)
-    block_dv = power_at_least(attention.value_depth)
+    block_dv = power_at_least(attention.head_dim_v)
     is_tall = attention.rows * attention.shared_heads > rows
     # A byte takes half the LDS, so a tile of the same size holds twice the keys.
     longest = 64 if attention.keys.dtype.size == 1 else 32
@@ -33,7 +34,7 @@ def latent_tilings(attention: Attention, target: Target) -> Iterator[Tiling]:
     pipelines = list(product((longest, longest // 2, 16), stagings))
     for depth_waves in DEPTH_WAVES:
         shapes = [
-            (round_up(max(attention.depth, block_dv), depth_waves * max(16, first.depth)), second.name)
+            (round_up(max(attention.head_dim, block_dv), depth_waves * max(16, first.depth)), second.name)
             for first, second in pairs
             if second.rows == rows
         ]

@@ -5,21 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from rockgen.dialect.symbols import Extent, smallest
-from rockgen.passes.attention import DEPTH, FP8_TYPES, KEY, POSITION, VECTOR_BYTES, Attention, Operand
-from rockgen.passes.bits import ceil_div, power_factor
-from rockgen.passes.diagnostics import Unsupported
-from rockgen.passes.dtypes import F32, DType
+from rockgen.core.dtypes import F32, FP8_TYPES, DType
+from rockgen.core.extents import Extent, ceil_div, power_factor, smallest
+from rockgen.core.spec import DEPTH, KEY, POSITION, AttentionSpec
+from rockgen.core.views import VECTOR_BYTES, View
+from rockgen.errors import Unsupported
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import MatrixInstruction, Target
 
-MAX_EXTENT = 1 << 30  # Sums of two indices stay inside an i32.
 PAGE_GROUP = 16  # The most neighbouring keys that share one look-up of their page.
 LONG_HEAD_DIM = 256
 MAX_READING_WAVES = 2  # Up to this many waves may each convert or transpose the same part of a tile.
 
 
-def matrix_pairs(attention: Attention, target: Target) -> list[tuple[MatrixInstruction, MatrixInstruction]]:
+def matrix_pairs(attention: AttentionSpec, target: Target) -> list[tuple[MatrixInstruction, MatrixInstruction]]:
     """The instructions that the two products can use together, best first. They must lay results out alike."""
     for first_dtype, second_dtype in (attention.product_dtypes, (F32, F32)):
         pairs = []
@@ -36,7 +35,7 @@ def matrix_pairs(attention: Attention, target: Target) -> list[tuple[MatrixInstr
     raise Unsupported(f"{target.name} has no instruction for f32 products")
 
 
-def is_key_major(operand: Operand) -> bool:
+def is_key_major(operand: View) -> bool:
     """Whether neighbouring keys, rather than one key's elements, are neighbours in memory."""
     inner_key, inner_depth = (operand.layout.axes[axis][-1] for axis in (POSITION, DEPTH))
     return inner_key.stride == 1 and inner_depth.stride != 1
@@ -44,7 +43,7 @@ def is_key_major(operand: Operand) -> bool:
 
 @dataclass(frozen=True)
 class Plan:
-    attention: Attention
+    attention: AttentionSpec
     target: Target
     tiling: Tiling
     splits_at_launch: Extent | None = None  # Takes the place of the tiling's splits, which are then only typical.
@@ -74,7 +73,7 @@ class Plan:
     def depth_waves(self) -> int:
         """Waves that share rows and split both head dims: where those are long, the ones that the rows leave over."""
         tiling = self.tiling
-        if tiling.key_waves > 1 or not (self.attention.values_in_keys or self.attention.value_depth > LONG_HEAD_DIM):
+        if tiling.key_waves > 1 or not (self.attention.values_in_keys or self.attention.head_dim_v > LONG_HEAD_DIM):
             return 1
         return max(tiling.waves * self.second.rows // tiling.block_m, 1)
 
@@ -112,16 +111,16 @@ class Plan:
 
     @property
     def depth_chunks(self) -> int:
-        return ceil_div(self.attention.depth, self.tiling.block_d)
+        return ceil_div(self.attention.head_dim, self.tiling.block_d)
 
     @property
     def value_tiles(self) -> int:
-        return ceil_div(self.attention.value_depth, self.tiling.block_dv)
+        return ceil_div(self.attention.head_dim_v, self.tiling.block_dv)
 
     @property
     def query_tiles(self) -> Extent:
         """Of all sequences. Each packed one may start a tile of its own, and so may the rows after the last."""
-        if self.attention.row_starts is None:
+        if self.attention.cu_seqlens_q is None:
             return self.attention.batch * self.row_tiles
         return self.packed_rows // self.tiling.block_m + self.attention.batch + 1
 
@@ -147,7 +146,7 @@ class Plan:
         """Tiles start at multiples of this, so that operands whose keys are neighbours can load several at once."""
         attention = self.attention
         widths = [operand.vector_width(POSITION) for operand in (attention.keys, attention.values)]
-        if attention.pages:
+        if attention.block_table:
             widths.append(power_factor(attention.keys.shape[POSITION], PAGE_GROUP))
         return max(widths + [operand.vector_width(KEY) for operand in attention.score_inputs])
 
@@ -156,14 +155,7 @@ class Plan:
         """The most key tiles that one query tile can see."""
         attention, keys = self.attention, self.attention.key_count
         rows = smallest(attention.rows, ceil_div(self.tiling.block_m, self.tiling.packed_heads) + 1)
-        spans = [keys]
-        if attention.window_look_back is not None:
-            spans.append(attention.window_look_back + self.key_alignment)
-        if attention.causal_look_back is not None:
-            spans.append(attention.causal_look_back + rows + self.key_alignment - 1)
-        if attention.causal and attention.offset is None and not attention.bottom_right:
-            spans.append(attention.rows)
-        return ceil_div(smallest(*spans), self.tiling.block_n)
+        return ceil_div(attention.masks.most_keys(keys, attention.rows, rows, self.key_alignment), self.tiling.block_n)
 
     def _can_read_value_rows(self, size: int) -> bool:
         """Whether each wave can afford to transpose V in its registers, from whole words of elements this size."""
@@ -214,10 +206,10 @@ class Plan:
             and self.wave_keys % (second.depth_groups * read.elements) == 0
         )
 
-    def _is_plain_copy(self, operand: Operand, dtype: DType) -> bool:
+    def _is_plain_copy(self, operand: View, dtype: DType) -> bool:
         whole_vectors = operand.vector_width(DEPTH) * dtype.size == VECTOR_BYTES
         # A load that lands in LDS by wave needs one buffer for the tile, and a tile for each operand.
-        is_served = not self.target.buffer_flags or not (self.attention.pages or self.reads_value_rows)
+        is_served = not self.target.buffer_flags or not (self.attention.block_table or self.reads_value_rows)
         return self.tiling.direct_to_lds and operand.dtype == dtype and whole_vectors and is_served
 
     @property
@@ -264,5 +256,9 @@ class Plan:
     def can_balance(self) -> bool:
         attention = self.attention
         has_one_tile = attention.most_rows * self.tiling.packed_heads <= self.tiling.block_m
-        is_uneven = attention.row_starts or attention.blocks or any(bound.per_head for bound in attention.bounds)
+        is_uneven = (
+            attention.cu_seqlens_q
+            or attention.blocks
+            or any(bound.per_head for bound in attention.masks.bounds.values())
+        )
         return has_one_tile and not is_uneven

@@ -5,9 +5,10 @@ The constants are fitted to the counts that LLVM reports on AMD, and ptxas on NV
 
 from __future__ import annotations
 
-from rockgen.passes.attention import DEPTH, KEY, POSITION, VECTOR_BYTES, Operand
-from rockgen.passes.bits import ceil_div, power_factor
-from rockgen.passes.dtypes import F32, DType
+from rockgen.core.dtypes import F32, DType
+from rockgen.core.extents import ceil_div, power_factor
+from rockgen.core.spec import DEPTH, KEY, POSITION
+from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.planning.plan import Plan, is_key_major
 from rockgen.passes.targets.target import SIMDS
 
@@ -47,15 +48,15 @@ def _score_inputs(plan: Plan) -> int:
     )
 
 
-def _load_width(operand: Operand) -> int:
+def _load_width(operand: View) -> int:
     return operand.vector_width(POSITION if is_key_major(operand) else DEPTH)
 
 
-def _load_words(operand: Operand) -> int:
+def _load_words(operand: View) -> int:
     return max(_load_width(operand) * operand.dtype.size // 4, 1)
 
 
-def _streamed(plan: Plan) -> list[tuple[Operand, DType, int, bool]]:
+def _streamed(plan: Plan) -> list[tuple[View, DType, int, bool]]:
     """K, and V unless it is read from K's tile: the type in LDS, the depth, and whether the loader transposes."""
     keys, values = plan.attention.keys, plan.attention.values
     turns_values = not (is_key_major(values) or plan.reads_values_transposed or plan.reads_value_rows)
@@ -66,9 +67,9 @@ def _streamed(plan: Plan) -> list[tuple[Operand, DType, int, bool]]:
     return both[:1] if plan.shares_tile else both
 
 
-def _staged_words(plan: Plan, operand: Operand) -> int:
+def _staged_words(plan: Plan, operand: View) -> int:
     """For each load on its way through registers: its data, its offset, and a page's address."""
-    return _load_words(operand) + (3 if plan.attention.pages else 1)
+    return _load_words(operand) + (3 if plan.attention.block_table else 1)
 
 
 def _ptx_working_set(plan: Plan) -> int:
@@ -81,7 +82,7 @@ def _ptx_working_set(plan: Plan) -> int:
     return max(_probabilities(plan), _score_inputs(plan)) + operands + staged + PTX_ADDRESS_REGISTERS
 
 
-def _loads(plan: Plan, operand: Operand, dtype: DType, depth: int, transposes: bool) -> int:
+def _loads(plan: Plan, operand: View, dtype: DType, depth: int, transposes: bool) -> int:
     """Per thread and tile, as CopyPattern deals them out. A size that is no power of two leaves threads idle."""
     keys = plan.tiling.block_n
     lines, length = (depth, keys) if is_key_major(operand) else (keys, depth)
@@ -101,7 +102,7 @@ def _amd_working_set(plan: Plan) -> int:
         staged -= _loads(plan, *_streamed(plan)[0])
     query_width = attention.queries.vector_width(DEPTH)
     query_loads = plan.lane_rows * tiling.block_d // (first.depth_groups * query_width)
-    has_edges = bool(attention.bounds or attention.causal or attention.key_count % tiling.block_n)
+    has_edges = bool(attention.masks.bounds or attention.masks.causal or attention.key_count % tiling.block_n)
     has_inputs, holds_queries = bool(attention.score_inputs), plan.depth_chunks == 1
     is_wide = holds_queries and first.operand_words >= 8
     has_narrow_loads = any(_load_width(operand) * operand.dtype.size < VECTOR_BYTES for operand, *_ in _streamed(plan))
@@ -113,7 +114,7 @@ def _amd_working_set(plan: Plan) -> int:
         (8, is_wide and has_narrow_loads),
         (32, has_inputs and holds_queries and plan.second.dtype == F32),
         (12, tiling.key_waves > 1),
-        (_scores(plan) // 2, attention.score_body is not None),
+        (_scores(plan) // 2, attention.score is not None),
         # Q is loaded within the loop, and its narrow loads take a register each before they are packed.
         (20 + (query_loads if query_width * first.dtype.size < 4 else 0), not holds_queries),
         # In vector code, LLVM reads a whole row of V's tile ahead.

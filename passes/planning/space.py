@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from rockgen.passes.attention import Attention
-from rockgen.passes.bits import ceil_div, round_up
-from rockgen.passes.diagnostics import Unsupported
+from rockgen.core.extents import ceil_div, round_up
+from rockgen.core.spec import AttentionSpec
+from rockgen.errors import Unsupported
 from rockgen.passes.planning.choose import checked_plan, choose_plan
 from rockgen.passes.planning.plan import Plan, matrix_pairs
 from rockgen.passes.planning.registers import register_estimate, register_limit
@@ -27,7 +27,7 @@ _PIPELINES = ((1, False), (2, False), (2, True), (3, True), (4, True))  # Stages
 _PLENTY = 8
 
 
-def tuning_space(attention: Attention, target: Target, kind: str) -> list[Tiling]:
+def tuning_space(attention: AttentionSpec, target: Target, kind: str) -> list[Tiling]:
     """`quick` changes one choice of the default at a time. `full` adds all tile shapes and pipelines that should
     not spill. `exhaustive` adds those that may, and gives each other splits, no head packing or half of V's width."""
     default = choose_plan(attention, target, PerfConfig({}))
@@ -91,7 +91,7 @@ def _resplit(plan: Plan) -> Iterator[Plan]:
     counts = (splits * 2, splits // 2, splits * 3 // 2, splits * 3 // 4, splits * 4)
     usable = [count for count in counts if 1 <= count <= min(plan.most_tiles, MAX_SPLITS)]
     changes = [{"splits": count, "balanced": balanced and count > 1} for count in usable]
-    if any(bound.per_batch for bound in plan.attention.bounds):
+    if any(bound.per_batch for bound in plan.attention.masks.bounds.values()):
         changes.append({"splits": splits, "balanced": not balanced})
     yield from _changed(plan, changes)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from rockgen.dialect.symbols import Extent, Symbolic, largest, one_if_below, smallest, typical
-from rockgen.passes.bits import ceil_div
+from rockgen.core.extents import Extent, Symbolic, ceil_div, largest, one_if_below, smallest, typical
 from rockgen.passes.planning.plan import Plan
 
 MAX_SPLITS = 512
@@ -50,8 +49,10 @@ def _is_decode(plan: Plan) -> bool:
 def _is_ragged(plan: Plan) -> bool:
     """Packed queries are not balanced, but many short splits even them out too."""
     attention = plan.attention
-    lengths_differ = attention.key_starts is not None or any(bound.per_batch for bound in attention.bounds)
-    return lengths_differ and (plan.can_balance or attention.row_starts is not None)
+    lengths_differ = attention.cu_seqlens_k is not None or any(
+        bound.per_batch for bound in attention.masks.bounds.values()
+    )
+    return lengths_differ and (plan.can_balance or attention.cu_seqlens_q is not None)
 
 
 def _resident(plan: Plan) -> int:
@@ -64,7 +65,7 @@ def _wants_balance(plan: Plan) -> Extent:
         return 0
     workgroups = plan.unsplit_workgroups
     is_long = one_if_below(RAGGED_TILES - 1, plan.most_tiles) * one_if_below(workgroups, 4 * _resident(plan))
-    if (look_back := plan.attention.window_look_back) is not None:
+    if (look_back := plan.attention.masks.sliding_window_look_back) is not None:
         # Most sequences fill a window that is short beside the cache, and so are equally long.
         is_long *= one_if_below(plan.attention.key_count, 4 * (look_back + 1))
     return largest(one_if_below(workgroups, plan.target.compute_units), is_long)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from rockgen.passes.diagnostics import Unsupported
+from rockgen.errors import Unsupported
 
 PREFIX = "rock:v1:"
 _NUMBER = "-?[0-9]{1,9}"

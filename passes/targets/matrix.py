@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from rockgen.core.dtypes import F32, I32, DType
 from rockgen.passes.bits import LaneMap, powers
-from rockgen.passes.dtypes import F32, I32, DType
 
 
 @dataclass(frozen=True)

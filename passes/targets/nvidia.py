@@ -1,6 +1,6 @@
 """NVIDIA's Hopper."""
 
-from rockgen.passes.dtypes import BF16, F8_OCP, F16, F32, I8
+from rockgen.core.dtypes import BF16, F8_OCP, F16, F32, I8
 from rockgen.passes.targets.matrix import mma
 from rockgen.passes.targets.target import Target, TransposedRead
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
-from rockgen.passes.bits import LaneMap, powers, round_up
-from rockgen.passes.dtypes import DType
+from rockgen.core.dtypes import DType
+from rockgen.core.extents import round_up
+from rockgen.passes.bits import LaneMap, powers
 from rockgen.passes.targets.matrix import MatrixInstruction
 
 SIMDS = 4  # That a workgroup's waves are dealt to: those of a compute unit, an RDNA workgroup processor or an SM.

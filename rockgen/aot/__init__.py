@@ -7,15 +7,15 @@ from pathlib import Path
 from rockgen.aot.header import header_text
 from rockgen.aot.interface import Interface, check_name
 from rockgen.aot.source import source_text
+from rockgen.frontends.call import Call
 from rockgen.program import Program
-from rockgen.serving.request import Request
 
 __all__ = ["CMAKE_DIRECTORY", "c_files", "check_name"]
 
 CMAKE_DIRECTORY = Path(__file__).parent.parent / "cmake"
 
 
-def c_files(program: Program, name: str, request: Request | None = None) -> dict[str, str]:
-    """The texts of NAME.c and NAME.h, by file name. A dynamic program is fixed to the sizes of `request`."""
-    interface = Interface(program.plan, name, request)
+def c_files(program: Program, name: str, call: Call | None = None) -> dict[str, str]:
+    """The texts of NAME.c and NAME.h, by file name. A dynamic program is fixed to the sizes of `call`."""
+    interface = Interface(program.plan, name, call)
     return {f"{name}.c": source_text(interface), f"{name}.h": header_text(interface)}

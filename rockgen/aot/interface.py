@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from rockgen.aot.drivers import DRIVERS
 from rockgen.errors import RockgenError
+from rockgen.frontends.call import Call
 from rockgen.program.plan import HostStep, Plan
 from rockgen.runtime.binding import ArrayInfo, Binding, bind
-from rockgen.serving.request import Request
 from rockgen.version import __version__
 
 WORKSPACE_ALIGNMENT = 16
@@ -29,12 +29,12 @@ def check_name(name: str) -> None:
 
 
 class Interface:
-    def __init__(self, plan: Plan, name: str, request: Request | None) -> None:
+    def __init__(self, plan: Plan, name: str, call: Call | None) -> None:
         check_name(name)
         _check_plan(plan)
         self.plan, self.name, self.macro = plan, name, name.upper()
         self.driver = DRIVERS[plan.vendor]
-        self.binding = _bound(plan, request)
+        self.binding = _bound(plan, call)
         self.binaries = list(dict.fromkeys(launch.kernel.binary for launch in plan.launches))
         self.parameters = _parameters(plan)
         self.banner = f"/* Written by rockgen {__version__} for {plan.arch}. Do not edit. */"
@@ -61,10 +61,10 @@ def _check_plan(plan: Plan) -> None:
         raise RockgenError(f"{plan.name} holds no attention, so there is no kernel to embed")
 
 
-def _bound(plan: Plan, request: Request | None) -> Binding:
-    if request is not None:
-        views = [*request.views, *request.result_views]
-        return bind(plan, [ArrayInfo(view.shape, view.strides, view.dtype) for view in views], request.scalars)
+def _bound(plan: Plan, call: Call | None) -> Binding:
+    if call is not None:
+        views = [*call.inputs, *call.outputs]
+        return bind(plan, [ArrayInfo(view.shape, view.strides, view.dtype) for view in views], call.scalars)
     if plan.scalars:
         names = ", ".join(scalar.name for scalar in plan.scalars)
         raise RockgenError(f"{plan.name} has sizes that are known only at run time ({names}); give its flags instead")

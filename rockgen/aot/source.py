@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from rockgen.aot.interface import WORKSPACE_ALIGNMENT, Interface
-from rockgen.program.dtypes import DTYPES
+from rockgen.core.dtypes import DTYPES
 from rockgen.program.plan import SCALAR_FORMATS, Copy, Launch
 from rockgen.runtime.binding import LaunchNumbers
 

@@ -11,14 +11,14 @@ import rockgen
 from rockgen.bench.amd_assembly import LoopCounts, count_loop
 from rockgen.bench.results import OURS
 from rockgen.bench.shapes import Shape
+from rockgen.core.extents import ceil_div
+from rockgen.core.views import VECTOR_BYTES
 from rockgen.emulator import Counters, Memory, decode
 from rockgen.emulator.census import main_loop
 from rockgen.errors import RockgenError
-from rockgen.passes.attention import VECTOR_BYTES
-from rockgen.passes.bits import ceil_div
+from rockgen.frontends.problem import Problem
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
-from rockgen.problem import Problem
 from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.verify.data import problem_inputs
 

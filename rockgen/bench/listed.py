@@ -13,9 +13,9 @@ from rockgen.driver import cached_plan
 from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
 from rockgen.errors import RockgenError
-from rockgen.problem import Problem
+from rockgen.frontends.problem import Problem
 from rockgen.program import Program
-from rockgen.tuning import lookup, timing, work
+from rockgen.tuning import lookup, timing
 from rockgen.tuning.keys import Chip, extra_fields, problem_key, problem_variant
 from rockgen.tuning.workers import Failure, Workers
 
@@ -46,7 +46,13 @@ def run_list(
 def _blank(problem: Problem, options: Options) -> Record:
     key, chip = problem_key(problem), Chip.named(options.arch, options.num_cu, options.num_chiplets)
     name = " ".join([name_of(key), *["lengths"] * problem_variant(problem).lengths, *extra_fields(problem)])
-    return Record(key, *chip, name=name, flops=work.flops(problem), bytes_moved=work.bytes_moved(problem))
+    return Record(
+        key,
+        *chip,
+        name=name,
+        flops=problem.spec.flops(problem.lengths),
+        bytes_moved=problem.spec.bytes_moved(problem.lengths),
+    )
 
 
 def _compile(problem: Problem, options: Options) -> Program:

@@ -13,11 +13,10 @@ from typing import Any
 from rockgen.bench.results import OURS, PEERS, Results
 from rockgen.bench.shapes import SHAPES
 from rockgen.errors import RockgenError
-from rockgen.flags.values import BOOLEANS
+from rockgen.frontends.flag_syntax import BOOLEANS
 from rockgen.passes.planning.key import TuningKey, Variant
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.textfiles import read_text
-from rockgen.tuning import work
 from rockgen.tuning.keys import SIZES, problem_key, problem_of
 from rockgen.tuning.sheets import is_comment, numbered_lines, read_count, read_number, separator_of, split_cells
 
@@ -108,7 +107,9 @@ def from_results(results: Results) -> Iterator[Record]:
                 config=item.perf_config or config_of(item.tiling),
                 name=f"{row.shape} {item.perf_config or ''}".strip(),
                 flops=row.flops,
-                bytes_moved=row.cache_bytes if row.is_decode or problem is None else work.bytes_moved(problem),
+                bytes_moved=row.cache_bytes
+                if row.is_decode or problem is None
+                else problem.spec.bytes_moved(problem.lengths),
                 device=str(results.device),
                 read_terabytes=results.read_bandwidth / 1e12,
                 matmul_tflops=results.matmul_rate and results.matmul_rate / 1e12,
@@ -206,7 +207,10 @@ def _record(cells: Mapping[str, str], separator: str) -> Record:
         record.name = record.name or name_of(record.key)
         if record.flops is None and record.key.g <= 2**20:
             problem = problem_of(record.key, Variant(fixed_split=True))
-            record.flops, record.bytes_moved = work.flops(problem), work.bytes_moved(problem)
+            record.flops, record.bytes_moved = (
+                problem.spec.flops(problem.lengths),
+                problem.spec.bytes_moved(problem.lengths),
+            )
     return record
 
 

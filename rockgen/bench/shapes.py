@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from rockgen.errors import RockgenError
-from rockgen.problem import Problem
+from rockgen.frontends.problem import Problem
 
 _ELEMENT_BYTES = 2
 

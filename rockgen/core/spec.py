@@ -285,7 +285,9 @@ class AttentionSpec(Spec):
                 widest = bounds["last_valid_kv_index"] - (self.masks.sliding_window_look_back or 0)
             values = (lengths.get(name) or [widest]) if bound.constant is None else [bound.constant]
             if len(values) not in (1, self.batch):
-                raise RockgenError(f"{name} must contain one value per group (expected {self.batch}, got {len(values)})")
+                raise RockgenError(
+                    f"{name} must contain one value per group (expected {self.batch}, got {len(values)})"
+                )
             bounds[name] = values[number % len(values)]
         rows, keys = (
             range(*starts[number : number + 2]) if (starts := lengths.get(name)) else range(length)

@@ -15,7 +15,7 @@ from rockgen.forking import no_fork
 from rockgen.program import Program
 from rockgen.program.plan import Plan
 
-__all__ = ["STAGES", "CompilerMissing", "Source", "compile", "emit"]
+__all__ = ["STAGES", "CompilerMissing", "Source", "compile", "emit", "read_source"]
 
 STAGES = ("tosa", "rock", "gridwise", "gpu", "llvm", "asm", "binary", "report")
 

@@ -13,17 +13,18 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 from torch_mlir.passmanager import PassManager
 
-from rockgen import builder, dialect, graph_limits
+from rockgen import dialect, graph_limits
+from rockgen.core.dtypes import DTYPES
+from rockgen.core.spec import Spec
 from rockgen.dialect import signature
 from rockgen.driver.source import Source
 from rockgen.errors import RockgenError
 from rockgen.forking import no_fork
+from rockgen.frontends import rock, tosa
+from rockgen.frontends.problem import Problem
 from rockgen.passes.graph_options import ARCH, NUM_CHIPLETS, NUM_CU
-from rockgen.problem import Problem
-from rockgen.program.dtypes import DTYPES
+from rockgen.passes.targets import DEFAULT_TARGET
 from rockgen.program.plan import SCALAR_FORMATS
-from rockgen.serving import builder as call_builder
-from rockgen.serving.call import Call
 from rockgen.tosa_syntax import with_attribute_dictionaries
 
 _MAX_MESSAGE = 600
@@ -37,9 +38,9 @@ def opened(source: Source, arch: str | None = None) -> Iterator[ir.Module]:
     try:
         with no_fork(), dialect.create_context() as context, ir.Location.unknown():
             if isinstance(source.content, Problem):
-                yield builder.build(source.content, context, arch)
-            elif isinstance(source.content, Call):
-                module = call_builder.build(source.content, arch)
+                yield tosa.build(source.content, context, arch)
+            elif isinstance(source.content, Spec):
+                module = rock.build(source.content, arch or DEFAULT_TARGET.name)
                 module.operation.verify()
                 yield module
             else:

@@ -23,13 +23,12 @@ from rockgen.driver.options import Options
 from rockgen.driver.scheduling import schedule
 from rockgen.driver.source import Source
 from rockgen.driver.spills import without_spills
-from rockgen.errors import RockgenError
+from rockgen.errors import RockgenError, Unsupported
+from rockgen.frontends.problem import Problem
 from rockgen.passes import codegen
-from rockgen.passes.diagnostics import Unsupported
 from rockgen.passes.graph_options import is_written_for, named_arch, target_for
 from rockgen.passes.parameters import LSE_FIRST
 from rockgen.passes.targets import DEFAULT_TARGET, UnknownTarget, lookup
-from rockgen.problem import Problem
 from rockgen.program import Program
 from rockgen.program.plan import Plan
 
@@ -114,7 +113,7 @@ def _compile_plan(source: Source, options: Options) -> tuple[Plan, list[codegen.
         options = replace(options, arch=_target(module, options))
         _advance(module, source, options, "gridwise")
         attentions = [report.describe_attention(op) for op in _function_ops(module, "rock.gridwise_attention")]
-        attentions += [report.describe_linear_attention(op) for op in _function_ops(module, "rock.linear_attention")]
+        attentions += [report.describe_attention(op) for op in _function_ops(module, "rock.linear_attention")]
         not_taken = {"not_taken": report.not_taken(module)}
         _advance(module, source, options, "llvm")
         problem = source.content if isinstance(source.content, Problem) else None

@@ -6,6 +6,10 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.expr import DIAGONAL
+from rockgen.core.masks import BOUNDS, RULES, attribute_name
+from rockgen.core.spec import POSITION
+from rockgen.dialect.conversion import read_spec
 from rockgen.driver.modules import all_ops, describe_location
 from rockgen.passes.diagnostics import NOT_TAKEN
 from rockgen.passes.planning.tuned import describe_tuning
@@ -15,67 +19,38 @@ from rockgen.program.resources import amd_resources
 
 def describe_attention(op: Any) -> dict[str, Any]:
     """A dynamic extent is None."""
-    batch, heads, rows, depth = (None if size < 0 else size for size in op.queries.type.shape)
-    _, key_heads, positions, _ = op.keys.type.shape
-    value_heads, value_depth, extras = op.values.type.shape[1], op.output.type.shape[-1], op.extras
-    keys = None if positions < 0 or "blockTable" in extras else positions
-    body = {inner.operation.name for inner in op.score.blocks[0].operations}
+    spec, nodes = read_spec(op), []
+    if spec.score is not None:
+        nodes = list(spec.score.value.nodes())
+    masks = {name: getattr(spec.masks, name) for name in RULES}
+    sizes = {"batch": spec.batch, "seqLenQ": spec.rows, "seqLenK": spec.key_count}
+    features = ("cu_seqlens_q", "cu_seqlens_k", "sinks", "key_scale", "value_scale")
+    is_linear = spec.linear_eps is not None
     return {
-        "lastValidKVIndex": op.last_valid_kv_index is not None,
-        "slidingWindowLookBack": op.slidingWindowLookBack,
-        "causal": op.causal,
-        "prefixOffset": op.prefix_offset is not None,
-        "causalLookBack": op.causalLookBack,
-        "firstValidKVIndex": op.first_valid_kv_index is not None,
-        "batch": None if "cuSeqlensQ" in extras else batch,
-        "numHeadsQ": heads,
-        "numHeadsKV": max(key_heads, value_heads),
-        "seqLenQ": rows,
-        "seqLenK": keys,
-        "headDimQK": depth,
-        "headDimV": value_depth,
-        "type": str(op.queries.type.element_type),
-        "lse": op.lse is not None,
-        "splitKV": op.splitKV,
-        "scoreInputs": len(op.score_inputs),
-        "bottomRight": "bottomRight" in op.attributes,
-        "pageSize": positions if "blockTable" in extras else None,
-        "linear": False,
-        "latent": "headDimV" in op.attributes,
-        "typeK": str(op.keys.type.element_type),
-        "typeV": str(op.values.type.element_type),
-        "softcap": "math.tanh" in body,
-        "alibi": "alignedRows" in op.attributes,
-        "blockSize": list(op.attributes["blockSize"]) if "blockSize" in op.attributes else None,
-        **{name: name in extras for name in ("cuSeqlensQ", "cuSeqlensK", "sinks", "keyScale", "valueScale")},
-        "unfolded": op.unfolded,
+        **{attribute_name(name): value is not None if name in BOUNDS else value for name, value in masks.items()},
+        **{name: size if isinstance(size, int) else None for name, size in sizes.items()},
+        "numHeadsQ": spec.heads,
+        "numHeadsKV": spec.kv_heads,
+        "headDimQK": spec.head_dim,
+        "headDimV": spec.head_dim_v,
+        "type": spec.queries.dtype.name,
+        "lse": spec.lse is not None,
+        "splitKV": spec.split_count or 1,
+        "scoreInputs": len(spec.score_inputs),
+        "pageSize": spec.keys.shape[POSITION] if spec.block_table else None,
+        "linear": is_linear,
+        "latent": spec.values_in_keys,
+        "typeK": spec.keys.dtype.name,
+        "typeV": spec.values.dtype.name,
+        "softcap": any(node.op == "math.tanh" for node in nodes),
+        "alibi": DIAGONAL in nodes,
+        "blockSize": spec.blocks and [spec.blocks.rows, spec.blocks.keys],
+        **{attribute_name(name): getattr(spec, name) is not None for name in features},
+        "hiddenScore": spec.hidden and spec.hidden.highest_score,
+        "unfolded": [] if is_linear else op.unfolded,
         "tiling": plain_value(op.attributes["tiling"]) if "tiling" in op.attributes else {},
         **{name: op.attributes[name].value for name in ("numCU", "numChiplets") if name in op.attributes},
-        **describe_tuning(op),
-    }
-
-
-def describe_linear_attention(op: Any) -> dict[str, Any]:
-    """A dynamic extent is None."""
-    batch, heads, rows, depth = (None if size < 0 else size for size in op.queries.type.shape)
-    _, kv_heads, keys, value_depth = (None if size < 0 else size for size in op.values.type.shape)
-    return {
-        "linear": True,
-        "lastValidKVIndex": False,
-        "slidingWindowLookBack": None,
-        "causal": "causal" in op.attributes,
-        "prefixOffset": False,
-        "causalLookBack": None,
-        "batch": batch,
-        "numHeadsQ": heads,
-        "numHeadsKV": kv_heads,
-        "seqLenQ": rows,
-        "seqLenK": keys,
-        "headDimQK": depth,
-        "headDimV": value_depth,
-        "type": str(op.queries.type.element_type),
-        "unfolded": [],
-        "tiling": {},
+        **({} if is_linear else describe_tuning(op)),
     }
 
 

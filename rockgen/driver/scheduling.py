@@ -19,9 +19,9 @@ from rockgen.driver.constants import evaluate
 from rockgen.driver.outlining import outline, used_values
 from rockgen.driver.report import plain_value
 from rockgen.errors import RockgenError
+from rockgen.frontends.problem import Problem
 from rockgen.passes.codegen import GeneratedKernel
 from rockgen.passes.parameters import RESHAPES
-from rockgen.problem import Problem
 from rockgen.program.plan import Buffer, Copy, HostStep, Kernel, Launch, Plan, Scalar, Step, TensorMap
 from rockgen.program.resources import amd_resources, ptx_static_shared_bytes
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from rockgen import textfiles
+from rockgen.core.spec import Spec
 from rockgen.errors import RockgenError
-from rockgen.problem import Problem
-from rockgen.serving.call import Call
+from rockgen.frontends.problem import Problem
 
 
 @dataclass(frozen=True)
 class Source:
-    content: str | bytes | Problem | Call
-    """MLIR text, MLIR bytecode, a problem, or a call of rockgen.attention."""
+    content: str | bytes | Problem | Spec
+    """MLIR text, MLIR bytecode, a static problem, or a dynamic spec."""
     name: str = "<input>"
     """What errors call it."""
 
@@ -24,9 +24,9 @@ class Source:
     def identity(self) -> bytes:
         """All that decides the compiled code."""
         if isinstance(self.content, Problem):
-            return b"problem " + self.content.signature().encode()
-        if isinstance(self.content, Call):
-            return b"call " + repr(self.content).encode()
+            return f"problem {self.content.spec.key} {self.content.arguments} {self.content.results}".encode()
+        if isinstance(self.content, Spec):
+            return b"spec " + self.content.key.encode()
         return b"text " + self.content.encode() if isinstance(self.content, str) else b"bytecode " + self.content
 
 
@@ -34,7 +34,9 @@ def read_source(source: Any) -> Source:
     if isinstance(source, Source):
         return source
     if isinstance(source, Problem):
-        return Source(source, "<problem>")
+        return Source(source.spec if source.dynamic else source, "<problem>")
+    if isinstance(source, Spec):
+        return Source(source, f"rockgen.{'merge_attention' if source.operation == 'merge' else source.operation}")
     if isinstance(source, os.PathLike):
         return Source(textfiles.read_ir(source), str(source))
     if isinstance(source, str):

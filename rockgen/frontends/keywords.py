@@ -10,7 +10,20 @@ from numbers import Integral, Real
 from typing import Any
 
 from rockgen.core.arrays import Array
-from rockgen.core.dtypes import DTYPES, F16, F32, F64, FLOAT_TYPES, FP8_TYPES, I1, I32, I64, INDEX_TYPES, INT32_MAX, DType
+from rockgen.core.dtypes import (
+    DTYPES,
+    F16,
+    F32,
+    F64,
+    FLOAT_TYPES,
+    FP8_TYPES,
+    I1,
+    I32,
+    I64,
+    INDEX_TYPES,
+    INT32_MAX,
+    DType,
+)
 from rockgen.core.expr import load
 from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
@@ -58,7 +71,9 @@ def linear_attention_call(keywords: Mapping[str, Any], read: Read) -> Call:
     epsilon = _number("eps", keywords.get("eps", 0.0))
     require(epsilon >= 0, f"eps must not be negative, got {epsilon}")
     require(q.dtype == k.dtype == v.dtype, "linear attention cannot take an fp8 cache")
-    require(k.shape[HEAD] == v.shape[HEAD], f"k and v must have the same heads, got {k.shape[HEAD]} and {v.shape[HEAD]}")
+    require(
+        k.shape[HEAD] == v.shape[HEAD], f"k and v must have the same heads, got {k.shape[HEAD]} and {v.shape[HEAD]}"
+    )
     require(
         not causal or given.rows == given.keys,
         f"causal linear attention needs a key per row, got {given.keys} for {given.rows}",
@@ -75,7 +90,8 @@ def linear_attention_call(keywords: Mapping[str, Any], read: Read) -> Call:
     # The kernels number the elements with 32 bits.
     elements = max(math.prod(array.shape) for array in (q, k, output))
     require(
-        elements <= MAX_EXTENT, f"linear attention takes {MAX_EXTENT} elements a tensor, got {elements}: split the batch"
+        elements <= MAX_EXTENT,
+        f"linear attention takes {MAX_EXTENT} elements a tensor, got {elements}: split the batch",
     )
     batch = call.extent("sequences", given.batch, typical=4)
     rows = call.extent("rows", given.rows, typical=4096, high=MAX_EXTENT // given.heads)
@@ -208,7 +224,7 @@ class _Attention:
             scale=scale,
             cu_seqlens_q=row_starts,
             **(self._cache(score, row_starts) if has_keys else self._no_cache()),
-            masks=Masks(**rules, **{name: self._bound(name) for name in BOUNDS}),
+            masks=Masks(**rules | {name: self._bound(name) for name in BOUNDS}),
             sinks=self._sinks(),
             merged_splits=self._splits,
         )
@@ -278,6 +294,7 @@ class _Attention:
         # Such loads move the tiles' borders. With fixed splits, the longest sequence must not do that to the others.
         key_run = _KEY_RUN if self.keys % _KEY_RUN == 0 and not self._splits else 1
         table = None
+        extents: tuple[Extent, Extent]
         if self.table:
             page = k.shape[POSITION]
             pages = call.extent("pages", self.table.shape[1], _TYPICAL_KEYS // page | 1, high=MAX_EXTENT // page)

@@ -129,7 +129,9 @@ class Problem:
     @property
     def given(self) -> dict[str, Any]:
         """The fields that are not at their default."""
-        return {item.name: getattr(self, item.name) for item in fields(self) if getattr(self, item.name) != item.default}
+        return {
+            item.name: getattr(self, item.name) for item in fields(self) if getattr(self, item.name) != item.default
+        }
 
     @property
     def lengths(self) -> Lengths:
@@ -236,7 +238,9 @@ class Problem:
         leading = self.g, self.num_heads_q, self.splits
         matrices = Layout.row_major((*leading, self.seq_len_q * self.head_dim_v)).axes[:3]
         return AttentionSpec(
-            *(views[name] for name in "qkv"),
+            views["q"],
+            views["k"],
+            views["v"],
             output=View("o", floats, Layout((*matrices, rows, columns))),
             lse=View("lse", floats, Layout.row_major((*leading, self.seq_len_q))) if self.return_lse else None,
             probability_dtype=floats,
@@ -408,7 +412,7 @@ def _check_values(problem: Problem) -> None:
     require(problem.softcap is None or 1e-38 < problem.softcap < 1e38, "softcap must be a positive 32-bit float")
     require(problem.block_density is None or 0 <= problem.block_density <= 1, "block_density must be from 0 to 1")
     if problem.block_size is not None:
-        keywords.block_sides(problem.block_size * 2 if len(problem.block_size) == 1 else problem.block_size)
+        keywords.block_sides(problem.block_sides if len(problem.block_size) == 1 else problem.block_size)
     require(
         problem.seq_len_k % (problem.page_size or 1) == 0 or problem.last_valid_kv_index,
         "a last page that is not full needs last_valid_kv_index",

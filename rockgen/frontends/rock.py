@@ -41,7 +41,10 @@ def _type_of(view: View) -> ir.Type:
 
 
 def _entry(view: View) -> dict[str, Any]:
-    return {"rock.name": view.buffer, **{f"rock.{name}": getattr(view, name) for name in ("shape", "strides", "alignment")}}
+    return {
+        "rock.name": view.buffer,
+        **{f"rock.{name}": getattr(view, name) for name in ("shape", "strides", "alignment")},
+    }
 
 
 def _scalar_entry(symbol: Symbolic) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from rockgen.program.extents import Extent
+from rockgen.core.extents import Plain
 
 SCALAR_FORMATS = {"i32": "i", "i64": "q", "f32": "f"}
 TENSOR_MAP_BYTES = 128
@@ -19,9 +19,9 @@ class Buffer:
     """An argument, a result, a constant or a workspace. `dtype` is spelt as in MLIR."""
 
     name: str
-    shape: tuple[Extent, ...]
+    shape: tuple[Plain, ...]
     dtype: str
-    strides: tuple[Extent, ...] | None = None
+    strides: tuple[Plain, ...] | None = None
     """In elements; None is row-major. Only arguments and results have strides."""
     alignment: int = 16
     """Of the address, in bytes."""
@@ -33,7 +33,7 @@ class Scalar:
 
     name: str
     dtype: str
-    value: Extent | None = None
+    value: Plain | None = None
     """Where it is not given, but follows from those that are."""
 
 
@@ -42,7 +42,7 @@ class Kernel:
     name: str
     binary: bytes = field(repr=False)
     assembly: str = field(repr=False)
-    grid: tuple[Extent, ...]
+    grid: tuple[Plain, ...]
     block: tuple[int, ...]
     lds_bytes: int
     """Static and dynamic together."""
@@ -53,10 +53,10 @@ class TensorMap:
     """A TMA descriptor. `offset` and `strides` count bytes; axes are innermost first, and the first has no stride."""
 
     buffer: int
-    offset: Extent
+    offset: Plain
     dtype: str
-    sizes: tuple[Extent, ...]
-    strides: tuple[Extent, ...]
+    sizes: tuple[Plain, ...]
+    strides: tuple[Plain, ...]
     box: tuple[int, ...]
     swizzle: int
 
@@ -68,7 +68,7 @@ class Launch:
     kernel: Kernel
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    scalars: tuple[tuple[str, Extent], ...] = ()
+    scalars: tuple[tuple[str, Plain], ...] = ()
     """Each a type and a value."""
     tensor_maps: tuple[TensorMap, ...] = ()
     dynamic_lds_bytes: int = 0

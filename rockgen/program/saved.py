@@ -16,9 +16,9 @@ from dataclasses import fields, is_dataclass
 from math import prod
 from typing import Any
 
+from rockgen.core.dtypes import DTYPES
+from rockgen.core.extents import is_plain
 from rockgen.errors import RockgenError
-from rockgen.program.dtypes import DTYPES
-from rockgen.program.extents import is_extent
 from rockgen.program.plan import SCALAR_FORMATS, Buffer, Copy, HostStep, Kernel, Launch, Plan, Scalar, TensorMap
 from rockgen.version import __version__
 
@@ -111,11 +111,11 @@ def _check(plan: Any) -> None:
     _require(isinstance(plan, Plan) and _all(str, plan.name, plan.arch) and _all(dict, plan.report), "bad header")
     _require(all(_all(str, scalar.name) and scalar.dtype in SCALAR_FORMATS for scalar in plan.scalars), "bad scalar")
     given = {scalar.name for scalar in plan.scalars if scalar.value is None}
-    _require(all(scalar.value is None or is_extent(scalar.value, given) for scalar in plan.scalars), "bad scalar")
+    _require(all(scalar.value is None or is_plain(scalar.value, given) for scalar in plan.scalars), "bad scalar")
     names = {scalar.name for scalar in plan.scalars}
 
     def extents(values: Iterable[object]) -> bool:
-        return all(type(value) is not bool and is_extent(value, names) for value in values)
+        return all(is_plain(value, names) for value in values)
 
     def indices(*values: Any) -> bool:
         return _all(int, *values) and all(0 <= value < len(plan.buffers) for value in values)

@@ -7,15 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from rockgen.core.dtypes import DTYPES
+from rockgen.core.extents import Plain, evaluate
+from rockgen.core.views import row_major_strides
 from rockgen.errors import RockgenError
-from rockgen.program.dtypes import DTYPES
-from rockgen.program.extents import Extent, evaluate, evaluate_all
 from rockgen.program.plan import Buffer, Launch, Plan
 
 _WORKSPACE_ALIGNMENT = 256
 _SCALAR_LIMITS = {"i32": 2**31, "i64": 2**63}
 
-_Evaluate = Callable[[Extent, Mapping[str, Any]], Any]
+_Evaluate = Callable[[Plain, Mapping[str, Any]], Any]
 
 
 class ArrayInfo(NamedTuple):
@@ -59,10 +60,6 @@ def check_counts(plan: Plan, inputs: Sequence[Any], out: Any) -> list[Any] | Non
     return outputs
 
 
-def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 def bind(plan: Plan, arrays: Sequence[ArrayInfo], keywords: Mapping[str, Any]) -> Binding:
     """`arrays` describes the inputs, and then the outputs if the caller gave them."""
     given = [(plan.buffers[index], array) for index, array in zip(plan.arguments + plan.results, arrays, strict=False)]
@@ -75,7 +72,7 @@ def bind(plan: Plan, arrays: Sequence[ArrayInfo], keywords: Mapping[str, Any]) -
 def measure(plan: Plan, given: Mapping[str, Any], evaluate: _Evaluate = evaluate) -> Binding:
     """From the plan's scalars. They may be traced integers, which nothing here converts."""
 
-    def values(extents: Sequence[Extent]) -> tuple[int, ...]:
+    def values(extents: Sequence[Plain]) -> tuple[int, ...]:
         return tuple([extent if type(extent) is int else evaluate(extent, scalars) for extent in extents])
 
     try:
@@ -121,7 +118,7 @@ def _read_scalars(plan: Plan, given: list[tuple[Buffer, ArrayInfo]], keywords: M
         if buffer.strides is not None and not any(buffer is seen for seen, _ in given):
             _require_scalars(plan, [name for name in buffer.shape if isinstance(name, str)], scalars)
             for extent, value in zip(
-                buffer.strides, row_major_strides(evaluate_all(buffer.shape, scalars)), strict=True
+                buffer.strides, row_major_strides([evaluate(size, scalars) for size in buffer.shape]), strict=True
             ):
                 if isinstance(extent, str):
                     scalars.setdefault(extent, value)
@@ -147,7 +144,7 @@ def _checked_scalar(name: str, value: Any, dtype: str) -> Any:
     return value
 
 
-def _launch_numbers(launch: Launch, values: Callable[[Sequence[Extent]], tuple[int, ...]]) -> LaunchNumbers | None:
+def _launch_numbers(launch: Launch, values: Callable[[Sequence[Plain]], tuple[int, ...]]) -> LaunchNumbers | None:
     if 0 in (grid := values(launch.kernel.grid)):
         return None
     name = f"a parameter of {launch.kernel.name}"

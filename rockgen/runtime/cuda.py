@@ -12,7 +12,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from rockgen.program.dtypes import DTYPES
+from rockgen.core.dtypes import DTYPES
 from rockgen.program.plan import TENSOR_MAP_BYTES, Launch, TensorMap
 from rockgen.runtime.device import Device, DeviceError, LoadedKernel
 

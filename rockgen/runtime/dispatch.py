@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from rockgen.core.dtypes import BY_ARRAY_NAME, DTYPES
+from rockgen.core.views import row_major_strides
 from rockgen.errors import RockgenError
-from rockgen.program.dtypes import BY_ARRAY_NAME, DTYPES
 from rockgen.program.plan import Buffer, Plan
 from rockgen.runtime import dlpack, emulated, host_arrays
-from rockgen.runtime.binding import ArrayInfo, Binding, bind, check_addresses, check_counts, row_major_strides
+from rockgen.runtime.binding import ArrayInfo, Binding, bind, check_addresses, check_counts
 from rockgen.runtime.device import find_device, get_device
 from rockgen.runtime.loaded import LoadedPlan
 from rockgen.runtime.torch_calls import torch_calls
@@ -199,7 +200,7 @@ class _TorchCall:
         _refuse_gradients(tensors, [plan.buffers[index] for index in plan.arguments + plan.results])
         names = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
         infos = [
-            ArrayInfo(tuple(tensor.shape), tensor.stride(), BY_ARRAY_NAME.get(name, name))
+            ArrayInfo(tuple(tensor.shape), tensor.stride(), str(BY_ARRAY_NAME.get(name, name)))
             for tensor, name in zip(tensors, names, strict=True)
         ]
         self.loaded, self.binding = loaded, bind(plan, infos, scalars)

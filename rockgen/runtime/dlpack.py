@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rockgen.core.dtypes import DTYPES
+from rockgen.core.views import row_major_strides
 from rockgen.errors import RockgenError
-from rockgen.program.dtypes import DTYPES
-from rockgen.runtime.binding import ArrayInfo, row_major_strides
+from rockgen.runtime.binding import ArrayInfo
 from rockgen.runtime.device import Device, DeviceError
 
 CPU, CUDA, ROCM, CUDA_MANAGED = 1, 2, 10, 13

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import sys
-from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from rockgen.core.dtypes import BY_ARRAY_NAME, DTYPES
 from rockgen.errors import RockgenError
-from rockgen.program.dtypes import BY_ARRAY_NAME, DTYPES
 
 
-@cache
 def numpy_dtype(dtype: str) -> np.dtype:
-    name = DTYPES[dtype].array_name
-    return np.dtype(getattr(ml_dtypes, name, name))
+    return DTYPES[dtype].numpy
 
 
 def dtype_name(array: np.ndarray) -> str:
     """As MLIR spells it, where it has a spelling."""
-    return BY_ARRAY_NAME.get(array.dtype.name, array.dtype.name) if array.dtype.isnative else array.dtype.str
+    return str(BY_ARRAY_NAME.get(array.dtype.name, array.dtype.name)) if array.dtype.isnative else array.dtype.str
 
 
 def is_torch(value: object) -> bool:
@@ -36,7 +32,7 @@ def to_numpy(value: Any) -> np.ndarray:
         if (dtype := BY_ARRAY_NAME.get(str(tensor.dtype).removeprefix("torch."))) is None:
             return tensor.resolve_conj().numpy()
         # NumPy itself has no bf16 and no fp8, so the bits cross as integers.
-        return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy().view(numpy_dtype(dtype))
+        return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy().view(dtype.numpy)
     return (
         np.asarray(value) if hasattr(value, "__array__") or not hasattr(value, "__dlpack__") else np.from_dlpack(value)
     )

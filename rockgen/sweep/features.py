@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from rockgen.problem import INT32_MAX
+from rockgen.core.dtypes import INT32_MAX
 from rockgen.sweep.dice import Dice
 
 Draft = dict[str, Any]

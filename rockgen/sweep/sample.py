@@ -6,9 +6,8 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from rockgen.flags import parse_any_problem
-from rockgen.flags.serving_problem import ServingProblem
-from rockgen.problem import Problem
+from rockgen.frontends.flags import parse_problem
+from rockgen.frontends.problem import Problem
 
 # By the flag's name on the command line. True stands for a bare flag.
 Flags: TypeAlias = dict[str, bool | int | float | str | list[int]]
@@ -27,8 +26,8 @@ class Sample:
     choices: Choices = field(default_factory=dict)
 
     @property
-    def problem(self) -> Problem | ServingProblem:
-        return parse_any_problem(spell(self.flags))
+    def problem(self) -> Problem:
+        return parse_problem(spell(self.flags))
 
     @property
     def perf_config(self) -> str | None:

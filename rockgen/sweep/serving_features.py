@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import accumulate
 
-from rockgen.flags.serving_problem import BIAS_AXES
+from rockgen.frontends.problem import BIAS_AXES
 from rockgen.sweep.dice import Dice
 from rockgen.sweep.features import Draft, switch
 

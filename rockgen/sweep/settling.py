@@ -6,10 +6,9 @@ import json
 from dataclasses import asdict, replace
 
 from rockgen import cache, driver
-from rockgen.passes.diagnostics import Unsupported
+from rockgen.errors import Unsupported
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.targets import lookup
-from rockgen.sweep.checking import source
 from rockgen.sweep.sample import Choices, Sample, spell_choices
 
 
@@ -27,10 +26,10 @@ def settle(sample: Sample) -> Sample:
 
 def _granted(sample: Sample) -> Choices:
     """Each wish that fits with those before it. A second round grants those that needed a later one."""
-    rock = driver.emit(source(sample), "rock", arch=sample.arch)
+    rock = driver.emit(sample.problem, "rock", arch=sample.arch)
 
+    from rockgen.dialect.conversion import read_spec
     from rockgen.driver import modules
-    from rockgen.passes.attention import Attention
     from rockgen.passes.diagnostics import find_ops
     from rockgen.passes.planning.choose import choose_plan
 
@@ -40,7 +39,7 @@ def _granted(sample: Sample) -> Choices:
     granted: Choices = {}
     with modules.opened(driver.Source(rock)) as module:
         for op in find_ops(module.operation, "rock.attention")[:1]:
-            attention = Attention.read_from(op).typical()
+            attention = read_spec(op).typical()
             fixed = {"splits": merged} if (merged := op.option("mergedSplits")) else {}
             for name, value in [*sample.wishes.items()] * 2:
                 if name in granted or name in fixed:

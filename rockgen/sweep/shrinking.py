@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from rockgen.core.extents import MAX_EXTENT
 from rockgen.errors import RockgenError
-from rockgen.problem import MAX_EXTENT
 from rockgen.sweep.sample import Sample
 
 MAX_TRIES = 120

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rockgen.core.spec import AttentionSpec
+from rockgen.dialect.conversion import read_spec
 from rockgen.driver import modules, pipeline
 from rockgen.driver.options import Options
 from rockgen.driver.source import Source
-from rockgen.errors import RockgenError
-from rockgen.passes.attention import Attention
-from rockgen.passes.diagnostics import Unsupported, find_ops
+from rockgen.errors import RockgenError, Unsupported
+from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.graph_options import target_for
 from rockgen.passes.planning.choose import choose_plan
-from rockgen.passes.planning.key import TuningKey, Variant
+from rockgen.passes.planning.key import TuningKey, Variant, key_of, variant_of
 from rockgen.passes.planning.plan import Plan
 from rockgen.passes.planning.space import tuning_space
-from rockgen.passes.planning.tuned import key_of, variant_of
 from rockgen.passes.targets import Target
 from rockgen.tuning.keys import Chip
 
@@ -34,17 +34,17 @@ def _ops_in(source: Source, options: Options) -> Iterator[tuple[list[Any], Targe
 
 
 @contextmanager
-def attentions_in(source: Source, options: Options) -> Iterator[tuple[list[Attention], Target]]:
+def attentions_in(source: Source, options: Options) -> Iterator[tuple[list[AttentionSpec], Target]]:
     """Those of all functions, unless one is named. The records hold IR, so they last only as long as the block."""
     with _ops_in(source, options) as (ops, target):
-        yield [Attention.read_from(op) for op in ops], target
+        yield [read_spec(op) for op in ops], target
 
 
 @contextmanager
 def plans_in(source: Source, options: Options) -> Iterator[list[Plan]]:
     """Likewise, the plans that compiling with these options makes."""
     with _ops_in(source, options) as (ops, target):
-        planner, attentions = pipeline.planner(options), map(Attention.read_from, ops)
+        planner, attentions = pipeline.planner(options), map(read_spec, ops)
         yield [
             choose_plan(attention, target, planner.config(op, attention, target))
             for op, attention in zip(ops, attentions, strict=True)

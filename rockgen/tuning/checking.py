@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from rockgen.core.dtypes import DTYPES, INT32_MAX
 from rockgen.errors import RockgenError
-from rockgen.problem import INT32_MAX, Buffer, Problem
-from rockgen.program.dtypes import DTYPES
+from rockgen.frontends.problem import Buffer, Problem
 from rockgen.runtime.host_arrays import to_numpy
 from rockgen.verify.floats import epsilon
-from rockgen.verify.reference import attend
+from rockgen.verify.problems import reference_of
 
 SAMPLE_ROWS = 16
 _SCORE_DEVIATION = 2
@@ -88,7 +88,7 @@ class Checker:
                 return given[buffer.name][(heads, slice(None), rows) if by_row[buffer.name] else (heads, rows)]
             return given[buffer.name][kv_head : kv_head + 1] if buffer.name in ("k", "v") else given[buffer.name]
 
-        reference = attend(part, [to_numpy(cut(buffer).contiguous().cpu()) for buffer in part.arguments])
+        reference = reference_of(part, [to_numpy(cut(buffer).contiguous().cpu()) for buffer in part.arguments])
         output, lse = (torch.from_numpy(array[0]).to(self._device) for array in (reference.output, reference.lse))
         return (heads, rows), output, lse
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from rockgen.core.extents import ceil_div
 from rockgen.driver import cached_plan
 from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
@@ -13,10 +14,9 @@ from rockgen.emulator.assembly import parse_kernel
 from rockgen.emulator.census import census
 from rockgen.emulator.errors import EmulatorError
 from rockgen.errors import RockgenError
-from rockgen.passes.bits import ceil_div
+from rockgen.frontends.problem import Problem
 from rockgen.passes.planning.plan import Plan
 from rockgen.passes.targets.target import SIMDS
-from rockgen.problem import Problem
 from rockgen.program import Program
 from rockgen.tuning.attentions import plans_in
 from rockgen.tuning.tiles import Bounds, batch_bounds, walk_tiles

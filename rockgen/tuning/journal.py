@@ -14,7 +14,7 @@ from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
 from rockgen.errors import MachineError
 from rockgen.files import write_atomically
-from rockgen.problem import Problem
+from rockgen.frontends.problem import Problem
 
 
 def space_of(problem: Problem, options: Options, kind: str) -> list[str]:

@@ -10,8 +10,8 @@ from statistics import median
 
 from rockgen.driver.options import Options
 from rockgen.errors import RockgenError
-from rockgen.problem import Problem
-from rockgen.tuning import timing, work
+from rockgen.frontends.problem import Problem
+from rockgen.tuning import timing
 from rockgen.tuning.workers import Failure, Workers
 
 FINALISTS = 3
@@ -108,7 +108,10 @@ class Times(Judge):
         best = min(clear, key=lambda config: median(rounds[config]), default=default)
         cost = median(rounds[best])
         return Choice(
-            best, cost, median(rounds[default]) if default in rounds else None, work.flops(problem) / cost / 1e6
+            best,
+            cost,
+            median(rounds[default]) if default in rounds else None,
+            problem.spec.flops(problem.lengths) / cost / 1e6,
         )
 
     def close(self) -> None:

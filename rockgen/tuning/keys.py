@@ -7,17 +7,17 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from rockgen.errors import RockgenError
-from rockgen.flags import PROBLEM_FLAGS, CommandLine, Flag, parse
-from rockgen.flags.values import integer
+from rockgen.frontends.flag_syntax import CommandLine, Flag, integer, parse
+from rockgen.frontends.flags import STATIC_FLAGS
+from rockgen.frontends.problem import Problem
 from rockgen.passes.planning.key import TuningKey, Variant
 from rockgen.passes.targets import DEFAULT_TARGET, TARGETS
-from rockgen.problem import Problem
 
 SIZES = ("seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v")
 # What the tuner runs beyond the key.
 TUNED_FIELDS = (*TuningKey._fields, "last_valid_kv_index", "prefix_offset", "scale")
 
-_VECTOR_FLAGS = (*PROBLEM_FLAGS, Flag("perf_priority", "", integer), Flag("supportsSplitK", ""))
+_VECTOR_FLAGS = (*STATIC_FLAGS, Flag("perf_priority", "", integer), Flag("supportsSplitK", ""))
 
 
 class Chip(NamedTuple):

@@ -6,8 +6,8 @@ import re
 from itertools import dropwhile, takewhile
 
 from rockgen.errors import RockgenError
-from rockgen.flags import problem_from_values
-from rockgen.problem import DTYPES, Problem
+from rockgen.frontends.flags import problem_from_values
+from rockgen.frontends.problem import TYPES, Problem
 from rockgen.tuning.keys import parse_vector
 from rockgen.tuning.sheets import is_comment, numbered_lines, plain_cell, split_cells
 
@@ -27,7 +27,7 @@ def read_problems(text: str, name: str) -> list[Problem]:
         try:
             flags = _flags(_COMMENT.split(line, maxsplit=1)[0])
             values = parse_vector(flags).values
-            for dtype in [values["dtype"]] if "dtype" in values else DTYPES:
+            for dtype in [values["dtype"]] if "dtype" in values else TYPES:
                 problem, priority = problem_from_values(values | {"dtype": dtype}, []), values.get("perf_priority", 0)
                 priorities[problem] = max(priority, priorities.get(problem, priority))
         except RockgenError as error:

@@ -13,8 +13,8 @@ from functools import cache, lru_cache
 from rockgen.driver.options import Options
 from rockgen.driver.source import Source
 from rockgen.errors import RockgenError
+from rockgen.frontends.problem import Problem
 from rockgen.passes.planning.key import TuningKey, Variant
-from rockgen.problem import Problem
 from rockgen.program.plan import Plan
 from rockgen.textfiles import read_text
 from rockgen.tuning.database import SHIPPED, Database, user_path

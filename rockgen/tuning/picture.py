@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from rockgen.passes.bits import ceil_div
+from rockgen.core.extents import ceil_div
 from rockgen.tuning.tiles import Bounds, Walk, batch_bounds, rows_of, walk_tiles
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from functools import partial
 
 from rockgen.driver.options import Options
 from rockgen.errors import RockgenError
-from rockgen.problem import Problem
+from rockgen.frontends.problem import Problem
 from rockgen.tuning.database import Database, add_row
 from rockgen.tuning.journal import Journal, space_of
 from rockgen.tuning.judges import Choice, Judge

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from rockgen.core.extents import ceil_div
+from rockgen.core.spec import Entry
 from rockgen.errors import RockgenError
-from rockgen.passes.bits import ceil_div
 
 if TYPE_CHECKING:
-    from rockgen.passes.attention import Bound
+    from rockgen.core.masks import Bound
     from rockgen.passes.planning.plan import Plan
 
 MAX_WALKS = 2**20
@@ -69,9 +70,9 @@ def batch_bounds(plan: Plan, given: Mapping[str, Sequence[int] | None]) -> list[
         return found
 
     columns = [
-        values("last_valid_kv_index", attention.last_key, attention.key_count - 1),
-        values("first_valid_kv_index", attention.first_key, 0),
-        values("prefix_offset", attention.offset, 0),
+        values("last_valid_kv_index", attention.masks.last_valid_kv_index, attention.key_count - 1),
+        values("first_valid_kv_index", attention.masks.first_valid_kv_index, 0),
+        values("prefix_offset", attention.masks.prefix_offset, 0),
     ]
     return [Bounds(*(column[entry % len(column)] for column in columns)) for entry in range(max(map(len, columns)))]
 
@@ -94,21 +95,12 @@ def rows_of(plan: Plan, row_tile: int) -> tuple[int, int]:
 
 
 def _walks(plan: Plan, bounds: Bounds, row_tile: int) -> Iterator[Walk]:
-    attention = plan.attention
-    last, first, offset = bounds
-    begin, end = max(first or 0, 0), attention.key_count
-    if last is not None:
-        end = min(last + 1, end)
-        if attention.window_look_back is not None:
-            begin = max(begin, last - attention.window_look_back)
-    diagonals = [row + (offset or 0) for row in rows_of(plan, row_tile)]
-    look_back = attention.causal_look_back
-    begins = [begin if look_back is None else max(begin, diagonal - look_back) for diagonal in diagonals]
-    ends = [min(end, diagonal + 1) if attention.causal else end for diagonal in diagonals]
-
+    attention, rows = plan.attention, rows_of(plan, row_tile)
+    entry = Entry(attention.masks, tuple(bounds._asdict().items()), range(attention.rows), range(attention.key_count))
     length = attention.split_length or attention.key_count
     for low in range(0, attention.key_count, length):
-        yield _walk(plan, [max(key, low) for key in begins], [min(key, low + length) for key in ends])
+        visible = entry.visible(within=(low, low + length))
+        yield _walk(plan, [visible.row_begin(row) for row in rows], [visible.row_end(row) for row in rows])
 
 
 def _walk(plan: Plan, begins: Sequence[int], ends: Sequence[int]) -> Walk:

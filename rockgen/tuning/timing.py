@@ -10,7 +10,7 @@ from rockgen.driver import cached_plan
 from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
 from rockgen.errors import RockgenError
-from rockgen.problem import Problem
+from rockgen.frontends.problem import Problem
 from rockgen.program import Program
 from rockgen.runtime.device import current_device
 

@@ -1,5 +1,4 @@
 """What is behind `rockgen -pv`: input data, float64 references and the comparison.
 
-`problems` checks a Problem's program and needs no MLIR. `graphs` checks the program of any TOSA graph, and `serving`
-that of the serving flags.
+`problems` checks a Problem's program and needs no MLIR. `graphs` checks the program of any TOSA graph.
 """

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from rockgen.core.extents import ceil_div
+from rockgen.core.spec import AttentionSpec
+from rockgen.core.views import Layout
 from rockgen.errors import RockgenError
-from rockgen.problem import Problem
+from rockgen.frontends.problem import Problem
+from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.verify.floats import is_float, numpy_type
 
 _CHUNK = 2**20
 # Scores this far apart make a wrong product show in O, yet leave many keys a share of each row.
 _SCORE_DEVIATION = 2.0
+_LARGEST_DEVIATION = 64
+_FAINT_FEATURE = -6
+_DRAWN = ("q", "k", "v", "quant_bias", "quant_scale", "scale", "bias")
+_TENSOR_SCALES = {"k_scale": 2.0, "v_scale": 4.0}  # Powers of two, so that the edge data stay exact.
 
 
 @dataclass(frozen=True)
@@ -77,27 +85,95 @@ class DataSource:
         return self.random.integers(low, high, count, endpoint=True)
 
 
-def problem_inputs(problem: Problem, options: DataOptions | None = None) -> list[np.ndarray]:
-    """One array per argument. With the default range, Q (for i8, quantScale) is sized to spread the scores evenly."""
-    options = options or DataOptions()
-    source = DataSource(options)
-    inputs = []
-    for buffer in problem.arguments:
-        if buffer.dtype == "i32":
-            inputs.append(np.array(getattr(problem, buffer.name), np.int32))
-        elif buffer.name == "quant_scale" and options.is_default_range:
-            mean_square = max(options.rand_min_int**2, options.rand_max_int**2, 1) / 3
-            inputs.append(np.full(buffer.shape, spreading_factor(problem, mean_square), np.float16))
-        elif buffer.name == "q" and options.is_default_range:
-            inputs.append(source.array(buffer.shape, buffer.dtype, spreading_factor(problem, 1 / 3)))
-        else:
-            inputs.append(source.array(buffer.shape, buffer.dtype))
+def blank_inputs(problem: Problem) -> dict[str, np.ndarray]:
+    """The program's inputs by name, with the bounds and the starts of the sequences filled in."""
+    views = {view.buffer: view for view in reversed(static_spec(problem).inputs)}
+    shapes: dict[str, Any] = {} if problem.dynamic else {buffer.name: buffer.shape for buffer in problem.arguments}
+    inputs = {}
+    for name in dict.fromkeys(view.buffer for view in problem.spec.inputs):
+        memory = aligned_empty((math.prod(problem.arrays[name].shape),), problem.arrays[name].dtype)
+        memory[:] = problem.lengths.get("cu_seqlens_q" if name == "cu_seqlens" else name) or 0
+        inputs[name] = memory.reshape(shapes[name]) if shapes else views[name].layout.read(memory)
     return inputs
 
 
-def spreading_factor(problem: Problem, mean_square: float, wanted: float = _SCORE_DEVIATION) -> float:
+def logical(problem: Problem, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Writable views of the inputs, shaped as `problem.arrays` has them: Q, K and V are [B,heads,position,D]."""
+    memory = {"v": inputs["k"], **inputs}
+    arrays = (array for array in problem.arrays.values() if array.name in memory)
+    return {array.name: Layout.strided(array.shape, array.strides).read(memory[array.name]) for array in arrays}
+
+
+def scalars_of(problem: Problem) -> dict[str, Any]:
+    """What a run gives the program beside its arrays."""
+    scalars = problem.call.scalars if problem.dynamic else {}
+    return scalars | {name: value for name, value in _TENSOR_SCALES.items() if name in scalars}
+
+
+def static_spec(problem: Problem) -> AttentionSpec:
+    return problem.spec.at(scalars_of(problem))
+
+
+def problem_inputs(problem: Problem, options: DataOptions | None = None) -> list[np.ndarray]:
+    """One array per argument. With the default range, Q (for i8, quantScale) is sized to spread the scores evenly."""
+    options = options or DataOptions()
+    source, inputs = DataSource(options), blank_inputs(problem)
+    arrays, spreads = logical(problem, inputs), options.is_default_range and not problem.linear
+    for name in filter(inputs.__contains__, _DRAWN):
+        if name == "quant_scale" and spreads:
+            arrays[name][...] = _spreading_factor(problem, max(options.rand_min_int**2, options.rand_max_int**2, 1) / 3)
+        elif arrays[name].dtype != bool:
+            memory = Layout.row_major([arrays[name].size]).read(arrays[name])
+            amplitude = _spreading_factor(problem, 1 / 3) if name == "q" and spreads else 1
+            memory[:] = source.array(memory.shape, memory.dtype, amplitude)
+    for name, low, high in (("k_scale", 0.5, 1.5), ("v_scale", 0.5, 2), ("sinks", 0, 6), ("alibi_slopes", 0, 0.25)):
+        if name in arrays:
+            arrays[name][...] = source.random.uniform(low, high, arrays[name].shape)
+    if problem.linear and options.is_default_range:
+        _sharpen(arrays["q"], arrays["k"], arrays["v"])
+    choose_keys(problem, arrays, source.random)
+    return list(inputs.values())
+
+
+def choose_keys(problem: Problem, arrays: Mapping[str, np.ndarray], random: np.random.Generator) -> None:
+    """Fills the block table, the sparse blocks and a boolean bias."""
+    if problem.bias_type == "bool":
+        arrays["bias"][...] = random.random(arrays["bias"].shape) < 0.75
+    if page := problem.page_size:
+        # The pool's first and last pages stay unused, since that is where a clamped entry would lead.
+        table, spec = arrays["block_table"], static_spec(problem)
+        table[...] = 1 + random.permutation(len(arrays["k"]) - 2)[: table.size].reshape(table.shape)
+        for number, pages in enumerate(table):
+            visible = spec.entry(number, problem.lengths).visible()
+            pages[: visible.begin // page] = -1
+            pages[ceil_div(visible.end, page) if visible.end > visible.begin else 0 :] = -1
+    if (density := problem.block_density) is not None:
+        shape = arrays["block_indices" if problem.block_lists else "block_mask"].shape
+        ranks = random.permuted(np.broadcast_to(np.arange(shape[3]), shape), axis=3)
+        present = ranks < np.maximum(np.floor(density * shape[3] + random.random((*shape[:3], 1))), density > 0)
+        if problem.block_lists:
+            # The absent blocks follow the listed ones, where a count read wrongly would find them.
+            arrays["block_indices"][...] = np.argsort(~present, axis=3, kind="stable")
+            arrays["block_counts"][...] = present.sum(axis=3)
+        else:
+            arrays["block_mask"][...] = present
+
+
+def _spreading_factor(problem: Problem, mean_square: float) -> float:
+    # Small scores would pass through a cap unchanged.
+    wanted = min(max((problem.softcap or 0) / 4, _SCORE_DEVIATION), _LARGEST_DEVIATION)
     deviation = math.sqrt(problem.head_dim_qk) * mean_square * abs(problem.scale or 1)
     return min(max(wanted / deviation, 2**-14), 2**10)
+
+
+def _sharpen(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> None:
+    """Linear attention's weights are sums over the features, so all would be alike and O near zero.
+
+    Here one feature rules each row, and V follows K.
+    """
+    rows, head_dim = q.shape[2:]
+    q[...] = q.astype(np.float32) + _FAINT_FEATURE * (np.arange(rows)[:, None] % head_dim != np.arange(head_dim))
+    v[...] = v.astype(np.float32) / 2 + k[..., np.arange(v.shape[3]) % head_dim].astype(np.float32)
 
 
 def _check_fits(low: float, high: float, dtype: np.dtype, flags: str) -> None:

@@ -7,30 +7,17 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from rockgen.core.dtypes import DTYPES
 from rockgen.errors import RockgenError
-
-_TYPES = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f32": np.float32,
-    "f64": np.float64,
-    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
-    "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "f8E5M2": ml_dtypes.float8_e5m2,
-    "f8E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "i1": np.bool_,
-    **{f"{prefix}{bits}": f"int{bits}" for prefix in ("i", "si") for bits in (8, 16, 32, 64)},
-    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
 
 
 def numpy_type(dtype: Any) -> np.dtype:
     """The NumPy type for an MLIR element type's name. A NumPy type is passed through."""
     if not isinstance(dtype, str):
         return np.dtype(dtype)
-    if dtype not in _TYPES:
+    if dtype.removeprefix("s") not in DTYPES:
         raise RockgenError(f"cannot make data of type {dtype}")
-    return np.dtype(_TYPES[dtype])
+    return DTYPES[dtype.removeprefix("s")].numpy
 
 
 def is_float(dtype: Any) -> bool:

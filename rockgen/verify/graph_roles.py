@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
-from rockgen.dialect import Layout
+from rockgen.core.views import Layout
 from rockgen.driver import Source, modules
 from rockgen.errors import RockgenError
 from rockgen.passes.tosa_to_rock import TosaToRock

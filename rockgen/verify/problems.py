@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from rockgen.problem import Problem
+from rockgen.frontends.problem import Problem
 from rockgen.verify.compare import Expected, Outcome, Thresholds, Verdict, compare
-from rockgen.verify.data import DataOptions, problem_inputs
-from rockgen.verify.edges import STEP, edge_inputs
+from rockgen.verify.data import DataOptions, problem_inputs, static_spec
+from rockgen.verify.edges import STEP, edge_inputs, with_stray_pages
 from rockgen.verify.floats import epsilon, half_ulp
 from rockgen.verify.reference import Reference, attend
 from rockgen.verify.splits import Merged, check_partials, merge
@@ -20,23 +20,30 @@ Run = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 F32_EPSILON = 2.0**-23
 ON_EDGE_DATA = " on the data that tests the masks' edges"
+_WITH_STRAY_PAGES = " with entries outside the pool in the block table"
 
 
 def check_problem(
     problem: Problem, run: Run, data: DataOptions | None = None, thresholds: Thresholds | None = None
 ) -> Outcome:
-    """Runs twice: on the data asked for, and on data that shows a single wrong key. `thresholds` rule the first."""
-    inputs = edge_inputs(problem)
-    edges = check_results(problem, inputs, run(inputs), on_edge_data=True).verdicts
+    """Runs on the data asked for, which `thresholds` rule, and on data that shows a single wrong key or page.
+
+    A paged problem runs a third time, with entries outside the pool in its table.
+    """
+    edges = {ON_EDGE_DATA: edge_inputs(problem)}
+    if problem.page_size:
+        edges[_WITH_STRAY_PAGES] = with_stray_pages(problem, edges[ON_EDGE_DATA])
+    others = [check_results(problem, inputs, run(inputs), edge_data=name).verdicts for name, inputs in edges.items()]
     inputs = problem_inputs(problem, data)
     outcome = check_results(problem, inputs, run(inputs), thresholds)
-    return with_edge_verdicts(outcome, edges)
+    by_result = zip(outcome.verdicts, *others, strict=True)
+    return replace(outcome, verdicts=[next((one for one in all_ if not one.passed), all_[0]) for all_ in by_result])
 
 
-def with_edge_verdicts(outcome: Outcome, edges: Sequence[Verdict]) -> Outcome:
-    """A result that passed on the data asked for gets its verdict on the edge data."""
-    verdicts = [first if not first.passed else second for first, second in zip(outcome.verdicts, edges, strict=True)]
-    return replace(outcome, verdicts=verdicts)
+def reference_of(problem: Problem, inputs: Sequence[np.ndarray]) -> Reference:
+    """The bounds are read from `inputs`, as a program reads them."""
+    names = dict.fromkeys(view.buffer for view in problem.spec.inputs)
+    return attend(static_spec(problem), dict(zip(names, inputs, strict=True)))
 
 
 def check_results(
@@ -44,22 +51,25 @@ def check_results(
     inputs: Sequence[np.ndarray],
     results: Sequence[np.ndarray],
     thresholds: Thresholds | None = None,
-    on_edge_data: bool = False,
+    edge_data: str = "",
 ) -> Outcome:
     """One verdict per result, LSE's first as in the kernel's arguments. Partial results get one, for their merge."""
-    reference = attend(problem, inputs)
+    reference, lse = reference_of(problem, inputs), problem.spec.lse
     outputs, lses = logical_results(problem, results)
     merged = merge(outputs, lses, problem.float_type) if problem.splits > 1 else Merged(outputs[:, :, 0], lses[:, :, 0])
-    output_allowance, lse_allowance = _allowances(problem, reference, on_edge_data)
-    suffix = ON_EDGE_DATA if on_edge_data else ""
+    output_allowance, lse_allowance = _allowances(problem, reference, bool(edge_data))
 
-    magnitude = np.maximum(reference.magnitude, reference.largest_value[..., None] / 100)
-    expected = Expected(reference.output, problem.float_type, magnitude, output_allowance + merged.output_error)
-    verdicts = [compare(f"O[batch, head, row, column]{suffix}", merged.output, expected, thresholds)]
-    if problem.return_lse:
-        magnitude = np.maximum(np.abs(reference.lse), 1)
-        expected = Expected(reference.lse, problem.float_type, magnitude, lse_allowance + merged.lse_error)
-        verdicts.insert(0, compare(f"LSE[batch, head, row]{suffix}", merged.lse, expected, thresholds))
+    magnitude, is_nan = (
+        np.maximum(reference.magnitude, reference.largest_value[..., None] / 100),
+        reference.sees_past_pool,
+    )
+    allowance = output_allowance + merged.output_error
+    expected = Expected(reference.output, problem.float_type, magnitude, allowance, is_nan[..., None])
+    verdicts = [compare(f"O[batch, head, row, column]{edge_data}", merged.output, expected, thresholds)]
+    if lse is not None:
+        allowance = lse_allowance + half_ulp(reference.lse, lse.dtype.name) + merged.lse_error
+        expected = Expected(reference.lse, lse.dtype.name, np.maximum(np.abs(reference.lse), 1), allowance, is_nan)
+        verdicts.insert(0, compare(f"LSE[batch, head, row]{edge_data}", merged.lse, expected, thresholds))
     if problem.splits > 1:
         verdicts = [_all_of(check_partials(outputs, lses, reference), *verdicts)]
     return Outcome(inputs, _as_stored(problem, merged), _as_stored(problem, reference), verdicts)
@@ -67,24 +77,27 @@ def check_results(
 
 def logical_results(problem: Problem, results: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """O as [B,Hq,S,Sq,Dv] and LSE as [B,Hq,S,Sq], in float64. An LSE that is not returned is NaN."""
-    leading = (problem.g, problem.num_heads_q, problem.splits)
-    outputs = np.asarray(results[0]).astype(np.float64).reshape(*leading, *problem.results[0].shape[1:])
-    rows = (*leading, problem.seq_len_q)
-    lses = np.asarray(results[1]).astype(np.float64).reshape(rows) if problem.return_lse else np.full(rows, np.nan)
-    return outputs.swapaxes(3, 4) if problem.trans_o else outputs, lses
+    views = static_spec(problem).results
+    if problem.dynamic:
+        arrays = [np.expand_dims(result, 2) for result in results]
+    else:
+        arrays = [view.layout.read(np.ascontiguousarray(result)) for view, result in zip(views, results, strict=True)]
+    outputs, *lses = (array.astype(np.float64) for array in arrays)
+    return outputs, lses[0] if lses else np.full(outputs.shape[:-1], np.nan)
 
 
 def _allowances(problem: Problem, reference: Reference, on_edge_data: bool) -> tuple[np.ndarray, np.ndarray]:
     """Bounds on the error of a right kernel, in O and in LSE."""
-    narrow = epsilon(problem.float_type)
-    keys = np.maximum(reference.kept_keys, 1)
+    narrow, keys = epsilon(problem.float_type), np.maximum(reference.kept_keys, 1)
     # What a probability can lose in f32: in its score, in the exponential and in the sums over the keys.
     wide = F32_EPSILON * (4 * reference.score_bound + 16 + 2 * np.sqrt(keys))
-    lse = narrow + wide + reference.underflow + half_ulp(reference.lse, problem.float_type)
+    lse = narrow + wide + reference.underflow + (F32_EPSILON * np.abs(reference.lse) if problem.sinks else 0)
     if on_edge_data:
-        return (STEP / 4 / keys)[..., None] + 2 * narrow * np.abs(reference.output), lse
-    # Probabilities and O may each be rounded toward zero.
-    return (2 * narrow + wide)[..., None] * reference.magnitude + reference.underflow_error(problem.float_type), lse
+        shared_by = keys + (problem.linear_eps or 0) / problem.head_dim_qk
+        return (STEP / 4 / shared_by)[..., None] + 2 * narrow * np.abs(reference.output), lse
+    # Probabilities and O may each be rounded toward zero. Linear attention rounds both features and the state.
+    rounding = (4 if problem.linear else 2) * narrow + wide
+    return rounding[..., None] * reference.magnitude + reference.underflow_error(problem.float_type), lse
 
 
 def _all_of(partials: Verdict, lse: Verdict, output: Verdict) -> Verdict:
@@ -92,6 +105,8 @@ def _all_of(partials: Verdict, lse: Verdict, output: Verdict) -> Verdict:
 
 
 def _as_stored(problem: Problem, results: Merged | Reference) -> dict[str, np.ndarray]:
-    output = results.output.swapaxes(2, 3) if problem.trans_o else results.output
-    stored = {"lse": results.lse.reshape(-1, problem.seq_len_q)} if problem.return_lse and problem.splits == 1 else {}
-    return stored | {"o": output.reshape(-1, *output.shape[2:])}
+    output, lse = results.output, results.lse
+    if not problem.dynamic:
+        output, lse = (array.reshape(-1, *array.shape[2:]) for array in (output, lse))
+        output = output.swapaxes(1, 2) if problem.trans_o else output
+    return {"lse": lse, "o": output} if problem.return_lse and problem.splits == 1 else {"o": output}

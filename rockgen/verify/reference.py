@@ -1,17 +1,45 @@
-"""Attention in float64, straight from docs/masks.md. It shares no code with the compiler."""
+"""A spec's result in float64, straight from docs/masks.md. It shares no arithmetic with the compiler."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import product
+from functools import lru_cache
+from typing import Any, cast
 
 import numpy as np
 
-from rockgen.problem import Problem
-from rockgen.verify.floats import largest_denormals, least_result, underflow_of
+from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, KEY_INDEX, ROW_INDEX, Expr, load, product
+from rockgen.core.masks import Bound
+from rockgen.core.spec import AttentionSpec
+from rockgen.core.views import View
+from rockgen.verify.floats import largest_denormals, least_result, smallest_normal, underflow_of
 
 _SCORES_AT_ONCE = 2**20
+_BY_SUFFIX = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "abs": np.abs}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name + kind: function for name, function in _BY_SUFFIX.items() for kind in "fi"},
+    **{name: getattr(np, name) for name in ("ceil", "floor", "exp", "log", "sqrt", "tanh", "sin", "cos")},
+    **dict.fromkeys(("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi"), lambda value: value),
+    **dict.fromkeys(("maximumf", "maxsi"), np.maximum),
+    **dict.fromkeys(("minimumf", "minsi"), np.minimum),
+    "maxnumf": np.fmax,
+    "minnumf": np.fmin,
+    "negf": np.negative,
+    "divf": np.divide,
+    "powf": np.power,
+    "roundeven": np.rint,
+    "rsqrt": lambda value: 1 / np.sqrt(value),
+    "erf": np.vectorize(math.erf),
+    "remsi": np.fmod,
+    "divsi": lambda left, right: (left - np.fmod(left, right)) // right,
+    "andi": operator.and_,
+    "ori": operator.or_,
+    "xori": operator.xor,
+    "select": np.where,
+}
 
 
 @dataclass(frozen=True)
@@ -28,126 +56,182 @@ class Reference:
     denormal_values: np.ndarray  # The most that V's denormals add to an element. gfx90a reads them as zero.
     sees_past_pool: np.ndarray  # The rows that a block table makes NaN.
 
-    @classmethod
-    def empty(cls, rows: tuple[int, ...], columns: int) -> Reference:
-        """The result of rows with no key."""
-        output, magnitude = np.zeros((2, *rows, columns))
-        kept, bound, underflow, largest, denormal = np.zeros((5, *rows))
-        lse, sees_past_pool = np.full(rows, -np.inf), np.zeros(rows, bool)
-        return cls(output, lse, magnitude, kept, bound, underflow, largest, denormal, sees_past_pool)
-
     def underflow_error(self, dtype: str) -> np.ndarray:
         """A bound on what each row of O loses at the low end of its type, in its weights, in V and in itself."""
         error = self.underflow * self.largest_value + self.denormal_values + least_result(dtype)
         return np.where(self.kept_keys == 0, 0, error)[..., None]
 
 
-def logical(problem: Problem, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Writable views with the transposes undone: Q, K and V as [B,heads,position,D], and [B,Hq,Sq,Sk] tensors."""
-    swapped = {"q": problem.trans_q, "k": not problem.trans_k, "v": problem.trans_v, "bias": problem.trans_bias}
-    views = {}
-    for name in arrays.keys() & {*swapped, "scale"}:
-        view = arrays[name].reshape(problem.g, -1, *arrays[name].shape[1:])
-        views[name] = view.swapaxes(2, 3) if swapped.get(name) else view
-    return views
-
-
-def cache_range(problem: Problem, arrays: Mapping[str, np.ndarray], batch: int) -> slice:
-    """The keys that P and L keep. P may be any integer."""
-    if problem.last_valid_kv_index is None:
-        return slice(0, problem.seq_len_k)
-    last, look_back = int(arrays["last_valid_kv_index"][batch]), problem.sliding_window_look_back
-    start = 0 if look_back is None else max(last - look_back, 0)
-    return slice(start, max(min(last + 1, problem.seq_len_k), start))
-
-
-def attend(problem: Problem, inputs: Sequence[np.ndarray]) -> Reference:
-    """The result for these arguments. P and the offset are read from `inputs`, as a program reads them."""
-    arrays = {buffer.name: array for buffer, array in zip(problem.arguments, inputs, strict=True)}
-    views = logical(problem, arrays)
-    result = Reference.empty((problem.g, problem.num_heads_q, problem.seq_len_q), problem.head_dim_v)
-    group = problem.num_heads_q // problem.num_heads_kv
-    for batch, kv_head in product(range(problem.g), range(problem.num_heads_kv)):
-        seen = cache_range(problem, arrays, batch)
-        if seen.start == seen.stop:
-            continue
-        keys, values = (views[name][batch, kv_head, seen].astype(np.float64) for name in "kv")
-        cache = _Cache(seen, keys, values, problem.float_type)
-        step = max(_SCORES_AT_ONCE // (seen.stop - seen.start), 1)
-        for head, row in product(range(kv_head * group, (kv_head + 1) * group), range(0, problem.seq_len_q, step)):
-            where = (batch, head, slice(row, min(row + step, problem.seq_len_q)))
-            with np.errstate(all="ignore"):
-                _attend_rows(problem, arrays | views, cache, where, result)
+def attend(spec: AttentionSpec, buffers: Mapping[str, np.ndarray]) -> Reference:
+    """`spec` is static. Each of `buffers` is an array that starts where the buffer of that name does."""
+    rows = spec.queries.shape[:3]
+    output, magnitude = np.zeros((2, *rows, spec.head_dim_v))
+    kept, bound, underflow, largest, denormal = np.zeros((5, *rows))
+    lse = np.zeros(rows) + (spec.sinks.layout.read(buffers[spec.sinks.buffer])[:, None] if spec.sinks else -np.inf)
+    result = Reference(output, lse, magnitude, kept, bound, underflow, largest, denormal, np.zeros(rows, bool))
+    tensors = _Tensors(spec, buffers)
+    with np.errstate(all="ignore"):
+        for entry, head in np.ndindex(spec.batch, spec.heads):
+            _Head(spec, tensors, entry, head).attend(result)
+    if spec.linear_eps is not None:
+        # The state is a mean of V in V's type, so it can be a denormal where no value is.
+        underflow[...], denormal[...] = 0, smallest_normal(spec.values.dtype.name)
     return result
 
 
-class _Cache:
-    """The keys of one KV head that P and L keep."""
+class _Tensors:
+    def __init__(self, spec: AttentionSpec, buffers: Mapping[str, np.ndarray]) -> None:
+        self._spec, self._arrays = spec, {view: view.layout.read(buffers[view.buffer]) for view in spec.inputs}
+        # Neighbouring query heads read the same keys.
+        self.cache = lru_cache(2)(self._cache)
 
-    def __init__(self, seen: slice, keys: np.ndarray, values: np.ndarray, dtype: str) -> None:
-        self.seen, self.keys, self.values = seen, keys, values
-        self.denormals = largest_denormals(values, dtype)
-        self.value_sizes = np.abs(values)
-        self.largest_value = self.value_sizes.max()
-        self.largest_key = np.maximum(keys.max(axis=0), -keys.min(axis=0))
+    def at(self, view: View, *indices: Any) -> Any:
+        """An axis of one entry broadcasts."""
+        array = self._arrays[view]
+        return array[tuple(index if size > 1 else index * 0 for index, size in zip(indices, array.shape, strict=False))]
 
+    def span(self, starts: View | None, entry: int, length: int) -> tuple[int, range]:
+        """Where a sequence lies: the index on the first axis, and the positions."""
+        if starts is None:
+            return entry, range(length)
+        return 0, range(length)[self.at(starts, entry) : self.at(starts, entry + 1)]
 
-def _attend_rows(
-    problem: Problem, data: Mapping[str, np.ndarray], cache: _Cache, where: tuple[int, int, slice], result: Reference
-) -> None:
-    scores, bound = _scores(problem, data, cache, where)
-    kept = _kept_by_row(problem, data, cache.seen, where)
-    scores[~kept] = -np.inf
-    largest = scores.max(axis=1, keepdims=True)
-    largest[largest == -np.inf] = 0
-    weights = np.exp(scores - largest)
-    total = weights.sum(axis=1, keepdims=True)
-    divisor = np.where(total == 0, 1, total)
-    result.output[where] = weights @ cache.values / divisor
-    result.lse[where] = (np.log(total) + largest)[:, 0]
-    result.magnitude[where] = weights @ cache.value_sizes / divisor
-    result.largest_value[where] = cache.largest_value
-    result.kept_keys[where] = kept.sum(axis=1)
-    result.score_bound[where] = bound
-    result.underflow[where] = underflow_of(weights, problem.float_type).sum(axis=1) / divisor[:, 0]
-    result.denormal_values[where] = weights @ cache.denormals / divisor[:, 0]
+    def pages(self, entry: int, positions: np.ndarray) -> np.ndarray:
+        table = self._spec.block_table
+        return (
+            np.zeros_like(positions) if table is None else self.at(table, entry, positions // self._spec.keys.shape[2])
+        )
 
-
-def _scores(
-    problem: Problem, data: Mapping[str, np.ndarray], cache: _Cache, where: tuple[int, int, slice]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The scores before the masks, and each row's bound on them."""
-    queries = data["q"][where].astype(np.float64)
-    scores = queries @ cache.keys.T
-    bound = np.abs(queries) @ cache.largest_key
-    if problem.dtype == "i8":
-        scores = (scores - data["quant_bias"].item()) * data["quant_scale"].item()
-        bound = _row_bound(scores)
-    if problem.scale is not None:
-        scores *= problem.scale
-        bound *= abs(problem.scale)
-    if problem.with_attn_scale:
-        factors = data["scale"][(*where, cache.seen)].astype(np.float64)
-        scores *= factors
-        bound *= _row_bound(factors)
-    if problem.with_attn_bias:
-        bias = data["bias"][(*where, cache.seen)].astype(np.float64)
-        scores += bias
-        bound += _row_bound(bias)
-    return scores, bound
+    def _cache(self, view: View, scale: Any, entry: int, head: int, keys: range) -> np.ndarray:
+        """K or V at these positions, times its scale. A page outside the pool holds zeros."""
+        positions, owner, exists = np.arange(keys.start, keys.stop), np.array(entry), np.array([True])
+        if self._spec.block_table is not None:
+            pages = self.pages(entry, positions)
+            exists = (pages >= 0) & (pages < view.shape[0])
+            owner, positions = np.where(exists, pages, 0), positions % view.shape[2]
+        stored = self.at(view, owner, head, positions).astype(np.float64)
+        if isinstance(scale, View):
+            scale = self.at(scale, owner, head, positions).astype(np.float64)[:, None]
+        return np.where(exists[:, None], stored if scale is None else stored * scale, 0)
 
 
-def _row_bound(values: np.ndarray) -> np.ndarray:
-    return np.abs(values).max(axis=1, where=np.isfinite(values), initial=0)
+class _Head:
+    """One query head of one sequence, and the keys that P, L and F leave it."""
+
+    def __init__(self, spec: AttentionSpec, tensors: _Tensors, entry: int, head: int) -> None:
+        self.spec, self.tensors, self.entry, self.head, masks = spec, tensors, entry, head, spec.masks
+        self.row_owner, self.rows = tensors.span(spec.cu_seqlens_q, entry, spec.rows)
+        key_owner, keys = tensors.span(spec.cu_seqlens_k, entry, spec.key_count)
+        last = self._bound(masks.last_valid_kv_index, len(keys) - 1)
+        first = max(self._bound(masks.first_valid_kv_index, 0), last - (masks.sliding_window_look_back or 2**80), 0)
+        self.offset = self._bound(masks.prefix_offset, 0)
+        if not masks.causal or masks.bottom_right:
+            self.offset = min(max(last + 1, 0), len(keys)) - len(self.rows)
+        allowed = keys[first : max(last + 1, 0)]
+        self.positions = np.arange(allowed.start, allowed.stop)
+        self.key = self.positions - keys.start
+        self.pages = tensors.pages(entry, self.positions)
+        self.keys, self.values = (
+            tensors.cache(view, scale, key_owner, head * view.shape[1] // spec.heads, allowed)
+            for view, scale in ((spec.keys, spec.key_scale), (spec.values, spec.value_scale))
+        )
+
+    def _bound(self, bound: Bound | None, default: int) -> int:
+        if bound is None or bound.constant is not None:
+            return default if bound is None else cast(int, bound.value)
+        inputs = [self.tensors.at(view, self.entry, self.head) for view in bound.inputs]
+        return int(self._evaluate(bound.value, {}, inputs)[0])
+
+    def attend(self, result: Reference) -> None:
+        weight_type, step = self.spec.probability_dtype.name, max(_SCORES_AT_ONCE // max(len(self.key), 1), 1)
+        is_past_pool = self.pages >= self.spec.keys.shape[0]
+        for start in range(0, len(self.rows) if len(self.key) else 0, step):
+            rows = self.rows[start : start + step]
+            where = self.row_owner, self.head, slice(rows.start, rows.stop)
+            row = np.arange(start, start + len(rows))[:, None]
+            scores, bound = self._scores(row)
+            kept = self._kept(row) & (scores != -np.inf)
+            scores = np.where(kept, np.where(is_past_pool, np.nan, scores), -np.inf)
+            values = np.where(kept.any(axis=0)[:, None], self.values, 0)
+            sink = result.lse[where][:, None] if self.spec.linear_eps is None else np.log(self.spec.linear_eps)
+            row_max = scores.max(axis=1, keepdims=True)
+            top = np.nan_to_num(np.maximum(row_max, sink), nan=np.nan, neginf=0)
+            weights = np.exp(scores - top)
+            total = weights.sum(axis=1, keepdims=True) + np.exp(sink - top)
+            weights /= np.where(total == 0, 1, total)
+            result.lse[where] = (top + np.log(total))[:, 0]
+            result.output[where], result.magnitude[where] = weights @ values, weights @ np.abs(values)
+            result.kept_keys[where], result.largest_value[where] = kept.sum(axis=1), np.abs(values).max(initial=0)
+            result.score_bound[where] = np.broadcast_to(bound, kept.shape).max(axis=1, where=kept, initial=0)
+            result.sees_past_pool[where] = (kept & is_past_pool).any(axis=1)
+            relative = np.where(kept, np.exp(scores - row_max), 0)
+            lost = underflow_of(relative, weight_type) * weights.max(axis=1, keepdims=True)
+            # A sink can be the largest score too. The keys are weighed against it in f32.
+            result.underflow[where] = np.maximum(lost, underflow_of(weights, "f32")).sum(axis=1)
+            result.denormal_values[where] = weights @ largest_denormals(values, weight_type)
+
+    def _scores(self, row: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The scores before the masks, and the sum of the sizes of each one's terms."""
+        spec, position = self.spec, row + self.rows.start
+        queries = self.tensors.at(spec.queries, self.row_owner, self.head, position[:, 0]).astype(np.float64)
+        if spec.linear_eps is not None:
+            return np.log(_features(queries) @ _features(self.keys).T), 0.0
+        scores = spec.scale * queries @ self.keys.T
+        # An integer product is exact.
+        bound = abs(spec.scale) * np.abs(queries) @ np.abs(self.keys).T if spec.queries.dtype.is_float else abs(scores)
+        if spec.score is None:
+            return scores, bound
+        diagonal = row + self.offset + (self.positions - self.key)[0]
+        indices = {ROW_INDEX: position, KEY_INDEX: self.positions, DIAGONAL: diagonal}
+        leaves = {leaf: (index, np.abs(index)) for leaf, index in indices.items()}
+        leaves |= {node: (scores, bound) for node in spec.score.value.nodes() if node == product(node.dtype)}
+        inputs = [self.tensors.at(view, self.entry, self.head, position, self.positions) for view in spec.score_inputs]
+        return self._evaluate(spec.score.value, leaves, inputs)
+
+    def _evaluate(self, expression: Expr, leaves: dict[Expr, Any], inputs: list[Any]) -> tuple[Any, Any]:
+        given: dict[Expr, Any] = {BATCH_INDEX: np.int64(self.entry), HEAD_INDEX: np.int64(self.head)}
+        loads = (node for node in expression.nodes() if node.op == "input")
+        given |= {load(node.value, node.dtype): _widened(inputs[node.value], node) for node in loads}
+        return expression.fold(leaves | {leaf: (value, np.abs(value)) for leaf, value in given.items()}, _compute)
+
+    def _kept(self, row: np.ndarray) -> np.ndarray:
+        masks, blocks, at = self.spec.masks, self.spec.blocks, self.tensors.at
+        kept, distance = self.pages >= 0, row + self.offset - self.key
+        if masks.causal:
+            kept = kept & (distance >= 0) & (masks.causal_look_back is None or distance <= masks.causal_look_back)
+        if blocks is None:
+            return kept
+        place, block = (self.entry, self.head, row // blocks.rows), self.key // blocks.keys
+        if len(blocks.given) == 1:
+            return kept & ((at(blocks.given[0], *place, block) == 0) == blocks.is_inverted)
+        counts, lists = (at(view, *place)[:, 0] for view in blocks.given)
+        return kept & np.array([np.isin(block, own[: max(count, 0)]) for count, own in zip(counts, lists, strict=True)])
 
 
-def _kept_by_row(
-    problem: Problem, data: Mapping[str, np.ndarray], seen: slice, where: tuple[int, int, slice]
-) -> np.ndarray:
-    batch, _, rows = where
-    key, row = np.arange(seen.start, seen.stop), np.arange(rows.start, rows.stop)[:, None]
-    if not problem.causal:
-        return np.ones((len(row), len(key)), bool)
-    diagonal = row + (0 if problem.prefix_offset is None else int(data["prefix_offset"][batch]))
-    kept = key <= diagonal
-    return kept if problem.causal_look_back is None else kept & (key >= diagonal - problem.causal_look_back)
+def _widened(values: Any, node: Expr) -> np.ndarray:
+    """Floats keep 64 bits, whatever their type."""
+    return np.asarray(values).astype(np.float64 if node.dtype.is_float else node.dtype.numpy)
+
+
+def _compute(node: Expr, args: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+    """A node's value, and the size that its rounding error is relative to."""
+    name, values, sizes = node.op.partition(".")[2], [arg[0] for arg in args], [arg[1] for arg in args]
+    if name == "constant":
+        value = node.value
+    elif name.startswith("cmp"):
+        value = getattr(operator, node.value[-2:])(*values)
+    else:
+        value = _FUNCTIONS[name](*values)
+    # An integer is exact, and only a cast narrows it.
+    value = (
+        _widened(value, node) if node.dtype.is_float or name == "trunci" or node.dtype.bits == 1 else np.int64(value)
+    )
+    if name in ("addf", "subf", "mulf", "select"):
+        return value, np.where(values[0], *sizes[1:]) if name == "select" else _FUNCTIONS[name.replace("sub", "add")](
+            *sizes
+        )
+    return value, sizes[0] + 1 if name == "tanh" else np.abs(value)
+
+
+def _features(values: np.ndarray) -> np.ndarray:
+    return np.where(values > 0, values + 1, np.exp(np.minimum(values, 0)))

@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from rockgen.core.spec import SPLIT
 from rockgen.errors import RockgenError
-from rockgen.problem import Problem
+from rockgen.frontends.problem import Problem
 from rockgen.program import Program
+from rockgen.runtime.host_arrays import aligned_empty
+from rockgen.verify.data import scalars_of, static_spec
 from rockgen.verify.floats import numpy_type
 
 MAX_BYTES = 2**31
@@ -28,9 +31,19 @@ def run_program(program: Program, inputs: Sequence[np.ndarray]) -> list[np.ndarr
     return list(results) if isinstance(results, tuple) else [results]
 
 
+def run_problem(problem: Problem, program: Program, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """A dynamic program gets the problem's sizes, and results that are laid out as its flags say."""
+    if not problem.dynamic:
+        return run_program(program, inputs)
+    views = [view.without_axis(SPLIT) for view in static_spec(problem).results]
+    results = [view.layout.read(aligned_empty((view.layout.span,), view.dtype.name)) for view in views]
+    (program.emulate if program.plan.vendor == "amd" else program)(*inputs, out=results, **scalars_of(problem))
+    return results
+
+
 def require_small_buffers(arguments: Iterable[Any], results: Sequence[Any]) -> None:
     """Each buffer has a shape and a dtype."""
-    size = sum(math.prod(buffer.shape) * numpy_type(buffer.dtype).itemsize for buffer in (*arguments, *results))
+    size = sum(math.prod(buffer.shape) * numpy_type(str(buffer.dtype)).itemsize for buffer in (*arguments, *results))
     if size > MAX_BYTES:
         raise RockgenError(f"too large to run: the arrays take {size / 2**30:,.1f} GiB, over 2 GiB; {_ADVICE}")
     if (elements := sum(math.prod(buffer.shape) for buffer in results)) > MAX_RESULT_ELEMENTS:
@@ -38,11 +51,12 @@ def require_small_buffers(arguments: Iterable[Any], results: Sequence[Any]) -> N
 
 
 def require_small_problem(problem: Problem) -> None:
-    require_small_buffers(problem.arguments, problem.results)
-    window = min(problem.seq_len_k, (problem.sliding_window_look_back or problem.seq_len_k) + 1)
-    lasts = problem.last_valid_kv_index
-    keys = problem.g * window if lasts is None else sum(min(last + 1, window) for last in lasts)
-    require_little_work(keys * problem.num_heads_q * problem.seq_len_q * (problem.head_dim_qk + problem.head_dim_v))
+    spec = static_spec(problem)
+    inputs = (
+        array for name, array in problem.arrays.items() if name != "out" and not (name == "v" and problem.latent_v)
+    )
+    require_small_buffers(inputs, spec.results)
+    require_little_work(spec.flops(problem.lengths) // 2)
 
 
 def require_little_work(work: int) -> None:

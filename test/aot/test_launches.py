@@ -3,17 +3,18 @@
 import ctypes
 import struct
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import rockgen
 from rockgen.aot import c_files
-from rockgen.flags import parse_any_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.tools.aot_main import main
-from rockgen.verify.serving import check_serving, source_of
-from rockgen.verify.serving_arrays import describe_call
+from rockgen.verify.problems import check_problem
+from rockgen.verify.running import run_problem
 from support import embedding, small_kernels
 from support.fake_driver import FakeDriver
 
@@ -92,9 +93,9 @@ def test_scalars_and_a_copy_through_hip(embed):
 def test_a_paged_decode_of_the_serving_flags_through_hip(embed, tmp_path):
     flags = "-p -g 2 -seq_len_q 1 -seq_len_k 300 -page_size 16 -pool_layout nhd -num_heads_q 4 -num_heads_kv 2"
     flags += " -last_valid_kv_index 299,40 -sinks -scale 0.3 -return_lse"
-    problem = parse_any_problem(flags)
-    program = rockgen.compile(source_of(problem), arch="gfx942")
-    built = embed(program, describe_call(problem))
+    problem = parse_problem(flags)
+    program = rockgen.compile(problem, arch="gfx942")
+    built = embed(program, problem.call)
     assert main([*flags.split(), "-arch", "gfx942", "-name", "sum", "-o", str(tmp_path / "out")]) == 0
     assert (tmp_path / "out" / "sum.c").read_text() == (tmp_path / "sum.c").read_text()
 
@@ -104,7 +105,7 @@ def test_a_paged_decode_of_the_serving_flags_through_hip(embed, tmp_path):
         assert built.call("launch", *(array.ctypes.data for array in arrays), None) == 0
 
     assert built.call("load") == 0
-    assert check_serving(problem, launch).passed
+    assert check_problem(problem, partial(run_problem, problem, launch)).passed
     with pytest.raises(rockgen.RockgenError, match="known only at run time"):
         c_files(program, "sum")
 

@@ -10,9 +10,8 @@ from rockgen.bench.results import Measurement
 from rockgen.bench.serving_goals import GOALS, SparseShape, Trial
 from rockgen.bench.serving_results import ServingResults
 from rockgen.bench.shapes import Shape
-from rockgen.serving.arguments import Arguments
-from rockgen.serving.describe import describe_attention
 from rockgen.tools.bench_main import main
+from support.serving import call_of
 
 DECODE = Shape("decode", 2, 4, 2, 1, 64, 32, ragged=True, look_back=20)
 TRIALS = [
@@ -32,7 +31,7 @@ def test_a_trial_passes_its_check_on_the_kernel_that_was_compiled_ahead(trial):
 
     case = ServingCase(trial, "cpu")
     calls = list(case.growing(9)) if trial.grows else [case.keywords]
-    assert len({describe_attention(Arguments(**keywords)).call for keywords in (*calls, shapes_only(trial))}) == 1
+    assert len({call_of(**keywords).spec for keywords in (*calls, shapes_only(trial))}) == 1
     assert len({keywords["k"].shape for keywords in calls}) == len(calls)
     assert case.error(rockgen.attention(**calls[-1], arch="gfx942")) < MAX_ROW_ERROR / 2
     if case.blocks is not None:

@@ -9,10 +9,9 @@ import pytest
 import rockgen
 from rockgen import driver
 from rockgen.emulator import SanitizerError, decode
-from rockgen.flags import parse_any_problem, parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import run_program
-from rockgen.verify.serving import check_serving, source_of
+from rockgen.verify.running import run_problem, run_program
 
 SIZES = "-seq_len_k 700 -head_dim_qk 64 -head_dim_v 64 -transK"
 PREFILL = parse_problem(f"{SIZES} -seq_len_q 128 -seq_len_k 256 -split_kv 1")
@@ -83,10 +82,10 @@ def test_one_missing_hazard_wait(arch, wait):
 
 
 def test_a_missing_s_nop_in_a_serving_kernel():
-    problem = parse_any_problem("-dynamic -seq_len_q 2 -seq_len_k 96 -head_dim_qk 32 -head_dim_v 32")
-    program = driver.compile(source_of(problem), arch="gfx942")
+    problem = parse_problem("-dynamic -seq_len_q 2 -seq_len_k 96 -head_dim_qk 32 -head_dim_v 32")
+    program = driver.compile(problem, arch="gfx942")
     with pytest.raises(SanitizerError, match="hazard"):
-        check_serving(problem, with_assembly(program, without_first(NOP_AFTER_MFMA)))
+        check_problem(problem, partial(run_problem, problem, with_assembly)(program, without_first(NOP_AFTER_MFMA)))
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])

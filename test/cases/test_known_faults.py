@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from rockgen.verify.data import DataOptions
+from rockgen.verify.data import DataOptions, logical
 from rockgen.verify.problems import check_problem
-from rockgen.verify.reference import logical
 from support.ramp import Compiled
 
 RAMPS = {

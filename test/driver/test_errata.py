@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 import rockgen
 from rockgen.emulator import decode
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.passes import codegen
 from rockgen.passes.errata import break_unreplayable_clauses, split_same_parity_pairs
 from support import handwritten

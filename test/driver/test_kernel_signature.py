@@ -7,7 +7,7 @@ import pytest
 
 import rockgen
 from rockgen import driver, emulator, host
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.passes import constants
 from rockgen.program.resources import find_ptxas
 from support.tosa_text import Inputs

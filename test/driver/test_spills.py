@@ -2,7 +2,7 @@
 
 import rockgen
 from rockgen import driver
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.passes.planning import defaults
 from rockgen.program.resources import amd_resources
 

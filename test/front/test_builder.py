@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from torch_mlir.passmanager import PassManager
 
-from rockgen import builder, dialect, host
-from rockgen.flags import parse_problem
+from rockgen import dialect, host
+from rockgen.frontends import tosa
+from rockgen.frontends.flags import parse_problem
 from rockgen.verify.data import problem_inputs
-from rockgen.verify.problems import logical_results
-from rockgen.verify.reference import attend
+from rockgen.verify.problems import logical_results, reference_of
 from rockgen.verify.splits import merge
 
 SIZES = "-g 2 -num_heads_q 6 -num_heads_kv 2 -seq_len_q 3 -seq_len_k 11 -head_dim_qk 4 -head_dim_v 5 -return_lse"
@@ -27,7 +27,7 @@ def test_graph_computes_the_reference(flags):
     problem = parse_problem(f"{SIZES} {flags}")
     inputs = problem_inputs(problem)
     merged = merge(*logical_results(problem, host.evaluate(problem, inputs)), "f64")
-    reference = attend(problem, inputs)
+    reference = reference_of(problem, inputs)
     np.testing.assert_allclose(merged.output, reference.output, atol=1e-12)
     np.testing.assert_allclose(merged.lse, reference.lse, atol=1e-12)
 
@@ -42,7 +42,7 @@ def test_each_split_takes_its_own_run_of_keys():
 @pytest.mark.parametrize("flags", VARIANTS)
 def test_graph_is_valid_tosa(flags):
     context = dialect.create_context()
-    module = builder.build(parse_problem(f"{SIZES} {flags}"), context)
+    module = tosa.build(parse_problem(f"{SIZES} {flags}"), context)
     target = "specification_version=1.1.draft profiles=pro_int,pro_fp extensions=bf16,int64"
     pipeline = f"builtin.module(tosa-attach-target{{{target}}},tosa-validate{{strict-op-spec-alignment}})"
     PassManager.parse(pipeline, context).run(module.operation)
@@ -53,4 +53,4 @@ def test_graph_is_valid_tosa(flags):
 @pytest.mark.parametrize("length", [2**20, 2**30 - 1])
 def test_graph_stays_small_at_any_length(length):
     problem = parse_problem(f"-seq_len_q {length} -seq_len_k {length} -head_dim_qk 1 -head_dim_v 1 -causal")
-    assert len(str(builder.build(problem, dialect.create_context()))) < 80_000
+    assert len(str(tosa.build(problem, dialect.create_context()))) < 80_000

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from rockgen import RockgenError
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.verify.compare import Expected, Thresholds, compare
-from rockgen.verify.data import DataOptions, problem_inputs
+from rockgen.verify.data import DataOptions, logical, problem_inputs
 from rockgen.verify.floats import numpy_type, smallest_normal
-from rockgen.verify.problems import check_problem, check_results
-from rockgen.verify.reference import attend, logical
+from rockgen.verify.problems import check_problem, check_results, reference_of
 
 DIMS = "-head_dim_qk 16 -head_dim_v 8"
 
@@ -179,7 +178,7 @@ def test_nan_and_infinity_hide_nothing(found, wanted, passes):
 def test_reference_takes_any_run_time_p(last, mean):
     problem = parse_problem("-seq_len_q 1 -seq_len_k 33 -head_dim_qk 1 -head_dim_v 1 -last_valid_kv_index 0")
     inputs = [np.zeros((1, 1, 1)), np.ones((1, 1, 33)), np.arange(33.0).reshape(1, 33, 1), np.int32([last])]
-    assert attend(problem, inputs).output.item() == pytest.approx(mean)
+    assert reference_of(problem, inputs).output.item() == pytest.approx(mean)
 
 
 def test_data_follows_the_rand_flags():

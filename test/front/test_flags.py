@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rockgen import RockgenError
-from rockgen.flags import PROBLEM_FLAGS, flags_of, parse, parse_problem
-from rockgen.problem import Problem
+from rockgen.frontends.flag_syntax import parse
+from rockgen.frontends.flags import STATIC_FLAGS, flags_of, parse_problem
+from rockgen.frontends.problem import Problem
 
 SIZES = "-seq_len_q 3 -seq_len_k 8 -head_dim_qk 4 -head_dim_v 5"
 
@@ -28,16 +29,16 @@ SIZES = "-seq_len_q 3 -seq_len_k 8 -head_dim_qk 4 -head_dim_v 5"
     ],
 )
 def test_spellings(words, values):
-    line = parse(words.split(), PROBLEM_FLAGS)
+    line = parse(words.split(), STATIC_FLAGS)
     assert (line.values, line.positional, line.notes) == (values, [], [])
 
 
 def test_other_words_are_positional():
-    assert parse(["-causal", "a.mlir", "-", "--", "-g"], PROBLEM_FLAGS).positional == ["a.mlir", "-", "-g"]
+    assert parse(["-causal", "a.mlir", "-", "--", "-g"], STATIC_FLAGS).positional == ["a.mlir", "-", "-g"]
 
 
 def test_old_names_keep_their_values_and_name_the_new_flag():
-    line = parse(["-current_seq_len=17,1", "--sliding_window_size", "3"], PROBLEM_FLAGS)
+    line = parse(["-current_seq_len=17,1", "--sliding_window_size", "3"], STATIC_FLAGS)
     assert line.values == {"last_valid_kv_index": (17, 1), "sliding_window_look_back": 3}
     assert line.notes == [
         "-current_seq_len is the old name of -last_valid_kv_index",
@@ -96,7 +97,7 @@ def test_mistakes_are_named(words, message):
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(
     st.lists(
-        st.sampled_from([f"-{flag.name}" for flag in PROBLEM_FLAGS]) | st.integers().map(str) | st.text(max_size=4),
+        st.sampled_from([f"-{flag.name}" for flag in STATIC_FLAGS]) | st.integers().map(str) | st.text(max_size=4),
         max_size=6,
     )
 )

@@ -6,7 +6,7 @@ import pytest
 
 import rockgen
 from rockgen import driver
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.tools.rockgen_main import main
 
 DIMS = "-head_dim_qk 32 -head_dim_v 32"

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from rockgen import RockgenError
-from rockgen.problem import Problem
+from rockgen.driver import read_source
+from rockgen.frontends.problem import Problem
 
 SIZES = {"seq_len_q": 3, "seq_len_k": 8, "head_dim_qk": 4, "head_dim_v": 5}
 
@@ -47,22 +48,21 @@ def test_spellings_of_one_problem_are_equal():
         sliding_window_look_back=-1, trans_q=np.False_,
     )  # fmt: skip
     assert {plain} == {other}
-    assert plain.signature() == other.signature()
+    assert read_source(plain).identity == read_source(other).identity
 
 
 def test_signature_holds_all_but_the_run_time_values():
     base = Problem(**SIZES, num_heads_q=2, last_valid_kv_index=[3], with_attn_bias=True)
-    assert base.signature() == (
-        "head_dim_qk=4 head_dim_v=5 last_valid_kv_index=True num_heads_q=2 seq_len_k=8 seq_len_q=3 with_attn_bias=True"
-    )
-    assert dataclasses.replace(base, last_valid_kv_index=[7]).signature() == base.signature()
+    assert read_source(dataclasses.replace(base, last_valid_kv_index=[7])).identity == read_source(base).identity
     changes = [
-        {field.name: not getattr(base, field.name)} for field in dataclasses.fields(base) if field.type == "bool"
+        {field.name: not getattr(base, field.name)}
+        for field in dataclasses.fields(base)
+        if field.type == "bool" and field.name not in ("latent_v", "block_lists", "linear")
     ]
     changes += [{name: 6} for name in [*SIZES, "num_heads_q", "sliding_window_look_back"]]
     changes += [{"causal_look_back": 0}, {"scale": 0.0}, {"split_kv": 1}, {"prefix_offset": [0]}, {"dtype": "bf16"}]
     changes += [{"num_heads_kv": 2}, {"last_valid_kv_index": None}, {"g": 2, "last_valid_kv_index": [3, 3]}, {}]
-    assert len({dataclasses.replace(base, **change).signature() for change in changes}) == len(changes)
+    assert len({read_source(dataclasses.replace(base, **change)).identity for change in changes}) == len(changes)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,14 @@ import pytest
 
 import rockgen
 from rockgen import driver
-from rockgen.flags import parse_any_problem
+from rockgen.frontends.flags import parse_problem
+from rockgen.frontends.keywords import linear_attention_call
 from rockgen.tools.rockgen_main import main
-from rockgen.verify import linear_reference, serving_reference
-from rockgen.verify.compare import Outcome
-from rockgen.verify.serving import check_call, check_serving, source_of
+from rockgen.verify.data import logical, scalars_of
+from rockgen.verify.problems import check_problem
+from rockgen.verify.running import run_problem
 from support.processes import run_python
+from support.serving import attend_call
 
 HEADS = "-num_heads_q 4 -num_heads_kv 2 -head_dim_qk 32 -head_dim_v 32"
 SIZES = f"{HEADS} -g 2 -seq_len_q 2 -seq_len_k 96"
@@ -37,8 +40,6 @@ def command(tmp_path, capsys, monkeypatch):
         ("-sinks --emit-tuning-key", "--emit-tuning-key names a static kernel"),
         ("-sinks -dynamic=false", "-sinks needs a dynamic kernel"),
         ("-sinks model.mlir", "cannot go with the input file"),
-        ("-alibi -t i8", "-t i8 needs a static kernel"),
-        ("-alibi -with-attn-scale", "-with-attn-scale needs a static kernel"),
         ("-page_size 0", "page_size must be from 1"),
         ("-pool_layout nhd", "-pool_layout requires -page_size"),
         ("-page_size 16 -cu_seqlens_k 0,5,9", "-page_size cannot be combined with -cu_seqlens_k"),
@@ -80,8 +81,8 @@ def test_an_error_loads_neither_numpy_nor_mlir():
 
 
 def test_flags_that_are_off_leave_the_kernel_static():
-    assert isinstance(parse_any_problem(f"{SIZES} -dynamic=false -sinks false"), rockgen.Problem)
-    assert parse_any_problem(f"{SIZES} -block_density 0").block_density == 0
+    assert isinstance(parse_problem(f"{SIZES} -dynamic=false -sinks false"), rockgen.Problem)
+    assert parse_problem(f"{SIZES} -block_density 0").block_density == 0
 
 
 def test_the_report_has_the_features_of_a_cache_larger_than_memory(command):
@@ -110,12 +111,13 @@ def test_the_manuals_example_passes(command):
         "-seq_len_q 40 -seq_len_k 200 -block_density 0.3 -block_size 32 -block_lists -first_valid_kv_index 20 "
         "-bias_broadcast head,row -bias_type bool -transO -transQ -return_lse",
         "-linear -seq_len_q 70 -seq_len_k 70 -causal -linear_eps 0.5 -transK",
+        "-t i8 -seq_len_q 20 -seq_len_k 96 -page_size 16 -alibi -with-attn-scale -scale 0.5 -sinks -return_lse",
     ],
-    ids=["latent", "packed", "sparse", "linear"],
+    ids=["latent", "packed", "sparse", "linear", "i8"],
 )
 def test_kernels_pass(arch, flags):
-    problem = parse_any_problem(f"{HEADS} {flags}")
-    outcome = check_serving(problem, driver.compile(source_of(problem), arch=arch))
+    problem = parse_problem(f"{HEADS} {flags}")
+    outcome = check_problem(problem, partial(run_problem, problem, driver.compile(problem, arch=arch)))
     assert outcome.passed, outcome.reasons
 
 
@@ -167,14 +169,17 @@ def without(name):
     ],
 )
 def test_the_check_fails_on_one_fault(flags, fault):
-    problem = parse_any_problem(flags)
-    attend = linear_reference.attend if problem.linear else serving_reference.attend
+    problem = parse_problem(flags)
+    names = [array.name for array in problem.call.inputs]
+    options = {"describe": linear_attention_call} if problem.linear else {}
+    options |= problem.options | {name: value for name, value in scalars_of(problem).items() if name.endswith("_scale")}
 
     def passes(change):
-        def run(arguments):
-            return Outcome([], {"o": attend(**arguments | change(arguments)).output.astype(arguments["q"].dtype)})
+        def run(inputs):
+            given = options | logical(problem, dict(zip(names, inputs, strict=True)))
+            return [attend_call(**given | change(given)).output.astype(given["q"].dtype)]
 
-        return check_call(problem, run).passed
+        return check_problem(problem, run).passed
 
     assert passes(lambda _: {}) and not passes(fault)
 
@@ -182,6 +187,6 @@ def test_the_check_fails_on_one_fault(flags, fault):
 @pytest.mark.parametrize(("sink", "is_denormal"), [(80, False), (88, True)])
 def test_the_reference_knows_which_weights_a_sink_makes_denormal(sink, is_denormal):
     q, k = np.zeros((1, 1, 1, 8), np.float32), np.zeros((1, 1, 4, 8), np.float32)
-    reference = serving_reference.attend(q, k, k + 1, sinks=np.float32([sink]))
+    reference = attend_call(q, k, k + 1, sinks=np.float32([sink]))
     np.testing.assert_allclose(reference.output, 4 * np.exp(-sink))
     np.testing.assert_allclose(reference.underflow, 4 * np.exp(-sink) * is_denormal)

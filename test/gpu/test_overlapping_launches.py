@@ -9,7 +9,7 @@ import pytest
 
 import rockgen
 from rockgen.aot import c_files
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.program.plan import Kernel, Launch
 from support import embedding, gpu
 

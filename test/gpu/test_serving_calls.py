@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import rockgen
-from rockgen.verify import serving_reference
 from support import gpu
-from support.serving import ints, qkv, random
+from support.serving import attend_call, ints, qkv, random
 
 pytestmark = pytest.mark.gpu
 
@@ -17,7 +16,7 @@ def assert_right(output, *arrays, **options):
     def to_numpy(value):
         return value.cpu().numpy() if hasattr(value, "cpu") else value
 
-    wanted = serving_reference.attend(*map(to_numpy, arrays), **{key: to_numpy(item) for key, item in options.items()})
+    wanted = attend_call(*map(to_numpy, arrays), **{key: to_numpy(item) for key, item in options.items()})
     assert (np.abs(to_numpy(output) - wanted.output) <= 2**-9 * wanted.magnitude).all()
 
 

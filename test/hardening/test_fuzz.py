@@ -14,8 +14,9 @@ import rockgen
 from rockgen import driver
 from rockgen.aot import c_files
 from rockgen.emulator import Memory, decode
-from rockgen.flags import parse, parse_problem
-from rockgen.passes.diagnostics import Unsupported
+from rockgen.errors import Unsupported
+from rockgen.frontends.flag_syntax import parse
+from rockgen.frontends.flags import parse_problem
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.program import saved
 from rockgen.tools import opt_main

@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 import rockgen
 from rockgen import dialect, driver
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.tools.rockgen_main import main
 
 PROBLEM = parse_problem("-seq_len_q 4 -seq_len_k 8 -head_dim_qk 16 -head_dim_v 16 -last_valid_kv_index 3")

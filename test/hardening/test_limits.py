@@ -12,7 +12,7 @@ import pytest
 
 import rockgen
 from rockgen import cache, driver, graph_limits, textfiles
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.tools import opt_main
 from rockgen.tools.rockgen_main import main
 from support.processes import run_python
@@ -81,14 +81,15 @@ def test_under_a_cap_a_million_tokens_compile_and_what_cannot_run_is_refused(tmp
       %1 = tosa.reduce_max %0 {axis = 1 : i32} : (tensor<60000x60000xf32>) -> tensor<60000x1xf32>
       return %1 : tensor<60000x1xf32> }"""
     code = f"""
-import numpy as np, pytest, rockgen, rockgen.flags
+import numpy as np, pytest, rockgen
+from rockgen.frontends.flags import parse_problem
 from rockgen.tools.rockgen_main import main
 
 assert main([*{MILLION.split()}, "-o", {str(tmp_path / "a.hsaco")!r}]) == 0
 assert main([*{MILLION.split()}, "-g", "4096", "-pv"]) == 1
 q = np.zeros((1, 1, 2**20, 128), np.float16)
 with pytest.raises(rockgen.RockgenError, match="too large for the emulator: about 2.8e.14 .* run it on a GPU"):
-    rockgen.compile(rockgen.flags.parse_problem({MILLION.partition(" -arch")[0]!r}), arch="gfx942")(*[q.ravel()] * 3)
+    rockgen.compile(parse_problem({MILLION.partition(" -arch")[0]!r}), arch="gfx942")(*[q.ravel()] * 3)
 with pytest.raises(rockgen.RockgenError, match="too large for the emulator: about 2.8e.14"):
     rockgen.attention(q, q, q, causal=True, arch="gfx942")
 for columns, message in (("60000", "need 13.4 GiB"), ("600000", "too large for an op outside the kernels")):

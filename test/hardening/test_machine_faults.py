@@ -49,7 +49,7 @@ def test_a_child_forked_during_a_compilation_can_compile(empty_cache, busy):
     code = f"""
         import os, signal, sys, threading, time
         import rockgen
-        from rockgen.flags import parse_problem
+        from rockgen.frontends.flags import parse_problem
 
         problem, inside, forked = parse_problem({SMALL!r}), threading.Event(), threading.Event()
         if {"codegen" in busy}:

@@ -7,7 +7,7 @@ import pytest
 
 import rockgen
 from rockgen.bench.amd_report import FAMILIES
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.passes.targets import TARGETS, lookup
 from rockgen.verify.problems import check_problem
 from rockgen.verify.running import run_program

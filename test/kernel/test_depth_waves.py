@@ -3,7 +3,7 @@
 import pytest
 
 import rockgen
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.verify.problems import check_problem
 from rockgen.verify.running import run_program
 

@@ -8,7 +8,7 @@ import pytest
 
 import rockgen
 from rockgen.bench.shapes import SHAPES
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.verify.problems import check_problem
 from rockgen.verify.running import run_program
 from support.gpu import ARCH

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 
 import rockgen
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.passes.targets import TARGETS
 from rockgen.runtime.binding import measure
-from rockgen.serving.arguments import Arguments
-from rockgen.serving.describe import describe_attention
 from rockgen.verify.problems import check_problem
 from rockgen.verify.running import run_program
 from support import gpu
+from support.serving import call_of
 
 
 @pytest.mark.parametrize(
@@ -67,7 +66,7 @@ def test_the_counter_is_the_calls_own_and_is_cleared_in_stream_order():
 @pytest.mark.parametrize(("batch", "launches"), [(264, 1), (265, 2)])
 def test_a_dynamic_call_that_draws_nothing_has_no_counter(batch, launches):
     q = np.zeros((batch, 1, 40, 16), np.float16)
-    request = describe_attention(Arguments(q, q, q, causal=True, split_kv=1))
+    request = call_of(q, q, q, causal=True, split_kv=1)
     plan = rockgen.compile_attention(q, q, q, causal=True, split_kv=1, arch=gpu.ARCH, perf_config="warpgroups=1").plan
     binding = measure(plan, request.scalars)
     assert sum(numbers is not None for numbers in binding.launches) == launches

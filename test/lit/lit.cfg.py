@@ -23,5 +23,6 @@ if not config.test_exec_root:
     atexit.register(shutil.rmtree, config.test_exec_root, ignore_errors=True)
 
 config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+config.environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
 config.environment["ROCKGEN_CACHE_DIR"] = str(Path(config.test_exec_root, "cache"))
 config.substitutions += [(r"\bFileCheck\b", "filecheck"), ("%python", f'"{sys.executable}"')]

@@ -7,7 +7,7 @@ import pytest
 
 import rockgen
 from rockgen.bench.amd_report import FAMILIES
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.program.resources import find_ptxas
 
 PREFILL = "-g 4 -num_heads_q 32 -num_heads_kv 8 -seq_len_q 4096 -seq_len_k 4096"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rockgen.passes.diagnostics import Unsupported
+from rockgen.errors import Unsupported
 from rockgen.passes.planning.tiling import PerfConfig, Tiling
 
 

@@ -8,11 +8,8 @@ import numpy as np
 import pytest
 
 import rockgen
-from rockgen import driver
-from rockgen.serving import running
-from rockgen.serving.arguments import Arguments
-from rockgen.serving.describe import describe_attention
-from support.serving import OCP, check, ints, paged, qkv, reference
+from rockgen import calls, driver
+from support.serving import OCP, call_of, check, ints, paged, qkv, reference
 
 Q, K, V = qkv(2, 4, 2, 3, 32)
 TABLE = np.zeros((2, 4), np.int32)
@@ -121,12 +118,12 @@ def test_each_stage_prints_parses_back_and_runs():
     k, v, table = paged([K.astype(OCP), V.astype(OCP)], 16)
     options = {"block_table": table, "k_scale": 0.5, "prefix_offset": np.array([9, 20]), "last_valid_kv_index": 30}
     options |= {"block_mask": np.array([[True, False]]), "block_size": 16, "softcap": 5.0}
-    request = describe_attention(Arguments(Q, k, v, **options))
-    text = driver.Source(request.call)
+    request = call_of(Q, k, v, **options)
+    text = driver.Source(request.spec)
     for stage in ("rock", "gridwise", "gpu"):
         text = driver.emit(text, stage, arch="gfx942")
-    program, results = rockgen.compile(text, arch="gfx942"), running.host_results(request)
-    inputs, outputs = running.host_views(request, results)
+    program, results = rockgen.compile(text, arch="gfx942"), calls.host_results(request)
+    inputs, outputs = calls.host_views(request, results)
     program(*inputs, out=outputs, **request.scalars)
     np.testing.assert_allclose(results[0], reference(Q, k, v, **options)[0], atol=3e-3)
     assert [kernel.name for kernel in program.kernels] == [f"rock_attention{end}" for end in ("_blocks", "", "_merge")]

@@ -6,9 +6,7 @@ from numpy import inf, log
 from numpy.lib.stride_tricks import as_strided
 
 import rockgen
-from rockgen.serving.arguments import Arguments
-from rockgen.serving.describe import describe_attention
-from support.serving import check, ints, qkv, ramp
+from support.serving import call_of, check, ints, qkv, ramp
 
 P, L, OFFSET, C = "last_valid_kv_index", "sliding_window_look_back", "prefix_offset", "causal_look_back"
 
@@ -115,7 +113,7 @@ def test_growing_cache_needs_a_handful_of_programs(layout):
             k = np.empty((len(q), 300, 2, 32), np.float16).swapaxes(1, 2)[:, :, :length]
         if layout == "transposed":
             k = np.empty((len(q), 2, 32, length), np.float16).swapaxes(2, 3)
-        calls.add(describe_attention(Arguments(q, k, v, last_valid_kv_index=length - 1)).call)
+        calls.add(call_of(q, k, v, last_valid_kv_index=length - 1).spec)
     assert len(calls) == (3 if layout == "transposed" else 1)
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import rockgen
-from rockgen.serving.linear import LinearArguments, describe_linear_attention
-from rockgen.serving.running import compile_call, host_results, host_views
-from rockgen.verify import linear_reference
+from rockgen.calls import compile_call, host_results, host_views
+from rockgen.frontends.keywords import linear_attention_call
+from support.serving import attend_call, call_of
 
 # Weights, the state and O are each rounded once, and V is within [-1, 1].
 TOLERANCES = {np.float16: 3 * 2**-11, ml_dtypes.bfloat16: 3 * 2**-8, np.float32: 4e-6}
@@ -24,7 +24,7 @@ def arrays(dtype, batch, heads, kv_heads, rows, keys, depth, value_depth):
 def check(arch, q, k, v, **options):
     found = rockgen.linear_attention(q, k, v, arch=arch, **options)
     assert found.dtype == q.dtype
-    expected = linear_reference.attend(q, k, v, **options).output
+    expected = attend_call(q, k, v, describe=linear_attention_call, **options).output
     np.testing.assert_allclose(found.astype(np.float64), expected, rtol=0, atol=TOLERANCES[q.dtype.type])
 
 
@@ -80,7 +80,7 @@ def test_the_largest_keys(arch, causal, dtype, depth, value_depth):
 @pytest.mark.parametrize("poison", [np.inf, np.nan])
 def test_a_later_key_does_not_reach_a_causal_row(arch, poison):
     q, k, v = arrays(np.float16, 1, 4, 2, 270, 270, 64, 64)
-    wanted = linear_reference.attend(q, k, v, causal=True).output[:, :, :150]
+    wanted = attend_call(q, k, v, describe=linear_attention_call, causal=True).output[:, :, :150]
     k[:, :, 150, 9] = poison
     found = rockgen.linear_attention(q, k, v, causal=True, arch=arch)
     np.testing.assert_allclose(found[:, :, :150], wanted, rtol=0, atol=TOLERANCES[np.float16])
@@ -97,11 +97,11 @@ def test_too_much_work_for_the_emulator_is_refused(rows, causal):
 @pytest.mark.parametrize("causal", [False, True])
 def test_work_is_linear_in_the_length(causal):
     def flops(length):
-        request = describe_linear_attention(
-            LinearArguments(*arrays(np.float16, 1, 1, 1, length, length, 64, 64), causal)
+        request = call_of(
+            *arrays(np.float16, 1, 1, 1, length, length, 64, 64), describe=linear_attention_call, causal=causal
         )
         inputs, outputs = host_views(request, host_results(request))
-        return compile_call(request.call, "gfx942").emulate(*inputs, out=outputs, **request.scalars)[1].matrix_flops
+        return compile_call(request, "gfx942").emulate(*inputs, out=outputs, **request.scalars)[1].matrix_flops
 
     assert 3.5 < flops(4096) / flops(1024) < 4.5
 

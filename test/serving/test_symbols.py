@@ -2,11 +2,19 @@
 
 import pytest
 
-from rockgen.dialect.symbols import Symbolic, common_factor, expression_of, highest, largest, lowest, one_if_below
-from rockgen.passes.bits import ceil_div
-from rockgen.program.extents import evaluate
+from rockgen.core.extents import (
+    ceil_div,
+    common_factor,
+    evaluate,
+    highest,
+    largest,
+    lowest,
+    one_if_below,
+    plain,
+    symbol,
+)
 
-ROWS = Symbolic("rows", typical=8, low=4, high=40, factor=4)
+ROWS = symbol("rows", typical=8, low=4, high=40, factor=4)
 
 
 @pytest.mark.parametrize(
@@ -23,7 +31,7 @@ ROWS = Symbolic("rows", typical=8, low=4, high=40, factor=4)
 def test_value_range_and_factor(formula):
     result = formula(ROWS)
     for rows in range(4, 41, 4):
-        value = evaluate(expression_of(result), {"rows": rows})
+        value = evaluate(plain(result), {"rows": rows})
         assert value == formula(rows)
         assert lowest(result) <= value <= highest(result) and value % common_factor(result) == 0
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from math import prod
 from types import SimpleNamespace
 
+from rockgen.core.dtypes import DTYPES
+from rockgen.core.views import row_major_strides
 from rockgen.passes.targets import lookup
-from rockgen.program.dtypes import DTYPES
-from rockgen.runtime.binding import row_major_strides
 from rockgen.runtime.device import Device
 
 SIZES = {dtype.array_name: dtype.size for dtype in DTYPES.values()}

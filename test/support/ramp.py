@@ -3,10 +3,9 @@
 import numpy as np
 
 import rockgen
-from rockgen.flags import parse_problem
-from rockgen.verify.data import problem_inputs
+from rockgen.frontends.flags import parse_problem
+from rockgen.verify.data import logical, problem_inputs
 from rockgen.verify.problems import check_problem, logical_results
-from rockgen.verify.reference import logical
 from rockgen.verify.running import run_program
 
 

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 
 import rockgen
-from rockgen.serving import running
-from rockgen.serving.arguments import Arguments
-from rockgen.serving.describe import describe_attention
-from rockgen.verify import serving_reference
+from rockgen import calls
+from rockgen.frontends.keywords import attention_call
+from rockgen.runtime.arrays import read_array
+from rockgen.verify.reference import Reference, attend
 
 BF16, OCP, FNUZ = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz
 _UNIT_ROUNDOFF = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-20}
@@ -46,12 +46,23 @@ def paged(arrays, page, seed=0, spare=3):
     return *pools, table.astype(np.int32)
 
 
+def call_of(q, k, v, describe=attention_call, **options):
+    return describe({"q": q, "k": k, "v": v, **options}, read_array)
+
+
+def attend_call(q, k, v, **options):
+    """The reference's result, with Q's leading axes."""
+    call = call_of(q, k, v, **options)
+    result = attend(call.spec.at(call.scalars), {array.name: array.source for array in call.inputs})
+    return Reference(*(array[0].swapaxes(0, 1) for array in vars(result).values())) if q.ndim == 3 else result
+
+
 def emulate(q, k, v, arch, **options):
     """O, and the emulator's counters."""
-    request = describe_attention(Arguments(q, k, v, **options))
-    results = running.host_results(request)
-    inputs, outputs = running.host_views(request, results)
-    _, counters = running.compile_call(request.call, arch).emulate(*inputs, out=outputs, **request.scalars)
+    request = call_of(q, k, v, **options)
+    results = calls.host_results(request)
+    inputs, outputs = calls.host_views(request, results)
+    _, counters = calls.compile_call(request, arch).emulate(*inputs, out=outputs, **request.scalars)
     return results[0], counters
 
 
@@ -76,5 +87,5 @@ def check(q, k, v, arch, *, perf_config=None, may_be_nan=False, **options):
 
 def reference(q, k, v, **options):
     """O, LSE, and O for |V|."""
-    result = serving_reference.attend(q, k, v, **options)
+    result = attend_call(q, k, v, **options)
     return [result.output, result.lse, result.magnitude]

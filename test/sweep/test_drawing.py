@@ -4,7 +4,8 @@ import shlex
 from collections import Counter
 from dataclasses import replace
 
-from rockgen.flags import PROBLEM_FLAGS, SERVING_FLAGS, parse
+from rockgen.frontends.flag_syntax import parse
+from rockgen.frontends.flags import DYNAMIC_FLAGS, STATIC_FLAGS
 from rockgen.passes.planning.tiling import FIELD_NAMES
 from rockgen.passes.targets import TARGETS
 from rockgen.sweep.drawing import draw
@@ -26,7 +27,7 @@ def test_every_sample_is_valid_and_is_a_rockgen_command():
 
 def test_every_flag_target_and_tuning_choice_is_drawn():
     drawn = Counter(name for sample in SAMPLES for name in (*sample.flags, *sample.wishes, sample.arch))
-    wanted = {flag.name for flag in (*PROBLEM_FLAGS, *SERVING_FLAGS)} - NOT_DRAWN | {*FIELD_NAMES, *TARGETS}
+    wanted = {flag.name for flag in (*STATIC_FLAGS, *DYNAMIC_FLAGS)} - NOT_DRAWN | {*FIELD_NAMES, *TARGETS}
     assert [name for name in wanted if drawn[name] < 10] == []
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rockgen.torch
-from rockgen.serving.programs import kept_program
+from rockgen.calls import kept_program
 
 SCRIPT = """
 import sys

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.key import TuningKey
 from rockgen.passes.planning.space import QUICK_SIZE, tuning_space

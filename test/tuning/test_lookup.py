@@ -6,7 +6,7 @@ import pytest
 
 import rockgen
 from rockgen import driver
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.passes.planning.key import Variant
 from rockgen.tuning.database import SHIPPED, Database, add_row
 from rockgen.tuning.keys import Chip, parse_key, problem_key, problem_of, problem_variant

@@ -7,7 +7,7 @@ import pytest
 import rockgen
 from rockgen.emulator.census import main_loop
 from rockgen.emulator.matrix import matrix_flops
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.tools.rockgen_main import main
 from rockgen.verify.data import problem_inputs
 

@@ -16,10 +16,10 @@ import rockgen
 from rockgen import RockgenError
 from rockgen.driver import cached_plan
 from rockgen.driver.options import Options
-from rockgen.flags import parse_problem
+from rockgen.frontends.flags import parse_problem
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.tools.tune_main import main
-from rockgen.tuning import counting, search, work
+from rockgen.tuning import counting, search
 from rockgen.tuning.database import Database
 from rockgen.tuning.judges import Counts, Times
 from rockgen.tuning.workers import Failure, Workers
@@ -203,10 +203,10 @@ def test_bad_arguments(capfd, flags, message):
 )
 def test_the_work_counts_the_keys_that_the_reference_keeps(flags):
     from rockgen.verify.data import problem_inputs
-    from rockgen.verify.reference import attend
+    from rockgen.verify.problems import reference_of
 
     problem = parse_problem(f"-g 2 -num_heads_q 3 -seq_len_q 37 -seq_len_k 30 -head_dim_qk 2 -head_dim_v 3 {flags}")
-    assert work.flops(problem) == 2 * 5 * attend(problem, problem_inputs(problem)).kept_keys.sum()
+    assert problem.spec.flops(problem.lengths) == 2 * 5 * reference_of(problem, problem_inputs(problem)).kept_keys.sum()
 
 
 @pytest.mark.parametrize(

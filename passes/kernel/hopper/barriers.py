@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rockgen.passes.dtypes import I32
+from rockgen.core.dtypes import I32
 from rockgen.passes.kernel.nvptx import ptx
 from rockgen.passes.kernel.values import Val, constant, select
 

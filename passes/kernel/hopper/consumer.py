@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rockgen.passes.attention import VECTOR_BYTES
-from rockgen.passes.dtypes import F32, I32
+from rockgen.core.dtypes import F32, I32
+from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.columns import ColumnOrder, Columns
 from rockgen.passes.kernel.control import loop, update_if, when
 from rockgen.passes.kernel.epilogue import VALUE_AXIS, Destination, Epilogue, RowResult

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from rockgen.dialect.symbols import Extent, highest, one_if_below, smallest
-from rockgen.passes.bits import ceil_div
-from rockgen.passes.dtypes import I32
+from rockgen.core.dtypes import I32
+from rockgen.core.extents import Extent, ceil_div, highest, one_if_below, smallest
 from rockgen.passes.kernel.control import repeat, when
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.hopper.barriers import Ring, sync_warp

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rockgen.passes.dtypes import I32
+from rockgen.core.dtypes import I32
 from rockgen.passes.kernel.frame import Frame
 from rockgen.passes.kernel.hopper.barriers import MBarrier, Ring
 from rockgen.passes.kernel.hopper.dealing import DealOnDemand, deal_without_counter

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from rockgen.passes.attention import POSITION
-from rockgen.passes.dtypes import I32
+from rockgen.core.dtypes import I32
+from rockgen.core.spec import POSITION
 from rockgen.passes.kernel.control import loop, update_if, when
 from rockgen.passes.kernel.hopper.barriers import MBarrier, Slot, publish_to_async_units, sync_warp
 from rockgen.passes.kernel.hopper.pipeline import Pipeline

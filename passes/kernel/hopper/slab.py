@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from rockgen.passes.attention import DEPTH, VECTOR_BYTES
-from rockgen.passes.dtypes import I32
+from rockgen.core.dtypes import I32
+from rockgen.core.spec import DEPTH
+from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.control import when
 from rockgen.passes.kernel.epilogue import VALUE_AXIS
 from rockgen.passes.kernel.hopper.barriers import sync_warp
@@ -53,7 +54,7 @@ class Slab:
         return self._at(self._isa.lane % WARP_ROWS, self._isa.lane // WARP_ROWS, element).address(I32)
 
     def fetch_queries(self, work: Work) -> None:
-        queries, depth = self._frame.tensor(self._plan.attention.queries), self._plan.attention.depth
+        queries, depth = self._frame.tensor(self._plan.attention.queries), self._plan.attention.head_dim
         sync_warp()
         for row, lane_element, element, place in self._pieces(work, self._plan.tiling.block_d):
             source = queries.at(work.batch, row.head, row.position) + queries.split_offset(DEPTH, lane_element, element)
@@ -72,7 +73,7 @@ class Slab:
 
     def store_output(self, work: Work, output: Tensor, words: Sequence[Val]) -> None:
         """`words` are O as a row operand: four per step."""
-        block, depth = self._plan.tiling.block_dv, self._plan.attention.value_depth
+        block, depth = self._plan.tiling.block_dv, self._plan.attention.head_dim_v
         store = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};"
         sync_warp()
         for step in range(block // STEP):

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from rockgen.dialect.symbols import Extent, one_if_below
-from rockgen.passes.attention import Operand
-from rockgen.passes.dtypes import I32, I64
+from rockgen.core.dtypes import I32, I64
+from rockgen.core.extents import Extent, one_if_below
+from rockgen.core.views import View
 from rockgen.passes.kernel.control import update_if
 from rockgen.passes.kernel.frame import Frame, Signature
 from rockgen.passes.kernel.nvptx import ptx
@@ -22,7 +22,7 @@ from rockgen.passes.workspaces import workspace
 
 @dataclass(frozen=True)
 class TileCounter:
-    count: Operand
+    count: View
     is_needed: Extent  # 0 in a call with so few items that none is drawn. It has no counter and clears none.
 
     @classmethod

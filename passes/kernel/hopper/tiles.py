@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from rockgen.passes.attention import BATCH, DEPTH, HEAD, POSITION, VECTOR_BYTES, Operand
-from rockgen.passes.dtypes import I16, I32, I64
+from rockgen.core.dtypes import I16, I32, I64
+from rockgen.core.spec import BATCH, DEPTH, HEAD, POSITION
+from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.control import loop, when
 from rockgen.passes.kernel.hopper.barriers import MBarrier
 from rockgen.passes.kernel.hopper.wgmma import SharedOperand
@@ -32,7 +33,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class TmaTile:
-    operand: Operand
+    operand: View
     keys: int
     depth: int
     page_group: int | None  # In a paged cache, the keys of one copy.

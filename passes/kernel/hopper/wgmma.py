@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rockgen.passes.dtypes import F32, DType
+from rockgen.core.dtypes import F32, DType
 from rockgen.passes.kernel.isa import Words
 from rockgen.passes.kernel.nvptx import operand_list, ptx
 from rockgen.passes.kernel.values import Val

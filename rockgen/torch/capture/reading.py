@@ -6,12 +6,15 @@ from math import prod
 from typing import Any
 
 from torch_mlir import ir
-from torch_mlir.dialects import arith
 
-from rockgen.dialect import Layout
+from rockgen.core.expr import INDICES, Expr
+from rockgen.core.masks import Bound
+from rockgen.core.spec import AttentionSpec
+from rockgen.core.views import Layout, View
+from rockgen.dialect.conversion import read_spec
 from rockgen.driver import modules
-from rockgen.passes.attention import Attention, Bound, Operand
-from rockgen.passes.diagnostics import Unsupported, find_ops
+from rockgen.errors import Unsupported
+from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.match.tensors import Graph
 from rockgen.passes.tosa_to_rock import TosaToRock
 from rockgen.torch.capture import scores
@@ -37,7 +40,7 @@ def match(subgraph: Subgraph) -> dict[str, Any]:
             raise Declined("it is not a softmax over the keys between two products")
         numbers = [number for number in range(len(subgraph.inputs)) if number not in subgraph.constants]
         try:
-            reader, attention = _Reader(modules.functions(module)[0], numbers), Attention.read_from(found[0])
+            reader, attention = _Reader(modules.functions(module)[0], numbers), read_spec(found[0])
             # The dynamic kernels never look at a key that their bounds hide, so its mask must be in the score.
             recipe = reader.recipe(found[0], attention.over_all_keys() if attention.hidden else attention)
             if subgraph.constants or not (attention.hidden or scores.prefers_own_kernel(recipe)):
@@ -52,7 +55,7 @@ class _Reader:
         self._arguments = dict(zip(function.arguments, numbers, strict=True))
         self._returned = modules.body_ops(function)[-1].operands[0]
 
-    def recipe(self, op: Any, attention: Attention) -> dict[str, Any]:
+    def recipe(self, op: Any, attention: AttentionSpec) -> dict[str, Any]:
         if op.splitKV != 1 or (attention.lse is not None and list(op.lse.uses)):
             raise Declined("it computes partial results or uses the softmax's sum")
         if attention.output.buffer != _before_reshapes(self._returned):
@@ -60,7 +63,7 @@ class _Reader:
         if attention.key_scale or attention.value_scale or attention.queries.dtype.size < 2:
             raise Declined("it is quantised")
         inputs = [self._view(operand) for operand in attention.score_inputs]
-        score = attention.score_body and _expression(attention.score_body, [["score"], *_indices(4), *_loads(inputs)])
+        score = attention.score and _expression(attention.score.value, 4, inputs)
         if attention.weight_factor:
             score = ["partly zeroed", "f32", score or ["score"]]  # Only a kernel of its own computes this.
         if attention.blocks is not None and len(attention.blocks.given) != 1:
@@ -76,23 +79,23 @@ class _Reader:
             "score": score,
             **self.bounds(attention),
             "sinks": attention.sinks and self._view(attention.sinks),
-            "block_table": attention.pages and self._view(attention.pages),
+            "block_table": attention.block_table and self._view(attention.block_table),
             "wraps_pages": "wrapsPages" in op.attributes,
             "inverts_blocks": "invertsBlockMask" in op.attributes,
             "zeroes_nan_rows": attention.zeroes_nan_rows,
             "unfolded": op.unfolded,
         }
 
-    def bounds(self, attention: Attention) -> dict[str, Any]:
+    def bounds(self, attention: AttentionSpec) -> dict[str, Any]:
         """The op's windowStart is left out: it is torch-mlir that narrows P, and not PyTorch."""
         blocks = attention.blocks
         return {
-            "causal": attention.causal,
-            "sliding_window_look_back": attention.window_look_back,
-            "causal_look_back": attention.causal_look_back,
-            "last_valid_kv_index": self._bound(attention.last_key),
-            "prefix_offset": self._bound(attention.offset),
-            "first_valid_kv_index": self._bound(attention.first_key),
+            "causal": attention.masks.causal,
+            "sliding_window_look_back": attention.masks.sliding_window_look_back,
+            "causal_look_back": attention.masks.causal_look_back,
+            "last_valid_kv_index": self._bound(attention.masks.last_valid_kv_index),
+            "prefix_offset": self._bound(attention.masks.prefix_offset),
+            "first_valid_kv_index": self._bound(attention.masks.first_valid_kv_index),
             "block_mask": blocks and self._view(blocks.given[0]),
             "block_size": blocks and [blocks.rows, blocks.keys],
         }
@@ -102,10 +105,9 @@ class _Reader:
             return None
         if bound.constant is not None:
             return ["constant", "i32", bound.constant]
-        loads = _loads([self._view(operand) for operand in bound.inputs])
-        return loads[0] if bound.body is None else _expression(bound.body, [*_indices(2), *loads])
+        return _expression(bound.value, 2, [self._view(operand) for operand in bound.inputs])
 
-    def _view(self, operand: Operand) -> dict[str, Any]:
+    def _view(self, operand: View) -> dict[str, Any]:
         buffer, layout = _before_reshapes(operand.buffer), operand.layout
         if buffer in self._arguments:
             axes = [[(mode.size, mode.stride) for mode in axis] for axis in layout.axes]
@@ -117,7 +119,7 @@ class _Reader:
             raise Declined("it reads a large constant that is no bound or block mask")
         if tensor.content.size == 1:
             layout = Layout.strided(layout.shape, [0] * len(layout.shape))
-        return {"values": layout.read(tensor.content).tolist(), "type": tensor.type, "shape": list(layout.shape)}
+        return {"values": layout.read(tensor.content.copy()).tolist(), "type": tensor.type, "shape": list(layout.shape)}
 
 
 def _before_reshapes(value: ir.Value) -> ir.Value:
@@ -126,24 +128,15 @@ def _before_reshapes(value: ir.Value) -> ir.Value:
     return value
 
 
-def _indices(count: int) -> list[Any]:
-    return [["index", axis, count] for axis in range(count)]
+def _expression(expression: Expr, rank: int, views: list[dict[str, Any]]) -> Any:
+    """As nested lists: an op's name, its type, and its operands."""
 
-
-def _loads(views: list[dict[str, Any]]) -> list[Any]:
-    return [["load", item] for item in views]
-
-
-def _expression(block: ir.Block, arguments: list[Any]) -> Any:
-    """The value that a region yields, as nested lists: an op's name, its type, and its operands."""
-    values = dict(zip(block.arguments, arguments, strict=True))
-    *ops, end = block.operations
-    for op in ops:
-        name, operands = op.operation.name.partition(".")[2], [values[operand] for operand in op.operands]
+    def spell(node: Expr, operands: list[Any]) -> Any:
+        if node.op in ("product", "input"):
+            return ["score"] if node.op == "product" else ["load", views[node.value]]
+        name = node.op.partition(".")[2]
         if name == "constant":
-            operands = [op.attributes["value"].value]
-        elif name in ("cmpi", "cmpf"):
-            predicates = arith.CmpIPredicate if name == "cmpi" else arith.CmpFPredicate
-            name = predicates(op.attributes["predicate"].value).name.lower()
-        values[op.result] = [name, str(op.result.type), *operands]
-    return values[end.operands[0]]
+            return [name, node.dtype.name, node.value]
+        return [node.value or name, node.dtype.name, *operands]
+
+    return expression.fold({index: ["index", axis, rank] for axis, index in enumerate(INDICES)}, spell)

@@ -8,17 +8,14 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import tosa
 
+from rockgen.core.extents import Extent
+
 _LONGEST_LISTED_RANGE = 4096
 _RANGE_BASE = 1024
 
 
-def element_type(name: str) -> ir.Type:
-    floats = {"f16": ir.F16Type, "bf16": ir.BF16Type, "f32": ir.F32Type}
-    return floats[name].get() if name in floats else ir.IntegerType.get_signless(int(name[1:]))
-
-
-def tensor_type(shape: Sequence[int], dtype: str) -> ir.Type:
-    return ir.RankedTensorType.get(list(shape), element_type(dtype))
+def tensor_type(shape: Sequence[Extent], dtype: str) -> ir.Type:
+    return ir.RankedTensorType.get(list(shape), ir.Type.parse(dtype))
 
 
 def dtype_of(value: ir.Value) -> str:
@@ -28,7 +25,7 @@ def dtype_of(value: ir.Value) -> str:
 def splat(value: float, dtype: str, rank: int) -> ir.Value:
     """A one-element constant that broadcasts against tensors of this rank."""
     kind = ir.IntegerAttr if dtype.startswith("i") else ir.FloatAttr
-    element = kind.get(element_type(dtype), value)
+    element = kind.get(ir.Type.parse(dtype), value)
     return tosa.const(ir.DenseElementsAttr.get_splat(tensor_type([1] * rank, dtype), element))
 
 
