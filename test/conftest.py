@@ -1,7 +1,10 @@
 """Options and fixtures for all tests.
 
-A test that takes `arch` runs on the emulator for AMD targets, and on a GPU for sm_90a. Tests marked `gpu` are skipped
-without one. To run them on a GPU machine that has no compiler, share ROCKGEN_CACHE_DIR between these two commands:
+A test that takes `arch` runs on gfx942, in the emulator, and on a GPU for sm_90a. So does one that takes `chip`, and a
+share of its cases also runs on another AMD target. With --full every case runs on every target.
+
+Tests marked `gpu` are skipped without one. To run them on a GPU machine that has no compiler, share ROCKGEN_CACHE_DIR
+between these two commands:
 
     pytest -m gpu --compile-ahead       # with the compiler
     python -m pytest -m gpu             # with the GPU
@@ -20,6 +23,9 @@ from support import gpu
 
 # One of each family. The others differ from these only in their records.
 MAIN_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", gpu.ARCH)
+ALWAYS = (DEFAULT_TARGET.name, gpu.ARCH)
+OTHERS = [name for name in TARGETS if name not in ALWAYS]
+EVERY = 2  # One case in so many of a test that takes `chip` runs on one of the others.
 
 
 def pytest_addoption(parser):
@@ -42,17 +48,32 @@ def pytest_configure(config):
         gpu.compile_ahead()
 
 
+def leaves_open(test, argument):
+    """Whether a test takes `argument` without listing its values."""
+    listed = (re.findall(r"\w+", str(mark.args[0])) for mark in test.iter_markers("parametrize"))
+    return argument in getattr(test, "fixturenames", ()) and not any(argument in names for names in listed)
+
+
 def pytest_generate_tests(metafunc):
-    marks = metafunc.definition.iter_markers("parametrize")
-    if "arch" not in metafunc.fixturenames or any("arch" in re.findall(r"\w+", str(mark.args[0])) for mark in marks):
+    named = [lookup(name).name for name in (metafunc.config.getoption("--arch") or "").split(",") if name]
+    defaults = {"arch": MAIN_TARGETS if metafunc.config.getoption("--full") else ALWAYS, "chip": TARGETS}
+    for argument, names in defaults.items():
+        if leaves_open(metafunc.definition, argument):
+            metafunc.parametrize(argument, [gpu.arch_param(name) for name in named or names])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--full") or config.getoption("--arch"):
         return
-    if named := metafunc.config.getoption("--arch"):
-        names = [lookup(name).name for name in named.split(",")]
-    elif metafunc.config.getoption("--full"):
-        names = [name for name in MAIN_TARGETS if name in TARGETS]
-    else:
-        names = [DEFAULT_TARGET.name, gpu.ARCH]
-    metafunc.parametrize("arch", [gpu.arch_param(name) for name in names])
+    cases = {}
+
+    def is_kept(item):
+        if not leaves_open(item, "chip") or (chip := item.callspec.params["chip"]) in ALWAYS:
+            return True
+        turn, rest = divmod(cases.setdefault(item.nodeid.replace(chip, ""), len(cases)), EVERY)
+        return rest == 0 and chip == OTHERS[turn % len(OTHERS)]
+
+    items[:] = filter(is_kept, items)
 
 
 def pytest_runtest_setup(item):
