@@ -29,10 +29,9 @@ from rockgen.tuning.judges import Counts, Judge, Times
 from rockgen.tuning.keys import Chip, extra_fields, problem_key, problem_of, problem_variant
 from rockgen.tuning.lists import read_problems
 from rockgen.tuning.search import Progress, Result, Tuner, list_space
-from rockgen.tuning.workers import Workers
+from rockgen.workers import Workers, default_count
 
 NAME = "rockgen-tune"
-_MOST_JOBS = 16  # By default. Each may hold a compiler and a GPU context.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,7 +46,7 @@ def _run(arguments: Sequence[str]) -> int:
     deadline = time.monotonic() + values.get("budget", math.inf)
     options = resolve(values.get("arch"), None, None, values.get("num_cu"), values.get("num_chiplets"))
     (problems, options), space = _problems(line, options), values.get("space", "quick")
-    jobs = values.get("jobs", min(len(os.sched_getaffinity(0)), _MOST_JOBS))
+    jobs = values.get("jobs", default_count())
     with closing(Workers(jobs, values.get("timeout", DEFAULT_TIMEOUT))) as workers:
         if values.get("compile_only"):
             with cache.as_product():

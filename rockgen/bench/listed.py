@@ -17,7 +17,7 @@ from rockgen.frontends.problem import Problem
 from rockgen.program import Program
 from rockgen.tuning import lookup, timing
 from rockgen.tuning.keys import Chip, extra_fields, problem_key, problem_variant
-from rockgen.tuning.workers import Failure, Workers
+from rockgen.workers import Failure, Workers
 
 _TIMEOUT = 600
 

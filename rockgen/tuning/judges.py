@@ -12,7 +12,7 @@ from rockgen.driver.options import Options
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.tuning import timing
-from rockgen.tuning.workers import Failure, Workers
+from rockgen.workers import Failure, Workers
 
 FINALISTS = 3
 LEAST_MEASURED_GAIN = 1.01

@@ -13,7 +13,7 @@ from rockgen.tuning.database import Database, add_row
 from rockgen.tuning.journal import Journal, space_of
 from rockgen.tuning.judges import Choice, Judge
 from rockgen.tuning.keys import Chip, problem_key, problem_variant
-from rockgen.tuning.workers import Failure, Workers
+from rockgen.workers import Failure, Workers
 
 # Takes how many candidates are done, how many there are, and the one that has just failed, if any, with the reason.
 Progress = Callable[[int, int, tuple[str, str] | None], None]

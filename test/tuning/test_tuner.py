@@ -22,7 +22,7 @@ from rockgen.tools.tune_main import main
 from rockgen.tuning import counting, search
 from rockgen.tuning.database import Database
 from rockgen.tuning.judges import Counts, Times
-from rockgen.tuning.workers import Failure, Workers
+from rockgen.workers import Failure, Workers
 from support import gpu
 from support.processes import run_python
 from support.tuning_faults import trial
@@ -120,7 +120,7 @@ def test_a_job_that_hangs_is_ended_and_the_next_one_runs():
     with closing(Workers(1, 60)) as workers:
         first = workers.run_one(partial(trial, "pid"))
         workers.timeout = 0.1
-        assert workers.run_one(partial(trial, "hang")) == Failure("no end after 0.1 s")
+        assert workers.run_one(partial(trial, "hang")) == Failure("no end after 0.1 s", "timeout")
         workers.timeout = 60
         assert workers.run_one(partial(trial, "pid")) != first
     with pytest.raises(ProcessLookupError):
