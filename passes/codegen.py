@@ -22,10 +22,14 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from rockgen.errors import RockgenError
-from rockgen.passes.errata import break_unreplayable_clauses, selects_high_half, split_same_parity_pairs
 from rockgen.passes.linker import link
-from rockgen.passes.ptx import widen_extrema
 from rockgen.passes.targets import TARGETS, Erratum
+from rockgen.passes.workarounds import (
+    break_unreplayable_clauses,
+    selects_high_half,
+    split_same_parity_pairs,
+    widen_extrema,
+)
 
 
 class GeneratedKernel(NamedTuple):

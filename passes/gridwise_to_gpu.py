@@ -28,17 +28,17 @@ from rockgen.dialect.conversion import read_spec, read_view, written_view
 from rockgen.dialect.ops import to_attribute
 from rockgen.errors import Unsupported
 from rockgen.passes.diagnostics import find_ops, rewrite_each
-from rockgen.passes.kernel import merge, sparse
-from rockgen.passes.kernel.epilogue import Destination
-from rockgen.passes.kernel.frame import Frame, Signature, has_dynamic_lds, kernel_frame
-from rockgen.passes.kernel.hidden import SecondPass
-from rockgen.passes.kernel.hopper.tile_counter import TileCounter
+from rockgen.passes.kernel.attention import merge, sparse
+from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.ir.values import create
+from rockgen.passes.kernel.isa.frame import Frame, Signature, has_dynamic_lds, kernel_frame
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
 from rockgen.passes.kernel.schedules import schedule
-from rockgen.passes.kernel.values import create
+from rockgen.passes.kernel.schedules.second_pass import SecondPass
 from rockgen.passes.linear import LinearAttention
 from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
 from rockgen.passes.planning.choose import checked_plan, second_pass_plan
-from rockgen.passes.planning.plan import Plan
+from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target, UnknownTarget, lookup
 from rockgen.passes.workspaces import Workspace, block_table, partial_results, workspace

@@ -27,12 +27,12 @@ from rockgen.core.masks import Bound, Masks
 from rockgen.core.spec import BATCH, DEPTH, HEAD, AttentionSpec, Score
 from rockgen.core.views import Layout, Mode, View
 from rockgen.dialect.conversion import read_spec, read_view
-from rockgen.passes.kernel.epilogue import Destination
-from rockgen.passes.kernel.linear import ChunkScan, FeatureMap
-from rockgen.passes.kernel.merge import Merge
-from rockgen.passes.kernel.values import create, ir_type
+from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap
+from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.attention.merge import Merge
+from rockgen.passes.kernel.ir.values import create, ir_type
 from rockgen.passes.planning.choose import choose_plan
-from rockgen.passes.planning.plan import Plan
+from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.splits import splits_at_launch
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.targets import Target

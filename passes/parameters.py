@@ -19,7 +19,7 @@ from rockgen.dialect import signature as described
 from rockgen.dialect.bundles import BUNDLE
 from rockgen.passes.constants import embedded_bytes
 from rockgen.passes.diagnostics import find_ops
-from rockgen.passes.kernel.frame import Signature
+from rockgen.passes.kernel.isa.frame import Signature
 from rockgen.passes.targets import Target
 
 RESHAPES = frozenset(

@@ -12,9 +12,9 @@ from rockgen.core.extents import Extent, ceil_div, one_if_below, round_up
 from rockgen.core.spec import AttentionSpec, SparseBlocks
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect.signature import tensor_type
-from rockgen.passes.kernel.epilogue import Destination
-from rockgen.passes.kernel.values import ir_type
-from rockgen.passes.planning.plan import Plan
+from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.ir.values import ir_type
+from rockgen.passes.planning.kernel_plan import Plan
 
 
 @dataclass(frozen=True, eq=False)

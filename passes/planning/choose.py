@@ -11,7 +11,7 @@ from rockgen.errors import Unsupported
 from rockgen.passes.constants import is_embedded
 from rockgen.passes.planning import defaults, fit
 from rockgen.passes.planning.hopper import WarpgroupPlan, decode_choices, warpgroup_tilings, why_no_warpgroups
-from rockgen.passes.planning.plan import Plan
+from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.splits import choose_splits
 from rockgen.passes.planning.tiling import PerfConfig, Tiling
 from rockgen.passes.targets import Target

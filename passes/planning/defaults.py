@@ -9,12 +9,12 @@ from typing import Any
 
 from rockgen.core.spec import AttentionSpec
 from rockgen.errors import Unsupported
-from rockgen.passes.planning.candidates import candidates, streams_keys
 from rockgen.passes.planning.fit import check_fit
-from rockgen.passes.planning.plan import Plan
+from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.registers import register_estimate, register_limit
 from rockgen.passes.planning.splits import choose_splits
 from rockgen.passes.planning.tiling import FIELD_NAMES, PerfConfig
+from rockgen.passes.planning.tilings import candidates, streams_keys
 from rockgen.passes.targets import Target
 
 _log = logging.getLogger("rockgen")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rockgen.core.extents import MAX_EXTENT
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import is_power
-from rockgen.passes.planning.plan import Plan
+from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.registers import register_estimate, register_limit
 
 MAX_WORKGROUPS = (1 << 31) - 1

@@ -13,7 +13,7 @@ from rockgen.core.spec import BATCH, DEPTH, POSITION, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import power_at_least
-from rockgen.passes.planning.plan import PAGE_GROUP, Plan, is_key_major
+from rockgen.passes.planning.kernel_plan import PAGE_GROUP, Plan, is_key_major
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
 

@@ -9,7 +9,7 @@ from rockgen.core.dtypes import F32, DType
 from rockgen.core.extents import ceil_div, power_factor
 from rockgen.core.spec import DEPTH, KEY, POSITION
 from rockgen.core.views import VECTOR_BYTES, View
-from rockgen.passes.planning.plan import Plan, is_key_major
+from rockgen.passes.planning.kernel_plan import Plan, is_key_major
 from rockgen.passes.targets.target import SIMDS
 
 PTX_ADDRESS_REGISTERS = 28

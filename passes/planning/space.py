@@ -12,7 +12,7 @@ from rockgen.core.extents import ceil_div, round_up
 from rockgen.core.spec import AttentionSpec
 from rockgen.errors import Unsupported
 from rockgen.passes.planning.choose import checked_plan, choose_plan
-from rockgen.passes.planning.plan import Plan, matrix_pairs
+from rockgen.passes.planning.kernel_plan import Plan, matrix_pairs
 from rockgen.passes.planning.registers import register_estimate, register_limit
 from rockgen.passes.planning.splits import MAX_SPLITS, choose_splits
 from rockgen.passes.planning.tiling import PerfConfig, Tiling

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rockgen.core.extents import Extent, Symbolic, ceil_div, largest, one_if_below, smallest, typical
-from rockgen.passes.planning.plan import Plan
+from rockgen.passes.planning.kernel_plan import Plan
 
 MAX_SPLITS = 512
 DECODE_ROWS = 16  # Query rows per head, up to which an attention counts as decode.

@@ -1,7 +1,7 @@
 """The chips that rockgen compiles for, as records. Importing them loads no MLIR."""
 
 from rockgen.passes.targets.amd import AMD_TARGETS
-from rockgen.passes.targets.matrix import MatrixInstruction
+from rockgen.passes.targets.matrix_instructions import MatrixInstruction
 from rockgen.passes.targets.nvidia import SM_90A
 from rockgen.passes.targets.target import Erratum, Target
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rockgen.core.dtypes import BF16, F8_FNUZ, F8_OCP, F16, F32, I8
-from rockgen.passes.targets.matrix import VECTOR_FMA, mfma, wmma_rdna3, wmma_rdna4
+from rockgen.passes.targets.matrix_instructions import VECTOR_FMA, mfma, wmma_rdna3, wmma_rdna4
 from rockgen.passes.targets.target import BankPhase, Erratum, Target, TransposedRead
 
 KIB, MIB = 1 << 10, 1 << 20

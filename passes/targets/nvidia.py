@@ -1,7 +1,7 @@
 """NVIDIA's Hopper."""
 
 from rockgen.core.dtypes import BF16, F8_OCP, F16, F32, I8
-from rockgen.passes.targets.matrix import mma
+from rockgen.passes.targets.matrix_instructions import mma
 from rockgen.passes.targets.target import Target, TransposedRead
 
 SM_90A = Target(

@@ -8,13 +8,13 @@ from enum import Enum
 from rockgen.core.dtypes import DType
 from rockgen.core.extents import round_up
 from rockgen.passes.bits import LaneMap, powers
-from rockgen.passes.targets.matrix import MatrixInstruction
+from rockgen.passes.targets.matrix_instructions import MatrixInstruction
 
 SIMDS = 4  # That a workgroup's waves are dealt to: those of a compute unit, an RDNA workgroup processor or an SM.
 
 
 class Erratum(Enum):
-    """A fault of a chip that the pinned LLVM does not avoid. passes/errata.py has the conditions."""
+    """A fault of a chip that the pinned LLVM does not avoid. passes/workarounds.py has the conditions."""
 
     DUAL_SOURCE_PARITY = "a v_dual pair whose sources have the same register parity can read a stale value"
     PACKED_F32_OP_SEL = "v_pk_fma_f32 can drop the low sum where op_sel picks the high half of its second source"

@@ -15,8 +15,8 @@ from rockgen.errors import RockgenError, Unsupported
 from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.graph_options import target_for
 from rockgen.passes.planning.choose import choose_plan
+from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.key import TuningKey, Variant, key_of, variant_of
-from rockgen.passes.planning.plan import Plan
 from rockgen.passes.planning.space import tuning_space
 from rockgen.passes.targets import Target
 from rockgen.tuning.keys import Chip

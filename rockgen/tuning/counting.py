@@ -15,7 +15,7 @@ from rockgen.emulator.census import census
 from rockgen.emulator.errors import EmulatorError
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
-from rockgen.passes.planning.plan import Plan
+from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.targets.target import SIMDS
 from rockgen.program import Program
 from rockgen.tuning.attentions import plans_in

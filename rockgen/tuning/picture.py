@@ -9,7 +9,7 @@ from rockgen.core.extents import ceil_div
 from rockgen.tuning.tiles import Bounds, Walk, batch_bounds, rows_of, walk_tiles
 
 if TYPE_CHECKING:
-    from rockgen.passes.planning.plan import Plan
+    from rockgen.passes.planning.kernel_plan import Plan
 
 WHOLE, MASKED, SKIPPED = "#", "/", "."
 MAX_COLUMNS, MAX_LINES, MAX_ENTRIES = 96, 32, 16

@@ -1,4 +1,4 @@
-"""Which key tiles a kernel skips, masks and takes whole: what passes/kernel/visibility.py computes at run time."""
+"""Which key tiles a kernel skips, masks and takes whole: what the kernel computes at run time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rockgen.errors import RockgenError
 
 if TYPE_CHECKING:
     from rockgen.core.masks import Bound
-    from rockgen.passes.planning.plan import Plan
+    from rockgen.passes.planning.kernel_plan import Plan
 
 MAX_WALKS = 2**20
 

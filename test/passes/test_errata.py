@@ -10,7 +10,7 @@ import rockgen
 from rockgen.emulator import decode
 from rockgen.frontends.flags import parse_problem
 from rockgen.passes import codegen
-from rockgen.passes.errata import break_unreplayable_clauses, split_same_parity_pairs
+from rockgen.passes.workarounds import break_unreplayable_clauses, split_same_parity_pairs
 from support import handwritten
 
 FLAGS = "-g 2 -seq_len_q 256 -seq_len_k 512 -head_dim_qk 64 -head_dim_v 64 -transK"

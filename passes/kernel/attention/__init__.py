@@ -1,0 +1,1 @@
+"""The parts of the algorithm: visibility, scores, softmax and epilogue."""

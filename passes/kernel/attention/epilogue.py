@@ -1,0 +1,179 @@
+"""Normalises a workgroup's rows and writes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from rockgen.core.dtypes import F32, I32
+from rockgen.core.views import View
+from rockgen.passes.kernel.attention.scores import Scale, deferred_scale
+from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, inverse_or_zero
+from rockgen.passes.kernel.attention.work import Row, Work
+from rockgen.passes.kernel.ir.control import when
+from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
+from rockgen.passes.kernel.ir.values import TRUE, Val, constant, float_maximum, fma, select, vector
+from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.tiles.register_tile import Columns
+
+VALUE_AXIS = 4
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The op's results, or the workspace that the merge kernel reads."""
+
+    output: View  # [B,Hq,S,Sq,Dv]; when balanced, [1,Hq,slots,Sq,Dv].
+    lse: View | None
+    shares: View | None = None  # When balanced, [B,2]: each sequence's first slot and how many it has.
+    unsplit: Destination | None = None  # Takes the results instead, in a launch that has one split.
+    totals: View | None = None  # With these, `lse` holds each row's reference, and LSE is that plus log(total).
+
+
+@dataclass(frozen=True)
+class RowResult:
+    reference: Val
+    total: Val
+    values: list[Val]
+
+
+def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: list[RowResult]) -> list[RowResult]:
+    """The result over all key waves, which only the first of each group may use. Reuses the tiles' LDS."""
+    plan, isa = work.plan, frame.isa
+    key_waves, wave_size = plan.tiling.key_waves, plan.target.wave_size
+    if key_waves == 1:
+        return results
+    wave = isa.thread // wave_size
+    key_wave = wave % key_waves
+    # Lanes are 16 bytes apart, so each access is wide and free of bank conflicts.
+    piece_bytes = wave_size * 16
+
+    def pieces(result: RowResult) -> list[Val]:
+        numbers = [result.reference, result.total, constant(0, F32), constant(0, F32), *result.values]
+        numbers += [constant(0, F32)] * (-len(numbers) % 4)
+        return [vector(numbers[start : start + 4]) for start in range(0, len(numbers), 4)]
+
+    per_row = len(pieces(results[0]))
+
+    def place(sender: Val | int, row: int, piece: int) -> Pointer:
+        slot = wave // key_waves * (key_waves - 1) + sender - 1
+        return (
+            frame.lds
+            + (slot * (len(results) * per_row * piece_bytes) + isa.lane * 16)
+            + (row * per_row + piece) * piece_bytes
+        )
+
+    isa.barrier()
+    with when(key_wave > 0):
+        for row, result in enumerate(results):
+            for number, piece in enumerate(pieces(result)):
+                place(key_wave, row, number).store(piece)
+    isa.barrier()
+
+    joined = []
+    for row, own in enumerate(results):
+        heads = [place(sender, row, 0).load(F32, 4) for sender in range(1, key_waves)]
+        reference = reduce(float_maximum, (head[0] for head in heads), own.reference)
+        weight = softmax.weight(own.reference, reference)
+        total, values = own.total * weight, [value * weight for value in own.values]
+        for sender, head in enumerate(heads, 1):
+            weight = softmax.weight(head[0], reference)
+            theirs = [
+                value for piece in range(1, per_row) for value in place(sender, row, piece).load(F32, 4).elements()
+            ]
+            total = fma(head[1], weight, total)
+            values = [fma(other, weight, value) for value, other in zip(values, theirs, strict=False)]
+        joined.append(RowResult(reference, total, values))
+    return joined
+
+
+class Epilogue:
+    def __init__(self, frame: Frame, work: Work, softmax: OnlineSoftmax, destination: Destination) -> None:
+        self._frame, self._work, self._softmax, self._destination = frame, work, softmax, destination
+
+    def finished(self, rows: Sequence[Row], results: Sequence[RowResult]) -> list[RowResult]:
+        """With V's scale and the sinks. `store` does this itself."""
+        attention, results = self._work.plan.attention, list(results)
+        if attention.value_scale and not attention.scales_each_key(attention.value_scale):
+            factor = Scale(self._frame, self._work, attention.value_scale).of_head
+            results = [replace(result, values=[value * factor for value in result.values]) for result in results]
+        if attention.sinks:
+            sinks = self._frame.tensor(attention.sinks)
+            results = [self._with_sink(sinks.read(row.head), result) for row, result in zip(rows, results, strict=True)]
+        return results
+
+    def _with_sink(self, sink: Val, result: RowResult) -> RowResult:
+        """A sink is one more key, whose value is zero. The first split has it."""
+        score = sink.to(F32) * (1 / deferred_scale(self._work.plan.attention))
+        score = select(self._work.split.equals(0), score, -math.inf)
+        reference = float_maximum(result.reference, score)
+        kept = self._softmax.weight(result.reference, reference)
+        total = fma(result.total, kept, self._softmax.weight(score, reference))
+        return RowResult(reference, total, self._cleared(result, [value * kept for value in result.values]))
+
+    def normalized(self, result: RowResult) -> list[Val]:
+        inverse = inverse_or_zero(self._frame.isa, result.total)
+        return self._cleared(result, [value * inverse for value in result.values])
+
+    def _cleared(self, result: RowResult, values: list[Val]) -> list[Val]:
+        """An empty row has multiplied the values that its neighbours see by zero, and those may not be finite."""
+        attention = self._work.plan.attention
+        if attention.zeroes_nan_rows:
+            return [select(result.total > 0, value, 0.0) for value in values]
+        masks = attention.masks
+        if attention.score is None and not (masks.causal and len(masks.given) > 1):
+            return values
+        is_empty = result.total.equals(0)
+        return [select(is_empty, 0.0, value) for value in values]
+
+    def store(self, rows: Sequence[Row], results: Sequence[RowResult], columns: Columns) -> None:
+        """`columns` count from the start of V's head dim."""
+        results, is_split = self.finished(rows, results), TRUE
+        if (unsplit := self._destination.unsplit) is not None:
+            is_split = constant(self._work.plan.splits) > 1
+            with when(~is_split):
+                Epilogue(self._frame, self._work, self._softmax, unsplit)._store(rows, results, columns)
+        with when(is_split):
+            self._store(rows, results, columns)
+
+    def _store(self, rows: Sequence[Row], results: Sequence[RowResult], columns: Columns) -> None:
+        for row, result in zip(rows, results, strict=True):
+            with when(row.exists):
+                self.store_values(row, self.normalized(result), columns)
+                self.store_lse(row, result, columns)
+        self.store_share()
+
+    def _at(self, tensor: Tensor, row: Row) -> Pointer:
+        return tensor.at(self._work.batch, row.head, self._work.slot, row.position)
+
+    def store_values(self, row: Row, values: Sequence[Val], columns: Columns) -> None:
+        plan, output = self._work.plan, self._frame.tensor(self._destination.output)
+        start, depth = self._at(output, row), plan.attention.head_dim_v
+        length, runs = columns.runs(output.operand.vector_width(VALUE_AXIS))
+        ascending = columns.ascending(values)
+        for number, offset in enumerate(runs):
+            if offset >= depth:
+                break
+            with when(TRUE if depth % plan.tiling.block_dv == 0 else columns.first + offset < depth):
+                run = vector(ascending[number * length :][:length]).to(output.dtype)
+                (start + output.split_offset(VALUE_AXIS, columns.first, offset)).store(run)
+
+    def store_lse(self, row: Row, result: RowResult, columns: Columns) -> None:
+        if self._destination.lse is None:
+            return
+        lse, totals = self._frame.tensor(self._destination.lse), self._destination.totals
+        with when(columns.first.equals(0)):
+            if totals is None:
+                self._at(lse, row).store(self._softmax.log_sum_exp(result.reference, result.total).to(lse.dtype))
+            else:
+                self._at(lse, row).store(result.reference * deferred_scale(self._work.plan.attention))
+                self._at(self._frame.tensor(totals), row).store(result.total)
+
+    def store_share(self) -> None:
+        if self._destination.shares is not None:
+            work, shares = self._work, self._frame.tensor(self._destination.shares)
+            is_first = work.split | work.first_head | work.first_value | self._frame.isa.thread
+            with when(is_first.equals(0)):
+                shares.at(work.batch).store(vector([work.slot, work.splits]).to(I32))

@@ -1,0 +1,124 @@
+"""The kernel that merges partial results. Idle splits, whose LSE is -inf, add nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+from rockgen.core.dtypes import F32
+from rockgen.core.extents import Extent, ceil_div, highest, lowest, one_if_below
+from rockgen.core.views import View
+from rockgen.passes.bits import powers
+from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination
+from rockgen.passes.kernel.attention.softmax import inverse_or_zero, lse_weight
+from rockgen.passes.kernel.ir.control import loop, when
+from rockgen.passes.kernel.ir.values import Val, constant, divide_up, float_maximum, fma, minimum, select, vector
+from rockgen.passes.kernel.isa.base import Isa
+from rockgen.passes.kernel.isa.expressions import LN_2
+from rockgen.passes.kernel.isa.frame import Frame
+
+THREADS = 256
+MAX_SPLIT_LANES = 16
+SPLITS_PER_LANE = 4  # Loaded together, so that their latencies overlap.
+
+
+@dataclass(frozen=True)
+class Merge:
+    """A thread takes a few neighbouring outputs of one row. Neighbouring lanes share out the splits."""
+
+    partial: Destination
+    merged: Destination
+    splits: Extent  # Per sequence; when balanced, on average.
+    zeroes_nan_rows: bool = False
+
+    @property
+    def buffers(self) -> tuple[list[View], list[View]]:
+        """What it reads and writes, where no two share a buffer."""
+        read, written = ([item for item in (side.lse, side.output) if item] for side in (self.partial, self.merged))
+        return read, written
+
+    @property
+    def _width(self) -> int:
+        return min(4, *(side.output.vector_width(VALUE_AXIS) for side in (self.partial, self.merged)))
+
+    @property
+    def _split_lanes(self) -> Extent:
+        """The power of two that takes all splits in one round, up to the limit."""
+        return prod(1 + one_if_below(lanes * SPLITS_PER_LANE, self.splits) for lanes in powers(MAX_SPLIT_LANES))
+
+    @property
+    def _extents(self) -> tuple[Extent, ...]:
+        """What a thread's number counts, fastest first."""
+        batch, heads, _, rows, depth = self.merged.output.shape
+        return self._split_lanes, depth // self._width, rows, heads, batch
+
+    @property
+    def workgroups(self) -> Extent:
+        return ceil_div(prod(self._extents), THREADS)
+
+    def _reduce(self, isa: Isa, value: Val, combine: Callable[[Val, Val], Val]) -> Val:
+        """Over the lanes that share a piece."""
+        lanes = self._split_lanes
+        for distance in powers(highest(lanes)):
+            combined = isa.reduce_lanes(value, [distance], combine)
+            value = combined if distance < lowest(lanes) else select(constant(lanes) > distance, combined, value)
+        return value
+
+    def emit(self, frame: Frame) -> None:
+        assert self.partial.lse is not None
+        isa, width, lanes = frame.isa, self._width, self._split_lanes
+        # Whole groups of lanes may repeat the last piece: all must stay for the exchange.
+        piece = isa.workgroup_id() * (THREADS // lanes) + isa.thread // lanes
+        pieces = prod(self._extents[1:])
+        number, digits = minimum(piece, pieces - 1), []
+        for extent in self._extents[1:]:
+            digits.append(number % extent)
+            number //= extent
+        column, row, head, batch = digits[0] * width, *digits[1:]
+        lane = isa.thread % lanes
+        outputs, lses = frame.tensor(self.partial.output), frame.tensor(self.partial.lse)
+        totals = None if self.partial.totals is None else frame.tensor(self.partial.totals)
+
+        isa.wait_for_previous_kernel()
+        first, count = constant(0), constant(self.splits)
+        if self.partial.shares is not None:
+            shares = frame.tensor(self.partial.shares)
+            first, count = shares.load_from(shares.at(batch), 2)
+
+        def add_splits(round_: Val, state: tuple[Val, Val, Val]) -> tuple[Val, Val, Val]:
+            parts = []
+            for step in range(SPLITS_PER_LANE):
+                split = (round_ * SPLITS_PER_LANE + step) * lanes + lane
+                slot = first + minimum(split, count - 1)
+                lse = select(split < count, lses.read(batch, head, slot, row).to(F32), -math.inf)
+                output = outputs.at(batch, head, slot, row, column).load(outputs.dtype, width).to(F32)
+                parts.append((lse, totals.read(batch, head, slot, row) if totals else constant(1, F32), output))
+            reference, total, values = state
+            peak = reference
+            for lse, _, _ in parts:
+                peak = float_maximum(peak, lse)
+            weight = lse_weight(isa, reference, peak)
+            total, values = total * weight, values * weight
+            for lse, own_total, output in parts:
+                weight = lse_weight(isa, lse, peak) * own_total
+                total, values = total + weight, select(lse.equals(-math.inf), values, fma(output, weight, values))
+            return peak, total, values
+
+        start = constant(-math.inf, F32), constant(0, F32), constant(0, F32, width)
+        reference, total, values = loop(0, divide_up(count, lanes * SPLITS_PER_LANE), start, add_splits)
+        peak = self._reduce(isa, reference, float_maximum)
+        weight = lse_weight(isa, reference, peak)
+        total, *sums = (self._reduce(isa, part * weight, Val.__add__) for part in (total, *values.elements()))
+
+        with when(lane.equals(0) & (piece < pieces)):
+            output = frame.tensor(self.merged.output)
+            merged = vector(sums) * inverse_or_zero(isa, total)
+            if self.zeroes_nan_rows:
+                merged = vector([select(total > 0, value, 0.0) for value in merged.elements()])
+            output.at(batch, head, 0, row, column).store(merged.to(output.dtype))
+            if self.merged.lse is not None:
+                lse = frame.tensor(self.merged.lse)
+                with when(column.equals(0)):
+                    lse.at(batch, head, 0, row).store(fma(isa.log2(total), LN_2, peak).to(lse.dtype))

@@ -1,0 +1,148 @@
+"""Which key tiles a query tile sees, and in which order it takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from rockgen.core.dtypes import I32, I64
+from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX
+from rockgen.core.extents import MAX_EXTENT, Extent
+from rockgen.core.masks import Integers, VisibleKeys
+from rockgen.core.views import View
+from rockgen.passes.kernel.attention.sparse import PresentKeys
+from rockgen.passes.kernel.ir.values import Val, clamp, constant, divide_up, index, maximum, minimum, select
+from rockgen.passes.kernel.isa.expressions import evaluate
+from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.planning.kernel_plan import Plan
+
+_INTEGERS = Integers(minimum, maximum, lambda value: value.to(I64), lambda value: value.to(I32), constant(0))
+
+
+@dataclass(frozen=True)
+class TileWalk:
+    """A workgroup's key tiles in the order that it takes them: those that need no mask, then the edges."""
+
+    origin: Val  # The first key of the first tile.
+    tile_keys: int
+    count: Val
+    leading_edges: Val
+    interior: Val  # The number of tiles that every row sees whole.
+    key_of: Callable[[Val], Val] | None = None  # With sparse blocks, `origin` counts present keys, and this finds one.
+
+    def first_key(self, step: Val) -> Val:
+        tile = step + self.leading_edges
+        if self.leading_edges.known != 0:
+            tile = select(tile >= self.count, tile - self.count, tile)
+        key = self.origin + tile * self.tile_keys
+        return key if self.key_of is None else select(step < self.count, self.key_of(key), 0)
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """The rows of the sequence that a workgroup works on."""
+
+    start: Val
+    end: Val
+    is_idle: Val  # The tile has no rows, or they are the padding after the last sequence. It sees no key.
+
+
+def packed_start(frame: Frame, starts: View, sequence: Val, total: Extent) -> Val:
+    return clamp(frame.tensor(starts).read(sequence), 0, total).to(I32)
+
+
+def packed_range(frame: Frame, starts: View, sequence: Val, total: Extent) -> tuple[Val, Val]:
+    start = packed_start(frame, starts, sequence, total)
+    return start, maximum(packed_start(frame, starts, sequence + 1, total), start)
+
+
+class Visibility:
+    def __init__(
+        self,
+        frame: Frame,
+        plan: Plan,
+        batch: Val,
+        head: Val,
+        rows: tuple[Val, Val],
+        split: Val | None = None,
+        sequence: PackedRows | None = None,
+    ) -> None:
+        """`rows` are the tile's first and last. With `split`, fixed split borders count as bounds too."""
+        attention = plan.attention
+        self._plan = plan
+
+        def read(name: str) -> Val:
+            bound = attention.masks.bounds[name]
+            if bound.constant is not None:
+                return constant(bound.constant)
+            inputs = [frame.tensor(operand).read(batch, head) for operand in bound.inputs]
+            return evaluate(frame.isa, bound.value, {BATCH_INDEX: batch, HEAD_INDEX: head}, inputs)
+
+        key_start, keys = constant(0), constant(attention.key_count)
+        if attention.cu_seqlens_k is not None:
+            key_start, key_end = packed_range(frame, attention.cu_seqlens_k, batch, attention.key_count)
+            keys = key_end - key_start
+        row_start, row_count = constant(0), constant(attention.rows)
+        if sequence is not None:
+            row_start, row_count = sequence.start, sequence.end - sequence.start
+            keys = select(sequence.is_idle, 0, keys)
+        within = None
+        if split is not None and attention.split_length is not None:
+            within = split.to(I64) * attention.split_length, (split.to(I64) + 1) * attention.split_length
+        starts = row_start, key_start
+        self._keys = VisibleKeys(attention.masks, read, row_count, keys, _INTEGERS, within=within, starts=starts)
+        self.row_begin, self.row_end = self._keys.row_begin, self._keys.row_end
+
+        first_row, last_row = rows
+        self.begin, self.end = self.row_begin(first_row), self.row_end(last_row)
+        borders = self.begin, self.row_begin(last_row), self.row_end(first_row), self.end
+        self._present = None if attention.blocks is None else PresentKeys(frame, attention, batch, head, first_row)
+        # Counting only the keys of present blocks keeps their order, so the walk is that of a dense range.
+        counted: Iterable[Val] = map(self._present.count_before, borders) if self._present else borders
+        begin, self._shared_begin, self._shared_end, self._walk_end = counted
+        self._origin = begin - begin % plan.tiling.block_n if self._present else begin & -plan.key_alignment
+        self.tiles = select(
+            self._walk_end > begin, divide_up(maximum(self._walk_end - self._origin, 0), plan.tiling.block_n), 0
+        )
+
+    @property
+    def allowed(self) -> tuple[Val, Val]:
+        """The range of keys that P, L, F and the sequence's own length leave, whatever the row."""
+        return self._keys.begin, self._keys.end
+
+    def own_key(self, row: Val) -> Val:
+        """A row's place among the keys. With no causal rule, the last row is at the last key.
+
+        It stops at the ends of a range in which its distance to any key is an i32.
+        """
+        return clamp(self._keys.diagonal(row), -MAX_EXTENT, 2**31 - 1).to(I32)
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether alignment can start the first tile before the first visible key."""
+        return (self._plan.key_alignment > 1 or self._present is not None) and self.begin.known != 0
+
+    @property
+    def masks_low_keys(self) -> bool:
+        return self.starts_early or self._keys.behind is not None
+
+    def walk(self, split: Val, splits: Val | int) -> TileWalk:
+        """One split's share. Tiles start at the first visible key, not at a multiple of their size."""
+        tile_keys, splits = self._plan.tiling.block_n, index(splits)
+        if self._plan.attention.split_length is not None:
+            split, splits = constant(0), constant(1)
+        share, extra = self.tiles // splits, self.tiles % splits
+        longer_before = constant(0) if extra.known == 0 else minimum(split, extra)
+        count = share if extra.known == 0 else share + select(split < extra, 1, 0)
+        origin = self._origin + (split * share + longer_before) * tile_keys
+
+        leading = constant(0)
+        if self.masks_low_keys:
+            leading = minimum(divide_up(maximum(self._shared_begin - origin, 0), tile_keys), count)
+        known = (self._origin.known, self._shared_end.known, self._walk_end.known)
+        if None not in known and known[1] == known[2] and (known[2] - known[0]) % tile_keys == 0:
+            whole = count
+        else:
+            whole = clamp(maximum(self._shared_end - origin, 0) // tile_keys, leading, count)
+        key_of = self._present.key_of if self._present else None
+        return TileWalk(origin, tile_keys, count, leading, whole - leading, key_of)

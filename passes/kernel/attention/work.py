@@ -1,0 +1,108 @@
+"""What a workgroup works on, from its number in the grid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rockgen.core.spec import DEPTH, HEAD
+from rockgen.core.views import View
+from rockgen.passes.bits import apply, powers
+from rockgen.passes.kernel.attention.visibility import PackedRows, Visibility
+from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, lane_index, minimum, select, vector
+from rockgen.passes.kernel.isa.base import Isa, Words, to_words
+from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.tiles.gemm import Product
+from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.targets import MatrixInstruction
+
+
+@dataclass(frozen=True)
+class Row:
+    """One query row of one head. A row past the end repeats the last one, and is not stored."""
+
+    head: Val
+    position: Val  # In Q, so with packed sequences from the start of the first.
+    exists: Val
+
+
+@dataclass(frozen=True)
+class Work:
+    plan: Plan
+    batch: Val
+    first_head: Val
+    first_row: Val  # Packed: heads vary fastest.
+    first_value: Val  # Along V's head dim.
+    split: Val
+    splits: Val
+    slot: Val  # Where the split's partial result goes: its number, or when balanced its number in the whole batch.
+    sequence: PackedRows | None = None
+
+    def row(self, offset: Val | int) -> Row:
+        plan, packed, exists = self.plan, self.first_row + offset, TRUE
+        if self.sequence is not None:
+            end = self.sequence.end * plan.tiling.packed_heads
+            packed, exists = clamp(end - 1, 0, packed), packed < end
+        elif plan.packed_rows % plan.tiling.block_m != 0:
+            packed, exists = minimum(packed, plan.packed_rows - 1), packed < plan.packed_rows
+        return Row(self.first_head + packed % plan.tiling.packed_heads, packed // plan.tiling.packed_heads, exists)
+
+    def head_of(self, operand: View) -> Val:
+        """The head of K, V or a scale that this workgroup's query heads read."""
+        return self.first_head // (self.plan.attention.heads // operand.shape[HEAD])
+
+    def visibility(self, frame: Frame) -> Visibility:
+        rows = self.row(0).position, self.row(self.plan.tiling.block_m - 1).position
+        return Visibility(frame, self.plan, self.batch, self.first_head, rows, self.split, self.sequence)
+
+
+def lane_rows(isa: Isa, work: Work, instruction: MatrixInstruction, row_wave: Val) -> list[Row]:
+    wave_rows = work.plan.wave_rows
+    first = row_wave * wave_rows + lane_index(instruction.row_lanes, isa.thread)
+    blocks = range(0, wave_rows, instruction.rows)
+    return [work.row(first + (block + row)) for block in blocks for row in instruction.lane_rows]
+
+
+def load_queries(frame: Frame, work: Work, rows: Sequence[Row], product: Product, first_element: Val) -> list[Words]:
+    """Straight from memory, as each lane needs them, with zeros past the head dim."""
+    attention, instruction = work.plan.attention, product.instruction
+    queries = frame.tensor(attention.queries)
+    width = min(product.run, queries.operand.vector_width(DEPTH))
+    lanes = tuple(product.depth_of(group, 0) for group in instruction.depth_lanes)
+    if product.depth_waves > 1:
+        lanes += product.wave_depths
+    lane_start = first_element + lane_index(lanes, frame.isa.thread)
+    # A lone row would be loaded into scalar registers, which are too few.
+    in_vector = frame.isa.opaque(constant(0)) if instruction.depth_groups == 1 else constant(0)
+
+    def load(row: Row, element: int) -> Val:
+        start, size = queries.at(work.batch, row.head, row.position) + in_vector, width * queries.dtype.size
+        if attention.head_dim % product.depth == 0:
+            return (start + queries.split_offset(DEPTH, lane_start, element)).load_bits(size)
+        wanted = lane_start + element
+        bits = (start + queries.byte_offset(DEPTH, minimum(wanted, attention.head_dim - width))).load_bits(size)
+        return select(wanted < attention.head_dim, bits, 0)
+
+    operands = []
+    for row in rows:
+        loads = [load(row, product.depth_of(0, element)) for element in range(0, product.lane_depth, width)]
+        words = to_words(vector([part for bits in loads for part in bits.elements()]))
+        operands.append(frame.isa.convert(words, queries.dtype, instruction.dtype))
+    return operands
+
+
+def share_weights(isa: Isa, instruction: MatrixInstruction, weights: Words, key_run: int) -> Words:
+    """Where every lane supplies the whole depth, collects a row's weights from the lanes that computed them."""
+    if instruction.depth_groups == instruction.column_groups:
+        return weights
+    mates = tuple(
+        lane for lane, column in zip(powers(isa.target.wave_size), instruction.column_lanes, strict=True) if column
+    )
+    sources = [isa.lane & ~sum(mates) | constant(apply(mates, group)) for group in range(instruction.column_groups)]
+    run = key_run * instruction.dtype.size // 4
+    return [
+        isa.read_lane(word, source)
+        for start in range(0, len(weights), run)
+        for source in sources
+        for word in weights[start : start + run]
+    ]

@@ -1,1 +1,0 @@
-"""Hopper's prefill pipeline: TMA feeds wgmma, from producer warps to consumer warpgroups."""

@@ -1,0 +1,1 @@
+"""What differs between instruction sets, and a kernel's frame."""

@@ -1,0 +1,185 @@
+"""The operations of CDNA and RDNA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+from torch_mlir.dialects import rocdl
+
+from rockgen.core.dtypes import BF16, F16, F32, I8, I16, I32, I64, INTEGER_OF_SIZE, DType
+from rockgen.core.views import VECTOR_BYTES
+from rockgen.passes.kernel.ir.pointers import Pointer, bits_type, pointer_type
+from rockgen.passes.kernel.ir.values import (
+    FALSE,
+    Val,
+    call,
+    constant,
+    create,
+    emit,
+    fma,
+    int_attribute,
+    intrinsic,
+    ir_type,
+    vector,
+)
+from rockgen.passes.kernel.isa.base import Isa, Words, from_words, to_words
+from rockgen.passes.targets import MatrixInstruction, Target
+from rockgen.passes.targets.target import SIMDS
+
+BUFFER_RESOURCE = 8
+_ARITHMETIC = 0x406  # In sched.barrier's mask: vector, scalar and transcendental instructions.
+# LLVM takes an asyncmark for a call that may use all of these. The first brings the hidden arguments, among them a
+# hostcall buffer, for which HIP needs PCIe atomics.
+_UNUSED_INPUTS = ("implicitarg-ptr", "dispatch-ptr", "dispatch-id", "queue-ptr")
+
+
+class AmdGpu(Isa):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        attributes = [f'"amdgpu-no-{name}"' for name in _UNUSED_INPUTS]
+        # With several waves on a SIMD, LLVM would set half of each one's registers aside for accumulators wherever it
+        # cannot prove that none is needed, as around an asyncmark.
+        kernel = ir.InsertionPoint.current.block.owner
+        if (
+            target.max_registers > target.registers
+            and kernel.attributes["known_block_size"][0] > SIMDS * target.wave_size
+        ):
+            attributes.append('["amdgpu-agpr-alloc", "0"]')
+        kernel.attributes["llvm.passthrough"] = ir.Attribute.parse(f"[{', '.join(attributes)}]")
+
+    def _thread_id(self) -> Val:
+        return emit("rocdl.workitem.id.x", I32)
+
+    def workgroup_id(self) -> Val:
+        return emit("rocdl.workgroup.id.x", I32)
+
+    def barrier(self) -> None:
+        create("amdgpu.lds_barrier")
+
+    def uniform(self, value: Val) -> Val:
+        return value if value.known is not None else emit("rocdl.readfirstlane", I32, value)
+
+    def any(self, condition: Val) -> Val:
+        return ~emit("rocdl.ballot", INTEGER_OF_SIZE[self.target.wave_size // 8], condition).equals(0)
+
+    def read_lane(self, word: Val, lane: Val) -> Val:
+        return emit("rocdl.ds_bpermute", I32, lane * 4, word)
+
+    def swap_lanes(self, word: Val, distance: int) -> tuple[Val, Val]:
+        if distance not in self.target.lane_swaps:
+            return super().swap_lanes(word, distance)
+        if self.target.wave_size == 32:
+            straight = constant(0x76543210), constant(0xFEDCBA98)
+            return word, call("amdgcn.permlanex16", I32, word, word, *straight, FALSE, FALSE)
+        both = ir.Type.parse("!llvm.struct<(i32, i32)>")
+        pair = intrinsic(f"amdgcn.permlane{distance}.swap", both, word, word, FALSE, FALSE).result
+        low, high = (emit("llvm.extractvalue", I32, pair, position=ir.DenseI64ArrayAttr.get([at])) for at in (0, 1))
+        return low, high
+
+    def exp2(self, value: Val) -> Val:
+        return emit("rocdl.exp2", F32, value)
+
+    def log2(self, value: Val) -> Val:
+        return emit("rocdl.log", F32, value)
+
+    def reciprocal(self, value: Val) -> Val:
+        return emit("rocdl.rcp", F32, value)
+
+    def square_root(self, value: Val) -> Val:
+        return emit("rocdl.sqrt", F32, value)
+
+    def pick_bytes(self, low: Val, high: Val, picks: Sequence[int]) -> Val:
+        return call("amdgcn.perm", I32, high, low, constant(int.from_bytes(bytes(picks), "little")))
+
+    def multiply(self, instruction: MatrixInstruction, rows: Sequence[Words], columns: Words, total: Val) -> Val:
+        a, b = (self._matrix_operand(instruction, words) for words in (columns, rows[0]))
+        if instruction.op == "fma":
+            return fma(a, b, total)
+        attributes: dict[str, ir.Attribute] = {}
+        if ".mfma." in instruction.op:
+            no_broadcast = ir.Attribute.parse("#rocdl<mfma_perm_b none>")
+            attributes = {"cbsz": int_attribute(0), "abid": int_attribute(0), "blgp": no_broadcast}
+        elif instruction.dtype == I8:
+            attributes = {"signA": ir.BoolAttr.get(True), "signB": ir.BoolAttr.get(True)}
+        return emit(instruction.op, total.dtype, a, b, total, length=total.length, **attributes)
+
+    @staticmethod
+    def _matrix_operand(instruction: MatrixInstruction, words: Words) -> Val:
+        """The intrinsics type their operands by the generation that brought them."""
+        is_mfma = ".mfma." in instruction.op
+        if instruction.dtype == I8:
+            return from_words(words, I64) if is_mfma and len(words) == 2 else vector(words)
+        if instruction.dtype == BF16 and not (is_mfma and len(words) == 4):
+            return from_words(words, I16)
+        return from_words(words, instruction.dtype)
+
+    def read_transposed(self, pointer: Pointer) -> Words:
+        return to_words(emit("rocdl.ds.read.tr16.b64", I16, pointer.value, length=4))
+
+    def pack_probabilities(self, elements: Sequence[Val], dtype: DType, may_truncate: bool) -> Words:
+        if dtype == F32 or dtype in self.target.packed_conversions or (dtype == F16 and not may_truncate):
+            return self.pack(elements, dtype)
+        pairs = zip(elements[::2], elements[1::2], strict=True)
+        if dtype == F16:
+            return [emit("rocdl.cvt.pkrtz", F16, low, high, length=2).bitcast(I32) for low, high in pairs]
+        # A bf16 is the top half of an f32. Adding half a unit first rounds it, and leaves exp2's NaN a NaN.
+        half_unit = 0 if may_truncate else 0x8000
+        return [
+            self.pick_bytes(low.bitcast(I32) + half_unit, high.bitcast(I32) + half_unit, (2, 3, 6, 7))
+            for low, high in pairs
+        ]
+
+    def sums_packed(self, dtype: DType) -> bool:
+        return dtype in self.target.dot_products
+
+    def add_packed(self, total: Val, word: Val, dtype: DType) -> Val:
+        name = "amdgcn.fdot2" if dtype == F16 else "amdgcn.fdot2.f32.bf16"
+        return call(name, F32, word.bitcast(dtype), constant(1, dtype, 2), total, FALSE)
+
+    def fence_schedule(self) -> None:
+        intrinsic("amdgcn.sched.barrier", None, constant(0))
+
+    def fence_products(self) -> None:
+        intrinsic("amdgcn.sched.barrier", None, constant(_ARITHMETIC))
+
+    def opaque(self, value: Val) -> Val:
+        empty = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=v,0")}
+        return emit("llvm.inline_asm", value.dtype, value, length=value.length, **empty)
+
+    def factor_pair(self, factor: Val) -> tuple[Val, Val]:
+        if not self.target.pairs_need_two_banks:
+            return factor, factor
+        # Neighbouring registers are in different banks.
+        pair = self.opaque(vector([factor, factor]))
+        return pair[0], pair[1]
+
+    def _buffer(self, base: Pointer, size: Val) -> ir.Value:
+        # LLVM may compute the size with a vector instruction, and would then loop over the lanes' descriptors.
+        size = self.uniform(size)
+        operands = [base.value, constant(0, I16), size.to(I64, signed=False), constant(self.target.buffer_flags)]
+        return create("rocdl.make.buffer.rsrc", [pointer_type(BUFFER_RESOURCE)], operands).result
+
+    def load_in_range(self, base: Pointer, size: Val, offsets: Sequence[Val], width: int) -> list[Val]:
+        resource = self._buffer(base, size)
+        dtype, length = bits_type(width)
+        loaded = (
+            rocdl.RawPtrBufferLoadOp(
+                ir_type(dtype, length), resource, offset.value, constant(0).value, aux=int_attribute(0)
+            )
+            for offset in offsets
+        )
+        return [Val(load.result, dtype, length) for load in loaded]
+
+    def copy_in_range(self, base: Pointer, size: Val, offsets: Sequence[Val], destinations: Sequence[Pointer]) -> None:
+        """The async form leaves the wait to us. After the plain one, LLVM waits before any read of LDS."""
+        resource, width, zero = self._buffer(base, size), constant(VECTOR_BYTES), constant(0)
+        for offset, destination in zip(offsets, destinations, strict=True):
+            operands = (resource, destination.value, width, offset, zero, zero, zero)
+            intrinsic("amdgcn.raw.ptr.buffer.load.async.lds", None, *operands)
+
+    def close_copy_group(self) -> None:
+        intrinsic("amdgcn.asyncmark", None)
+
+    def wait_for_copies(self, groups_left: int) -> None:
+        intrinsic("amdgcn.wait.asyncmark", None, constant(groups_left, I16))

@@ -1,0 +1,169 @@
+"""The few operations in which instruction sets differ."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from rockgen.core.dtypes import F32, I8, I32, DType
+from rockgen.passes.bits import powers
+from rockgen.passes.kernel.ir.pointers import Pointer
+from rockgen.passes.kernel.ir.values import Val, maximum, select, vector
+from rockgen.passes.targets import MatrixInstruction, Target
+
+Words = list[Val]  # Packed elements in 32-bit registers, the first element lowest.
+
+
+def from_words(words: Sequence[Val], dtype: DType) -> Val:
+    return vector(words).bitcast(dtype)
+
+
+def to_words(value: Val) -> Words:
+    return value.bitcast(I32).elements()
+
+
+class Isa(ABC):
+    """Made inside a kernel, whose thread number it holds."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.thread = self._thread_id()
+        self.lane = self.thread % target.wave_size
+
+    @abstractmethod
+    def _thread_id(self) -> Val: ...
+
+    @abstractmethod
+    def workgroup_id(self) -> Val: ...
+
+    @abstractmethod
+    def barrier(self) -> None:
+        """Waits for the workgroup, and orders its LDS accesses."""
+
+    @abstractmethod
+    def uniform(self, value: Val) -> Val:
+        """An i32 that is the same in all lanes, marked so that it may live in a scalar register."""
+
+    @abstractmethod
+    def any(self, condition: Val) -> Val:
+        """Whether the condition holds in some lane of the wave."""
+
+    @abstractmethod
+    def read_lane(self, word: Val, lane: Val) -> Val: ...
+
+    def swap_lanes(self, word: Val, distance: int) -> tuple[Val, Val]:
+        """This lane's word and that of the lane `distance` away under XOR, in either order."""
+        return word, self.read_lane(word, self.lane ^ distance)
+
+    def reduce_lanes(self, value: Val, distances: Sequence[int], combine: Callable[[Val, Val], Val]) -> Val:
+        for distance in distances:
+            value = combine(*(word.bitcast(value.dtype) for word in self.swap_lanes(value.bitcast(I32), distance)))
+        return value
+
+    def running_total(self, value: Val) -> Val:
+        """The sum of an i32 over this lane and those below it."""
+        lanes = self.target.wave_size
+        for distance in powers(lanes):
+            value += select(self.lane >= distance, self.read_lane(value, (self.lane - distance) & lanes - 1), 0)
+        return value
+
+    def wave_maximum(self, value: Val) -> Val:
+        """Of an i32. The result is uniform."""
+        return self.uniform(self.reduce_lanes(value, powers(self.target.wave_size), maximum))
+
+    @abstractmethod
+    def exp2(self, value: Val) -> Val: ...
+
+    @abstractmethod
+    def log2(self, value: Val) -> Val: ...
+
+    @abstractmethod
+    def reciprocal(self, value: Val) -> Val: ...
+
+    @abstractmethod
+    def square_root(self, value: Val) -> Val: ...
+
+    @abstractmethod
+    def pick_bytes(self, low: Val, high: Val, picks: Sequence[int]) -> Val:
+        """A word of four of the eight bytes in `low` and `high`."""
+
+    @abstractmethod
+    def multiply(self, instruction: MatrixInstruction, rows: Sequence[Words], columns: Words, total: Val) -> Val:
+        """`total` plus one instruction's product. `rows` has an operand for each row that the lane holds."""
+
+    @abstractmethod
+    def read_transposed(self, pointer: Pointer) -> Words:
+        """The target's transposed LDS read."""
+
+    def pack(self, elements: Sequence[Val], dtype: DType) -> Words:
+        """Rounds f32 values to nearest."""
+        per_word = 4 // dtype.size
+        groups = [elements[start : start + per_word] for start in range(0, len(elements), per_word)]
+        return [vector(group).to(dtype).bitcast(I32) for group in groups]
+
+    def pack_probabilities(self, elements: Sequence[Val], dtype: DType, may_truncate: bool) -> Words:
+        """Like pack, for values that are not negative, which may allow a shortcut."""
+        return self.pack(elements, dtype)
+
+    def sums_packed(self, dtype: DType) -> bool:
+        """Whether add_packed exists and costs no more than adding in f32."""
+        return False
+
+    def add_packed(self, total: Val, word: Val, dtype: DType) -> Val:
+        raise NotImplementedError
+
+    def convert(self, words: Words, source: DType, dtype: DType) -> Words:
+        if source == dtype:
+            return words
+        elements = [element.to(F32) for word in words for element in word.bitcast(source).elements()]
+        return self.pack(elements, dtype)
+
+    def transpose(self, words: Sequence[Val], dtype: DType) -> Words:
+        """Transposes the square of elements in one word from each of as many rows."""
+        if dtype.size == 4:
+            return list(words)
+        halves = ((0, 1, 4, 5), (2, 3, 6, 7))
+        if dtype.size == 2:
+            return [self.pick_bytes(words[0], words[1], picks) for picks in halves]
+        assert dtype == I8
+        interleavings = ((0, 4, 1, 5), (2, 6, 3, 7))
+        pairs = [[self.pick_bytes(words[row], words[row + 1], picks) for row in (0, 2)] for picks in interleavings]
+        return [self.pick_bytes(low, high, picks) for low, high in pairs for picks in halves]
+
+    def fence_schedule(self) -> None:  # noqa: B027
+        """Keeps the instruction scheduler from moving anything across this point."""
+
+    def fence_products(self) -> None:  # noqa: B027
+        """Like fence_schedule, but plain arithmetic may cross."""
+
+    def opaque(self, value: Val) -> Val:
+        """The same value, which the optimizer must compute once instead of folding its parts into each use."""
+        return value
+
+    def factor_pair(self, factor: Val) -> tuple[Val, Val]:
+        """Two copies of an f32, to be used in turn, where that lets multiplications issue in pairs."""
+        return factor, factor
+
+    def load_in_range(self, base: Pointer, size: Val, offsets: Sequence[Val], width: int) -> list[Val]:
+        """Loads `width` bytes at each offset, and zeros where that is not below `size`. Needs buffer loads."""
+        raise NotImplementedError
+
+    def copy_in_range(self, base: Pointer, size: Val, offsets: Sequence[Val], destinations: Sequence[Pointer]) -> None:
+        """Like load_in_range for 16 bytes, but a wave's loads land side by side in LDS, from each destination on."""
+        raise NotImplementedError
+
+    def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val) -> None:
+        """Starts a 16-byte copy, or a fill with zeros where it is not wanted. Needs direct_to_lds."""
+        raise NotImplementedError
+
+    def close_copy_group(self) -> None:
+        raise NotImplementedError
+
+    def wait_for_copies(self, groups_left: int) -> None:
+        raise NotImplementedError
+
+    def let_next_kernel_start(self) -> None:  # noqa: B027
+        """Lets a kernel that calls wait_for_previous_kernel be launched while this one runs."""
+
+    def wait_for_previous_kernel(self) -> None:  # noqa: B027
+        """Where launches can overlap, waits until the previous kernel's results are in memory."""

@@ -1,0 +1,162 @@
+"""The operations of Hopper that every kernel uses. Those of the wgmma pipeline are in hopper/."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from rockgen.core.dtypes import F16, F32, I1, I16, I32, I64, DType
+from rockgen.passes.kernel.ir.pointers import Pointer
+from rockgen.passes.kernel.ir.values import (
+    Val,
+    absolute,
+    call,
+    constant,
+    create,
+    emit,
+    intrinsic,
+    ir_type,
+    select,
+    vector,
+)
+from rockgen.passes.kernel.isa.base import Isa, Words
+from rockgen.passes.targets import MatrixInstruction
+
+ALL_LANES = constant(-1)
+_CONSTRAINTS = {I16: "h", I32: "r", I64: "l", F32: "f"}
+_TF32_BITS = 0xFFFFE000
+
+
+def ptx(
+    template: str, *inputs: Val, results: Sequence[DType] = (), updates: Sequence[Val] = (), pure: bool = False
+) -> list[Val]:
+    """One PTX statement. Its operands are numbered through `updates` (read and written), `results` and `inputs`."""
+    dtypes = [value.dtype for value in updates] + list(results)
+    constraints = [f"={_CONSTRAINTS[dtype]}" for dtype in dtypes] + [_CONSTRAINTS[value.dtype] for value in inputs]
+    constraints += map(str, range(len(updates)))
+    attributes = {"asm_string": ir.StringAttr.get(template)}
+    if not pure:
+        constraints.append("~{memory}")
+        attributes["has_side_effects"] = ir.UnitAttr.get()
+    attributes["constraints"] = ir.StringAttr.get(",".join(constraints))
+    types = [ir_type(dtype) for dtype in dtypes]
+    if len(types) > 1:
+        types = [ir.Type.parse(f"!llvm.struct<({', '.join(map(str, dtypes))})>")]
+    op = create("llvm.inline_asm", types, [*inputs, *updates], attributes)
+    return _fields(op.result, dtypes) if dtypes else []
+
+
+def _fields(value: ir.Value, dtypes: Sequence[DType]) -> list[Val]:
+    if len(dtypes) == 1:
+        return [Val(value, dtypes[0])]
+    return [
+        emit("llvm.extractvalue", dtype, value, position=ir.DenseI64ArrayAttr.get([position]))
+        for position, dtype in enumerate(dtypes)
+    ]
+
+
+def operand_list(start: int, count: int) -> str:
+    return "{" + ", ".join(f"${number}" for number in range(start, start + count)) + "}"
+
+
+class Nvptx(Isa):
+    def _thread_id(self) -> Val:
+        return emit("nvvm.read.ptx.sreg.tid.x", I32)
+
+    def workgroup_id(self) -> Val:
+        return emit("nvvm.read.ptx.sreg.ctaid.x", I32)
+
+    def barrier(self) -> None:
+        intrinsic("nvvm.barrier.cta.sync.aligned.all", None, constant(0))
+
+    def uniform(self, value: Val) -> Val:
+        return value
+
+    def any(self, condition: Val) -> Val:
+        return call("nvvm.vote.any.sync", I1, ALL_LANES, condition)
+
+    def read_lane(self, word: Val, lane: Val) -> Val:
+        return call("nvvm.shfl.sync.idx.i32", I32, ALL_LANES, word, lane, constant(31))
+
+    def swap_lanes(self, word: Val, distance: int) -> tuple[Val, Val]:
+        return word, call("nvvm.shfl.sync.bfly.i32", I32, ALL_LANES, word, constant(distance), constant(31))
+
+    def wave_maximum(self, value: Val) -> Val:
+        return call("nvvm.redux.sync.max", I32, value, ALL_LANES)
+
+    @staticmethod
+    def _approximate(name: str, value: Val) -> Val:
+        return ptx(f"{name}.approx.ftz.f32 $0, $1;", value, results=[F32], pure=True)[0]
+
+    def exp2(self, value: Val) -> Val:
+        return self._approximate("ex2", value)
+
+    def log2(self, value: Val) -> Val:
+        return self._approximate("lg2", value)
+
+    def reciprocal(self, value: Val) -> Val:
+        return self._approximate("rcp", value)
+
+    def square_root(self, value: Val) -> Val:
+        return self._approximate("sqrt", value)
+
+    def pick_bytes(self, low: Val, high: Val, picks: Sequence[int]) -> Val:
+        return call("nvvm.prmt", I32, low, high, constant(sum(pick << 4 * at for at, pick in enumerate(picks))))
+
+    def multiply(self, instruction: MatrixInstruction, rows: Sequence[Words], columns: Words, total: Val) -> Val:
+        a = [row[word] for word in range(2) for row in rows]
+        if instruction.dtype != F32:
+            return self._mma(instruction, a, columns, total)
+        # Three tf32 products keep f32's accuracy. The running total is added outside, as the unit truncates its sums.
+        (a_high, a_low), (b_high, b_low) = self._split_tf32(a), self._split_tf32(columns)
+        product = total.like(0)
+        for left, right in ((a_low, b_high), (a_high, b_low), (a_high, b_high)):
+            product = self._mma(instruction, left, right, product)
+        return total + product
+
+    @staticmethod
+    def _split_tf32(words: Words) -> tuple[Words, Words]:
+        def rounded(word: Val) -> Val:
+            return ptx("cvt.rna.tf32.f32 $0, $1;", word.bitcast(F32), results=[I32], pure=True)[0]
+
+        # Rounding the largest values up would make them infinite.
+        high = [select(absolute(word.bitcast(F32)) < 2.0**127, rounded(word), word & _TF32_BITS) for word in words]
+        rests = [word.bitcast(F32) - part.bitcast(F32) for word, part in zip(words, high, strict=True)]
+        return high, [rounded(rest.bitcast(I32)) for rest in rests]
+
+    @staticmethod
+    def _mma(instruction: MatrixInstruction, a: Words, b: Words, total: Val) -> Val:
+        result, operand = instruction.op.split(".")[:2]
+        suffix = {"f16": f"{result}.{result}"}.get(operand, operand)
+        operands = [word.bitcast(F16) if operand == "f16" else word for word in (*a, *b)]
+        struct = ir.Type.parse(f"!llvm.struct<({', '.join([total.dtype.name] * 4)})>")
+        name = f"nvvm.mma.m16n8k{instruction.depth}.row.col.{suffix}"
+        return vector(_fields(intrinsic(name, struct, *operands, *total.elements()).result, [total.dtype] * 4))
+
+    def read_transposed(self, pointer: Pointer) -> Words:
+        struct = ir.Type.parse("!llvm.struct<(i32, i32, i32, i32)>")
+        return _fields(
+            intrinsic("nvvm.ldmatrix.sync.aligned.m8n8.x4.trans.b16", struct, pointer.value).result, [I32] * 4
+        )
+
+    def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val) -> None:
+        size = select(wanted, 16, 0)
+        ptx(
+            "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;",
+            destination.address(I32),
+            source.address(I64),
+            size,
+        )
+
+    def close_copy_group(self) -> None:
+        ptx("cp.async.commit_group;")
+
+    def wait_for_copies(self, groups_left: int) -> None:
+        ptx(f"cp.async.wait_group {groups_left};")
+
+    def let_next_kernel_start(self) -> None:
+        ptx("griddepcontrol.launch_dependents;")
+
+    def wait_for_previous_kernel(self) -> None:
+        ptx("griddepcontrol.wait;")

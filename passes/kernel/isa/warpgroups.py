@@ -1,0 +1,172 @@
+"""Hopper's asynchronous operations: the barriers at which warps wait for each other, and warpgroup products.
+
+A product runs in the background until `wait_for_wgmma` hands its registers back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rockgen.core.dtypes import F32, I32, DType
+from rockgen.passes.kernel.ir.values import Val, constant, select
+from rockgen.passes.kernel.isa.base import Words
+from rockgen.passes.kernel.isa.nvptx import operand_list, ptx
+from rockgen.passes.planning.hopper import PANEL_ELEMENTS, PANEL_ROW_BYTES
+
+WARPGROUP_THREADS = 128
+MBARRIER_BYTES = 8
+
+
+def _if_set(flag: str, statement: str) -> str:
+    return f"{{ .reg .pred p; setp.ne.b32 p, {flag}, 0; @p {statement} }}"
+
+
+@dataclass(frozen=True)
+class MBarrier:
+    address: Val
+
+    def initialize(self, arrivals: int) -> None:
+        ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", self.address)
+
+    def arrive(self, is_leader: Val) -> None:
+        ptx(_if_set("$1", "mbarrier.arrive.shared::cta.b64 _, [$0];"), self.address, is_leader.to(I32, signed=False))
+
+    def expect(self, size: int) -> None:
+        """Arrives, and holds the phase open until `size` bytes have been copied."""
+        ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", self.address)
+
+    def wait(self, parity: Val) -> None:
+        poll = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
+        ptx(f"{{ .reg .pred done; again: {poll} @!done bra again; }}", self.address, parity)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A position in a ring of stages."""
+
+    stage: Val
+    parity: Val
+
+    @classmethod
+    def first(cls) -> Slot:
+        return cls(constant(0), constant(0))
+
+    def next(self, stages: int) -> Slot:
+        wraps = self.stage.equals(stages - 1)
+        return Slot(select(wraps, 0, self.stage + 1), select(wraps, self.parity ^ 1, self.parity))
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Per stage, a barrier that says it is full and one that says every consumer warp is done with it."""
+
+    address: Val
+    stages: int
+
+    @property
+    def end(self) -> Val:
+        return self.address + 2 * self.stages * MBARRIER_BYTES
+
+    def full(self, stage: Val | int) -> MBarrier:
+        return MBarrier(self.address + stage * MBARRIER_BYTES)
+
+    def empty(self, stage: Val | int) -> MBarrier:
+        return self.full(stage + self.stages)
+
+    def initialize(self, consumer_warps: int) -> None:
+        for stage in range(self.stages):
+            self.full(stage).initialize(1)
+            self.empty(stage).initialize(consumer_warps)
+
+
+class Turns:
+    """The consumers issue their products in turn, so that one's softmax runs under the others' products."""
+
+    def __init__(self, consumer: Val, consumers: int) -> None:
+        self._consumer, self._consumers = consumer, consumers
+        # Barrier 0 is the workgroup's.
+        self._own, self._next = consumer + 1, select(consumer.equals(consumers - 1), 1, consumer + 2)
+
+    def begin(self) -> None:
+        if self._consumers > 1:
+            is_last = self._consumer.equals(self._consumers - 1).to(I32, signed=False)
+            ptx(_if_set("$0", f"bar.arrive 1, {2 * WARPGROUP_THREADS};"), is_last)
+
+    def take(self) -> None:
+        if self._consumers > 1:
+            ptx(f"bar.sync $0, {2 * WARPGROUP_THREADS};", self._own)
+
+    def hand_over(self) -> None:
+        if self._consumers > 1:
+            ptx(f"bar.arrive $0, {2 * WARPGROUP_THREADS};", self._next)
+
+    def gather(self) -> None:
+        """Waits for this consumer's four warps."""
+        ptx(f"bar.sync $0, {WARPGROUP_THREADS};", self._own + self._consumers)
+
+
+def sync_warp() -> None:
+    ptx("bar.warp.sync 0xffffffff;")
+
+
+def publish_to_async_units() -> None:
+    """Ordinary writes to shared memory need this before TMA or wgmma may touch the same bytes."""
+    ptx("fence.proxy.async.shared::cta;")
+
+
+STEP = 16  # The depth of one instruction.
+# A descriptor's high word: 1024 bytes from one group of eight lines to the next, and the 128-byte swizzle.
+_DESCRIPTOR_HIGH = 8 * PANEL_ROW_BYTES // 16 | 1 << 30
+
+
+@dataclass(frozen=True)
+class SharedOperand:
+    address: Val
+    panel_bytes: int
+    transposed: bool = False  # The depth runs across the lines, not along them.
+
+    @property
+    def descriptor(self) -> Val:
+        """The low word: the address and the distance between panels, both in units of 16 bytes."""
+        return (self.address >> 4) + ((self.panel_bytes // 16 if self.transposed else 1) << 16)
+
+    def advance(self, register: str, descriptor: str, step: int) -> str:
+        """PTX that leaves the descriptor for one step in `register`."""
+        panel, element = divmod(step * STEP, PANEL_ELEMENTS)
+        offset = step * STEP * PANEL_ROW_BYTES if self.transposed else panel * self.panel_bytes + element * 2
+        return f"add.s32 low, {descriptor}, {offset // 16}; mov.b64 {register}, {{low, {_DESCRIPTOR_HIGH}}};"
+
+
+def start_wgmma(
+    dtype: DType,
+    rows: Words | SharedOperand,
+    columns: SharedOperand,
+    shape: tuple[int, int],
+    totals: Sequence[Val] = (),
+) -> list[Val]:
+    """`shape` is (columns, depth). Rows in registers have four words a step. Without `totals`, it starts from zero."""
+    width, depth = shape
+    count = width // 2
+    column_descriptor, first_row = f"${count}", count + 1
+    lines = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
+    for step in range(depth // STEP):
+        lines.append(columns.advance("b", column_descriptor, step))
+        if isinstance(rows, SharedOperand):
+            lines.append(rows.advance("a", f"${first_row}", step))
+            left, layouts = "a", f"0, {int(columns.transposed)}"
+        else:
+            left, layouts = operand_list(first_row + 4 * step, 4), f"{int(columns.transposed)}"
+        adds = int(bool(totals) or step > 0)
+        lines.append(
+            f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{dtype}.{dtype} "
+            f"{operand_list(0, count)}, {left}, b, {adds}, 1, 1, {layouts};"
+        )
+    lines.append("wgmma.commit_group.sync.aligned; }")
+    inputs = [columns.descriptor, *([rows.descriptor] if isinstance(rows, SharedOperand) else rows)]
+    return ptx("\n\t".join(lines), *inputs, updates=totals, results=() if totals else [F32] * count)
+
+
+def wait_for_wgmma(products_left: int, registers: Sequence[Val]) -> list[Val]:
+    """The registers pass through the wait, which keeps LLVM from moving their uses before it."""
+    return ptx(f"wgmma.wait_group.sync.aligned {products_left};", updates=registers)

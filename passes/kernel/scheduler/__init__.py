@@ -1,0 +1,1 @@
+"""Which workgroup takes which query tile."""

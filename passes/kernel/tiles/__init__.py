@@ -1,0 +1,1 @@
+"""Tiles in registers and in LDS, their movement and their products."""

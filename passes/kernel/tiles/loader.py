@@ -1,0 +1,255 @@
+"""Moves tiles of K or V into LDS: `fetch` starts the loads, and `commit`, a tile later, writes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from rockgen.core.dtypes import I32, INTEGER_OF_SIZE
+from rockgen.core.extents import highest, lowest
+from rockgen.core.spec import DEPTH, POSITION
+from rockgen.passes.kernel.ir.control import update_if, when
+from rockgen.passes.kernel.ir.pointers import Pointer, Tensor, bits_type
+from rockgen.passes.kernel.ir.values import (
+    FALSE,
+    TRUE,
+    Val,
+    clamp,
+    constant,
+    lane_index,
+    maximum,
+    minimum,
+    select,
+    vector,
+)
+from rockgen.passes.kernel.isa.base import Isa, Words, to_words
+from rockgen.passes.kernel.isa.fp8 import convert
+from rockgen.passes.kernel.tiles.copy_pattern import CopyPattern, LandingPattern, Spot
+from rockgen.passes.kernel.tiles.page_table import PageTable
+from rockgen.passes.kernel.tiles.shared_tile import SharedTile
+from rockgen.passes.planning.kernel_plan import is_key_major
+
+# A buffer load addresses a tile with 32 bits. Past this span, loads take 64-bit pointers.
+BUFFER_SPAN = 1 << 30
+OUT_OF_RANGE = 3 << 29
+
+
+@dataclass(frozen=True)
+class TileSpan:
+    """Where a tile starts, and the keys that may be loaded: none, for a tile past the last."""
+
+    first_key: Val
+    begin: Val | None  # None when no tile starts before it.
+    end: Val
+    first_element: Val  # Along the head dim.
+    pages: Sequence[Val] = ()  # What the loader's look_up gave for this tile.
+    has_strays: Val = FALSE  # Whether an edge tile's pages may lie outside the pool.
+
+    def holds(self, key: Val) -> Val:
+        """`key` counts from the tile's start."""
+        before_end = key < self.end - self.first_key
+        return before_end if self.begin is None else before_end & (key >= self.begin - self.first_key)
+
+    def nearest(self, key: Val) -> Val:
+        """The closest key that may be loaded. It counts from the start of all keys."""
+        return minimum(key, self.end - 1) if self.begin is None else clamp(key, self.begin, self.end - 1)
+
+
+class TileLoader:
+    """Nothing outside the operand is read. LDS gets zeros past the head dim, and in stray pages, and for V at keys
+    outside the span: a NaN there would survive its weight of zero."""
+
+    def __init__(
+        self,
+        isa: Isa,
+        tensor: Tensor,
+        head: Pointer,
+        pattern: CopyPattern,
+        tile: SharedTile,
+        roles: tuple[bool, bool],
+        table: PageTable | None = None,
+    ) -> None:
+        """`roles` say whether the tile serves as K, and whether as V."""
+        self._isa, self._tensor, self._head, self._pattern, self._tile = isa, tensor, head, pattern, tile
+        (self._is_keys, self._is_values), self._table = roles, table
+        operand = tensor.operand
+        self._key_major = is_key_major(operand)
+        self._width = operand.vector_width(POSITION if self._key_major else DEPTH)
+        self._key_count, tile_depth = self._key_and_element((pattern.lines, pattern.line_length))
+        self._is_padded = operand.shape[DEPTH] % tile_depth != 0
+        lanes = [self._key_and_element(spot) for spot in pattern.lanes]
+        self._key, self._element = (lane_index(tuple(spot[part] for spot in lanes), isa.thread) for part in (0, 1))
+        busy_threads = 1 << len(pattern.lanes)
+        self._is_busy = TRUE if busy_threads == pattern.threads else isa.thread < busy_threads
+
+        size, key_stride = tensor.dtype.size, operand.stride(POSITION)
+        key_bytes = (sum((mode.size - 1) * mode.stride for mode in operand.layout.axes[DEPTH]) + 1) * size
+        self._key_stride = (key_stride or 0) * size
+        self._uses_buffer = (
+            bool(isa.target.buffer_flags)
+            and key_stride is not None
+            and table is None
+            and highest(self._key_count * self._key_stride + key_bytes) <= BUFFER_SPAN
+        )
+        # When keys do not interleave, the buffer's size alone cuts off those past the end, at no cost per lane.
+        self._size_ends_tile = self._uses_buffer and not self._key_major and lowest(self._key_stride - key_bytes) >= 0
+        # A thread's keys, cut down to the start of the groups that lie in one page.
+        self._groups = sorted({key & -table.group for key, _ in self._loads()}) if table else []
+
+    def _key_and_element(self, spot: Spot) -> Spot:
+        return (spot[1], spot[0]) if self._key_major else spot
+
+    def _loads(self) -> Iterator[Spot]:
+        """Each load's key and element, from the thread's own."""
+        pattern = self._pattern
+        for line, element in pattern.patches:
+            for patch_line in range(pattern.patch_lines):
+                for offset in range(0, pattern.unit, self._width):
+                    yield self._key_and_element((line + patch_line, element + offset))
+
+    def _in_head(self, span: TileSpan, element: int) -> Val:
+        if not self._is_padded:
+            return TRUE
+        return span.first_element + self._element + element < self._tensor.operand.shape[DEPTH]
+
+    def look_up(self, span: TileSpan) -> list[Val]:
+        """Starts to read the pages of a tile. Only those of keys that may be loaded are ever followed."""
+        if self._table is None:
+            return []
+        keys = (span.nearest(self._group_start(span, group)) for group in self._groups)
+        return [self._table.entry(maximum(key, 0)) for key in keys]
+
+    def _group_start(self, span: TileSpan, group: int) -> Val:
+        assert self._table is not None
+        return span.first_key + (self._key & -self._table.group) + group
+
+    def _offset_of(self, span: TileSpan, key: int, position: Val) -> Val:
+        """Of a position in the same page as the thread's `key`."""
+        if self._table is None:
+            return self._tensor.byte_offset(POSITION, position)
+        return self._table.offset(self._tensor, self._entry(span.pages, key), position)
+
+    def _entry(self, pages: Sequence[Val], key: int) -> Val:
+        assert self._table is not None
+        return pages[self._groups.index(key & -self._table.group)]
+
+    def _is_stray(self, pages: Sequence[Val], key: int) -> Val:
+        return FALSE if self._table is None else self._table.is_stray(self._entry(pages, key))
+
+    def _key_offset(self, span: TileSpan, key: int) -> Val:
+        """In parts, so that what the loads share, and what no tile changes, is computed once."""
+        if self._table is None:
+            return self._tensor.split_offset(POSITION, span.first_key, self._key, key)
+        group = self._table.group
+        within = self._tensor.split_offset(POSITION, self._key % group, key % group)
+        return self._offset_of(span, key, self._group_start(span, key & -group)) + within
+
+    def fetch(self, span: TileSpan) -> list[Val]:
+        if not self._uses_buffer:
+            return self._fetch_by_pointer(span)
+        return self._isa.load_in_range(*self._buffer(span), self._width * self._tensor.dtype.size)
+
+    def _buffer(self, span: TileSpan, skips_early_keys: bool = False) -> tuple[Pointer, Val, list[Val]]:
+        """The tile's base, its size and each load's offset."""
+        tensor, remaining = self._tensor, span.end - span.first_key
+        offsets = []
+        for key, element in self._loads():
+            wanted = self._is_busy & self._in_head(span, element)
+            if not self._size_ends_tile:
+                wanted &= self._key + key < remaining
+            if skips_early_keys and span.begin is not None:
+                wanted &= self._key + key >= span.begin - span.first_key
+            offset = tensor.split_offset(POSITION, self._key, key, dtype=I32)
+            offset += tensor.split_offset(DEPTH, span.first_element + self._element, element, dtype=I32)
+            offsets.append(select(wanted, offset, OUT_OF_RANGE))
+        # Not a clamp, which LLVM would compute with a vector instruction.
+        keys = minimum(span.end, span.first_key + self._key_count) - minimum(span.end, span.first_key)
+        size = keys * self._key_stride if self._size_ends_tile else constant(BUFFER_SPAN)
+        return self._head + tensor.byte_offset(POSITION, span.first_key), size, offsets
+
+    def _fetch_by_pointer(self, span: TileSpan) -> list[Val]:
+        """Loads that fall outside repeat the nearest one inside, and commit clears them."""
+        tensor, size = self._tensor, self._width * self._tensor.dtype.size
+        key_width, element_width = (self._width, 1) if self._key_major else (1, self._width)
+
+        def load(key: int, element: int) -> Val:
+            position = span.nearest(span.first_key + self._key + key)
+            if self._is_padded:
+                last = tensor.operand.shape[DEPTH] - element_width
+                across = tensor.byte_offset(DEPTH, minimum(span.first_element + self._element + element, last))
+            else:
+                across = tensor.split_offset(DEPTH, span.first_element + self._element, element)
+            return (self._head + self._offset_of(span, key, position & -key_width) + across).load_bits(size)
+
+        nothing = [constant(0, *bits_type(size)) for _ in self._loads()]
+        wanted = self._is_busy & (span.first_key < span.end)
+        return update_if(wanted, nothing, lambda: [load(*spot) for spot in self._loads()])
+
+    def commit(self, loaded: Sequence[Val], span: TileSpan, stage: Pointer, is_edge: bool) -> None:
+        pattern = self._pattern
+        with when(self._is_busy):
+            if is_edge:
+                loaded = update_if(span.has_strays, list(loaded), partial(self._without_strays, loaded, span))
+            cleared = [self._clear(bits, spot, span, is_edge) for bits, spot in zip(loaded, self._loads(), strict=True)]
+            per_line = pattern.unit // self._width
+            lines = (self._words(cleared[start : start + per_line]) for start in range(0, len(cleared), per_line))
+            for patch in pattern.patches:
+                pieces = self._pieces([next(lines) for _ in range(pattern.patch_lines)])
+                for place, words in zip(pattern.writes(patch), pieces, strict=True):
+                    self._tile.at(stage, pattern.access, place).store(vector(words))
+
+    def _without_strays(self, loaded: Sequence[Val], span: TileSpan) -> list[Val]:
+        """Reads the entries again: to keep them from the fetch would take registers from every tile."""
+        pages = self.look_up(span)
+        pairs = zip(loaded, self._loads(), strict=True)
+        return [select(self._is_stray(pages, key), 0, bits) for bits, (key, _) in pairs]
+
+    def _clear(self, bits: Val, spot: Spot, span: TileSpan, is_edge: bool) -> Val:
+        key, element = spot
+        if self._is_keys and not self._uses_buffer:
+            bits = select(self._in_head(span, element), bits, 0)
+        if not (self._is_values and is_edge) or (self._uses_buffer and not self._key_major and span.begin is None):
+            return bits
+        if not self._key_major:
+            return select(span.holds(self._key + key), bits, 0)
+        elements = bits.bitcast(INTEGER_OF_SIZE[self._tensor.dtype.size]).elements()
+        kept = [select(span.holds(self._key + (key + step)), value, 0) for step, value in enumerate(elements)]
+        return vector(kept).bitcast(bits.dtype)
+
+    def _words(self, loads: list[Val]) -> Words:
+        """16 bytes of one line, in the type of the product."""
+        words = to_words(vector([element for bits in loads for element in bits.elements()]))
+        return convert(self._isa, words, self._pattern.stored, self._pattern.dtype)
+
+    def _pieces(self, lines: list[Words]) -> list[Words]:
+        """A patch, as its writes take it."""
+        pattern = self._pattern
+        if not pattern.transposes:
+            count = pattern.write_width // 4
+            return [lines[0][start : start + count] for start in range(0, len(lines[0]), count)]
+        side = 4 // pattern.dtype.size
+        pieces: list[Words] = []
+        for column in zip(*lines, strict=True):
+            squares = [self._isa.transpose(column[at : at + side], pattern.dtype) for at in range(0, len(column), side)]
+            pieces += map(list, zip(*squares, strict=True))
+        return pieces
+
+    def copy(self, span: TileSpan, stage: Pointer) -> None:
+        """Starts loads that go straight to LDS, in place of fetch and commit."""
+        tensor, pattern = self._tensor, self._pattern
+        if self._uses_buffer and isinstance(pattern, LandingPattern):
+            with when(self._is_busy):
+                destinations = pattern.destinations(self._tile, stage)
+                self._isa.copy_in_range(*self._buffer(span, self._is_values), destinations)
+            return
+        if self._isa.target.buffer_flags:  # No buffer describes this tile, so it passes through registers.
+            self.commit(self.fetch(span), span, stage, is_edge=True)
+            return
+        with when(self._is_busy):
+            for key, element in pattern.patches:
+                along = self._key_offset(span, key)
+                across = tensor.split_offset(DEPTH, span.first_element + self._element, element)
+                destination = self._tile.at(stage, pattern.access, next(pattern.writes((key, element))))
+                wanted = span.holds(self._key + key) & self._in_head(span, element) & ~self._is_stray(span.pages, key)
+                self._isa.copy_to_shared(destination, self._head + along + across, wanted)

@@ -1,0 +1,120 @@
+"""Keeps assembly away from the faults that the pinned LLVM does not know: those of AMD's chips, and one of ptxas."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+_DUAL_PAIR = re.compile(r"^([ \t]*)v_dual_(\w+) ([^:\n]+) :: v_dual_(\w+) ([^;\n]+).*$", re.MULTILINE)
+_VECTOR_REGISTER = re.compile(r"v(\d+)")
+# Only the multiply-add is known to fail. The multiply and the add select their halves in the same way.
+_HIGH_HALF_OF_SRC1 = re.compile(r"^\s*v_pk_(?:fma|mul|add)_f32 .* op_sel:\[[01],1", re.MULTILINE)
+_REGISTERS = re.compile(r"\b([vas])(?:(\d+)|\[(\d+):(\d+)\])")
+_MEMORY = re.compile(r"(?P<vector>buffer_|global_|flat_|scratch_)|(?P<scalar>s_load_|s_buffer_load_)")
+_RETURNS_A_VALUE = re.compile(r"\w+_load_(?!lds_)(?!.* lds\b)|\w+_atomic_.* (glc|sc0)\b")
+
+
+class _Half(NamedTuple):
+    """One of the two operations of a v_dual pair."""
+
+    name: str
+    result: str
+    sources: list[str]
+
+    @classmethod
+    def parse(cls, name: str, operands: str) -> _Half:
+        result, *sources = (operand.strip() for operand in operands.split(","))
+        return cls(name, result, sources)
+
+    @property
+    def parities(self) -> list[int | None]:
+        """Of SRC0 and SRC1, where they are vector registers. fmamk has its constant between them."""
+        sources = self.sources[::2] if self.name == "fmamk_f32" else self.sources[:2]
+        return [int(found[1]) % 2 if (found := _VECTOR_REGISTER.fullmatch(source)) else None for source in sources]
+
+    def alone(self) -> str:
+        name, operands = self.name, [self.result, *self.sources]
+        if name == "cndmask_b32":
+            operands.append("vcc_lo")
+        elif name == "dot2acc_f32_bf16":  # It exists only in pairs.
+            name = "dot2_f32_bf16"
+            operands.append(self.result)
+        return f"v_{name} {', '.join(operands)}"
+
+
+def split_same_parity_pairs(assembly: str) -> str:
+    """Issues a v_dual pair as two instructions where its SRC0s, or its SRC1s, are both even or both odd registers.
+
+    Such a pair may read one of them before an earlier write lands (llvm/llvm-project#220348). A longer stream keeps
+    every wait that LLVM counted, and s_delay_alu is only a hint.
+    """
+
+    def split(found: re.Match[str]) -> str:
+        indent, x, y = found[1], _Half.parse(found[2], found[3]), _Half.parse(found[4], found[5])
+        if not any(a is not None and a == b for a, b in zip(x.parities, y.parities, strict=False)):
+            return found[0]
+        # A pair reads before it writes. LLVM made it of two instructions in a row, so one order does the same.
+        first, second = (y, x) if x.result in y.sources else (x, y)
+        assert first.result not in second.sources, found[0]
+        return f"{indent}{first.alone()}\n{indent}{second.alone()}"
+
+    return _DUAL_PAIR.sub(split, assembly)
+
+
+def selects_high_half(assembly: str) -> bool:
+    """Whether a packed f32 operation takes SRC1's high half for its low result, as in ROCm/rocMLIR#2459."""
+    return _HIGH_HALF_OF_SRC1.search(assembly) is not None
+
+
+def _registers(text: str) -> set[tuple[str, int]]:
+    return {
+        (file, number)
+        for file, only, first, last in _REGISTERS.findall(text)
+        for number in range(int(only or first), int(only or last) + 1)
+    }
+
+
+def break_unreplayable_clauses(assembly: str) -> str:
+    """Ends a run of memory instructions with an s_nop before it overwrites one of its own addresses.
+
+    With XNACK on, a page fault runs them all again. LLVM ends such clauses too, but looks only five instructions back.
+    """
+    lines: list[str] = []
+    clause: str | None = None
+    read: set[tuple[str, int]] = set()
+    written: set[tuple[str, int]] = set()
+    for line in assembly.split("\n"):
+        code = line.partition(";")[0].strip()
+        if memory := _MEMORY.match(code):
+            result, _, sources = code.partition(",") if _RETURNS_A_VALUE.match(code) else ("", "", code)
+            reads, writes = _registers(sources), _registers(result)
+            if memory.lastgroup != clause or not written:
+                read, written = set(), set()
+            elif (read | reads) & (written | writes):
+                lines.append("\ts_nop 0")
+                read, written = set(), set()
+            clause, read, written = memory.lastgroup, read | reads, written | writes
+        elif code and not code.startswith(".") and not code.endswith(":"):
+            clause = None
+        lines.append(line)
+    return "\n".join(lines)
+
+
+_NARROW_EXTREMUM = re.compile(r"\b(min|max)\.([us])16\s+([^,;]+),\s*([^,;]+),\s*([^,;]+);")
+
+
+def widen_extrema(ptx: str) -> str:
+    """Does each 16-bit min and max in 32 bits.
+
+    LLVM narrows small tile counts to 16 bits. CUDA 13.0's ptxas merges such a max with a nearby comparison into one
+    VIMNMX.U16x2 that writes both halves' results to the same predicate, and a loop that branches on it can hang.
+    """
+
+    def widened(found: re.Match[str]) -> str:
+        name, sign, result, left, right = found.groups()
+        return (
+            f"{{ .reg .b32 a, b; cvt.{sign}32.{sign}16 a, {left}; cvt.{sign}32.{sign}16 b, {right}; "
+            f"{name}.{sign}32 a, a, b; cvt.u16.u32 {result}, a; }}"
+        )
+
+    return _NARROW_EXTREMUM.sub(widened, ptx)
