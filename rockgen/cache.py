@@ -17,7 +17,7 @@ from pathlib import Path
 from rockgen.errors import MachineError, RockgenError
 from rockgen.files import NO_HOME, TEMPORARY_NAME, write_atomically
 from rockgen.program import saved
-from rockgen.program.plan import Plan
+from rockgen.runtime.plan import Plan
 
 MAX_BYTES = 4 << 30
 _SUFFIX, _NOTE_SUFFIX = ".rockgen", ".note"

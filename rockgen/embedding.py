@@ -18,7 +18,7 @@ from rockgen.passes.gpu_to_llvm import lower_to_llvm
 from rockgen.passes.gridwise_to_gpu import GridwiseToGpu
 from rockgen.passes.rock_to_gridwise import RockToGridwise
 from rockgen.passes.tosa_to_rock import TosaToRock
-from rockgen.program.plan import Kernel, TensorMap
+from rockgen.runtime.plan import Kernel, TensorMap
 
 __all__ = ["GridwiseToGpu", "KernelLaunch", "RockToGridwise", "TosaToRock", "add_passes", "launches"]
 

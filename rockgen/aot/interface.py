@@ -8,8 +8,8 @@ from typing import NamedTuple
 from rockgen.aot.drivers import DRIVERS
 from rockgen.errors import RockgenError
 from rockgen.frontends.call import Call
-from rockgen.program.plan import HostStep, Plan
 from rockgen.runtime.binding import ArrayInfo, Binding, bind
+from rockgen.runtime.plan import HostStep, Plan
 from rockgen.version import __version__
 
 WORKSPACE_ALIGNMENT = 16

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 from rockgen.aot.interface import WORKSPACE_ALIGNMENT, Interface
 from rockgen.core.dtypes import DTYPES
-from rockgen.program.plan import SCALAR_FORMATS, Copy, Launch
 from rockgen.runtime.binding import LaunchNumbers
+from rockgen.runtime.plan import SCALAR_FORMATS, Copy, Launch
 
 _MAP_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32"}
 _WORDS_PER_LINE = 5

@@ -13,7 +13,7 @@ from rockgen.driver.source import Source, read_source
 from rockgen.errors import RockgenError
 from rockgen.forking import no_fork
 from rockgen.program import Program
-from rockgen.program.plan import Plan
+from rockgen.runtime.plan import Plan
 
 __all__ = ["STAGES", "CompilerMissing", "Source", "compile", "emit", "read_source"]
 

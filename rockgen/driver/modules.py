@@ -24,7 +24,7 @@ from rockgen.frontends import rock, tosa
 from rockgen.frontends.problem import Problem
 from rockgen.passes.graph_options import ARCH, NUM_CHIPLETS, NUM_CU
 from rockgen.passes.targets import DEFAULT_TARGET
-from rockgen.program.plan import SCALAR_FORMATS
+from rockgen.runtime.plan import SCALAR_FORMATS
 from rockgen.tosa_syntax import with_attribute_dictionaries
 
 _MAX_MESSAGE = 600

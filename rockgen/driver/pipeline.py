@@ -30,7 +30,7 @@ from rockgen.passes.graph_options import is_written_for, named_arch, target_for
 from rockgen.passes.parameters import LSE_FIRST
 from rockgen.passes.targets import DEFAULT_TARGET, UnknownTarget, lookup
 from rockgen.program import Program
-from rockgen.program.plan import Plan
+from rockgen.runtime.plan import Plan
 
 if TYPE_CHECKING:
     from rockgen.passes.rock_to_gridwise import RockToGridwise

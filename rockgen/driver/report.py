@@ -13,8 +13,8 @@ from rockgen.dialect.conversion import read_spec
 from rockgen.driver.modules import all_ops, describe_location
 from rockgen.passes.diagnostics import NOT_TAKEN
 from rockgen.passes.planning.tuned import describe_tuning
-from rockgen.program.plan import Launch, Plan
 from rockgen.program.resources import amd_resources
+from rockgen.runtime.plan import Launch, Plan
 
 
 def describe_attention(op: Any) -> dict[str, Any]:

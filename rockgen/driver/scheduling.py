@@ -22,8 +22,8 @@ from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.passes.codegen import GeneratedKernel
 from rockgen.passes.parameters import RESHAPES
-from rockgen.program.plan import Buffer, Copy, HostStep, Kernel, Launch, Plan, Scalar, Step, TensorMap
 from rockgen.program.resources import amd_resources, ptx_static_shared_bytes
+from rockgen.runtime.plan import Buffer, Copy, HostStep, Kernel, Launch, Plan, Scalar, Step, TensorMap
 
 # A larger value is computed at each call, unless the graph itself spells it out.
 MAX_FOLDED_ELEMENTS = 1 << 24

@@ -21,7 +21,7 @@ from rockgen.errors import RockgenError, require
 from rockgen.frontends import keywords, scores
 from rockgen.frontends.call import Call
 from rockgen.frontends.flag_syntax import Flag, boolean, integer, integers, non_negative_number, number, one_of
-from rockgen.program.plan import Buffer
+from rockgen.runtime.plan import Buffer
 
 TYPES = ("f16", "bf16", "f32", "i8")
 BIAS_AXES = ("batch", "head", "row", "key")

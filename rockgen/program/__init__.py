@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rockgen.errors import RockgenError
 from rockgen.files import write_atomically
 from rockgen.program import saved
-from rockgen.program.plan import Buffer, Kernel, Plan
+from rockgen.runtime.plan import Buffer, Kernel, Plan
 
 if TYPE_CHECKING:
     from rockgen.runtime.dispatch import Dispatcher

@@ -19,7 +19,7 @@ from typing import Any
 from rockgen.core.dtypes import DTYPES
 from rockgen.core.extents import is_plain
 from rockgen.errors import RockgenError
-from rockgen.program.plan import SCALAR_FORMATS, Buffer, Copy, HostStep, Kernel, Launch, Plan, Scalar, TensorMap
+from rockgen.runtime.plan import SCALAR_FORMATS, Buffer, Copy, HostStep, Kernel, Launch, Plan, Scalar, TensorMap
 from rockgen.version import __version__
 
 FORMAT = 1

@@ -11,7 +11,7 @@ from rockgen.core.dtypes import DTYPES
 from rockgen.core.extents import Plain, evaluate
 from rockgen.core.views import row_major_strides
 from rockgen.errors import RockgenError
-from rockgen.program.plan import Buffer, Launch, Plan
+from rockgen.runtime.plan import Buffer, Launch, Plan
 
 _WORKSPACE_ALIGNMENT = 256
 _SCALAR_LIMITS = {"i32": 2**31, "i64": 2**63}

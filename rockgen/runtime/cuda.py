@@ -13,8 +13,8 @@ from typing import Any
 from cuda.bindings import driver
 
 from rockgen.core.dtypes import DTYPES
-from rockgen.program.plan import TENSOR_MAP_BYTES, Launch, TensorMap
 from rockgen.runtime.device import Device, DeviceError, LoadedKernel
+from rockgen.runtime.plan import TENSOR_MAP_BYTES, Launch, TensorMap
 
 _LOG_BYTES = 4096
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}

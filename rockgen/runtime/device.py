@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from rockgen.errors import RockgenError
-from rockgen.program.plan import Launch, TensorMap
+from rockgen.runtime.plan import Launch, TensorMap
 
 _MODULES = {"nvidia": "rockgen.runtime.cuda", "amd": "rockgen.runtime.hip"}
 

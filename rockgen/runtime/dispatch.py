@@ -12,11 +12,11 @@ import numpy as np
 from rockgen.core.dtypes import BY_ARRAY_NAME, DTYPES
 from rockgen.core.views import row_major_strides
 from rockgen.errors import RockgenError
-from rockgen.program.plan import Buffer, Plan
 from rockgen.runtime import dlpack, emulated, host_arrays
 from rockgen.runtime.binding import ArrayInfo, Binding, bind, check_addresses, check_counts
 from rockgen.runtime.device import find_device, get_device
 from rockgen.runtime.loaded import LoadedPlan
+from rockgen.runtime.plan import Buffer, Plan
 from rockgen.runtime.torch_calls import torch_calls
 
 _CACHED_SIGNATURES = 256

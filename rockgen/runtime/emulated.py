@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from rockgen.errors import RockgenError
-from rockgen.program.plan import Copy, HostStep, Launch, Plan
 from rockgen.runtime.binding import Binding, LaunchNumbers
 from rockgen.runtime.host_arrays import aligned_empty, numpy_dtype
+from rockgen.runtime.plan import Copy, HostStep, Launch, Plan
 
 
 class HostSteps:

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from rockgen.program.plan import Launch
 from rockgen.runtime.device import Device, LoadedKernel
 from rockgen.runtime.hip_library import DeviceProperties, HipError, call, fetch, library
 from rockgen.runtime.hip_memory import MemoryPool, outside_capture
+from rockgen.runtime.plan import Launch
 
 # From hip_runtime_api.h. The first three are the markers in hipModuleLaunchKernel's `extra`.
 LAUNCH_PARAM_BUFFER_POINTER, LAUNCH_PARAM_BUFFER_SIZE, LAUNCH_PARAM_END = 1, 2, 3

@@ -9,11 +9,11 @@ from operator import itemgetter
 import numpy as np
 
 from rockgen.errors import RockgenError
-from rockgen.program.plan import Copy, HostStep, Launch, Plan, Step
 from rockgen.runtime.binding import Binding
 from rockgen.runtime.device import Device, LoadedKernel
 from rockgen.runtime.emulated import HostSteps
 from rockgen.runtime.host_arrays import aligned_empty
+from rockgen.runtime.plan import Copy, HostStep, Launch, Plan, Step
 
 # An engine passes a few tensors per layer, at addresses that its allocator hands out again and again.
 _CACHED_TENSOR_MAPS = 4096

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rockgen
-from rockgen.program.plan import HostStep
+from rockgen.runtime.plan import HostStep
 from support import small_kernels
 from support.oracle import run_oracle
 from support.small_kernels import T, add, graph

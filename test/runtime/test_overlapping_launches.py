@@ -10,7 +10,7 @@ import pytest
 import rockgen
 from rockgen.aot import c_files
 from rockgen.frontends.flags import parse_problem
-from rockgen.program.plan import Kernel, Launch
+from rockgen.runtime.plan import Kernel, Launch
 from support import embedding, gpu
 
 pytestmark = pytest.mark.gpu

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import rockgen
-from rockgen.program.plan import Buffer, Scalar
+from rockgen.runtime.plan import Buffer, Scalar
 
 _POINTER = "!llvm.ptr<1>"
 _TARGETS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rockgen import cache
-from rockgen.program.plan import Plan
+from rockgen.runtime.plan import Plan
 from rockgen.torch.capture.subgraph import Subgraph
 from rockgen.torch.fallback import Declined
 
