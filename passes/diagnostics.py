@@ -1,9 +1,12 @@
-"""How the lowering passes refuse an op."""
+"""What the passes share: finding ops, running upstream passes, and refusing an op."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.passmanager import PassManager
 
 from rockgen.errors import Unsupported
 
@@ -22,6 +25,22 @@ def find_ops(root: Any, *names: str) -> list[Any]:
                 elif op.operation.name != "gpu.module":
                     found += find_ops(op, *names)
     return found
+
+
+def all_ops(root: Any) -> list[ir.Operation]:
+    """Every op in `root`, and `root` itself, children first."""
+    found: list[ir.Operation] = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit)
+    return found
+
+
+def run_pipeline(module: ir.Module, passes: str) -> None:
+    PassManager.parse(f"builtin.module({passes})").run(module.operation)
 
 
 def rewrite_each(ops: list[Any], pass_: Any, rewrite: Callable[[Any], None]) -> bool:

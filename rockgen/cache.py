@@ -30,9 +30,8 @@ _COMPILER = (
     "core",
     "frontends",
     "driver",
-    "host",
     "program",
-    "tosa_syntax.py",
+    "runtime/host_function.py",  # It computes the constants.
     "version.py",
 )
 

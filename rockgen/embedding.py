@@ -10,7 +10,7 @@ from torch_mlir.passmanager import PassManager
 
 from rockgen import dialect
 from rockgen.driver.options import resolve
-from rockgen.driver.scheduling import read_launch
+from rockgen.driver.plan_builder import read_launch
 from rockgen.errors import RockgenError
 from rockgen.passes import codegen
 from rockgen.passes.diagnostics import find_ops

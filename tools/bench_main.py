@@ -19,8 +19,8 @@ from rockgen.bench.results import OURS, PEERS, Results
 from rockgen.bench.shapes import SHAPES, Shape, select, select_shapes
 from rockgen.driver.options import resolve
 from rockgen.errors import RockgenError
+from rockgen.files import read_text
 from rockgen.passes.targets import lookup
-from rockgen.textfiles import read_text
 from rockgen.tools import bench_reports, bench_serving, bench_torch
 from rockgen.tools.bench_outputs import check_paths, print_table, reporting
 from rockgen.tools.console import run_command, write_output

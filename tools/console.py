@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from rockgen.errors import RockgenError
-from rockgen.files import write_atomically
-from rockgen.textfiles import decode_ir, read_ir, read_stream
+from rockgen.files import decode_ir, read_ir, read_stream, write_atomically
 from rockgen.version import __version__
 
 STDIN_NAME = "<stdin>"

@@ -11,12 +11,11 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
-from rockgen import graph_limits
 from rockgen.dialect import create_context
+from rockgen.dialect.parsing import explained, parse
 from rockgen.tools.diagnostics import Diagnostic, capture, remarks_on_masks, render
 from rockgen.tools.expectations import unmet_expectations
 from rockgen.tools.opt_passes import Pass
-from rockgen.tosa_syntax import with_attribute_dictionaries
 
 _SPLIT_MARKER = "// -----"
 
@@ -27,9 +26,9 @@ def process(source: str | bytes, name: str, passes: Sequence[Pass], flags: Mappi
     lines = source.split("\n") if isinstance(source, str) else []
     for part in _parts(source) if flags.get("split_input_file") and isinstance(source, str) else [source]:
         try:
-            output, diagnostics = _process_part(graph_limits.checked(part, name), passes, flags)
+            output, diagnostics = _process_part(part, name, passes, flags)
         except (RuntimeError, UnicodeError) as error:
-            raise graph_limits.explained(error, name) from None
+            raise explained(error, name) from None
         if flags.get("verify_diagnostics"):
             diagnostics = unmet_expectations(part if isinstance(part, str) else "", diagnostics)
         for diagnostic in diagnostics:
@@ -48,13 +47,13 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def _process_part(
-    part: str | bytes, passes: Sequence[Pass], flags: Mapping[str, Any]
+    part: str | bytes, name: str, passes: Sequence[Pass], flags: Mapping[str, Any]
 ) -> tuple[bytes, list[Diagnostic]]:
     context = create_context()
     context.allow_unregistered_dialects = bool(flags.get("allow_unregistered_dialect"))
     with context, ir.Location.unknown(), capture(context) as diagnostics:
         try:
-            module = ir.Module.parse(with_attribute_dictionaries(part))
+            module = parse(part, name)
             manager = PassManager("builtin.module")
             for pass_ in passes:
                 if isinstance(pass_, str):

@@ -13,10 +13,10 @@ from typing import Any
 from rockgen.bench.results import OURS, PEERS, Results
 from rockgen.bench.shapes import SHAPES
 from rockgen.errors import RockgenError
+from rockgen.files import read_text
 from rockgen.frontends.flag_syntax import BOOLEANS
 from rockgen.passes.planning.key import TuningKey, Variant
 from rockgen.passes.planning.tiling import Tiling
-from rockgen.textfiles import read_text
 from rockgen.tuning.keys import SIZES, problem_key, problem_of
 from rockgen.tuning.sheets import is_comment, numbered_lines, read_count, read_number, separator_of, split_cells
 

@@ -10,7 +10,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from rockgen.errors import RockgenError
-from rockgen.textfiles import read_text
+from rockgen.files import read_text
 
 FORMAT = 1
 OURS = "rockgen"

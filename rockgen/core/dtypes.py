@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from rockgen.errors import RockgenError
+
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
@@ -57,3 +59,10 @@ _HOST_TYPES = (
 DTYPES = {dtype.name: dtype for dtype in (*KERNEL_TYPES, *_HOST_TYPES)}
 BY_ARRAY_NAME = {dtype.array_name: dtype for dtype in DTYPES.values()}
 INTEGER_OF_SIZE = {dtype.size: dtype for dtype in (I8, I16, I32, I64)}
+
+
+def dtype_named(name: str) -> DType:
+    """By any of MLIR's spellings: `si32` is i32, and `index` is i64."""
+    if (dtype := I64 if name == "index" else DTYPES.get(name.removeprefix("s"))) is None:
+        raise RockgenError(f"the element type {name} is not supported")
+    return dtype

@@ -1,11 +1,9 @@
-"""Opening a source as an MLIR module, finding its functions, and turning MLIR's errors into ours."""
+"""A source as an MLIR module: opening it, choosing among its functions, and what their signatures must be."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from itertools import product
 from typing import Any
 
@@ -13,76 +11,38 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 from torch_mlir.passmanager import PassManager
 
-from rockgen import dialect, graph_limits
 from rockgen.core.dtypes import DTYPES
 from rockgen.core.spec import Spec
 from rockgen.dialect import signature
+from rockgen.dialect.parsing import describe_location, parse, reading, source_name
 from rockgen.driver.source import Source
 from rockgen.errors import RockgenError
-from rockgen.forking import no_fork
 from rockgen.frontends import rock, tosa
 from rockgen.frontends.problem import Problem
+from rockgen.passes.diagnostics import run_pipeline
 from rockgen.passes.graph_options import ARCH, NUM_CHIPLETS, NUM_CU
 from rockgen.passes.targets import DEFAULT_TARGET
 from rockgen.runtime.plan import SCALAR_FORMATS
-from rockgen.tosa_syntax import with_attribute_dictionaries
-
-_MAX_MESSAGE = 600
-_source_name = ContextVar("source_name", default=Source.name)
 
 
 @contextmanager
 def opened(source: Source, arch: str | None = None) -> Iterator[ir.Module]:
     """The source as a verified module, inside a context of its own. `arch` is recorded in a problem's function."""
-    token = _source_name.set(source.name)
-    try:
-        with no_fork(), dialect.create_context() as context, ir.Location.unknown():
-            if isinstance(source.content, Problem):
-                yield tosa.build(source.content, context, arch)
-            elif isinstance(source.content, Spec):
-                module = rock.build(source.content, arch or DEFAULT_TARGET.name)
-                module.operation.verify()
-                yield module
-            else:
-                content = graph_limits.checked(source.content, source.name)
-                yield ir.Module.parse(with_attribute_dictionaries(content))
-    except ir.MLIRError as error:
-        lines = [describe_location(item.location) + item.message[:_MAX_MESSAGE] for item in error.error_diagnostics]
-        raise RockgenError("\n".join(lines[:5]) or f"{source.name}: {error.message}") from None
-    except (RuntimeError, UnicodeError) as error:
-        raise graph_limits.explained(error, source.name) from None
-    finally:
-        _source_name.reset(token)
-
-
-def describe_location(location: ir.Location) -> str:
-    """The start of a message: `file:line:column: `."""
-    found = re.search(r'"((?:[^"\\]|\\.)*)":(\d+):(\d+)', str(location))
-    if found is None or found[2] == "0":
-        return f"{_source_name.get()}: "
-    return f"{_source_name.get() if found[1] == '-' else found[1]}:{found[2]}:{found[3]}: "
-
-
-def run_pipeline(module: ir.Module, passes: str) -> None:
-    PassManager.parse(f"builtin.module({passes})").run(module.operation)
+    with reading(source.name) as context:
+        if isinstance(source.content, Problem):
+            yield tosa.build(source.content, context, arch)
+        elif isinstance(source.content, Spec):
+            module = rock.build(source.content, arch or DEFAULT_TARGET.name)
+            module.operation.verify()
+            yield module
+        else:
+            yield parse(source.content, source.name)
 
 
 def run_pass(module: ir.Module, python_pass: Any) -> None:
     manager = PassManager("builtin.module")
     manager.add(python_pass, type(python_pass).__name__)
     manager.run(module.operation)
-
-
-def all_ops(root: Any) -> list[ir.Operation]:
-    """Every op in `root`, and `root` itself, children first."""
-    found: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    root.operation.walk(visit)
-    return found
 
 
 def functions(module: ir.Module) -> list[func.FuncOp]:
@@ -134,7 +94,7 @@ def keep_only(module: ir.Module, name: str | None) -> func.FuncOp:
 
 
 def _choose(candidates: list[func.FuncOp], name: str | None) -> func.FuncOp:
-    names, source = ", ".join(function.name.value for function in candidates), _source_name.get()
+    names, source = ", ".join(function.name.value for function in candidates), source_name.get()
     if not candidates:
         raise RockgenError(f"{source} holds no function")
     if name is not None:

@@ -12,17 +12,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch_mlir import ir
 
 from rockgen.driver import modules, report
-from rockgen.driver.completeness import require_only_kernels
-from rockgen.driver.constants import fold_kernel_operands
+from rockgen.driver.host_ops import fold_kernel_operands, require_only_kernels
 from rockgen.driver.options import Options
-from rockgen.driver.scheduling import schedule
+from rockgen.driver.plan_builder import schedule
 from rockgen.driver.source import Source
-from rockgen.driver.spills import without_spills
 from rockgen.errors import RockgenError, Unsupported
 from rockgen.frontends.problem import Problem
 from rockgen.passes import codegen
@@ -30,10 +28,14 @@ from rockgen.passes.graph_options import is_written_for, named_arch, target_for
 from rockgen.passes.parameters import LSE_FIRST
 from rockgen.passes.targets import DEFAULT_TARGET, UnknownTarget, lookup
 from rockgen.program import Program
+from rockgen.program.resources import amd_resources
 from rockgen.runtime.plan import Plan
 
 if TYPE_CHECKING:
     from rockgen.passes.rock_to_gridwise import RockToGridwise
+_OPS_WITH_ARCH = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention")
+Result = TypeVar("Result")
+_SPARE_REGISTERS = (0, 24, 56)
 
 
 def _match(module: ir.Module, source: Source, options: Options) -> None:
@@ -95,15 +97,14 @@ _STAGES: dict[str, Callable[[ir.Module, Source, Options], None]] = {
     "llvm": _lower_kernels,
 }
 _ORDER = ["tosa", *_STAGES]
-_OPS_WITH_ARCH = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention")
 
 
 def compile_plan(source: Source, options: Options) -> Plan:
-    return without_spills(partial(_compile_plan, source), options)
+    return _without_spills(partial(_compile_plan, source), options)
 
 
 def emit(source: Source, stage: str, options: Options) -> str | bytes:
-    return without_spills(partial(_emit, source, stage), options)
+    return _without_spills(partial(_emit, source, stage), options)
 
 
 def _compile_plan(source: Source, options: Options) -> tuple[Plan, list[codegen.GeneratedKernel]]:
@@ -241,3 +242,25 @@ def _collected_notes() -> Iterator[list[str]]:
         yield notes
     finally:
         logger.removeFilter(collect)
+
+
+def _without_spills(
+    build: Callable[[Options], tuple[Result, list[codegen.GeneratedKernel]]], options: Options
+) -> Result:
+    """The planner only estimates registers, so where LLVM finds that an AMD default spills, it is planned again.
+
+    Returns the first result that does not spill, or else the one that spills least. A chosen tiling stands.
+    """
+    if options.perf_config or options.tuned:
+        return build(options)[0]
+    attempts: list[tuple[int, Result]] = []
+    for spare in _SPARE_REGISTERS:
+        result, kernels = build(replace(options, spare_registers=spare))
+        if not (spills := sum(map(_spills, kernels))):
+            return result
+        attempts.append((spills, result))
+    return min(attempts, key=lambda attempt: attempt[0])[1]
+
+
+def _spills(kernel: codegen.GeneratedKernel) -> int:
+    return amd_resources(kernel.assembly, kernel.name)["spills"] if ".amdgpu_metadata" in kernel.assembly else 0

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from rockgen import textfiles
+from rockgen import files
 from rockgen.core.spec import Spec
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
@@ -38,13 +38,13 @@ def read_source(source: Any) -> Source:
     if isinstance(source, Spec):
         return Source(source, f"rockgen.{'merge_attention' if source.operation == 'merge' else source.operation}")
     if isinstance(source, os.PathLike):
-        return Source(textfiles.read_ir(source), str(source))
+        return Source(files.read_ir(source), str(source))
     if isinstance(source, str):
         if source.endswith((".mlir", ".mlirbc")) and "\n" not in source:
             raise RockgenError(f"a str is MLIR text; to compile the file, pass pathlib.Path({source!r})")
-        source = source.encode(errors="replace")
+        return Source(files.plain_lines(source.encode(errors="replace").decode()))
     if isinstance(source, bytes | bytearray):
-        return Source(textfiles.decode_ir(bytes(source), Source.name))
+        return Source(files.decode_ir(bytes(source), Source.name))
     if hasattr(getattr(source, "operation", None), "write_bytecode"):
         # The compiler works on a copy in its own context, so the caller's module and context stay as they are.
         stream = io.BytesIO()

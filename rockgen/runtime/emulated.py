@@ -24,7 +24,7 @@ class HostSteps:
     def compile(self, step: HostStep) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
         if step.source not in self._compiled:
             try:
-                from rockgen.host import HostFunction
+                from rockgen.runtime.host_function import HostFunction
             except ModuleNotFoundError as error:
                 raise RockgenError(f"this program has host ops, which need {error.name}: it is not installed") from None
             self._compiled[step.source] = HostFunction.from_text(step.source)

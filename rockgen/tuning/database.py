@@ -13,10 +13,9 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from rockgen.errors import MachineError, RockgenError
-from rockgen.files import NO_HOME, write_atomically
+from rockgen.files import NO_HOME, read_text, write_atomically
 from rockgen.passes.planning.key import TuningKey, Variant
 from rockgen.passes.targets import UnknownTarget, lookup
-from rockgen.textfiles import read_text
 from rockgen.tuning.keys import Chip, parse_key
 from rockgen.tuning.rows import HEADER, VERSION_LINE, Line, Row, format_row, read_lines
 

@@ -13,10 +13,10 @@ from functools import cache, lru_cache
 from rockgen.driver.options import Options
 from rockgen.driver.source import Source
 from rockgen.errors import RockgenError
+from rockgen.files import read_text
 from rockgen.frontends.problem import Problem
 from rockgen.passes.planning.key import TuningKey, Variant
 from rockgen.runtime.plan import Plan
-from rockgen.textfiles import read_text
 from rockgen.tuning.database import SHIPPED, Database, user_path
 from rockgen.tuning.keys import Chip, parse_key, problem_key, problem_variant
 

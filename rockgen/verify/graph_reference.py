@@ -13,7 +13,9 @@ from torch_mlir.dialects import tosa
 
 from rockgen.driver import Source, modules
 from rockgen.errors import RockgenError
-from rockgen.host import HostFunction, to_linalg
+from rockgen.passes.diagnostics import all_ops
+from rockgen.passes.host_lowering import to_linalg
+from rockgen.runtime.host_function import HostFunction
 from rockgen.verify.floats import epsilon, numpy_type
 
 MAX_TENSOR_ELEMENTS = 2**26
@@ -26,7 +28,7 @@ class GraphReference:
         self._source, self._function = source, function
         with modules.opened(source) as module:
             modules.keep_only(module, function)
-            ops = modules.all_ops(module)
+            ops = all_ops(module)
             if any(op.name.startswith("rock.") for op in ops):
                 raise RockgenError("the reference is computed from TOSA, but this is rock IR; use --emit=tosa for it")
             types = {value.type for op in ops for value in _tensors(op)}
@@ -69,7 +71,7 @@ def _tensors(op: ir.Operation) -> list[ir.Value]:
 
 def _guard_softmaxes(module: ir.Module) -> None:
     """Keeps each maximum finite and makes 1 / 0 zero. The probabilities of an empty row are then zero."""
-    for op in modules.all_ops(module):
+    for op in all_ops(module):
         if op.name not in ("tosa.reduce_max", "tosa.reciprocal"):
             continue
         value = op.result

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import rockgen
-from rockgen import cache, driver, graph_limits, textfiles
+from rockgen import cache, driver, files
+from rockgen.dialect import parsing
 from rockgen.frontends.flags import parse_problem
 from rockgen.tools import opt_main
 from rockgen.tools.rockgen_main import main
@@ -56,23 +57,23 @@ def test_nesting_that_would_crash_or_hang_mlir(kind, tmp_path, capsys):
 
 
 def test_nesting_within_the_limit_and_brackets_in_strings_are_taken():
-    graph, depth = driver.emit(SMALL, "tosa"), graph_limits.MAX_DEPTH - 1
+    graph, depth = driver.emit(SMALL, "tosa"), parsing.MAX_DEPTH - 1
     marked = f'module attributes {{a.b = {"[" * depth + "]" * depth}, a.c = "\\"{"(" * DEEP}"}} {{ // {"{" * DEEP}'
     assert "rock.attention" in driver.emit(graph.replace("module {", marked), "rock")
 
 
 def test_too_many_ops_and_too_many_bytes(monkeypatch, tmp_path):
-    monkeypatch.setattr(graph_limits, "MAX_OPS", 10)
+    monkeypatch.setattr(parsing, "MAX_OPS", 10)
     with pytest.raises(rockgen.RockgenError, match="<input>:13: the graph has over 10 ops; compile it in parts"):
         driver.emit(driver.emit(SMALL, "tosa"), "rock")
     with (tmp_path / "sparse.mlir").open("wb") as file:
-        file.truncate(textfiles.MAX_BYTES + 1)
+        file.truncate(files.MAX_BYTES + 1)
     with pytest.raises(rockgen.RockgenError, match=r"sparse\.mlir is larger than 2 GiB"):
         rockgen.compile(tmp_path / "sparse.mlir")
-    monkeypatch.setattr(textfiles, "MAX_BYTES", 2**22)
+    monkeypatch.setattr(files, "MAX_BYTES", 2**22)
     with pytest.raises(rockgen.RockgenError, match="zero is larger than"):
         rockgen.compile(Path("/dev/zero"))
-    assert textfiles.read_stream(io.BytesIO(b"x" * 2**22), "a pipe") == b"x" * 2**22
+    assert files.read_stream(io.BytesIO(b"x" * 2**22), "a pipe") == b"x" * 2**22
 
 
 def test_under_a_cap_a_million_tokens_compile_and_what_cannot_run_is_refused(tmp_path):

@@ -199,7 +199,7 @@ def test_the_librarys_current_stream_is_that_of_the_arrays_gpu(program, monkeypa
 
 def test_host_ops_without_mlir_launch_nothing(monkeypatch):
     program = driver.know(rockgen.compile(small_kernels.with_host_op()))
-    monkeypatch.setitem(sys.modules, "rockgen.host", None)
+    monkeypatch.setitem(sys.modules, "rockgen.runtime.host_function", None)
     with pytest.raises(rockgen.RockgenError, match="has host ops, which need"):
         program(*on_gpu(A, B))
     assert not launch_streams()

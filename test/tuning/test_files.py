@@ -11,8 +11,8 @@ from contextlib import suppress
 import pytest
 
 from rockgen import Problem, RockgenError
+from rockgen.files import read_text
 from rockgen.passes.planning.key import Variant
-from rockgen.textfiles import read_text
 from rockgen.tuning.database import SHIPPED, Database, add_row
 from rockgen.tuning.keys import Chip, parse_key
 from rockgen.tuning.lists import read_problems

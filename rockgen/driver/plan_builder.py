@@ -15,8 +15,7 @@ from torch_mlir import ir
 
 from rockgen.dialect import signature
 from rockgen.driver import modules
-from rockgen.driver.constants import evaluate
-from rockgen.driver.outlining import outline, used_values
+from rockgen.driver.host_ops import evaluate, outline, used_values
 from rockgen.driver.report import plain_value
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
@@ -149,8 +148,6 @@ class _Scheduler:
             self.constants[self._add(value, "constant")] = array.tobytes()
 
     def _run_on_host(self, wanted: list[ir.Value]) -> None:
-        from rockgen.host import to_linalg
-
         ops, inputs = self._slice(wanted)
         self.ran.update(ops)
         # What later steps use is kept too, or each layer of a model would compute all the layers before it again.
@@ -167,7 +164,6 @@ class _Scheduler:
         ]
         outputs = list(dict.fromkeys(wanted + shared))
         module = outline(ops, inputs, outputs)
-        to_linalg(module)
         sources = tuple(self.buffer_of[value] for value in inputs)
         self.steps.append(HostStep(str(module), sources, tuple(self._add(value, "host") for value in outputs)))
 

@@ -1,7 +1,7 @@
 import pytest
 
 from rockgen import RockgenError
-from rockgen.textfiles import BYTECODE_MAGIC, read_ir, read_text
+from rockgen.files import BYTECODE_MAGIC, read_ir, read_text
 
 TEXT = "// größe\n\nmodule {}\n"
 
@@ -20,10 +20,22 @@ def test_bytecode_stays_bytes(tmp_path):
     assert read_ir(tmp_path / "a") == BYTECODE_MAGIC + b"\r\n\0"
 
 
-@pytest.mark.parametrize("content", [b"one\r\ntw\xff", b"one\ntw\0o", "one\ntwo".encode("utf-16")[:-1]])
-def test_other_bytes_are_refused_with_name_and_line(tmp_path, content):
+def test_what_windows_saves_as_ansi_is_read(tmp_path):
+    (tmp_path / "a").write_bytes(TEXT.encode("cp1252"))
+    assert read_text(tmp_path / "a") == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_text_that_is_no_prose_is_read(tmp_path, encoding):
+    text = "// é, coding: utf_16\n" + '%0 = "a.b"(%1, %2) <{[[[-1]]]}> : (!t<?x?>) -> ()\n' * 200
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a") == text
+
+
+@pytest.mark.parametrize("content", [bytes(range(256)) * 4, bytes(64), TEXT.encode("utf-16")[:-1]])
+def test_other_bytes_are_refused_by_name(tmp_path, content):
     (tmp_path / "list.txt").write_bytes(content)
-    with pytest.raises(RockgenError, match=r"list\.txt:2: this is not UTF-8 or UTF-16 text"):
+    with pytest.raises(RockgenError, match=r"list\.txt is not UTF-8 or UTF-16 text"):
         read_text(tmp_path / "list.txt")
 
 

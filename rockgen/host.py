@@ -10,11 +10,9 @@ import numpy as np
 from rockgen.driver import modules
 from rockgen.driver.source import read_source
 from rockgen.errors import RockgenError
-from rockgen.host.engine import HostFunction
-from rockgen.host.lowering import to_linalg
+from rockgen.passes.host_lowering import to_linalg
 from rockgen.runtime.host_arrays import to_numpy
-
-__all__ = ["HostFunction", "evaluate", "to_linalg"]
+from rockgen.runtime.host_function import HostFunction
 
 
 def evaluate(source: Any, inputs: Sequence[Any], function: str | None = None) -> list[np.ndarray]:

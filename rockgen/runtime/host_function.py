@@ -12,14 +12,13 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.execution_engine import ExecutionEngine
 
-from rockgen.driver import modules
-from rockgen.driver.source import read_source
+from rockgen.core.dtypes import dtype_named
+from rockgen.dialect.parsing import parse, reading
 from rockgen.errors import RockgenError
-from rockgen.host.lowering import to_llvm
-from rockgen.host.widen import widen
-from rockgen.runtime.host_arrays import numpy_dtype
+from rockgen.passes.host_lowering import to_llvm, widen
 
 _ENTRY = "rockgen_host_entry"
+_SAVED = "<host step>"
 
 
 class HostFunction:
@@ -27,7 +26,7 @@ class HostFunction:
 
     def __init__(self, module: ir.Module, in_float64: bool = False) -> None:
         """Consumes `module`, which holds one function."""
-        (function,) = modules.functions(module)
+        (function,) = (op for op in module.body.operations if op.operation.name == "func.func" and not op.is_external)
         declared = _array_types(function.type.results)
         widen(module, ir.F64Type.get() if in_float64 else ir.F32Type.get(), keep_casts=not in_float64)
         self._arguments, self._results = _array_types(function.type.inputs), _array_types(function.type.results)
@@ -51,8 +50,8 @@ class HostFunction:
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        with modules.opened(read_source(text)) as module:
-            return cls(module)
+        with reading(_SAVED):
+            return cls(parse(text, _SAVED))
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         returned = sum(prod(shape) * dtype.itemsize for shape, dtype in self._results)
@@ -87,4 +86,4 @@ def _require_memory(nbytes: int) -> None:
 
 
 def _array_types(types: Sequence[ir.Type]) -> list[tuple[tuple[int, ...], np.dtype]]:
-    return [(tuple(type_.shape), numpy_dtype(modules.dtype_of(type_))) for type_ in types]
+    return [(tuple(type_.shape), dtype_named(str(type_.element_type)).numpy) for type_ in types]
