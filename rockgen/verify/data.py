@@ -126,13 +126,18 @@ def problem_inputs(problem: Problem, options: DataOptions | None = None) -> list
             memory = Layout.row_major([arrays[name].size]).read(arrays[name])
             amplitude = _spreading_factor(problem, 1 / 3) if name == "q" and spreads else 1
             memory[:] = source.array(memory.shape, memory.dtype, amplitude)
-    for name, low, high in (("k_scale", 0.5, 1.5), ("v_scale", 0.5, 2), ("sinks", 0, 6), ("alibi_slopes", 0, 0.25)):
-        if name in arrays:
-            arrays[name][...] = source.random.uniform(low, high, arrays[name].shape)
+    draw_factors(arrays, source.random)
     if problem.linear and options.is_default_range:
         _sharpen(arrays["q"], arrays["k"], arrays["v"])
     choose_keys(problem, arrays, source.random)
     return list(inputs.values())
+
+
+def draw_factors(arrays: Mapping[str, np.ndarray], random: np.random.Generator) -> None:
+    """Fills the cache's scales, the sinks and the slopes."""
+    for name, low, high in (("k_scale", 0.5, 1.5), ("v_scale", 0.5, 2), ("sinks", 0, 6), ("alibi_slopes", 0, 0.25)):
+        if name in arrays:
+            arrays[name][...] = random.uniform(low, high, arrays[name].shape)
 
 
 def choose_keys(problem: Problem, arrays: Mapping[str, np.ndarray], random: np.random.Generator) -> None:
@@ -142,7 +147,7 @@ def choose_keys(problem: Problem, arrays: Mapping[str, np.ndarray], random: np.r
     if page := problem.page_size:
         # The pool's first and last pages stay unused, since that is where a clamped entry would lead.
         table, spec = arrays["block_table"], static_spec(problem)
-        table[...] = 1 + random.permutation(len(arrays["k"]) - 2)[: table.size].reshape(table.shape)
+        table[...] = 1 + random.permutation(problem.arrays["k"].shape[0] - 2)[: table.size].reshape(table.shape)
         for number, pages in enumerate(table):
             visible = spec.entry(number, problem.lengths).visible()
             pages[: visible.begin // page] = -1

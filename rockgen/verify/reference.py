@@ -17,6 +17,8 @@ from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import View
 from rockgen.verify.floats import largest_denormals, least_result, smallest_normal, underflow_of
 
+Sample = Mapping[tuple[int, int], np.ndarray]  # Rows, from their sequence's start, by batch entry and head.
+
 _SCORES_AT_ONCE = 2**20
 _BY_SUFFIX = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "abs": np.abs}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -64,15 +66,19 @@ class Reference:
 
 def attend(spec: AttentionSpec, buffers: Mapping[str, np.ndarray]) -> Reference:
     """`spec` is static. Each of `buffers` is an array that starts where the buffer of that name does."""
-    rows = spec.queries.shape[:3]
+    return attend_to_some(spec, lambda view: view.layout.read(buffers[view.buffer]), None)
+
+
+def attend_to_some(spec: AttentionSpec, read: Callable[[View], Any], sample: Sample | None) -> Reference:
+    """Only the rows of `sample` are filled in. What `read` gives for a view need only have a shape and be indexed."""
+    rows, tensors = spec.queries.shape[:3], _Tensors(spec, read)
     output, magnitude = np.zeros((2, *rows, spec.head_dim_v))
     kept, bound, underflow, largest, denormal = np.zeros((5, *rows))
-    lse = np.zeros(rows) + (spec.sinks.layout.read(buffers[spec.sinks.buffer])[:, None] if spec.sinks else -np.inf)
+    lse = np.zeros(rows) + (tensors.at(spec.sinks, np.arange(spec.heads))[:, None] if spec.sinks else -np.inf)
     result = Reference(output, lse, magnitude, kept, bound, underflow, largest, denormal, np.zeros(rows, bool))
-    tensors = _Tensors(spec, buffers)
     with np.errstate(all="ignore"):
-        for entry, head in np.ndindex(spec.batch, spec.heads):
-            _Head(spec, tensors, entry, head).attend(result)
+        for entry, head in np.ndindex(spec.batch, spec.heads) if sample is None else sample:
+            _Head(spec, tensors, entry, head).attend(result, sample and sample[entry, head])
     if spec.linear_eps is not None:
         # The state is a mean of V in V's type, so it can be a denormal where no value is.
         underflow[...], denormal[...] = 0, smallest_normal(spec.values.dtype.name)
@@ -80,8 +86,8 @@ def attend(spec: AttentionSpec, buffers: Mapping[str, np.ndarray]) -> Reference:
 
 
 class _Tensors:
-    def __init__(self, spec: AttentionSpec, buffers: Mapping[str, np.ndarray]) -> None:
-        self._spec, self._arrays = spec, {view: view.layout.read(buffers[view.buffer]) for view in spec.inputs}
+    def __init__(self, spec: AttentionSpec, read: Callable[[View], Any]) -> None:
+        self._spec, self._arrays = spec, {view: read(view) for view in spec.inputs}
         # Neighbouring query heads read the same keys.
         self.cache = lru_cache(2)(self._cache)
 
@@ -142,13 +148,13 @@ class _Head:
         inputs = [self.tensors.at(view, self.entry, self.head) for view in bound.inputs]
         return int(self._evaluate(bound.value, {}, inputs)[0])
 
-    def attend(self, result: Reference) -> None:
+    def attend(self, result: Reference, sampled_rows: Any) -> None:
         weight_type, step = self.spec.probability_dtype.name, max(_SCORES_AT_ONCE // max(len(self.key), 1), 1)
         is_past_pool = self.pages >= self.spec.keys.shape[0]
-        for start in range(0, len(self.rows) if len(self.key) else 0, step):
-            rows = self.rows[start : start + step]
-            where = self.row_owner, self.head, slice(rows.start, rows.stop)
-            row = np.arange(start, start + len(rows))[:, None]
+        rows = np.arange(len(self.rows)) if sampled_rows is None else sampled_rows
+        for start in range(0, len(rows) if len(self.key) else 0, step):
+            row = rows[start : start + step, None]
+            where = self.row_owner, self.head, row[:, 0] + self.rows.start
             scores, bound = self._scores(row)
             kept = self._kept(row) & (scores != -np.inf)
             scores = np.where(kept, np.where(is_past_pool, np.nan, scores), -np.inf)
