@@ -5,16 +5,27 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rockgen import aot, driver
 from rockgen.errors import RockgenError
 from rockgen.frontends.call import Call
 from rockgen.frontends.flag_syntax import CommandLine, Flag, describe, parse
-from rockgen.frontends.flags import DYNAMIC_FLAGS, STATIC_FLAGS, problem_from_values
-from rockgen.passes.targets import UnknownTarget, lookup
+from rockgen.frontends.flags import PROBLEM_FLAGS, problem_from_values
+from rockgen.passes.targets import lookup
 from rockgen.program import Program, load, saved
-from rockgen.tools.console import STDIN_NAME, note, print_help_or_version, read_input, run_command, write_output
-from rockgen.tools.rockgen_flags import COMPILE_FLAGS
+from rockgen.tools.console import (
+    COMPILE_FLAGS,
+    HELP_FLAGS,
+    STDIN_NAME,
+    compile_options,
+    input_file,
+    note,
+    print_help_or_version,
+    read_input,
+    run_command,
+    write_output,
+)
 
 _USAGE = """usage: rockgen-aot [FILE | -] [flags] -arch NAME -name NAME [-o DIRECTORY]
 
@@ -23,13 +34,11 @@ The program comes from flags, from MLIR, or from a saved program. CMake's rockge
 
   rockgen-aot -p -causal -arch sm_90a -name prefill -o generated
 """
-_SOURCE_FLAGS = (*STATIC_FLAGS, *DYNAMIC_FLAGS)
 _OUTPUT_FLAGS = (
     Flag("name", "a C identifier, for the files and all that they declare", str, "NAME"),
     Flag("o", "the directory to write to; by default the current one", str, "DIRECTORY"),
     Flag("cmake-dir", "print the directory of the CMake package, for -Drockgen_DIR"),
-    Flag("version", "print the version"),
-    Flag("help", "print this help", aliases=("h",)),
+    *HELP_FLAGS,
 )
 
 
@@ -38,9 +47,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    line = parse(arguments, (*_OUTPUT_FLAGS, *COMPILE_FLAGS, *_SOURCE_FLAGS))
+    line = parse(arguments, (*_OUTPUT_FLAGS, *COMPILE_FLAGS, *PROBLEM_FLAGS))
     values = line.values
-    sections = {"Output": _OUTPUT_FLAGS, "Compiling": COMPILE_FLAGS, "The problem": _SOURCE_FLAGS}
+    sections = {"Output": _OUTPUT_FLAGS, "Compiling": COMPILE_FLAGS, "The problem": PROBLEM_FLAGS}
     if print_help_or_version("rockgen-aot", values, lambda: _USAGE + describe(sections)):
         return 0
     if values.get("cmake_dir"):
@@ -65,16 +74,10 @@ def _run(arguments: Sequence[str]) -> int:
 
 def _program(line: CommandLine) -> tuple[Program, Call | None]:
     """Serving flags give a dynamic kernel, and the call that fixes its sizes."""
-    options = {flag.key: line.values[flag.key] for flag in COMPILE_FLAGS if line.values.get(flag.key)}
-    name, others = next(iter(line.positional), None), line.positional[1:]
-    if others:
-        raise RockgenError(f"takes one input file, got {name!r} and {others[0]!r}")
-    if name is not None:
-        for flag in (flag for flag in _SOURCE_FLAGS if flag.key in line.values and flag.key != "operation"):
-            raise RockgenError(f"-{flag.name} describes a problem, so it cannot go with the input file {name!r}")
-        if _is_saved_program(Path(name)):
-            return _saved_program(name, options), None
-    if "arch" not in options:
+    options, name = compile_options(line.values), input_file(line, PROBLEM_FLAGS)
+    if name is not None and _is_saved_program(Path(name)):
+        return _saved_program(name, options), None
+    if options["arch"] is None:
         raise RockgenError("-arch is required, so that a build does not depend on the GPU of the machine that runs it")
     if name is not None:
         return driver.compile(driver.Source(read_input(name), STDIN_NAME if name == "-" else name), **options), None
@@ -93,15 +96,11 @@ def _is_saved_program(path: Path) -> bool:
         return False
 
 
-def _saved_program(name: str, options: dict[str, str]) -> Program:
+def _saved_program(name: str, options: dict[str, Any]) -> Program:
     program = load(name)
-    try:
-        arch = lookup(options.pop("arch")).name if "arch" in options else program.arch
-    except UnknownTarget as error:
-        raise RockgenError(str(error)) from None
-    if arch != program.arch:
+    if options["arch"] and (arch := lookup(options["arch"]).name) != program.arch:
         raise RockgenError(f"{name} was compiled for {program.arch}, not for {arch}")
-    for flag in (flag for flag in COMPILE_FLAGS if flag.key in options):
+    for flag in (flag for flag in COMPILE_FLAGS if flag.key != "arch" and options[flag.key]):
         raise RockgenError(f"{name} is already compiled, so -{flag.name} cannot apply to it")
     return program
 

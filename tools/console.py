@@ -1,4 +1,4 @@
-"""What all commands share: their input and output streams, notes, and endings without a traceback."""
+"""What all commands share: some flags, their input and output streams, notes, and endings without a traceback."""
 
 from __future__ import annotations
 
@@ -6,14 +6,24 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from rockgen.errors import RockgenError
 from rockgen.files import decode_ir, read_ir, read_stream, write_atomically
+from rockgen.frontends.flag_syntax import CommandLine, Flag, positive_integer
 from rockgen.version import __version__
 
 STDIN_NAME = "<stdin>"
+HELP_FLAGS = (Flag("version", "print the version"), Flag("help", "print this help", aliases=("h",)))
+COMPILE_FLAGS = (
+    Flag("arch", "gfx90a, gfx942, gfx950, gfx1100, gfx1201 or sm_90a; else the GPU's, FILE's or gfx942", str, "NAME"),
+    Flag("fut", "the function to take from FILE", str, "NAME", key="function", aliases=("func-under-test",)),
+    Flag("perf_config", "a tuning configuration; rocMLIR's attn:vN: strings are taken as hints", str, "CONFIG"),
+    Flag("num_cu", "plan for this many compute units", positive_integer, "N"),
+    Flag("num_chiplets", "plan for this many chiplets", positive_integer, "N"),
+)
 
 _log = logging.getLogger("rockgen")
 
@@ -46,9 +56,8 @@ def run_command(name: str, body: Callable[[Sequence[str]], int], arguments: Sequ
     except BrokenPipeError:
         return 128 + 13  # What a shell reports for SIGPIPE, a name that Windows lacks.
     except OSError as error:
-        print(
-            f"{name}: error: {error.strerror or error}" + f": {error.filename}" * bool(error.filename), file=sys.stderr
-        )
+        where = f": {error.filename}" if error.filename else ""
+        print(f"{name}: error: {error.strerror or error}{where}", file=sys.stderr)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     finally:
@@ -66,6 +75,22 @@ def print_help_or_version(name: str, values: Mapping[str, object], help_text: Ca
 
 def note(message: str) -> None:
     _log.info("%s", message)
+
+
+def compile_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of rockgen.compile. rocMLIR's scripts pass an empty -perf_config to mean none."""
+    return {flag.key: values.get(flag.key) or None for flag in COMPILE_FLAGS}
+
+
+def input_file(line: CommandLine, problem_flags: Iterable[Flag]) -> str | None:
+    """The one file that was named, if any. It takes the place of these flags."""
+    name, *others = line.positional or [None]
+    if others:
+        raise RockgenError(f"takes one input file, got {name!r} and {others[0]!r}")
+    for flag in problem_flags if name is not None else ():
+        if flag.key in line.values and flag.key != "operation":
+            raise RockgenError(f"-{flag.name} describes a problem, so it cannot go with the input file {name!r}")
+    return name
 
 
 def read_input(name: str) -> str | bytes:

@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rockgen.core.masks import BOUNDS
 from rockgen.errors import RockgenError
-from rockgen.frontends.flag_syntax import CommandLine, parse
-from rockgen.frontends.flags import DYNAMIC_FLAGS, STATIC_FLAGS, problem_from_values
+from rockgen.frontends.flag_syntax import (
+    CommandLine,
+    Flag,
+    describe,
+    integer,
+    non_negative_number,
+    number,
+    one_of,
+    parse,
+    positive_integer,
+)
+from rockgen.frontends.flags import DYNAMIC_FLAGS, PROBLEM_FLAGS, STATIC_FLAGS, problem_from_values
 from rockgen.frontends.problem import Problem
 from rockgen.passes import targets
 from rockgen.tools.console import (
+    COMPILE_FLAGS,
+    HELP_FLAGS,
     STDIN_NAME,
+    compile_options,
+    input_file,
     is_terminal,
     note,
     print_help_or_version,
@@ -22,13 +39,93 @@ from rockgen.tools.console import (
     run_command,
     write_output,
 )
-from rockgen.tools.rockgen_flags import ALL_FLAGS, COMPILE_FLAGS, IGNORED_FLAGS, RUN_FLAGS, help_text
+from rockgen.tuning import SPACES
 
 if TYPE_CHECKING:
-    from rockgen.driver import Source
+    import numpy as np
 
-# Problem flags that make sense beside a file: the last two give run-time data.
-_ALLOWED_WITH_FILE = ("operation", "last_valid_kv_index", "prefix_offset")
+    from rockgen.driver import Source
+    from rockgen.program import Program
+    from rockgen.verify.compare import Outcome
+
+_PRINTED_AT_ONCE = 2**16
+STAGES = ("tosa", "rock", "gridwise", "gpu", "llvm", "asm", "binary", "program", "report", "tiles")
+
+
+def _seed(text: str) -> int | str:
+    if text in ("fixed", "none"):
+        return text
+    if not (text.isascii() and text.isdigit() and len(text) <= 100):
+        raise ValueError("a seed, fixed or none")
+    return int(text)
+
+
+OUTPUT_FLAGS = (
+    Flag("emit", f"what to write: {', '.join(STAGES)}; rock by default", one_of(*STAGES), "STAGE"),
+    Flag("emit-tuning-key", "write the key by which a tuning database knows each attention"),
+    Flag("emit-tuning-space", f"write the configurations to try: {', '.join(SPACES)}", one_of(*SPACES), "KIND"),
+    Flag("o", "the output file, stdout by default; x.hsaco implies -emit binary", str, "FILE"),
+    *HELP_FLAGS,
+)
+RUN_FLAGS = (
+    Flag("pv", "run, compare with a float64 reference and print [1 1 1] per result", aliases=("pv_with_mlir",)),
+    Flag("ph", "run", aliases=("host-harness",)),
+    Flag("pr", "run and print the results", aliases=("print-results",)),
+    Flag("pvr", "-pv, and print the reference", aliases=("print-validation-results",)),
+    Flag("pi", "run and print the inputs", aliases=("print-inputs",)),
+    Flag("kernel-repeats", "run N times; the results must be the same each time", positive_integer, "N"),
+)
+DATA_FLAGS = (
+    Flag("rand", "a seed (1 by default), fixed for a repeating pattern, or none for all ones", _seed, "SEED"),
+    Flag("rand_type", "float (default), or int for whole numbers in float tensors too", one_of("float", "int"), "KIND"),
+    Flag("rand_min", "lower end for floats, -1 by default", number, "X"),
+    Flag("rand_max", "upper end for floats, 1 by default", number, "X"),
+    Flag("rand_min_int", "lower end for integers, -5 by default", integer, "N"),
+    Flag("rand_max_int", "upper end for integers, not included; 5 by default", integer, "N"),
+)
+THRESHOLD_FLAGS = (
+    Flag("RMS_threshold", "limit on the RMS error over the largest value", non_negative_number, "X", key="rms"),
+    Flag("absDiff_threshold", "limit on the largest error", non_negative_number, "X", key="absolute"),
+    Flag("relDiff_threshold", "limit on the largest relative error", non_negative_number, "X", key="relative"),
+    Flag("atol", "with -rtol: limit each error to atol + rtol * |reference|", non_negative_number, "X"),
+    Flag("rtol", "see -atol", non_negative_number, "X"),
+)
+
+# rocmlir-gen's choices of reference. There is one here, so each of them means -pv.
+_VERIFIERS = one_of("cpp", "cpu", "gpu", "mlir", "mlir-strict", "clone", "none")
+_OTHER_VERIFY_FLAGS = (
+    Flag("pv_with_cpp", "", key="pv", aliases=("pv_with_gpu", "pv-strict", "pv-f64")),
+    Flag("verifier", "", lambda text: _VERIFIERS(text) != "none", key="pv"),
+)
+# These steer parts of rocMLIR that rockgen lacks, and change no result.
+IGNORED_FLAGS = (
+    Flag("reverse_grid", ""),
+    Flag("apply-bufferization-pipeline", ""),
+    Flag("schedule_version", "", integer),
+    Flag("print-verify-results", "", one_of("always", "failure", "summary", "off"), aliases=("p_verify",)),
+    *(Flag(name, "", one_of("infer", "on", "off")) for name in ("mfma", "wmma", "dot", "atomic_add")),
+)
+
+_SECTIONS = {
+    "The problem": STATIC_FLAGS,
+    "Serving (the kernels of rockgen.attention, where -split_kv gives merged results)": DYNAMIC_FLAGS,
+    "Compiling": COMPILE_FLAGS,
+    "Output": OUTPUT_FLAGS,
+    "Running (AMD kernels on the emulator, NVIDIA kernels on a GPU)": RUN_FLAGS,
+    "Input data": DATA_FLAGS,
+    "Thresholds for -pv (by default, what rounding in the result's type can explain)": THRESHOLD_FLAGS,
+}
+ALL_FLAGS = (*(flag for flags in _SECTIONS.values() for flag in flags), *_OTHER_VERIFY_FLAGS, *IGNORED_FLAGS)
+
+_USAGE = """usage: rockgen [FILE | -] [flags]
+
+Compiles an attention, described by flags or by the MLIR in FILE, to a GPU kernel. Flags take one dash or two.
+
+  rockgen -seq_len_q 1 -seq_len_k 1024 -head_dim_qk 128 -head_dim_v 128 -last_valid_kv_index 700 -pv
+  rockgen model.mlir -arch gfx950 -o model.hsaco
+"""
+
+
 _STATIC_ONLY = {
     "tosa": "--emit=tosa needs a TOSA graph, but a dynamic kernel starts at --emit=rock",
     "tiles": "--emit=tiles draws a static kernel",
@@ -50,14 +147,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str]) -> int:
     line = parse(arguments, ALL_FLAGS)
     values = line.values
-    if print_help_or_version("rockgen", values, help_text):
+    if print_help_or_version("rockgen", values, lambda: _USAGE + describe(_SECTIONS)):
         return 0
     if not arguments:
         raise RockgenError("Value for: seq_len_q not specified; give the sizes or a file (--help says how)")
     runs = any(values.get(flag.key) for flag in RUN_FLAGS)
-    options, output = _compile_options(values), _output(values, runs)
+    if "arch" in values:
+        targets.lookup(values["arch"])
+    options, output = compile_options(values), _output(values, runs)
     takes_data = runs or values.get("emit") == "tiles"
-    source = _file_source(line, takes_data) if line.positional else problem_from_values(values, line.notes)
+    name = input_file(line, [flag for flag in PROBLEM_FLAGS if flag.key not in BOUNDS])
+    source = problem_from_values(values, line.notes) if name is None else _file_source(name, line, takes_data)
     if isinstance(source, Problem) and source.dynamic and output is not None and output.stage in _STATIC_ONLY:
         raise RockgenError(f"{_STATIC_ONLY[output.stage]}, so it cannot go with the serving flags")
     ignored = [f"-{flag.name} has no effect in rockgen" for flag in IGNORED_FLAGS if flag.key in values]
@@ -66,11 +166,8 @@ def _run(arguments: Sequence[str]) -> int:
 
     if line.positional and options["arch"] is None:
         _note_overridden_arch(source)
-    if runs:
-        from rockgen.tools.rockgen_run import run
-
-        if not run(source, options, values):
-            return 1
+    if runs and not _run_each_function(source, options, values):
+        return 1
     if output is not None:
         content = _emit(source, output.stage, options, values)
         if output.stage == "binary" and output.destination.lower().endswith(".hsaco") and content[:4] != b"\x7fELF":
@@ -79,21 +176,10 @@ def _run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _compile_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    # rocMLIR's scripts pass an empty -perf_config to mean none.
-    options = {flag.key: values.get(flag.key) or None for flag in COMPILE_FLAGS}
-    if "arch" in values:
-        try:
-            targets.lookup(values["arch"])
-        except targets.UnknownTarget as error:
-            raise RockgenError(str(error)) from None
-    return options
-
-
 def _note_overridden_arch(source: Any) -> None:
     from rockgen.driver.options import resolve
 
-    if (found := resolve(None, None, None, None, None).arch) is None:
+    if (found := resolve().arch) is None:
         return
     with suppress(ImportError):  # A cached program runs without MLIR.
         from rockgen.driver.pipeline import other_chips
@@ -123,15 +209,10 @@ def _output(values: Mapping[str, Any], runs: bool) -> _Output | None:
     return _Output(stage, destination)
 
 
-def _file_source(line: CommandLine, takes_data: bool) -> Source:
-    name, *others = line.positional
-    if others:
-        raise RockgenError(f"takes one input file, got {name!r} and {others[0]!r}")
-    for flag in (flag for flag in (*STATIC_FLAGS, *DYNAMIC_FLAGS) if flag.key in line.values):
-        if flag.key not in _ALLOWED_WITH_FILE:
-            raise RockgenError(f"-{flag.name} describes a problem, so it cannot go with the input file {name!r}")
-        if flag.key != "operation" and not takes_data:
-            line.notes.append(f"-{flag.name} is run-time data: beside a file it matters only with -pv or -ph")
+def _file_source(name: str, line: CommandLine, takes_data: bool) -> Source:
+    for bound in BOUNDS:
+        if bound in line.values and not takes_data:
+            line.notes.append(f"-{bound} is run-time data: beside a file it matters only with -pv or -ph")
     destination = Path(line.values.get("o", ""))
     content = read_input(name)
     if name != "-" and destination.is_file() and destination.samefile(name):
@@ -154,3 +235,107 @@ def _emit(source: Problem | Source, stage: str, options: Mapping[str, Any], valu
         return saved.encode(driver.compile(source, **options).plan)
     content = driver.emit(source, stage, **options)
     return content.rstrip("\n") + "\n" if isinstance(content, str) else content
+
+
+class _NoKernel(RockgenError):
+    """It fails the run, but the file's other functions are still checked."""
+
+
+def _run_each_function(source: Problem | Source, options: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
+    """Compiles, runs and prints as the flags in `values` say. Returns False on a mismatch."""
+    if isinstance(source, Problem):
+        return _print_run(*_run_problem(source, options, values), values)
+    if options["function"] is not None:
+        return _print_run(*_run_graph(source, options, values), values)
+    from rockgen.driver.modules import entry_point_names
+
+    names, passed = entry_point_names(source), True
+    for name in names:
+        if len(names) > 1:
+            write_output(f"@{name}:\n")
+        try:
+            passed &= _print_run(*_run_graph(source, {**options, "function": name}, values), values)
+        except _NoKernel as error:
+            print(f"rockgen: error: {error}", file=sys.stderr)
+            passed = False
+    return passed
+
+
+def _checks(values: Mapping[str, Any]) -> bool:
+    return bool(values.get("pv") or values.get("pvr"))
+
+
+def _from_flags(record: type, values: Mapping[str, Any]) -> Any:
+    return record(**{field.name: values[field.name] for field in fields(record) if field.name in values})
+
+
+def _run_problem(problem: Problem, options: Mapping[str, Any], values: Mapping[str, Any]) -> tuple[Program, Outcome]:
+    from rockgen import driver
+    from rockgen.verify import compare, data, harness, problems
+
+    drawn = _from_flags(data.DataOptions, values)
+    harness.require_small_problem(problem)
+    program = driver.compile(problem, **options)
+    run = partial(harness.run_problem, problem, program)
+    if _checks(values):
+        outcome = problems.check_problem(problem, run, drawn, _from_flags(compare.Thresholds, values))
+    else:
+        inputs = data.problem_inputs(problem, drawn)
+        named = list(zip(("o", "lse"), run(inputs), strict=False))
+        outcome = compare.Outcome(inputs, dict(reversed(named)))  # LSE first, as in the kernel's arguments.
+    harness.require_same_results(partial(run, outcome.inputs), values.get("kernel_repeats", 1))
+    return program, outcome
+
+
+def _run_graph(source: Source, options: Mapping[str, Any], values: Mapping[str, Any]) -> tuple[Program, Outcome]:
+    from rockgen import driver
+    from rockgen.verify import compare, data, graph_data, graphs, harness
+
+    drawn = _from_flags(data.DataOptions, values)
+    program = driver.compile(source, **options)
+    for remark in program.plan.report.get("not_taken", ()):
+        print(f"rockgen: remark: {remark}", file=sys.stderr)
+    if not program.kernels:
+        problem = f"no kernel was made for @{program.name}"
+        if _checks(values):
+            raise _NoKernel(f"{problem}, so there is nothing to check: rockgen found no attention that it can take")
+        note(f"{problem}: all of it runs on the host")
+    harness.require_small_buffers(program.arguments, program.results)
+    attentions = graph_data.attentions_of(source, program.name)
+    reference = graphs.GraphReference(source, program.name) if _checks(values) else None
+    harness.require_small_attentions(attentions)
+    inputs = graph_data.graph_inputs(program.arguments, attentions, drawn, values)
+    if reference is not None:
+        outcome = graphs.check_graph(program, reference, attentions, inputs, _from_flags(compare.Thresholds, values))
+    else:
+        results = enumerate(harness.run_program(program, inputs))
+        outcome = compare.Outcome(inputs, {f"result {index}": result for index, result in results})
+    harness.require_same_results(partial(harness.run_program, program, inputs), values.get("kernel_repeats", 1))
+    return program, outcome
+
+
+def _print_run(program: Program, outcome: Outcome, values: Mapping[str, Any]) -> bool:
+    """Returns False on a mismatch."""
+    if values.get("pi"):
+        _print_arrays("input ", {b.name: array for b, array in zip(program.arguments, outcome.inputs, strict=True)})
+    write_output("".join(f"{verdict}\n" for verdict in outcome.verdicts))
+    if values.get("pr"):
+        _print_arrays("", outcome.results)
+    if values.get("pvr"):
+        _print_arrays("reference for ", outcome.references)
+    for reason in outcome.reasons:
+        print(f"rockgen: mismatch: {reason}", file=sys.stderr)
+    if not any(map(values.get, ("pv", "pvr", "pr", "pi"))) and program.kernels:
+        note(f"{program.name} ran for {program.arch}; -pv checks the results and -pr prints them")
+    return outcome.passed or not _checks(values)
+
+
+def _print_arrays(prefix: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """A heading, then all elements on one line, spaced as rocMLIR's scripts expect them."""
+    for name, array in arrays.items():
+        write_output(f"{prefix}{name}, shape {'x'.join(map(str, array.shape))}:\n[")
+        flat, spelling = array.reshape(-1), "d" if array.dtype.kind in "biu" else "g"
+        for start in range(0, flat.size, _PRINTED_AT_ONCE):
+            chunk = flat[start : start + _PRINTED_AT_ONCE].tolist()
+            write_output(",  " * bool(start) + ",  ".join(format(value + 0, spelling) for value in chunk))
+        write_output("]\n")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rockgen.frontends.flag_syntax import Flag, describe, number, one_of, positive_integer
 from rockgen.frontends.flags import STATIC_FLAGS
-from rockgen.tools.rockgen_flags import COMPILE_FLAGS
+from rockgen.tools.console import COMPILE_FLAGS
 from rockgen.tuning import SPACES
 
 DEFAULT_TIMEOUT = 120

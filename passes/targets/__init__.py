@@ -1,5 +1,6 @@
 """The chips that rockgen compiles for, as records. Importing them loads no MLIR."""
 
+from rockgen.errors import RockgenError
 from rockgen.passes.targets.amd import AMD_TARGETS
 from rockgen.passes.targets.matrix_instructions import MatrixInstruction
 from rockgen.passes.targets.nvidia import SM_90A
@@ -12,7 +13,7 @@ DEFAULT_TARGET = TARGETS["gfx942"]
 _ALIASES = {"sm_90": "sm_90a"}
 
 
-class UnknownTarget(ValueError):
+class UnknownTarget(RockgenError):
     """No record has this name."""
 
 

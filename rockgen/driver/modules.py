@@ -75,6 +75,13 @@ def entry_points(module: ir.Module) -> list[func.FuncOp]:
     return list(filter(_is_kernel, functions(module))) or public or functions(module)
 
 
+def entry_point_names(source: Source) -> list[str]:
+    with opened(source) as module:
+        if not (names := [function.name.value for function in entry_points(module)]):
+            raise RockgenError(f"{source.name} holds no function")
+        return names
+
+
 def _is_kernel(function: func.FuncOp) -> bool:
     return "rock.kernel" in function.attributes or "kernel" in function.attributes
 

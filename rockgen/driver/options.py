@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from rockgen.errors import RockgenError
-from rockgen.passes.targets import TARGETS, UnknownTarget, lookup
+from rockgen.passes.targets import TARGETS, lookup
 from rockgen.runtime.device import Device, find_device
 
 
@@ -24,7 +24,11 @@ class Options:
 
 
 def resolve(
-    arch: str | None, function: str | None, perf_config: str | None, num_cu: int | None, num_chiplets: int | None
+    arch: str | None = None,
+    function: str | None = None,
+    perf_config: str | None = None,
+    num_cu: int | None = None,
+    num_chiplets: int | None = None,
 ) -> Options:
     """Checks the options and gives each its one spelling. Only without `arch` is the machine asked for its GPU."""
     for name, text in (("arch", arch), ("function", function), ("perf_config", perf_config)):
@@ -33,11 +37,7 @@ def resolve(
     for name, count in (("num_cu", num_cu), ("num_chiplets", num_chiplets)):
         if count is not None and (type(count) is not int or not 0 < count < 2**31):
             raise RockgenError(f"{name} must be a positive 32-bit integer, got {count!r}")
-    if arch is not None:
-        try:
-            arch = lookup(arch).name
-        except UnknownTarget as error:
-            raise RockgenError(str(error)) from None
+    arch = None if arch is None else lookup(arch).name
     options = Options(arch, function and function.removeprefix("@"), perf_config or None, num_cu, num_chiplets)
     if arch is None and (device := find_device()) is not None and device.arch in TARGETS:
         return sized_for(device, replace(options, arch=device.arch))

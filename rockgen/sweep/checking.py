@@ -12,8 +12,8 @@ from rockgen.sweep.amd_gpu import OnAmdGpu
 from rockgen.sweep.sample import Sample
 from rockgen.sweep.workers import Failure, Place
 from rockgen.verify.data import DataOptions
+from rockgen.verify.harness import run_problem
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import run_problem
 
 
 def check(sample: Sample, place: Place) -> Failure | None:

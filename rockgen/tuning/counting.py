@@ -20,8 +20,8 @@ from rockgen.passes.targets.target import SIMDS
 from rockgen.program import Program
 from rockgen.tuning.attentions import plans_in
 from rockgen.tuning.tiles import Bounds, batch_bounds, walk_tiles
+from rockgen.verify.harness import require_small_problem, run_program
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import require_small_problem, run_program
 
 # The weights of the ranking, in vector instructions. They are rough, which is why its rows are estimates.
 MATRIX_FLOPS_PER_INSTRUCTION = 2048

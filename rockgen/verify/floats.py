@@ -7,17 +7,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rockgen.core.dtypes import DTYPES
-from rockgen.errors import RockgenError
+from rockgen.core.dtypes import dtype_named
 
 
 def numpy_type(dtype: Any) -> np.dtype:
     """The NumPy type for an MLIR element type's name. A NumPy type is passed through."""
-    if not isinstance(dtype, str):
-        return np.dtype(dtype)
-    if dtype.removeprefix("s") not in DTYPES:
-        raise RockgenError(f"cannot make data of type {dtype}")
-    return DTYPES[dtype.removeprefix("s")].numpy
+    return dtype_named(dtype).numpy if isinstance(dtype, str) else np.dtype(dtype)
 
 
 def is_float(dtype: Any) -> bool:

@@ -12,8 +12,8 @@ from rockgen.verify.compare import Expected, Outcome, Thresholds, Verdict, compa
 from rockgen.verify.data import DataOptions, problem_inputs, static_spec
 from rockgen.verify.edges import STEP, edge_inputs, with_stray_pages
 from rockgen.verify.floats import epsilon, half_ulp
+from rockgen.verify.partials import Merged, check_partials, merge
 from rockgen.verify.reference import Reference, attend
-from rockgen.verify.splits import Merged, check_partials, merge
 
 # Runs the compiled code on one array per argument.
 Run = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]

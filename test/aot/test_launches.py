@@ -13,8 +13,8 @@ from rockgen.aot import c_files
 from rockgen.frontends.flags import parse_problem
 from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.tools.aot_main import main
+from rockgen.verify.harness import run_problem
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import run_problem
 from support import embedding, small_kernels
 from support.fake_driver import FakeDriver
 

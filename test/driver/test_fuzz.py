@@ -20,7 +20,7 @@ from rockgen.frontends.flags import parse_problem
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.program import saved
 from rockgen.tools import opt_main
-from rockgen.tools.rockgen_flags import ALL_FLAGS
+from rockgen.tools.rockgen_main import ALL_FLAGS
 from support import fuzzing, small_kernels
 
 FLAGS = (

@@ -8,8 +8,8 @@ from rockgen import dialect, host
 from rockgen.frontends import tosa
 from rockgen.frontends.flags import parse_problem
 from rockgen.verify.data import problem_inputs
+from rockgen.verify.partials import merge
 from rockgen.verify.problems import logical_results, reference_of
-from rockgen.verify.splits import merge
 
 SIZES = "-g 2 -num_heads_q 6 -num_heads_kv 2 -seq_len_q 3 -seq_len_k 11 -head_dim_qk 4 -head_dim_v 5 -return_lse"
 VARIANTS = [

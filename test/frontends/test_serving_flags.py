@@ -15,8 +15,8 @@ from rockgen.frontends.flags import parse_problem
 from rockgen.frontends.keywords import linear_attention_call
 from rockgen.tools.rockgen_main import main
 from rockgen.verify.data import logical, scalars_of
+from rockgen.verify.harness import run_problem
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import run_problem
 from support.processes import run_python
 from support.serving import attend_call
 

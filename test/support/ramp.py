@@ -5,8 +5,8 @@ import numpy as np
 import rockgen
 from rockgen.frontends.flags import parse_problem
 from rockgen.verify.data import logical, problem_inputs
+from rockgen.verify.harness import run_program
 from rockgen.verify.problems import check_problem, logical_results
-from rockgen.verify.running import run_program
 
 
 class Compiled:

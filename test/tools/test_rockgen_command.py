@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import rockgen
-from rockgen.tools.rockgen_flags import ALL_FLAGS
-from rockgen.tools.rockgen_main import main
+from rockgen.tools.rockgen_main import ALL_FLAGS, main
 
 SIZES = "-arch gfx942 -seq_len_q 1 -seq_len_k 64 -head_dim_qk 32 -head_dim_v 32"
 COMMAND = [sys.executable, "-c", "import sys; from rockgen.tools.rockgen_main import main; sys.exit(main())"]

@@ -10,8 +10,8 @@ import rockgen
 from rockgen import driver
 from rockgen.emulator import SanitizerError, decode
 from rockgen.frontends.flags import parse_problem
+from rockgen.verify.harness import run_problem, run_program
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import run_problem, run_program
 
 SIZES = "-seq_len_k 700 -head_dim_qk 64 -head_dim_v 64 -transK"
 PREFILL = parse_problem(f"{SIZES} -seq_len_q 128 -seq_len_k 256 -split_kv 1")

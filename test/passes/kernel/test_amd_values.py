@@ -9,8 +9,8 @@ import rockgen
 from rockgen.bench.amd_report import FAMILIES
 from rockgen.frontends.flags import parse_problem
 from rockgen.passes.targets import TARGETS, lookup
+from rockgen.verify.harness import run_program
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import run_program
 from support.ramp import Compiled
 
 AMD = [name for name, target in TARGETS.items() if target.vendor == "amd"]

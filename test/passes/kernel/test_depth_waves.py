@@ -4,8 +4,8 @@ import pytest
 
 import rockgen
 from rockgen.frontends.flags import parse_problem
+from rockgen.verify.harness import run_program
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import run_program
 
 
 @pytest.mark.parametrize(("arch", "layout"), [("gfx950", "-transK"), ("gfx942", "-transV"), ("gfx1201", "")])

@@ -9,8 +9,8 @@ import pytest
 import rockgen
 from rockgen.bench.shapes import SHAPES
 from rockgen.frontends.flags import parse_problem
+from rockgen.verify.harness import run_program
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import run_program
 from support.gpu import ARCH
 
 HEADS = "-num_heads_q 6 -num_heads_kv 2"

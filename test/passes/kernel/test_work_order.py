@@ -9,8 +9,8 @@ import rockgen
 from rockgen.frontends.flags import parse_problem
 from rockgen.passes.targets import TARGETS
 from rockgen.runtime.binding import measure
+from rockgen.verify.harness import run_program
 from rockgen.verify.problems import check_problem
-from rockgen.verify.running import run_program
 from support import gpu
 from support.serving import call_of
 

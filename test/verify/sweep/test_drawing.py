@@ -11,7 +11,7 @@ from rockgen.passes.targets import TARGETS
 from rockgen.sweep.drawing import draw
 from rockgen.sweep.sample import Sample
 from rockgen.sweep.shrinking import shrink
-from rockgen.tools.rockgen_flags import ALL_FLAGS
+from rockgen.tools.rockgen_main import ALL_FLAGS
 
 SAMPLES = [draw(7, number, list(TARGETS.values())) for number in range(1500)]
 # These change no kernel, or are another spelling of flags that are drawn.

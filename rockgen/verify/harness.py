@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from rockgen.core.spec import SPLIT
+from rockgen.core.spec import SPLIT, AttentionSpec
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.program import Program
@@ -41,6 +41,14 @@ def run_problem(problem: Problem, program: Program, inputs: Sequence[np.ndarray]
     return results
 
 
+def require_same_results(run_once: Callable[[], Sequence[np.ndarray]], count: int) -> None:
+    first = None
+    for number in range(1, count + 1 if count > 1 else 0):
+        results = [result.tobytes() for result in run_once()]
+        if results != (first := first or results):
+            raise RockgenError(f"run {number} of {count} gave other results than the first")
+
+
 def require_small_buffers(arguments: Iterable[Any], results: Sequence[Any]) -> None:
     """Each buffer has a shape and a dtype."""
     size = sum(math.prod(buffer.shape) * numpy_type(str(buffer.dtype)).itemsize for buffer in (*arguments, *results))
@@ -56,10 +64,19 @@ def require_small_problem(problem: Problem) -> None:
         array for name, array in problem.arrays.items() if name != "out" and not (name == "v" and problem.latent_v)
     )
     require_small_buffers(inputs, spec.results)
-    require_little_work(spec.flops(problem.lengths) // 2)
+    _require_little_work(spec.flops(problem.lengths) // 2)
 
 
-def require_little_work(work: int) -> None:
+def require_small_attentions(attentions: Iterable[AttentionSpec]) -> None:
+    """Whatever their bounds."""
+    work = 0
+    for spec in attentions:
+        keys = spec.masks.most_keys(spec.key_count, spec.rows)
+        work += spec.batch * spec.heads * spec.rows * keys * (spec.head_dim + spec.head_dim_v)
+    _require_little_work(work)
+
+
+def _require_little_work(work: int) -> None:
     """`work` counts multiply-adds."""
     if work > MAX_MULTIPLY_ADDS:
         raise RockgenError(f"too large to run: it takes {work:.1e} multiply-adds, over 2^38; {_ADVICE}")
