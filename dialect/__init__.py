@@ -3,6 +3,7 @@
 from torch_mlir import ir
 
 from rockgen.core.expr import SCALAR_OPS
+from rockgen.dialect.formats import migrated, to_text
 from rockgen.dialect.ops import (
     AttentionOp,
     BoundOp,
@@ -29,6 +30,8 @@ __all__ = [
     "YieldOp",
     "create_context",
     "load",
+    "parse",
+    "to_text",
 ]
 
 
@@ -45,3 +48,9 @@ def create_context() -> ir.Context:
     context = ir.Context()
     load(context)
     return context
+
+
+def parse(source: str | bytes, context: ir.Context) -> ir.Module:
+    """Text or bytecode as a verified module in `context`. Rock IR of an earlier format is migrated."""
+    load(context)
+    return ir.Module.parse(migrated(source), context)

@@ -1,7 +1,7 @@
-"""Lists of operands whose types differ.
+"""Lists of operands, or of results, whose types differ.
 
 A dialect defined in Python can only have variadic operands of one type. So a mixed list is passed as one tuple, made
-by builtin.unrealized_conversion_cast.
+or taken apart by builtin.unrealized_conversion_cast.
 """
 
 from __future__ import annotations
@@ -28,3 +28,19 @@ def is_bundle(value: ir.Value) -> bool:
 
 def unbundle(values: Sequence[ir.Value]) -> list[ir.Value]:
     return [item for value in values for item in (value.owner.operands if is_bundle(value) else [value])]
+
+
+def unbundled_results(results: Sequence[ir.Value]) -> list[ir.Value]:
+    found = []
+    for result in results:
+        users = [use.owner.operation for use in result.uses] if isinstance(result.type, ir.TupleType) else []
+        found += users[0].results if [user.name for user in users] == [BUNDLE] else [result]
+    return found
+
+
+def erase_with_bundles(op: ir.OpView) -> None:
+    bundles = {operand for operand in op.operands if is_bundle(operand)}
+    op.erase()
+    for value in bundles:
+        if not list(value.uses):
+            value.owner.erase()

@@ -10,18 +10,19 @@ from torch_mlir.dialects import arith
 
 from rockgen.core.dtypes import DTYPES, FP8_TYPES, KERNEL_TYPES, DType
 from rockgen.core.expr import DIAGONAL, INDICES, ROW_INDEX, Expr, load, product
-from rockgen.core.masks import BOUNDS, RULES, Bound, Masks, attribute_name
+from rockgen.core.masks import RULES, Bound, Masks, attribute_name
 from rockgen.core.spec import HEAD, SPLIT, AttentionSpec, HiddenKeys, MergeSpec, Score, SparseBlocks, Spec
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect import signature
-from rockgen.dialect.ops import AttentionOp, BoundOp, LinearAttentionOp, MergeSplitsOp, YieldOp, to_attribute
+from rockgen.dialect.attributes import to_attribute
+from rockgen.dialect.ops import AttentionOp, BoundOp, LinearAttentionOp, MergeSplitsOp, YieldOp
 from rockgen.errors import Unsupported
 
 # The spec's fields that are an operand, or an attribute, of the same name.
 _OPERANDS = ("block_table", "cu_seqlens_q", "cu_seqlens_k", "sinks", "key_scale", "value_scale")
 _SWITCHES = ("wraps_pages", "checks_pages", "zeroes_nan_rows")
 _NUMBERS = ("split_length", "merged_splits")
-_BLOCKS = {1: ["blockMask"], 2: ["blockCounts", "blockIndices"]}
+_BLOCKS = {1: ["block_mask"], 2: ["block_counts", "block_indices"]}
 _PREDICATES = {"arith.cmpi": arith.CmpIPredicate, "arith.cmpf": arith.CmpFPredicate}
 
 
@@ -36,19 +37,19 @@ def read_spec(op: Any) -> AttentionSpec:
     def result(value: ir.Value) -> View:
         return written_view(value).with_unit_axis(SPLIT) if op.splitKV == 1 else written_view(value)
 
-    extras: dict[str, Any] = {
+    operands: dict[str, Any] = {
         name: signature.scalar(value) if isinstance(value.type, ir.F32Type) else read_view(value)
-        for name, value in op.extras.items()
-        if name != "windowStart"
+        for name in (*_OPERANDS, *_BLOCKS[1], *_BLOCKS[2])
+        if (value := getattr(op, name)) is not None
     }
     if (head_dim_v := op.option("headDimV")) and values.stride(-1) is None:
         raise Unsupported("headDimV needs a V whose head dim has one stride")
     score, *of_any_key = _read_scores(op)
     blocks = None
-    if given := tuple(extras[name] for names in _BLOCKS.values() for name in names if name in extras):
+    if given := tuple(operands[name] for names in _BLOCKS.values() for name in names if name in operands):
         rows, columns = op.attributes["blockSize"]
         blocks = SparseBlocks(rows, columns, given, is_inverted="invertsBlockMask" in op.attributes)
-    named: dict[str, Any] = {name: extras.get(attribute_name(name)) for name in _OPERANDS}
+    named: dict[str, Any] = {name: operands.get(name) for name in _OPERANDS}
     named |= {name: attribute_name(name) in op.attributes for name in _SWITCHES}
     named |= {name: op.option(attribute_name(name)) for name in _NUMBERS}
     return AttentionSpec(
@@ -60,9 +61,7 @@ def read_spec(op: Any) -> AttentionSpec:
         dtype_of(op.option("probabilityType", op.values.type.element_type)),
         scale=op.option("scale", 1.0),
         score=score,
-        masks=Masks(
-            **{name: _read_rule(op, name) for name in RULES}, window_start=_read_bound(op.extras.get("windowStart"))
-        ),
+        masks=Masks(**{name: _read_rule(op, name) for name in RULES}, window_start=_read_bound(op.window_start)),
         hidden=HiddenKeys(op.option("hiddenScore"), *of_any_key) if of_any_key else None,
         blocks=blocks,
         split_count=op.option("splitKV"),
@@ -187,9 +186,9 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
         _write_region(computed.body, INDICES[:2], [bound.value])
         return computed.bound
 
-    extras = {attribute_name(name): getattr(spec, name) for name in _OPERANDS if getattr(spec, name) is not None}
+    operands = {name: getattr(spec, name) for name in _OPERANDS if getattr(spec, name) is not None}
     if blocks := spec.blocks:
-        extras |= zip(_BLOCKS[len(blocks.given)], blocks.given, strict=True)
+        operands |= zip(_BLOCKS[len(blocks.given)], blocks.given, strict=True)
     first = product() if spec.queries.dtype.is_float else product(DTYPES["i32"])
     scores = [spec.score or Score(first), *([spec.hidden.score or Score(first)] if spec.hidden else [])]
     scores += [spec.hidden.weight_factor] if spec.hidden and spec.hidden.weight_factor else []
@@ -208,10 +207,9 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
         output_type=results[0].element_type,
         lse_type=results[1].element_type if spec.lse else None,
         score_inputs=list(map(value_of, inputs)),
-        extras={name: value_of(operand) for name, operand in extras.items()},
         attributes={
             "scale": spec.scale if spec.queries.dtype.is_float else None,
-            **{attribute_name(name): value for name, value in masks.given.items() if name not in BOUNDS},
+            **{attribute_name(name): value for name, value in masks.given.items() if name not in masks.bounds},
             **{attribute_name(name): getattr(spec, name) for name in (*_SWITCHES, *_NUMBERS)},
             "alignedRows": is_aligned,
             "hiddenScore": spec.hidden and spec.hidden.highest_score,
@@ -220,6 +218,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
             "blockSize": blocks and ir.DenseI64ArrayAttr.get([blocks.rows, blocks.keys]),
             "invertsBlockMask": blocks and blocks.is_inverted,
         },
+        **{name: value_of(operand) for name, operand in operands.items()},
         **{name: bound_value(bound) for name, bound in masks.bounds.items()},
     )
     indices = [DIAGONAL if index == ROW_INDEX and is_aligned else index for index in INDICES]

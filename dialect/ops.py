@@ -4,17 +4,21 @@
 # mypy: disable-error-code="call-arg, valid-type, misc"
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter, methodcaller
+from types import new_class
 from typing import Any, Self
 
 from torch_mlir import ir
 from torch_mlir.dialects.ext import Dialect, Operand, Pure, Region, Result
 
-from rockgen.core.extents import Extent, Symbolic, plain
+from rockgen.core.extents import Extent
+from rockgen.core.masks import BOUNDS, attribute_name
 from rockgen.core.views import Layout
-from rockgen.dialect import signature, verify_attention, verify_support
-from rockgen.dialect.bundles import bundle, unbundle
-from rockgen.dialect.checks import run_verifier
-from rockgen.dialect.layouts import layout_attributes, read_layout
+from rockgen.dialect import attention_rules, signature, verifiers
+from rockgen.dialect.attention_rules import MASK_ATTRIBUTES, OPTIONAL_OPERANDS
+from rockgen.dialect.attributes import layout_attributes, read_layout, set_attributes
+from rockgen.dialect.bundles import BUNDLE, bundle, unbundle, unbundled_results
+from rockgen.dialect.verifiers import run_verifier
 
 
 class Rock(Dialect, name="rock"):
@@ -56,7 +60,7 @@ class ViewOp(RockOp, name="view", traits=[Pure]):
     @classmethod
     def build(cls, source: ir.Value, layout: Layout) -> Self:
         op = cls(source, ir.RankedTensorType.get(layout.shape, source.type.element_type))
-        _set_attributes(op, layout_attributes(layout))
+        set_attributes(op, layout_attributes(layout))
         return op
 
     @property
@@ -64,7 +68,7 @@ class ViewOp(RockOp, name="view", traits=[Pure]):
         return read_layout(self.attributes)
 
     def verify_invariants(self) -> bool:
-        return run_verifier(self, verify_support.verify_view)
+        return run_verifier(self, verifiers.verify_view)
 
 
 class PlaceOp(RockOp, name="place", traits=[Pure]):
@@ -76,7 +80,7 @@ class PlaceOp(RockOp, name="place", traits=[Pure]):
     @classmethod
     def build(cls, source: ir.Value, layout: Layout, shape: Sequence[int]) -> Self:
         op = cls(source, ir.RankedTensorType.get(shape, source.type.element_type))
-        _set_attributes(op, layout_attributes(layout))
+        set_attributes(op, layout_attributes(layout))
         return op
 
     @property
@@ -84,7 +88,7 @@ class PlaceOp(RockOp, name="place", traits=[Pure]):
         return read_layout(self.attributes)
 
     def verify_invariants(self) -> bool:
-        return run_verifier(self, verify_support.verify_place)
+        return run_verifier(self, verifiers.verify_place)
 
 
 class BoundOp(RockOp, name="bound", traits=_ISOLATED):
@@ -106,18 +110,24 @@ class BoundOp(RockOp, name="bound", traits=_ISOLATED):
         return unbundle(self.operands)
 
     def verify_invariants(self) -> bool:
-        return run_verifier(self, verify_support.verify_bound)
+        return run_verifier(self, verifiers.verify_bound)
 
 
-class AttentionBase(RockOp):
+def _declare_operands(members: dict[str, Any]) -> None:
+    """Q, K, V and the optional operands. Each mask also gets a property under the name that the IR gives it."""
+    members["__annotations__"] = dict.fromkeys(("queries", "keys", "values"), Operand[Any])
+    members["__annotations__"] |= dict.fromkeys(OPTIONAL_OPERANDS, Operand[Any] | None)
+    members |= {attribute_name(name): property(attrgetter(name)) for name in BOUNDS}
+    for name, rule in MASK_ATTRIBUTES.items():
+        members[name] = property(methodcaller("has" if rule.kind is bool else "option", name))
+
+
+_AttentionOperands: Any = new_class("_AttentionOperands", (RockOp,), exec_body=_declare_operands)
+
+
+class AttentionBase(_AttentionOperands):
     """What rock.attention and rock.gridwise_attention share."""
 
-    queries: Operand[Any]
-    keys: Operand[Any]
-    values: Operand[Any]
-    last_valid_kv_index: Operand[Any] | None
-    prefix_offset: Operand[Any] | None
-    first_valid_kv_index: Operand[Any] | None
     bundled_score_inputs: Sequence[Operand[Any]]
     output: Result[Any]
     lse: Result[Any] | None
@@ -132,20 +142,16 @@ class AttentionBase(RockOp):
         *,
         output_type: ir.Type,
         lse_type: ir.Type | None = None,
-        last_valid_kv_index: ir.Value | None = None,
-        prefix_offset: ir.Value | None = None,
-        first_valid_kv_index: ir.Value | None = None,
         score_inputs: Sequence[ir.Value] = (),
-        extras: Mapping[str, ir.Value] | None = None,
         attributes: Mapping[str, object] | None = None,
+        **optional: ir.Value | None,
     ) -> Self:
         """The types are element types; `attributes` may hold plain Python values, where None and False mean absent.
 
         The score block, whose arguments are (score, batch, head, row, key, *score_inputs), is left empty: the caller
         fills it and yields an f32, or with hiddenScore two.
         """
-        extras = extras or {}
-        attributes = {**(attributes or {}), "extras": list(extras) or None}
+        attributes = attributes or {}
         batch, heads, rows, _ = queries.type.shape
         splits = attributes.get("splitKV") or 1
         splits = getattr(splits, "value", splits)
@@ -154,14 +160,12 @@ class AttentionBase(RockOp):
             queries,
             keys,
             values,
-            last_valid_kv_index,
-            prefix_offset,
-            first_valid_kv_index,
-            bundle([*score_inputs, *extras.values()]),
-            ir.RankedTensorType.get([*leading, attributes.get("headDimV") or values.type.shape[3]], output_type),
-            None if lse_type is None else ir.RankedTensorType.get(leading, lse_type),
+            **dict.fromkeys(OPTIONAL_OPERANDS) | optional,
+            bundled_score_inputs=bundle(score_inputs),
+            output=ir.RankedTensorType.get([*leading, attributes.get("headDimV") or values.type.shape[3]], output_type),
+            lse=None if lse_type is None else ir.RankedTensorType.get(leading, lse_type),
         )
-        _set_attributes(op, attributes)
+        set_attributes(op, attributes)
         score = _i32() if isinstance(queries.type.element_type, ir.IntegerType) else ir.F32Type.get()
         op.score.blocks.append(score, *[_i32()] * 4, *(value.type.element_type for value in score_inputs))
         return op
@@ -170,45 +174,19 @@ class AttentionBase(RockOp):
         """The Python value of an optional attribute."""
         return self.attributes[name].value if name in self.attributes else default
 
+    def has(self, name: str) -> bool:
+        return name in self.attributes
+
     @property
-    def variadic_inputs(self) -> list[ir.Value]:
-        """The score inputs, and then the extras."""
-        return unbundle(self.bundled_score_inputs)
+    def optional_operands(self) -> dict[str, ir.Value]:
+        """Those that it has, by the names that the IR gives them."""
+        sizes = list(self.attributes["operandSegmentSizes"])[3:-1]
+        names = [attribute_name(name) for name, size in zip(OPTIONAL_OPERANDS, sizes, strict=True) if size]
+        return dict(zip(names, self.operands[3:], strict=False))
 
     @property
     def score_inputs(self) -> list[ir.Value]:
-        inputs = self.variadic_inputs
-        return inputs[: len(inputs) - len(self.attributes.get("extras", ()))]
-
-    @property
-    def extras(self) -> dict[str, ir.Value]:
-        """The operands that only some attentions have, by the names in the `extras` attribute."""
-        names = [name.value for name in self.attributes.get("extras", ())]
-        return dict(zip(names, self.variadic_inputs[-len(names) :], strict=False))
-
-    @property
-    def lastValidKVIndex(self) -> ir.Value | None:
-        return self.last_valid_kv_index
-
-    @property
-    def prefixOffset(self) -> ir.Value | None:
-        return self.prefix_offset
-
-    @property
-    def firstValidKVIndex(self) -> ir.Value | None:
-        return self.first_valid_kv_index
-
-    @property
-    def slidingWindowLookBack(self) -> int | None:
-        return self.option("slidingWindowLookBack")
-
-    @property
-    def causal(self) -> bool:
-        return "causal" in self.attributes
-
-    @property
-    def causalLookBack(self) -> int | None:
-        return self.option("causalLookBack")
+        return unbundle(self.bundled_score_inputs)
 
     @property
     def hiddenScore(self) -> float | None:
@@ -228,7 +206,7 @@ class AttentionOp(AttentionBase, name="attention", traits=_ISOLATED):
     """softmax(mask(score(scale * Q K^T))) V: what to compute."""
 
     def verify_invariants(self) -> bool:
-        return run_verifier(self, verify_attention.verify_attention)
+        return run_verifier(self, attention_rules.verify_attention)
 
 
 class GridwiseAttentionOp(AttentionBase, name="gridwise_attention", traits=_ISOLATED):
@@ -243,7 +221,7 @@ class GridwiseAttentionOp(AttentionBase, name="gridwise_attention", traits=_ISOL
         return signature.resolve(expression, signature.enclosing_function(self.output))
 
     def verify_invariants(self) -> bool:
-        return run_verifier(self, verify_attention.verify_gridwise_attention)
+        return run_verifier(self, attention_rules.verify_gridwise_attention)
 
 
 class LinearAttentionOp(RockOp, name="linear_attention", traits=[Pure]):
@@ -255,7 +233,7 @@ class LinearAttentionOp(RockOp, name="linear_attention", traits=[Pure]):
     output: Result[Any]
 
     def verify_invariants(self) -> bool:
-        return run_verifier(self, verify_support.verify_linear_attention)
+        return run_verifier(self, verifiers.verify_linear_attention)
 
 
 class MergeSplitsOp(RockOp, name="merge_splits", traits=[Pure]):
@@ -267,62 +245,38 @@ class MergeSplitsOp(RockOp, name="merge_splits", traits=[Pure]):
     lse: Result[Any] | None
 
     def verify_invariants(self) -> bool:
-        return run_verifier(self, verify_support.verify_merge_splits)
+        return run_verifier(self, verifiers.verify_merge_splits)
 
 
-class LaunchOp(RockOp, name="launch", traits=[Pure]):
-    """Runs a kernel. Its parameters are the operands, the results, the scalars and then the tensor maps."""
+class KernelOp(RockOp):
+    """One kernel on a grid, with any number of operands and results. Read those from `inputs` and `outputs`."""
 
     bundled_inputs: Sequence[Operand[Any]]
-    first: Result[Any]
+    first: Result[Any] | None
     second: Result[Any] | None
-    third: Result[Any] | None
+    bundled_others: Sequence[Result[Any]]
 
     @classmethod
-    def build(
-        cls, inputs: Sequence[ir.Value], result_types: Sequence[ir.Type], attributes: Mapping[str, object]
-    ) -> Self:
-        op = cls(bundle(inputs), *result_types, *[None] * (3 - len(result_types)))
-        _set_attributes(op, attributes)
+    def build(cls, inputs: Sequence[ir.Value], results: Sequence[ir.Type], attributes: Mapping[str, object]) -> Self:
+        first, second, others = *[*results, None, None][:2], list(results[2:])
+        is_mixed = len(set(others)) > 1
+        op = cls(bundle(inputs), first, second, [ir.TupleType.get_tuple(others)] if is_mixed else others)
+        if is_mixed:
+            ir.Operation.create(BUNDLE, others, [op.results[-1]])
+        set_attributes(op, attributes)
         return op
 
     @property
     def inputs(self) -> list[ir.Value]:
         return unbundle(self.operands)
 
+    @property
+    def outputs(self) -> list[ir.Value]:
+        return unbundled_results(self.results)
+
+
+class LaunchOp(KernelOp, name="launch", traits=[Pure]):
+    """Runs a kernel. Its parameters are the inputs, the outputs, the scalars and then the tensor maps."""
+
     def verify_invariants(self) -> bool:
-        return run_verifier(self, verify_support.verify_launch)
-
-
-def to_attribute(value: object) -> ir.Attribute:
-    """The attribute for a plain Python value."""
-    match value:
-        case ir.Attribute():
-            return value
-        case ir.Type():
-            return ir.TypeAttr.get(value)
-        case Symbolic():
-            return to_attribute(plain(value))
-        case True:
-            return ir.UnitAttr.get()
-        case int():
-            return ir.IntegerAttr.get(_i32() if -(2**31) <= value < 2**31 else ir.IntegerType.get_signless(64), value)
-        case float():
-            return ir.FloatAttr.get(ir.F64Type.get(), value)
-        case str():
-            return ir.StringAttr.get(value)
-        case Mapping():
-            return ir.DictAttr.get({name: to_attribute(item) for name, item in value.items() if _is_set(item)})
-        case Sequence():
-            return ir.ArrayAttr.get([to_attribute(item) for item in value])
-    raise TypeError(f"no attribute for {value!r}")
-
-
-def _is_set(value: object) -> bool:
-    return value is not None and value is not False
-
-
-def _set_attributes(op: ir.OpView, attributes: Mapping[str, object]) -> None:
-    for name, value in attributes.items():
-        if _is_set(value):
-            op.attributes[name] = to_attribute(value)
+        return run_verifier(self, verifiers.verify_launch)

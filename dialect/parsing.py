@@ -20,6 +20,7 @@ from typing import NoReturn
 from torch_mlir import ir
 
 from rockgen.dialect import create_context
+from rockgen.dialect.formats import migrated
 from rockgen.errors import RockgenError
 from rockgen.forking import no_fork
 
@@ -70,10 +71,10 @@ def parse(content: str | bytes, name: str) -> ir.Module:
     """Text or bytecode, in the current context."""
     if isinstance(content, str):
         _Text(content, name).check()
-        return ir.Module.parse(_OP.sub(_with_attribute_dictionary, content))
+        return ir.Module.parse(migrated(_OP.sub(_with_attribute_dictionary, content)))
     if name != "<module>":  # Bytecode that MLIR has only just written is whole.
         _try_bytecode(content, name)
-    return ir.Module.parse(content)
+    return ir.Module.parse(migrated(content))
 
 
 def describe_location(location: ir.Location) -> str:
@@ -190,7 +191,7 @@ def _read_stdin() -> int:
     with create_context() as context:
         context.allow_unregistered_dialects = True
         try:
-            module = ir.Module.parse(data)
+            module = ir.Module.parse(migrated(data))
             text = module.operation.get_asm(large_elements_limit=16, large_resource_limit=64, enable_debug_info=True)
             _Text(text, "<bytecode>").check()
             return 0

@@ -14,7 +14,7 @@ from torch_mlir import ir
 
 from rockgen.core.dtypes import DTYPES, I32, I64
 from rockgen.core.extents import OPERATORS, Extent, Symbolic, highest, lowest, symbol
-from rockgen.dialect.errors import InvalidOp, require
+from rockgen.dialect.attributes import InvalidOp, require
 
 
 def plain(attribute: ir.Attribute) -> Any:

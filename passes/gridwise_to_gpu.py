@@ -23,9 +23,9 @@ from torch_mlir import ir
 from rockgen.core.dtypes import F32
 from rockgen.core.extents import Symbolic, one_if_below
 from rockgen.dialect import LaunchOp
+from rockgen.dialect.attributes import to_attribute
 from rockgen.dialect.bundles import is_bundle
 from rockgen.dialect.conversion import read_spec, read_view, written_view
-from rockgen.dialect.ops import to_attribute
 from rockgen.errors import Unsupported
 from rockgen.passes.diagnostics import find_ops, rewrite_each
 from rockgen.passes.kernel.attention import merge, sparse

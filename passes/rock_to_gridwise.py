@@ -13,12 +13,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch_mlir import ir
-
 from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import GridwiseAttentionOp, signature
+from rockgen.dialect.attributes import set_attributes, to_attribute
 from rockgen.dialect.conversion import read_spec
-from rockgen.dialect.ops import to_attribute
+from rockgen.dialect.formats import replace_op
 from rockgen.errors import Unsupported
 from rockgen.passes.diagnostics import find_ops, rewrite_each
 from rockgen.passes.graph_options import perf_config_for, target_for
@@ -47,8 +46,7 @@ class RockToGridwise:
         if "arch" not in op.attributes:
             if self.perf_config:
                 raise Unsupported("takes no perf_config")
-            for name, value in _target_attributes(self.target(op)).items():
-                op.attributes[name] = to_attribute(value)
+            set_attributes(op, _target_attributes(self.target(op)))
 
     def _lower(self, op: Any) -> None:
         target, attention = self.target(op), read_spec(op)
@@ -63,19 +61,9 @@ class RockToGridwise:
                 function = signature.enclosing_function(op.output)
                 added["splitsAtLaunch"] = signature.derive(function, "splits", to_attribute(plan.splits_at_launch))
         added["tiling"] = plan.tiling.to_choices()
-        attributes = {name: op.attributes[name] for name in op.attributes if name != "perfConfig"}
-        gridwise = ir.Operation.create(
-            GridwiseAttentionOp.OPERATION_NAME,
-            results=[result.type for result in op.results],
-            operands=list(op.operands),
-            attributes=attributes | {name: to_attribute(value) for name, value in added.items()},
-            regions=1,
-            ip=ir.InsertionPoint(op),
-        )
-        op.score.blocks[0].append_to(gridwise.regions[0])
-        for old, new in zip(op.results, gridwise.results, strict=True):
-            old.replace_all_uses_with(new)
-        op.erase()
+        if "perfConfig" in op.attributes:
+            del op.attributes["perfConfig"]
+        set_attributes(replace_op(op, GridwiseAttentionOp.OPERATION_NAME, list(op.operands)), added)
 
     def target(self, op: Any) -> Target:
         for name, count in (("num_cu", self.num_cu), ("num_chiplets", self.num_chiplets)):

@@ -86,7 +86,7 @@ def launches(module: ir.Module) -> list[KernelLaunch]:
         generated = {kernel.name: kernel for kernel in codegen.generate(kernels)}
     found = []
     for op in ops:
-        inputs, outputs = tuple(op.inputs), tuple(op.results)
+        inputs, outputs = tuple(op.inputs), tuple(op.outputs)
         numbers = tuple(range(len(inputs) + len(outputs)))
         launch = read_launch(op.operation, generated, numbers[: len(inputs)], numbers[len(inputs) :])
         found.append(KernelLaunch(op, launch.kernel, inputs, outputs, launch.dynamic_lds_bytes, launch.tensor_maps))

@@ -1,4 +1,4 @@
-"""Turns the pass flags of rockgen-opt into passes."""
+"""Turns the pass flags of rockgen-opt into a flat list of passes."""
 
 from __future__ import annotations
 
@@ -18,9 +18,6 @@ from rockgen.frontends import flag_syntax
 from rockgen.frontends.flag_syntax import unknown_flag
 from rockgen.passes import targets
 
-# One of ours, or upstream's as the text of a pipeline.
-Pass = Callable[..., None] | str
-
 # `a-to-b` is the dataclass AToB in rockgen.passes.a_to_b, and its fields are its options.
 _ROCK_PASSES = ("tosa-to-rock", "rock-to-gridwise", "gridwise-to-gpu")
 _COMMON_PASSES = ("canonicalize", "cse", "pass-pipeline")
@@ -29,6 +26,14 @@ _OPTION_READERS: dict[str, Callable[[str], Any]] = {
     "int": flag_syntax.positive_integer,
     "float": flag_syntax.number,
 }
+_NESTING = re.compile(r"\s*([\w.]+)\s*\((.*)\)\s*", re.DOTALL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    name: str
+    run: Callable[..., None] | str  # One of ours, or upstream's as the text of a pipeline.
+    anchors: tuple[str, ...] = ()  # The ops under which it is nested, outermost first.
 
 
 def resolve_passes(
@@ -38,17 +43,26 @@ def resolve_passes(
     passes: list[Pass] = []
     for name, options in requested:
         if name == "pass-pipeline":
-            passes += [_pipeline_element(element, defaults) for element in _top_level(options or "")]
+            anchored = _NESTING.fullmatch(options or "")
+            if not anchored or anchored[1] not in ("builtin.module", "any"):
+                raise RockgenError(f"a pipeline has the form builtin.module(...), got {options or ''!r}")
+            passes += _pipeline(anchored[2], (), defaults)
         elif name in _ROCK_PASSES:
-            passes.append(_rock_pass(name, options or "", defaults))
-        elif re.fullmatch(r"[\w-]+", name) and _is_registered(name):
-            passes.append(_upstream(f"{name}{{{options}}}" if options else name))
+            passes.append(Pass(name, _rock_pass(name, options or "", defaults)))
+        elif is_pass(name):
+            passes.append(_upstream(f"{name}{{{options}}}" if options else name, ()))
         else:
             raise unknown_flag(name, [*_ROCK_PASSES, *_COMMON_PASSES, *flag_names])
     return passes
 
 
-def _rock_pass(name: str, options: str, defaults: Mapping[str, Any]) -> Pass:
+def is_pass(name: str) -> bool:
+    if name in _ROCK_PASSES or not re.fullmatch(r"[\w-]+", name):
+        return name in _ROCK_PASSES
+    return "does not refer to a registered pass" not in (_pipeline_error(name) or "")
+
+
+def _rock_pass(name: str, options: str, defaults: Mapping[str, Any]) -> Callable[..., None]:
     module = importlib.import_module(f"rockgen.passes.{name.replace('-', '_')}")
     pass_class = getattr(module, name.title().replace("-", ""))
     types = {field.name: str(field.type) for field in dataclasses.fields(pass_class) if field.default != ()}
@@ -75,40 +89,41 @@ def _rock_pass(name: str, options: str, defaults: Mapping[str, Any]) -> Pass:
     return pass_class(**chosen)
 
 
-def _pipeline_element(element: str, defaults: Mapping[str, Any]) -> Pass:
-    found = re.fullmatch(r"([\w-]+)\s*(?:\{(.*)\})?", element, re.DOTALL)
-    if found and found[1] in _ROCK_PASSES:
-        return _rock_pass(found[1], found[2] or "", defaults)
-    return _upstream(element)
+def _pipeline(text: str, anchors: tuple[str, ...], defaults: Mapping[str, Any]) -> Iterator[Pass]:
+    for element in _elements(text):
+        found = re.fullmatch(r"([\w-]+)\s*(?:\{(.*)\})?", element, re.DOTALL)
+        if nested := _NESTING.fullmatch(element):
+            yield from _pipeline(nested[2], (*anchors, nested[1]), defaults)
+        elif not found or found[1] not in _ROCK_PASSES:
+            yield _upstream(element, anchors)
+        elif anchors in ((), ("func.func",), ("any",)):
+            # Ours change only functions, and add kernels beside them. So one run on the module does for all functions.
+            yield Pass(found[1], _rock_pass(found[1], found[2] or "", defaults), anchors)
+        else:
+            raise RockgenError(f"{found[1]} runs on the module or on its functions, not on {anchors[-1]}")
 
 
-def _top_level(pipeline: str) -> Iterator[str]:
-    """The elements of `builtin.module(a, b{...}, func.func(c, d))`."""
-    anchored = re.fullmatch(r"\s*(?:builtin\.module|any)\s*\((.*)\)\s*", pipeline, re.DOTALL)
-    if not anchored:
-        raise RockgenError(f"a pipeline has the form builtin.module(...), got {pipeline!r}")
+def _elements(pipeline: str) -> Iterator[str]:
+    """Those of `a, b{...}, func.func(c, d)`."""
     depth = start = 0
-    for position, character in enumerate(anchored[1]):
+    for position, character in enumerate(pipeline):
         depth += (character in "({") - (character in ")}")
         if character == "," and depth == 0:
-            yield anchored[1][start:position].strip()
+            yield pipeline[start:position].strip()
             start = position + 1
-    if rest := anchored[1][start:].strip():
+    if rest := pipeline[start:].strip():
         yield rest
 
 
-def _upstream(element: str) -> str:
+def _upstream(element: str, anchors: tuple[str, ...]) -> Pass:
     """Nests a function pass, as mlir-opt does."""
     errors = []
-    for candidate in (element, f"func.func({element})", f"gpu.module({element})"):
-        if (error := _pipeline_error(candidate)) is None:
-            return candidate
+    for nesting in [anchors] if anchors else [(), ("func.func",), ("gpu.module",)]:
+        text = "(".join([*nesting, element]) + ")" * len(nesting)
+        if (error := _pipeline_error(text)) is None:
+            return Pass(element.partition("{")[0].strip(), text, nesting)
         errors.append(error)
     raise RockgenError(f"cannot run {element!r}: {errors[0]}")
-
-
-def _is_registered(name: str) -> bool:
-    return "does not refer to a registered pass" not in (_pipeline_error(name) or "")
 
 
 def _pipeline_error(element: str) -> str | None:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rockgen.dialect.verify_extras import EXTRAS, SPARSE_UNIT
+from rockgen.core.spec import SPARSE_UNIT
+from rockgen.dialect.attention_rules import TENSOR_OPERANDS
 from rockgen.passes.match.arithmetic import constant_array
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.index import Axis, Index
@@ -54,7 +55,11 @@ def blocks_of(kept: Node, space: Space) -> Blocks | None:
     kept = kept.args[0] if is_inverted else kept
     if kept.op == "equal" and 0 in (arg.constant for arg in kept.args):
         kept, is_inverted = kept.args[kept.args[0].constant == 0], not is_inverted
-    return Blocks(size, axes, kept, is_inverted) if kept.op == "load" and kept.type in EXTRAS["blockMask"][1] else None
+    return (
+        Blocks(size, axes, kept, is_inverted)
+        if kept.op == "load" and kept.type in TENSOR_OPERANDS["blockMask"][1]
+        else None
+    )
 
 
 def blocks_of_table(kept: np.ndarray, space: Space, offset: int | None) -> Blocks | None:

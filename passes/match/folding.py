@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -69,6 +70,18 @@ class Folded:
         """The values of the score region."""
         hidden = self.hidden
         return [node for node in (self.score, hidden and hidden.score, hidden and hidden.factor) if node]
+
+    def rules(self, space: Space) -> dict[str, Any]:
+        """By their names in RULES. A bound is a list of values, and the op that picks one of them."""
+        is_top_left = all(not offset.is_runtime and not offset.values(space).any() for offset in self.offsets)
+        return {
+            "last_valid_kv_index": (self.last_valid, "minimum"),
+            "prefix_offset": ([] if is_top_left else self.offsets, "minimum"),
+            "first_valid_kv_index": (self.first_valid, "maximum"),
+            "sliding_window_look_back": self.look_back,
+            "causal": bool(self.offsets),
+            "causal_look_back": self.causal_look_back,
+        }
 
 
 def fold_masks(scores: Scores, space: Space, lowest_product: float = -math.inf) -> Folded:

@@ -225,7 +225,7 @@ def _input_layouts(
         leading, key, page = pages.pool, *_split_by_use(space.key, table)
         in_pages = {space.key: page.index * key.extent + key.index}
         keys, values, table = (position.substitute(in_pages) for position in (keys, values, table))
-        extras["blockTable"] = pages.entry.tensor, _layout(table, [space.batch, page])
+        extras["block_table"] = pages.entry.tensor, _layout(table, [space.batch, page])
     layouts = [_layout(queries, [space.batch, space.head, space.row, found.depth])]
     for position, last in ((keys, found.depth), (values, found.column)):
         group, head = _split_by_use(space.head, position)

@@ -10,6 +10,7 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, tosa
 
+from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.views import Layout
 from rockgen.dialect import AttentionOp, BoundOp, PlaceOp, ViewOp, YieldOp
 from rockgen.passes.graph_options import inherit_perf_config
@@ -58,16 +59,16 @@ def _build_attention(attention: Attention) -> AttentionOp:
     pages, blocks = attention.operands[1][0].pages, masks.blocks
     extras = {name: _view(tensor.value, layout) for name, (tensor, layout) in attention.extras.items()}
     if blocks:
-        extras["blockMask"] = (
+        extras["block_mask"] = (
             _input(blocks.kept, blocks.axes) if isinstance(blocks.kept, Node) else _constant(blocks.kept)
         )
     if start := _bound(masks.window_start, "maximum", space):
-        extras["windowStart"] = start
+        extras["window_start"] = start
     scale, region = _split_scale(list(map(_without_row_traces, masks.region)))
     loads = [node for node in postorder(*region) if node.op == "load"]
     is_split = space.split.extent > 1
     lse_type = attention.lse[0].type if attention.lse else "f32" if is_split else None
-    is_top_left = all(not offset.is_runtime and not offset.values(space).any() for offset in masks.offsets)
+    rules = masks.rules(space)
     widens = attention.multiplies_in_f32 and attention.operands[2][0].tensor.type != "f32"
     op = AttentionOp.build(
         queries,
@@ -75,16 +76,12 @@ def _build_attention(attention: Attention) -> AttentionOp:
         values,
         output_type=attention.output[0].value.type.element_type,
         lse_type=ir.Type.parse(lse_type) if lse_type else None,
-        last_valid_kv_index=_bound(masks.last_valid, "minimum", space),
-        prefix_offset=None if is_top_left else _bound(masks.offsets, "minimum", space),
-        first_valid_kv_index=_bound(masks.first_valid, "maximum", space),
+        **{name: _bound(*rules[name], space) for name in BOUNDS if name in rules},
         score_inputs=[_input(node, space.scores) for node in loads],
-        extras=extras,
+        **extras,
         attributes={
             "scale": None if scale == 1 else scale,
-            "slidingWindowLookBack": masks.look_back,
-            "causal": bool(masks.offsets),
-            "causalLookBack": masks.causal_look_back,
+            **{attribute_name(name): rules.get(name) for name in RULES if name not in BOUNDS},
             "hiddenScore": masks.hidden and masks.hidden.ceiling,
             "zeroesNanRows": attention.zeroes_nan_rows,
             "splitKV": space.split.extent if is_split else None,

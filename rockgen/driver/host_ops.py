@@ -125,7 +125,7 @@ def _left_out(function: Any) -> str | None:
         return f"ops outside the kernels ({', '.join(host_ops)})"
     returned = [unreshaped(value) for value in end.operands]
     for number, value in enumerate(returned):
-        if not _is_made_by(value, "rock.launch") or value in returned[:number]:
+        if not _is_made_by(value, "rock.launch", BUNDLE) or value in returned[:number]:
             return f"a result that no kernel writes (result {number} is a copy of an argument, constant or result)"
     for value in (unreshaped(value) for op in _launches(function) for value in op.inputs):
         if _is_made_by(value, *LITERALS):

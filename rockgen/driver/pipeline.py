@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch_mlir import ir
 
+from rockgen import dialect
 from rockgen.driver import modules, report
 from rockgen.driver.host_ops import fold_kernel_operands, require_only_kernels
 from rockgen.driver.options import Options
@@ -128,7 +129,7 @@ def _emit(source: Source, stage: str, options: Options) -> tuple[str | bytes, li
         if options.function is not None or not modules.functions(module):
             modules.keep_only(module, options.function)
         if stage == "tosa" and _stage_of(module) == "tosa":
-            return str(module), []
+            return dialect.to_text(module), []
         modules.inline_calls(module)
         if stage == "report":
             names = [function.name.value for function in modules.functions(module)]
@@ -140,7 +141,7 @@ def _emit(source: Source, stage: str, options: Options) -> tuple[str | bytes, li
             options = replace(options, arch=_target(module, options))
         _advance(module, source, options, stage if stage in _ORDER else "llvm")
         if stage in _ORDER:
-            return str(module), []
+            return dialect.to_text(module), []
         require_only_kernels(module, "assembly" if stage == "asm" else "binary")
         kernels = codegen.generate(module)
     code = {kernel.assembly: kernel.binary for kernel in kernels}

@@ -97,7 +97,7 @@ class _Scheduler:
         """The inputs and the outputs."""
         inputs = self._materialise(op.opview.inputs)
         updates = op.attributes["updates"].value if "updates" in op.attributes else 0
-        results, read, fresh = list(op.results), len(inputs) - updates, len(op.results) - updates
+        results, read, fresh = op.opview.outputs, len(inputs) - updates, len(op.opview.outputs) - updates
         self.buffer_of.update(zip(results[fresh:], inputs[read:], strict=True))
         outputs = tuple(self._add(value, "workspace") for value in results[:fresh])
         for index, size in zip(outputs, op.attributes.get("workspaceSizes", ()), strict=False):

@@ -10,8 +10,8 @@ from torch_mlir.dialects import func
 from rockgen.core.extents import Symbolic
 from rockgen.core.spec import SPLIT, MergeSpec, Spec
 from rockgen.core.views import View
+from rockgen.dialect.attributes import to_attribute
 from rockgen.dialect.conversion import build_op
-from rockgen.dialect.ops import to_attribute
 from rockgen.dialect.signature import tensor_type
 
 

@@ -8,6 +8,7 @@ from torch_mlir.passmanager import PassManager
 
 import rockgen
 from rockgen import dialect
+from rockgen.dialect.attention_rules import TENSOR_OPERANDS
 from rockgen.passes.tosa_to_rock import TosaToRock
 from support.oracle import run_oracle
 
@@ -68,7 +69,9 @@ def _describe(op):
         splits=(op.splitKV, op.option("splitLength")),
         scale=op.option("scale", 1.0),
         probability_type=str(op.option("probabilityType", "")),
-        extras={name: tuple(value.type.shape) for name, value in op.extras.items()},
+        extras={
+            name: tuple(value.type.shape) for name, value in op.optional_operands.items() if name in TENSOR_OPERANDS
+        },
         block_size=tuple(op.attributes.get("blockSize", ())),
         region=_visible_ops(op.score.blocks[0]),
         score_inputs=len(op.score_inputs),

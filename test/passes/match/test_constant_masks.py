@@ -46,8 +46,8 @@ def kept_by(op, rows, keys):
     if op.causal:
         edge = row + (0 if op.prefixOffset is None else stored(op.prefixOffset))
         kept &= (key <= edge) & (key >= edge - op.option("causalLookBack", 2**20))
-    if "blockMask" in op.extras:
-        blocks, (height, width) = stored(op.extras["blockMask"]), op.attributes["blockSize"]
+    if "blockMask" in op.optional_operands:
+        blocks, (height, width) = stored(op.optional_operands["blockMask"]), op.attributes["blockSize"]
         kept &= blocks[row // height % blocks.shape[0], key // width % blocks.shape[1]]
     return kept
 

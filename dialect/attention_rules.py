@@ -1,4 +1,4 @@
-"""The rules of rock.attention and rock.gridwise_attention."""
+"""The operands, attributes and rules of rock.attention and rock.gridwise_attention."""
 
 from __future__ import annotations
 
@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
+from rockgen.core.dtypes import F64, FP8_TYPES, I1, I8, I32, INDEX_TYPES, INT32_MAX
 from rockgen.core.extents import Extent, highest, lowest
-from rockgen.dialect import signature, verify_extras
-from rockgen.dialect.checks import (
+from rockgen.core.masks import BOUNDS, RULES, attribute_name
+from rockgen.core.spec import SPARSE_UNIT
+from rockgen.dialect import signature
+from rockgen.dialect.attributes import InvalidOp, require
+from rockgen.dialect.verifiers import (
+    FLOAT_TYPES,
     check_attributes,
     check_broadcast,
     check_scalar_region,
@@ -17,17 +22,32 @@ from rockgen.dialect.checks import (
     element_name,
     shape_of,
 )
-from rockgen.dialect.errors import InvalidOp, require
 
-FLOAT_TYPES = ("f16", "bf16", "f32")
-CACHE_TYPES = (*FLOAT_TYPES, "f8E4M3FN", "f8E4M3FNUZ")
-INT32_MAX = 2**31 - 1
+CACHE_TYPES = (*FLOAT_TYPES, *(dtype.name for dtype in FP8_TYPES))
+_INDICES, _FLOATS = tuple(dtype.name for dtype in INDEX_TYPES), (*FLOAT_TYPES, F64.name)
+# The optional operands that follow the bounds, with the rank and the element types of each.
+_TENSORS = {
+    "window_start": (2, (I32.name,)),
+    "block_table": (2, _INDICES),
+    "cu_seqlens_q": (1, _INDICES),
+    "cu_seqlens_k": (1, _INDICES),
+    "sinks": (1, _FLOATS),
+    "key_scale": (3, _FLOATS),
+    "value_scale": (3, _FLOATS),
+    "block_mask": (4, (I1.name, I8.name, *_INDICES, *_FLOATS)),
+    "block_counts": (3, _INDICES),
+    "block_indices": (4, _INDICES),
+}
+TENSOR_OPERANDS = {attribute_name(name): rule for name, rule in _TENSORS.items()}
+OPTIONAL_OPERANDS = (*BOUNDS, *_TENSORS)
+SEGMENTS = ("queries", "keys", "values", *map(attribute_name, OPTIONAL_OPERANDS), "scoreInputs")
+FORMAT_1_SEGMENTS = 7
+MASK_ATTRIBUTES = {attribute_name(name): rule for name, rule in RULES.items() if name not in BOUNDS}
+_BOUNDS = tuple(map(attribute_name, BOUNDS))
 
 _ATTRIBUTES = {
+    **{name: ir.UnitAttr if rule.kind is bool else ir.IntegerAttr for name, rule in MASK_ATTRIBUTES.items()},
     "scale": ir.FloatAttr,
-    "causal": ir.UnitAttr,
-    "causalLookBack": ir.IntegerAttr,
-    "slidingWindowLookBack": ir.IntegerAttr,
     "hiddenScore": ir.FloatAttr,
     "zeroesNanRows": ir.UnitAttr,
     "splitKV": ir.IntegerAttr,
@@ -35,8 +55,6 @@ _ATTRIBUTES = {
     "probabilityType": ir.TypeAttr,
     "unfolded": ir.ArrayAttr,
     "perfConfig": ir.StringAttr,
-    "extras": ir.ArrayAttr,
-    "bottomRight": ir.UnitAttr,
     "alignedRows": ir.UnitAttr,
     "wrapsPages": ir.UnitAttr,
     "checksPages": ir.UnitAttr,
@@ -55,11 +73,13 @@ _GRIDWISE_ATTRIBUTES = {
 
 
 def verify_attention(op: Any) -> None:
+    _verify_format(op)
     check_attributes(op, _ATTRIBUTES)
     _verify_semantics(op)
 
 
 def verify_gridwise_attention(op: Any) -> None:
+    _verify_format(op)
     check_attributes(op, _ATTRIBUTES | _GRIDWISE_ATTRIBUTES, required=["arch", "tiling"])
     for name in ("numChiplets", "numCU"):
         require(op.option(name, 1) > 0, f"{name} must be positive")
@@ -71,28 +91,40 @@ def verify_gridwise_attention(op: Any) -> None:
             require(choice.attr.value > 0, f"the tiling's {choice.name} must be positive, got {choice.attr.value}")
 
 
+def _verify_format(op: Any) -> None:
+    sizes = op.attributes.get("operandSegmentSizes")
+    require(
+        not isinstance(sizes, ir.DenseI32ArrayAttr) or len(sizes) != FORMAT_1_SEGMENTS,
+        "is in rock IR format 1; open it with rockgen.dialect.parse, or convert the file with rockgen-opt",
+    )
+    require(
+        "extras" not in op.attributes,
+        f"extras may name each of {', '.join(TENSOR_OPERANDS)} once, for an operand that it has in rock IR format 1",
+    )
+
+
 def _verify_semantics(op: Any) -> None:
     check_segments(op, "operandSegmentSizes", op._ODS_OPERAND_SEGMENTS, len(op.operands))
     check_segments(op, "resultSegmentSizes", op._ODS_RESULT_SEGMENTS, len(op.results))
-    verify_extras.verify_names(op)
+    _verify_operand_types(op)
     batch, scores = _verify_extents(op)
     _verify_types(op)
     _verify_results(op, scores)
     _verify_masks(op, (batch, *scores[1:]))
     _verify_score_region(op, (batch, *scores[1:]))
-    verify_extras.verify_extras(op, batch, scores)
+    _verify_operand_shapes(op, batch, scores)
 
 
 def _verify_extents(op: Any) -> tuple[Extent, tuple[Extent, ...]]:
     """Returns the number of sequences, and the shape of the scores."""
     entries, heads, rows, depth = shape_of(op.queries, "Q", [4])
     keys, values = shape_of(op.keys, "K", [4]), shape_of(op.values, "V", [4])
-    batch, table = verify_extras.sequence_count(op, "Q", op.queries, "cuSeqlensQ"), op.extras.get("blockTable")
+    batch, table = _sequence_count(op, "Q", op.queries, "cuSeqlensQ"), op.block_table
     fixed = heads, depth, keys[1], keys[3], values[1], values[3], 1 if table is None else keys[2]
     require(all(isinstance(size, int) for size in fixed), "head counts, head dims and the page size must be static")
     for name, operand, shape in (("K", op.keys, keys), ("V", op.values, values)):
         if table is None:
-            found = verify_extras.sequence_count(op, name, operand, "cuSeqlensK")
+            found = _sequence_count(op, name, operand, "cuSeqlensK")
             require(found == batch, f"Q has batch size {batch}, but {name} has {found}")
         require(heads % shape[1] == 0, f"Q's {heads} heads are not divisible by {name}'s {shape[1]}")
     require(keys[3] == depth, f"Q has head dim {depth}, but K has {keys[3]}")
@@ -144,7 +176,7 @@ def _verify_results(op: Any, scores: tuple[int, ...]) -> None:
 
 def _verify_masks(op: Any, scores: tuple[int, ...]) -> None:
     keys = scores[3]
-    for name in ("lastValidKVIndex", "prefixOffset", "firstValidKVIndex"):
+    for name in _BOUNDS:
         if (bound := getattr(op, name)) is not None:
             if str(bound.type) == "i32":
                 signature.scalar(bound)
@@ -155,21 +187,83 @@ def _verify_masks(op: Any, scores: tuple[int, ...]) -> None:
     if op.lastValidKVIndex is not None:
         for last in _constant_values(op.lastValidKVIndex):
             require(0 <= last < highest(keys), f"lastValidKVIndex must satisfy 0 <= P < seq_len_k ({keys}), got {last}")
+    if op.bottomRight:
+        require(op.causal and op.prefixOffset is None, "bottomRight requires causal, and excludes prefixOffset")
+    given = {*op.attributes, *op.optional_operands}
+    for name, rule in RULES.items():
+        if rule.needs and attribute_name(name) in given:
+            needed = attribute_name(rule.needs)
+            require(needed in given, f"{attribute_name(name)} requires {needed}")
     if (look_back := op.slidingWindowLookBack) is not None:
-        require(op.lastValidKVIndex is not None, "slidingWindowLookBack requires lastValidKVIndex")
         require(
             1 <= look_back < (keys if isinstance(keys, int) else INT32_MAX + 1),
             f"slidingWindowLookBack must satisfy 1 <= L < seq_len_k ({keys}), got {look_back}",
         )
-    if "windowStart" in op.extras:
+    for name, rule in MASK_ATTRIBUTES.items():
+        if rule.kind is int and (number := op.option(name)) is not None:
+            wanted = f"an i32 of at least {rule.least}" if rule.least else "a non-negative i32"
+            require(rule.least <= number <= INT32_MAX, f"{name} must be {wanted}, got {number}")
+    if op.window_start is not None:
         require(op.slidingWindowLookBack is not None, "windowStart requires slidingWindowLookBack")
-        check_broadcast(shape_of(op.extras["windowStart"], "windowStart"), scores[:2], "windowStart")
-    require(op.prefixOffset is None or op.causal, "prefixOffset requires causal")
-    if "bottomRight" in op.attributes:
-        require(op.causal and op.prefixOffset is None, "bottomRight requires causal, and excludes prefixOffset")
-    if (look_back := op.causalLookBack) is not None:
-        require(op.causal, "causalLookBack requires causal")
-        require(0 <= look_back <= INT32_MAX, f"causalLookBack must be a non-negative i32, got {look_back}")
+        check_broadcast(shape_of(op.window_start, "windowStart"), scores[:2], "windowStart")
+
+
+def _verify_operand_types(op: Any) -> None:
+    for name, value in op.optional_operands.items():
+        if name in _BOUNDS:
+            continue
+        if name.endswith("Scale") and isinstance(value.type, ir.F32Type):
+            signature.scalar(value)
+            continue
+        rank, types = TENSOR_OPERANDS[name]
+        shape_of(value, name, [rank])
+        require(element_name(value) in types, f"{name} must be one of {', '.join(types)}, got {element_name(value)}")
+
+
+def _sequence_count(op: Any, name: str, operand: ir.Value, starts: str) -> Extent:
+    """The batch size that Q, K or V stands for."""
+    leading = shape_of(operand, name, [4])[0]
+    if starts not in op.optional_operands:
+        return leading
+    require(leading == 1, f"with {starts}, {name} holds all sequences in one batch entry, got {leading}")
+    return shape_of(op.optional_operands[starts], starts)[0] - 1
+
+
+def _verify_operand_shapes(op: Any, batch: Extent, scores: tuple[Extent, ...]) -> None:
+    operands, heads = op.optional_operands, scores[1]
+    require(not {"blockTable", "cuSeqlensK"} <= operands.keys(), "cannot have both blockTable and cuSeqlensK")
+    require(op.splitKV == 1 or "cuSeqlensQ" not in operands, "cannot have both splitKV and cuSeqlensQ")
+    for flag, name in (("wrapsPages", "blockTable"), ("checksPages", "blockTable"), ("invertsBlockMask", "blockMask")):
+        require(flag not in op.attributes or name in operands, f"{flag} requires {name}")
+    has_both = "wrapsPages" in op.attributes and "checksPages" in op.attributes
+    require(not has_both, "cannot have both wrapsPages and checksPages")
+    if "sinks" in operands:
+        require(shape_of(operands["sinks"], "sinks") == (heads,), f"sinks must have shape [{heads}]")
+    for name, scaled in (("keyScale", op.keys), ("valueScale", op.values)):
+        if name in operands and isinstance(operands[name].type, ir.RankedTensorType):
+            check_broadcast(shape_of(operands[name], name), shape_of(scaled, name)[:3], name)
+    _verify_blocks(op, batch, scores)
+
+
+def _verify_blocks(op: Any, batch: Extent, scores: tuple[Extent, ...]) -> None:
+    operands = op.optional_operands
+    given = [name for name in ("blockMask", "blockCounts", "blockIndices") if name in operands]
+    require(bool(given) == ("blockSize" in op.attributes), "blockSize and the sparse blocks need each other")
+    if not given:
+        return
+    require(
+        given in (["blockMask"], ["blockCounts", "blockIndices"]), "takes blockMask, or blockCounts and blockIndices"
+    )
+    require(not operands.keys() & {"cuSeqlensQ", "cuSeqlensK"}, "sparse blocks cannot be used with packed sequences")
+    size = list(op.attributes["blockSize"])
+    require(
+        len(size) == 2 and all(side > 0 and side % SPARSE_UNIT == 0 for side in size),
+        f"blockSize must be rows and keys, both multiples of {SPARSE_UNIT}, got {size}",
+    )
+    grid = (batch, scores[1], *(-(-extent // side) for extent, side in zip(scores[2:], size, strict=True)))
+    for name in given:
+        shape = shape_of(operands[name], name)[: 4 if name == "blockMask" else 3]
+        check_broadcast(shape, grid[: len(shape)], name)
 
 
 def _verify_score_region(op: Any, scores: tuple[int, ...]) -> None:

@@ -1,25 +1,113 @@
-"""The rules of the ops around an attention: views, bounds, merges and launches."""
+"""The checks that all verifiers share, and the rules of the ops around an attention."""
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Callable, Mapping, Sequence
 from math import inf, prod
 from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.core.extents import highest
+from rockgen.core import dtypes
+from rockgen.core.expr import SCALAR_OPS
+from rockgen.core.extents import Extent, highest
 from rockgen.core.views import Layout
 from rockgen.dialect import signature
-from rockgen.dialect.checks import (
-    check_attributes,
-    check_broadcast,
-    check_scalar_region,
-    check_segments,
-    element_name,
-    shape_of,
-)
-from rockgen.dialect.errors import require
-from rockgen.dialect.verify_attention import FLOAT_TYPES
+from rockgen.dialect.attributes import InvalidOp, require
+from rockgen.dialect.signature import described, description, extents_of
+
+FLOAT_TYPES = tuple(dtype.name for dtype in dtypes.FLOAT_TYPES)
+
+
+def run_verifier(op: ir.OpView, verifier: Callable[[Any], None]) -> bool:
+    """Turns a broken rule into a diagnostic at the op's location, as MLIR wants it."""
+    try:
+        verifier(op)
+    except InvalidOp as broken:
+        op.location.emit_error(f"'{op.operation.name}' op {broken}")
+        return False
+    return True
+
+
+_KIND_NAMES = {
+    ir.ArrayAttr: "an array",
+    ir.DenseI32ArrayAttr: "an array<i32>",
+    ir.DenseI64ArrayAttr: "an array<i64>",
+    ir.DictAttr: "a dictionary",
+    ir.FlatSymbolRefAttr: "a symbol",
+    ir.FloatAttr: "a float",
+    ir.IntegerAttr: "an integer",
+    ir.StringAttr: "a string",
+    ir.SymbolRefAttr: "a nested symbol",
+    ir.TypeAttr: "a type",
+    ir.UnitAttr: "a unit attribute",
+}
+
+
+def check_attributes(op: ir.OpView, known: Mapping[str, type], required: Sequence[str] = ()) -> None:
+    """Rejects missing, mistyped and misspelt attributes. Those with a dialect prefix belong to someone else."""
+    for name in op.attributes:
+        if "." in name or name in ("operandSegmentSizes", "resultSegmentSizes"):
+            continue
+        if name not in known:
+            close = difflib.get_close_matches(name, list(known), n=1)
+            raise InvalidOp(f"has no attribute '{name}'" + (f"; did you mean '{close[0]}'?" if close else ""))
+        require(isinstance(op.attributes[name], known[name]), f"{name} must be {_KIND_NAMES[known[name]]}")
+    for name in required:
+        require(name in op.attributes, f"requires the attribute '{name}'")
+
+
+def check_segments(op: ir.OpView, attribute: str, kinds: Sequence[int], total: int) -> None:
+    """`kinds` has 1 for a required group, 0 for an optional one and -1 for one of any length."""
+    sizes = op.attributes.get(attribute)
+    require(
+        isinstance(sizes, ir.DenseI32ArrayAttr) and len(sizes) == len(kinds),
+        f"requires {attribute} with {len(kinds)} entries",
+    )
+    fits = all(size >= 0 if kind < 0 else kind <= size <= 1 for size, kind in zip(sizes, kinds, strict=True))
+    require(fits and sum(sizes) == total, f"{attribute} does not describe the op's {total} values")
+
+
+def shape_of(value: ir.Value, name: str, ranks: Sequence[int] | None = None) -> tuple[Extent, ...]:
+    """The shape of a tensor of one of the given ranks. Each extent is positive, or described by the signature."""
+    require(isinstance(value.type, ir.RankedTensorType), f"{name} must be a ranked tensor, got {value.type}")
+    shape = extents_of(value)
+    if ranks is not None:
+        require(len(shape) in ranks, f"{name} must have rank {' or '.join(map(str, ranks))}, got {value.type}")
+    require(
+        all(highest(size) > 0 for size in shape),
+        f"{name} must have positive, static extents, or a rock.shape in the function's signature, got {value.type}",
+    )
+    described(value, "strides")
+    require(description(value).get("alignment", 1) in (1, 2, 4, 8, 16), "rock.alignment must be 1, 2, 4, 8 or 16")
+    return shape
+
+
+def element_name(value: ir.Value) -> str:
+    return str(value.type.element_type)
+
+
+def check_broadcast(shape: Sequence[int], full: Sequence[int], name: str) -> None:
+    fits = all(size in (1, wanted) for size, wanted in zip(shape, full, strict=True))
+    require(fits, f"{name} of shape {list(shape)} does not broadcast to {list(full)}")
+
+
+def check_scalar_region(region: ir.Region, name: str, arguments: Sequence[str], result: str, count: int = 1) -> None:
+    """One block of scalar ops that a kernel can run, with these argument types and `count` yielded values."""
+    require(len(region.blocks) == 1, f"the {name} region must have one block")
+    block = region.blocks[0]
+    found = [str(argument.type) for argument in block.arguments]
+    require(found == list(arguments), f"the {name} region must take ({', '.join(arguments)}), got ({', '.join(found)})")
+    body = list(block.operations)
+    require(body and body[-1].operation.name == "rock.yield", f"the {name} region must end in rock.yield")
+    require(
+        [str(value.type) for value in body[-1].operands] == [result] * count,
+        f"the {name} region must yield {'one' if count == 1 else count} {result}",
+    )
+    for op in body[:-1]:
+        scalar = all(isinstance(value.type, ir.IntegerType | ir.FloatType) for value in op.results)
+        require(op.operation.name in SCALAR_OPS and scalar, f"the {name} region cannot hold this {op.operation.name}")
 
 
 def verify_view(op: Any) -> None:
@@ -99,19 +187,20 @@ def verify_merge_splits(op: Any) -> None:
 
 
 def verify_launch(op: Any) -> None:
+    _verify_grid(op, {"kernel": ir.SymbolRefAttr}, {"scalars": ir.ArrayAttr, "dynamicLdsBytes": ir.IntegerAttr})
+
+
+def _verify_grid(op: Any, required: Mapping[str, type], optional: Mapping[str, type]) -> None:
     known = {
-        "kernel": ir.SymbolRefAttr,
         "grid": ir.ArrayAttr if isinstance(op.attributes.get("grid"), ir.ArrayAttr) else ir.DenseI64ArrayAttr,
-        "scalars": ir.ArrayAttr,
+        "block": ir.DenseI64ArrayAttr,
         "workspaceSizes": ir.ArrayAttr,
         "updates": ir.IntegerAttr,
-        "block": ir.DenseI64ArrayAttr,
-        "dynamicLdsBytes": ir.IntegerAttr,
         "tensorMaps": ir.ArrayAttr,
         "overlapsPrevious": ir.UnitAttr,
     }
-    check_attributes(op, known, required=["kernel", "grid", "block"])
-    function = signature.enclosing_function(op.results[0])
+    check_attributes(op, {**known, **required, **optional}, required=[*required, "grid", "block"])
+    function = op.operation.parent if op.operation.parent.name == "func.func" else None
     for name in ("grid", "block"):
         extents = [signature.resolve(signature.plain(extent), function) for extent in op.attributes[name]]
         require(len(extents) == 3 and min(map(highest, extents)) > 0, f"{name} must hold three positive extents")
@@ -124,11 +213,11 @@ def verify_launch(op: Any) -> None:
             signature.resolve(scalar[1], function)
     for size in op.attributes.get("workspaceSizes", ()):
         signature.resolve(signature.plain(size), function)
-    for index, value in enumerate([*op.inputs, *op.results]):
+    for index, value in enumerate([*op.inputs, *op.outputs]):
         if not isinstance(value.type, ir.RankedTensorType) or value.type.has_static_shape:
             shape_of(value, f"parameter {index}")
     updates = op.attributes["updates"].value if "updates" in op.attributes else 0
-    results = [value.type for value in op.results]
+    results = [value.type for value in op.outputs]
     require(
         updates == 0
         or (0 < updates <= len(results) and [value.type for value in op.inputs[-updates:]] == results[-updates:]),

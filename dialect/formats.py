@@ -1,0 +1,93 @@
+"""Reading rock IR of any format, and printing it with the names of each attention's operands."""
+
+from __future__ import annotations
+
+import io
+import re
+from typing import Any
+
+from torch_mlir import ir
+
+from rockgen.dialect import signature
+from rockgen.dialect.attention_rules import FORMAT_1_SEGMENTS, SEGMENTS, TENSOR_OPERANDS
+from rockgen.dialect.bundles import bundle, erase_with_bundles, unbundle
+
+_ATTENTIONS = ("rock.attention", "rock.gridwise_attention")
+_FORMAT_1_OPERANDS = ("queries", "keys", "values", "lastValidKVIndex", "prefixOffset", "firstValidKVIndex")
+# The op's line, and from the line that closes its region, the sizes of its operand groups.
+_PRINTED_ATTENTION = re.compile(
+    r'^( *)%\S+ = "rock\.(?:gridwise_)?attention"\((.*)\) \(\{$'
+    r"(?=(?:\n.*)*?\n\1\}\) .*?operandSegmentSizes = array<i32: ([0-9, ]+)>)",
+    re.MULTILINE,
+)
+
+
+def to_text(op: Any, **options: Any) -> str:
+    """A module or an op as MLIR prints it, given the `options` of get_asm, with a comment on each attention's line.
+
+    An SSA name would not do: one value may be two operands, or mean something else to another attention.
+    """
+
+    def with_names(found: re.Match[str]) -> str:
+        names = [name for name, size in zip(SEGMENTS, found[3].split(","), strict=False) for _ in range(int(size))]
+        return f"{found[0]}  // " + ", ".join(map(" = ".join, zip(names, found[2].split(", "), strict=False)))
+
+    return _PRINTED_ATTENTION.sub(with_names, op.operation.get_asm(**options))
+
+
+def migrated(source: str | bytes) -> str | bytes:
+    """Format 1 as bytecode of format 2, in which each op keeps its location. Any other source is returned as it is."""
+    if not (b"rock\0" in source if isinstance(source, bytes) else any(name in source for name in _ATTENTIONS)):
+        return source
+    # Parsing verifies, so the old ops can be read only where the dialect is unknown.
+    with ir.Context() as context:
+        context.enable_multithreading(False)
+        context.allow_unregistered_dialects = True
+        module, old = ir.Module.parse(source), []
+
+        def visit(op: ir.Operation) -> ir.WalkResult:
+            sizes = op.attributes.get("operandSegmentSizes") if op.name in _ATTENTIONS else None
+            if isinstance(sizes, ir.DenseI32ArrayAttr) and len(sizes) == FORMAT_1_SEGMENTS:
+                old.append(op)
+            return ir.WalkResult.ADVANCE
+
+        module.operation.walk(visit)
+        if not old:
+            return source
+        for op in old:
+            with op.location, ir.InsertionPoint(op):
+                _name_operands(op)
+        stream = io.BytesIO()
+        module.operation.write_bytecode(stream)
+        return stream.getvalue()
+
+
+def _name_operands(op: Any) -> None:
+    """In format 1, `extras` named the last of the score inputs. What is malformed is left for the verifier."""
+    *leading, variadic = op.attributes["operandSegmentSizes"]
+    sizes = dict(zip(_FORMAT_1_OPERANDS, leading, strict=True)) | {"scoreInputs": variadic}
+    operands, first = list(op.operands), sum(leading)
+    names, inputs = signature.plain(op.attributes.get("extras")), unbundle(operands[first:])
+    is_sound = isinstance(names, tuple) and first + variadic == len(operands) and len(names) <= len(inputs)
+    if is_sound and len(TENSOR_OPERANDS.keys() & set(names)) == len(names):
+        named = dict(zip(reversed(names), reversed(inputs), strict=False))
+        score_inputs = bundle(inputs[: len(inputs) - len(names)])
+        operands[first:] = [*(named[name] for name in SEGMENTS if name in named), *score_inputs]
+        sizes |= dict.fromkeys(named, 1) | {"scoreInputs": len(score_inputs)}
+        del op.attributes["extras"]
+    op.attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([sizes.get(name, 0) for name in SEGMENTS])
+    replace_op(op, op.name, operands)
+
+
+def replace_op(op: Any, name: str, operands: list[ir.Value]) -> ir.Operation:
+    """Puts an op of this name in its place, which takes over its attributes, regions and uses."""
+    attributes = {key: op.attributes[key] for key in op.attributes}
+    types, place = list(op.results.types), ir.InsertionPoint(op)
+    new = ir.Operation.create(name, types, operands, attributes, regions=len(op.regions), ip=place)
+    for source, target in zip(op.regions, new.regions, strict=True):
+        for block in list(source.blocks):
+            block.append_to(target)
+    for old, result in zip(op.results, new.results, strict=True):
+        old.replace_all_uses_with(result)
+    erase_with_bundles(op)
+    return new
