@@ -9,8 +9,8 @@ from torch_mlir.passmanager import PassManager
 
 from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.targets import Target, lookup
+from rockgen.passes.targets.target import Backend
 
-PTX_VERSION = "ptx80"  # The first with sm_90a, so that any driver for the card loads it.
 CODE_OBJECT_VERSION = 500  # Version 6 needs ROCm 6.2, and adds only generic targets.
 TENSOR_MAP_BYTES = 128
 
@@ -20,17 +20,27 @@ def lower_to_llvm(module: Any) -> None:
     for kernels in find_ops(module.operation, "gpu.module"):
         if "targets" not in kernels.attributes and "rock.arch" in kernels.attributes:
             target = lookup(kernels.attributes["rock.arch"].value)
-            pipeline = PassManager.parse(f"gpu.module({_conversions(target)})", kernels.context)
+            conversion, attribute = _BACKENDS[target.backend](target)
+            passes = f"gpu.module(cse, convert-scf-to-cf, {conversion}, reconcile-unrealized-casts)"
+            pipeline = PassManager.parse(passes, kernels.context)
             pipeline.enable_verifier(False)
             pipeline.run(kernels.operation)
-            _attach(kernels, target)
+            kernels.attributes["targets"] = ir.Attribute.parse(f"[{attribute}]", kernels.context)
             for function in find_ops(kernels, "llvm.func"):
                 _leave_tensor_maps_in_place(function)
 
 
-def _conversions(target: Target) -> str:
-    convert = f"convert-gpu-to-rocdl{{chipset={target.name}}}" if target.vendor == "amd" else "convert-gpu-to-nvvm"
-    return f"cse, convert-scf-to-cf, {convert}, reconcile-unrealized-casts"
+def _rocdl(target: Target) -> tuple[str, str]:
+    wave = "" if target.wave_size == 64 else ", flags = {no_wave64}"
+    attribute = f'#rocdl.target<O = 3, chip = "{target.name}", abi = "{CODE_OBJECT_VERSION}"{wave}>'
+    return f"convert-gpu-to-rocdl{{chipset={target.name}}}", attribute
+
+
+def _nvvm(target: Target) -> tuple[str, str]:
+    return "convert-gpu-to-nvvm", f'#nvvm.target<O = 3, chip = "{target.name}", features = "+ptx{target.ptx_version}">'
+
+
+_BACKENDS = {Backend.AMDGPU: _rocdl, Backend.NVPTX: _nvvm}  # Each gives its pass and its target attribute.
 
 
 def _leave_tensor_maps_in_place(function: Any) -> None:
@@ -43,12 +53,3 @@ def _leave_tensor_maps_in_place(function: Any) -> None:
                     argument["llvm.byval"] = ir.Attribute.parse(f"!llvm.array<{TENSOR_MAP_BYTES} x i8>")
                     argument["nvvm.grid_constant"] = ir.UnitAttr.get()
             function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(argument) for argument in arguments])
-
-
-def _attach(kernels: Any, target: Target) -> None:
-    if target.vendor == "amd":
-        wave = "" if target.wave_size == 64 else ", flags = {no_wave64}"
-        description = f'#rocdl.target<O = 3, chip = "{target.name}", abi = "{CODE_OBJECT_VERSION}"{wave}>'
-    else:
-        description = f'#nvvm.target<O = 3, chip = "{target.name}", features = "+{PTX_VERSION}">'
-    kernels.attributes["targets"] = ir.Attribute.parse(f"[{description}]", kernels.context)

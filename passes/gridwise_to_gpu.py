@@ -31,7 +31,7 @@ from rockgen.passes.diagnostics import find_ops, rewrite_each
 from rockgen.passes.kernel.attention import merge, sparse
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.ir.values import create
-from rockgen.passes.kernel.isa.frame import Frame, Signature, has_dynamic_lds, kernel_frame
+from rockgen.passes.kernel.isa.frame import Frame, Signature, kernel_frame
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
 from rockgen.passes.kernel.schedules import schedule
 from rockgen.passes.kernel.schedules.second_pass import SecondPass
@@ -125,7 +125,7 @@ class _Lowering:
             plan.workgroups,
             plan.threads,
             plan.lds_bytes,
-            overlaps_previous=target.vendor == "nvidia",
+            overlaps_previous=target.early_launch,
         )
         second_pass = SecondPass(plan, attention.hidden.highest_score, visible_lse, results)
         return self._launch(op, target, signature, second_pass.emit, produced)
@@ -187,9 +187,9 @@ class _Lowering:
             "scalars": [(dtype.name, number) for number, dtype in frame.scalars] or None,
             "workspaceSizes": sizes or None,
             "updates": len(updated) or None,
-            "dynamicLdsBytes": (has_dynamic_lds(target) and signature.lds_bytes) or None,
+            "dynamicLdsBytes": (target.dynamic_lds and signature.lds_bytes) or None,
             "tensorMaps": list(signature.tensor_maps) or None,
-            "overlapsPrevious": signature.overlaps_previous and target.vendor == "nvidia",
+            "overlapsPrevious": signature.overlaps_previous and target.early_launch,
         }
         with ir.InsertionPoint(op):
             operands = [values.get(buffer, buffer) for buffer in signature.inputs]

@@ -21,6 +21,7 @@ from rockgen.passes.constants import embedded_bytes
 from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.kernel.isa.frame import Signature
 from rockgen.passes.targets import Target
+from rockgen.passes.targets.target import Backend
 
 RESHAPES = frozenset(
     {"tosa.reshape", "tosa.identity", "tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape", "tensor.cast"}
@@ -41,7 +42,7 @@ class KernelNames:
     def stem(self, op: Any, target: Target) -> str:
         own = _function_name(op)
         # What each assembler takes as an identifier.
-        plain = re.sub(r"[^\w.]" if target.vendor == "amd" else r"\W", "_", own, flags=re.ASCII)
+        plain = re.sub(r"[^\w.]" if target.backend is Backend.AMDGPU else r"\W", "_", own, flags=re.ASCII)
         plain = plain if re.match(r"(?!llvm\.)[A-Za-z]|_.", plain) else f"kernel_{plain}"
         stem = next(name for name in _numbered(plain) if self._is_free(name, self._stems, own))
         self._stems.add(stem)

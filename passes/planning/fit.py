@@ -43,8 +43,7 @@ def _check_extents(plan: Plan) -> None:
     attention = plan.attention
     extents = (*attention.queries.shape, *attention.values.shape, plan.packed_rows)
     _require(max(extents) <= MAX_EXTENT, f"an extent of {max(extents)} is past the limit of {MAX_EXTENT}")
-    # HIP counts a grid in threads, in 32 bits.
-    limit = MAX_WORKGROUPS if plan.target.vendor == "nvidia" else (1 << 32) // plan.threads - 1
+    limit = (1 << 32) // plan.threads - 1 if plan.target.grid_in_threads else MAX_WORKGROUPS
     _require(
         plan.workgroups <= limit,
         f"needs {plan.workgroups} workgroups, past the limit of {limit}; split the batch over several calls",
@@ -75,7 +74,7 @@ def _check_shape(plan: Plan) -> None:
         f"packedHeads must divide the {plan.attention.shared_heads} heads that share their keys and bounds",
     )
     _require(tiling.stages <= MAX_STAGES, f"stages must be at most {MAX_STAGES}, got {tiling.stages}")
-    _require(not tiling.direct_to_lds or plan.target.direct_to_lds, f"{plan.target.name} has no directToLds")
+    _require(not tiling.direct_to_lds or bool(plan.target.direct_copy), f"{plan.target.name} has no directToLds")
     _require(
         plan.direct or not tiling.direct_to_lds,
         "directToLds needs two or more stages, and 16-bit K and V whose rows are whole, aligned 16-byte pieces",

@@ -12,6 +12,7 @@ from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import MatrixInstruction, Target
+from rockgen.passes.targets.target import DirectCopy
 
 PAGE_GROUP = 16  # The most neighbouring keys that share one look-up of their page.
 LONG_HEAD_DIM = 256
@@ -208,8 +209,9 @@ class Plan:
 
     def _is_plain_copy(self, operand: View, dtype: DType) -> bool:
         whole_vectors = operand.vector_width(DEPTH) * dtype.size == VECTOR_BYTES
-        # A load that lands in LDS by wave needs one buffer for the tile, and a tile for each operand.
-        is_served = not self.target.buffer_flags or not (self.attention.block_table or self.reads_value_rows)
+        # A copy by wave needs one buffer for the tile, and a tile for each operand.
+        by_lane = self.target.direct_copy is DirectCopy.BY_LANE
+        is_served = by_lane or not (self.attention.block_table or self.reads_value_rows)
         return self.tiling.direct_to_lds and operand.dtype == dtype and whole_vectors and is_served
 
     @property
@@ -225,6 +227,10 @@ class Plan:
     def direct(self) -> bool:
         """Whether both operands go straight to LDS. One alone would gain nothing: the other sets the pace."""
         return self.keys_direct and self.values_direct and self.tiling.stages > 1
+
+    @property
+    def copies_by_wave(self) -> bool:
+        return self.direct and self.target.direct_copy is DirectCopy.BY_WAVE
 
     @property
     def key_tile_bytes(self) -> int:

@@ -10,7 +10,7 @@ from rockgen.core.extents import ceil_div, power_factor
 from rockgen.core.spec import DEPTH, KEY, POSITION
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.planning.kernel_plan import Plan, is_key_major
-from rockgen.passes.targets.target import SIMDS
+from rockgen.passes.targets.target import SIMDS, Backend
 
 PTX_ADDRESS_REGISTERS = 28
 PTX_TRANSPOSE_REGISTERS = 8  # Where the loader turns K's tile on its way to shared memory.
@@ -24,7 +24,7 @@ def register_estimate(plan: Plan) -> int:
     attention = plan.attention
     held += _scores(plan) * sum(map(attention.scales_each_key, (attention.key_scale, attention.value_scale)))
     held += VALUE_ROW_REGISTERS * plan.reads_value_rows
-    return held + (_amd_working_set(plan) if plan.target.vendor == "amd" else _ptx_working_set(plan))
+    return held + _WORKING_SETS[plan.target.backend](plan)
 
 
 def register_limit(plan: Plan) -> int:
@@ -123,3 +123,6 @@ def _amd_working_set(plan: Plan) -> int:
     operands = plan.target.read_ahead_words + max(first.operand_words, plan.second.operand_words, 4)
     extra = sum(count for count, applies in allowances if applies)
     return max(_probabilities(plan), _score_inputs(plan)) + operands + staged + extra
+
+
+_WORKING_SETS = {Backend.AMDGPU: _amd_working_set, Backend.NVPTX: _ptx_working_set}

@@ -77,7 +77,7 @@ def _fill_chip(plan: Plan) -> Extent:
         return largest(1, smallest(units // workgroups, tiles // PREFILL_TILES_PER_SPLIT))
     resident = _resident(plan)
     even = largest(resident // workgroups, ceil_div(units, workgroups))
-    if plan.target.vendor == "nvidia" and plan.direct:
+    if plan.target.splits_in_rounds and plan.direct:
         # Measured: a grid just past one resident wave leaves the chip idle, so take one wave or at least four.
         even = largest(resident // workgroups, one_if_below(resident, workgroups) * ceil_div(4 * resident, workgroups))
         even = smallest(even, largest(tiles // STREAMING_TILES_PER_SPLIT, units // workgroups))

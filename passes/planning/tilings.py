@@ -14,7 +14,7 @@ from rockgen.passes.planning.kernel_plan import LONG_HEAD_DIM, matrix_pairs
 from rockgen.passes.planning.splits import DECODE_ROWS
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import MatrixInstruction, Target
-from rockgen.passes.targets.target import SIMDS
+from rockgen.passes.targets.target import SIMDS, DirectCopy
 
 Pair = tuple[MatrixInstruction, MatrixInstruction]
 Pipeline = tuple[int, int, bool]  # Keys per tile, stages, and whether loads go straight to LDS.
@@ -26,7 +26,7 @@ LONG_RANGE_TILES = 8
 
 def streams_keys(attention: AttentionSpec, target: Target) -> bool:
     """Whether this is decode, where splits fill the chip and the tile must see to it that each key is read once."""
-    return target.vendor == "amd" and attention.rows <= DECODE_ROWS
+    return target.streams_decode and attention.rows <= DECODE_ROWS
 
 
 def candidates(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
@@ -116,9 +116,9 @@ def _pipelines(
     ]
     # Vector code has an instruction per element, so a short tile keeps it small.
     for block_n in dict.fromkeys(max(key_unit, size) for size in ((16,) if second.depth == 1 else sizes)):
-        if target.direct_to_lds and target.buffer_flags:
+        if target.direct_copy is DirectCopy.BY_WAVE:
             yield from ((block_n, stages, True) for stages in ((3, 2) if is_alone else (2,)))
-        elif target.direct_to_lds:
+        elif target.direct_copy is DirectCopy.BY_LANE:
             yield from ((max(block_n, 2 * key_unit), stages, True) for stages in (3, 2))
         if is_alone:
             yield block_n, 2, False

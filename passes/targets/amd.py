@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rockgen.core.dtypes import BF16, F8_FNUZ, F8_OCP, F16, F32, I8
 from rockgen.passes.targets.matrix_instructions import VECTOR_FMA, mfma, wmma_rdna3, wmma_rdna4
-from rockgen.passes.targets.target import BankPhase, Erratum, Target, TransposedRead
+from rockgen.passes.targets.target import Backend, BankPhase, DirectCopy, Erratum, Target, TransposedRead
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -22,6 +22,7 @@ _WIDE_READS = {16: BankPhase((1, 2, 20))}
 GFX90A = Target(
     name="gfx90a",
     vendor="amd",
+    backend=Backend.AMDGPU,
     wave_size=64,
     compute_units=110,
     lds_bytes=64 * KIB,
@@ -30,6 +31,9 @@ GFX90A = Target(
     l2_bytes=8 * MIB,
     matrix_instructions=(*_CDNA_FLOATS, mfma("i32.32x32x8i8", I8, 32, 8), mfma("i32.16x16x16i8", I8, 16, 16)),
     read_phases=_WIDE_READS,
+    grid_in_threads=True,
+    streams_decode=True,
+    buffer_loads=True,
     buffer_flags=0x00027000,
     packed_f32=True,
     flushes_denormals=True,
@@ -66,7 +70,7 @@ GFX950 = replace(
     packed_conversions=(F16, BF16),
     dot_products=(F16, BF16),
     lane_swaps=(16, 32),
-    direct_to_lds=True,
+    direct_copy=DirectCopy.BY_WAVE,
     tile_keys=(128, 64, 32, 16),
     transposed_read=TransposedRead(4, ((4, 0, 0), (8, 0, 0), (0, 0, 1), (0, 0, 2))),
     errata=(Erratum.CLAUSE_REPLAY, Erratum.PACKED_F32_OP_SEL),
@@ -77,6 +81,7 @@ _WMMA = (("f32.16x16x16.f16", F16), ("f32.16x16x16.bf16", BF16), ("i32.16x16x16.
 GFX1100 = Target(
     name="gfx1100",
     vendor="amd",
+    backend=Backend.AMDGPU,
     wave_size=32,
     compute_units=96,
     lds_bytes=64 * KIB,
@@ -90,6 +95,9 @@ GFX1100 = Target(
     l2_bytes=6 * MIB,
     matrix_instructions=(*(wmma_rdna3(*kind) for kind in _WMMA), VECTOR_FMA),
     read_phases=_WIDE_READS,
+    grid_in_threads=True,
+    streams_decode=True,
+    buffer_loads=True,
     buffer_flags=0x31027000,
     dot_products=(F16, BF16),
     lane_swaps=(16,),

@@ -2,11 +2,13 @@
 
 from rockgen.core.dtypes import BF16, F8_OCP, F16, F32, I8
 from rockgen.passes.targets.matrix_instructions import mma
-from rockgen.passes.targets.target import Target, TransposedRead
+from rockgen.passes.targets.target import Backend, DirectCopy, Target, TransposedRead
 
 SM_90A = Target(
     name="sm_90a",
     vendor="nvidia",
+    backend=Backend.NVPTX,
+    ptx_version=80,
     wave_size=32,
     compute_units=132,
     lds_bytes=227 << 10,
@@ -21,7 +23,10 @@ SM_90A = Target(
     ),
     packed_conversions=(F16, BF16),
     transposed_read=TransposedRead(8, ((0, 0, 1), (0, 1, 0), (0, 2, 0), (0, 0, 2), (0, 0, 4))),
-    direct_to_lds=True,
+    direct_copy=DirectCopy.BY_LANE,
     native_fp8=F8_OCP,
     warpgroups=True,
+    early_launch=True,
+    dynamic_lds=True,
+    splits_in_rounds=True,
 )

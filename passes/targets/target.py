@@ -21,6 +21,20 @@ class Erratum(Enum):
     CLAUSE_REPLAY = "a page fault replays a clause of memory instructions, with any address that it has overwritten"
 
 
+class Backend(Enum):
+    """LLVM's code generator, which brings the instruction set and the assembler."""
+
+    AMDGPU = "amdgpu"
+    NVPTX = "nvptx"
+
+
+class DirectCopy(Enum):
+    """How a 16-byte load bypasses the registers."""
+
+    BY_WAVE = "a buffer load puts a wave's lanes side by side in LDS"
+    BY_LANE = "each lane names its own source and its own place in LDS"
+
+
 @dataclass(frozen=True)
 class BankPhase:
     """The lanes that LDS serves together, and the bytes that its banks span."""
@@ -41,7 +55,8 @@ class TransposedRead:
 @dataclass(frozen=True)
 class Target:
     name: str
-    vendor: str
+    vendor: str  # Whose driver launches the kernels.
+    backend: Backend
     wave_size: int
     compute_units: int  # Of the usual card; -num_cu overrides it.
     lds_bytes: int  # The most that one workgroup can have.
@@ -57,20 +72,25 @@ class Target:
     wave_counts: tuple[int, ...] = (8, 4)  # That a default's workgroup may have, best first.
     tile_keys: tuple[int, ...] = (64, 32, 16)  # That a default's tile may have, best first.
     read_phases: dict[int, BankPhase] = field(default_factory=dict, hash=False)  # By access width, where irregular.
-    buffer_flags: int = 0  # The last word of a raw buffer descriptor; 0 without buffer loads.
+    buffer_loads: bool = False  # Loads through a descriptor, which give zeros past its size.
+    buffer_flags: int = 0  # That descriptor's last word.
     packed_f32: bool = False  # One instruction does two f32 multiplies or adds.
     packed_conversions: tuple[DType, ...] = ()  # Types that two f32 round to in one instruction.
     dot_products: tuple[DType, ...] = ()  # Types with a two-element dot product into f32.
     lane_swaps: tuple[int, ...] = ()  # XOR distances that a vector instruction crosses without LDS.
     pairs_need_two_banks: bool = False  # Two vector instructions issue as one only if they share no register bank.
     flushes_denormals: bool = False  # In the 16-bit operands of matrix instructions and dot products.
-    read_ahead_words: int = (
-        0  # Registers per lane that LDS reads fill ahead of the products. 0: the assembler's choice.
-    )
+    read_ahead_words: int = 0  # Per lane, that LDS reads fill ahead of the products. 0: the assembler's choice.
     transposed_read: TransposedRead | None = None
-    direct_to_lds: bool = False  # 16-byte loads that bypass the registers.
+    direct_copy: DirectCopy | None = None
     native_fp8: DType | None = None  # The e4m3 format that an instruction widens.
     warpgroups: bool = False  # wgmma and TMA.
+    early_launch: bool = False  # A kernel may start while the one before it still runs.
+    dynamic_lds: bool = False  # LDS is asked for at launch, as CUDA grants more than 48 KiB in no other way.
+    grid_in_threads: bool = False  # The driver counts a grid in threads, in 32 bits, and not in workgroups.
+    ptx_version: int | None = None  # Ten times the oldest that has the chip, so that any of its drivers loads it.
+    streams_decode: bool = False  # Decode gains more by reading each key once than by a second wave on a SIMD.
+    splits_in_rounds: bool = False  # Decode is fastest with one round of resident workgroups, or with many.
     errata: tuple[Erratum, ...] = ()
 
     def bank_phase(self, width: int, write: bool) -> BankPhase:

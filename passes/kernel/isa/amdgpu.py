@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch_mlir import ir
 from torch_mlir.dialects import rocdl
 
-from rockgen.core.dtypes import BF16, F16, F32, I8, I16, I32, I64, INTEGER_OF_SIZE, DType
+from rockgen.core.dtypes import BF16, F16, F32, I1, I8, I16, I32, I64, INTEGER_OF_SIZE, DType
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.ir.pointers import Pointer, bits_type, pointer_type
 from rockgen.passes.kernel.ir.values import (
@@ -88,6 +88,14 @@ class AmdGpu(Isa):
 
     def square_root(self, value: Val) -> Val:
         return emit("rocdl.sqrt", F32, value)
+
+    def _widen_native_fp8(self, word: Val) -> list[Val]:
+        return [call("amdgcn.cvt.pk.f32.fp8", F32, word, constant(high, I1), length=2) for high in (False, True)]
+
+    def _pack_exactly(self, pair: Val, dtype: DType) -> Words:
+        if (pair.dtype, dtype) == (F32, F16):
+            return [emit("rocdl.cvt.pkrtz", F16, *pair.elements(), length=2).bitcast(I32)]
+        return super()._pack_exactly(pair, dtype)
 
     def pick_bytes(self, low: Val, high: Val, picks: Sequence[int]) -> Val:
         return call("amdgcn.perm", I32, high, low, constant(int.from_bytes(bytes(picks), "little")))

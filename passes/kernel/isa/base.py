@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from rockgen.core.dtypes import F32, I8, I32, DType
+from rockgen.core.dtypes import BF16, F8_FNUZ, F16, F32, FP8_TYPES, I8, I32, DType
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import Val, maximum, select, vector
+from rockgen.passes.kernel.ir.values import Val, constant, maximum, select, vector
 from rockgen.passes.targets import MatrixInstruction, Target
 
 Words = list[Val]  # Packed elements in 32-bit registers, the first element lowest.
+_ZERO_BYTE = 4  # In pick_bytes with a zero as the high word.
 
 
 def from_words(words: Sequence[Val], dtype: DType) -> Val:
@@ -115,8 +116,40 @@ class Isa(ABC):
     def convert(self, words: Words, source: DType, dtype: DType) -> Words:
         if source == dtype:
             return words
+        if source in FP8_TYPES:
+            pairs = (pair for word in words for pair in self._widen_fp8(word, source))
+            return [word for pair in pairs for word in self._pack_exactly(pair, dtype)]
         elements = [element.to(F32) for word in words for element in word.bitcast(source).elements()]
         return self.pack(elements, dtype)
+
+    def _widen_fp8(self, word: Val, source: DType) -> list[Val]:
+        """The word's four values as two vectors of f16 or f32: exact, NaN and subnormals included."""
+        if source == self.target.native_fp8:
+            return self._widen_native_fp8(word)
+        # Moved into an f16's fields, the bits are the value times a power of two. Only NaN needs more.
+        pairs = []
+        for first in (0, 2):
+            top = self.pick_bytes(word, constant(0), (_ZERO_BYTE, first, _ZERO_BYTE, first + 1))
+            magnitude = top >> 1 & 0x3F803F80
+            if source == F8_FNUZ:  # NaN is the sign alone: only a magnitude of zero does not carry.
+                is_nan = top >> 1 & ~(magnitude + 0x3F803F80) & 0x40004000
+                nan_bits, factor = is_nan | is_nan - (is_nan >> 7), 2.0**7
+            else:  # NaN is all ones, which alone carries into the exponent's top bit.
+                nan_bits, factor = magnitude + 0x00800080 & 0x40004000, 2.0**8
+            pairs.append((top & 0x80008000 | magnitude | nan_bits).bitcast(F16) * factor)
+        return pairs
+
+    @abstractmethod
+    def _widen_native_fp8(self, word: Val) -> list[Val]: ...
+
+    def _pack_exactly(self, pair: Val, dtype: DType) -> Words:
+        """For two values that the type holds, so that nothing needs rounding."""
+        if pair.dtype == dtype:
+            return pair.bitcast(I32).elements()
+        low, high = (element.to(F32) for element in pair.elements())
+        if dtype == BF16:
+            return [self.pick_bytes(low.bitcast(I32), high.bitcast(I32), (2, 3, 6, 7))]
+        return self.pack([low, high], dtype)
 
     def transpose(self, words: Sequence[Val], dtype: DType) -> Words:
         """Transposes the square of elements in one word from each of as many rows."""
@@ -149,11 +182,11 @@ class Isa(ABC):
         raise NotImplementedError
 
     def copy_in_range(self, base: Pointer, size: Val, offsets: Sequence[Val], destinations: Sequence[Pointer]) -> None:
-        """Like load_in_range for 16 bytes, but a wave's loads land side by side in LDS, from each destination on."""
+        """Like load_in_range for 16 bytes, but straight to LDS, from each destination on. See DirectCopy.BY_WAVE."""
         raise NotImplementedError
 
     def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val) -> None:
-        """Starts a 16-byte copy, or a fill with zeros where it is not wanted. Needs direct_to_lds."""
+        """Starts a 16-byte copy, or a fill with zeros where it is not wanted. Needs DirectCopy.BY_LANE."""
         raise NotImplementedError
 
     def close_copy_group(self) -> None:

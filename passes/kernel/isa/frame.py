@@ -18,8 +18,9 @@ from rockgen.passes.kernel.isa.amdgpu import AmdGpu
 from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.isa.nvptx import Nvptx
 from rockgen.passes.targets import Target
+from rockgen.passes.targets.target import Backend
 
-_ISAS: dict[str, type[Isa]] = {"amd": AmdGpu, "nvidia": Nvptx}
+_ISAS: dict[Backend, type[Isa]] = {Backend.AMDGPU: AmdGpu, Backend.NVPTX: Nvptx}
 _THREADS_WITH_ALL_REGISTERS = 256  # On a multiprocessor.
 
 
@@ -51,11 +52,6 @@ class Frame:
         return Tensor(operand, self.pointers[operand.buffer])
 
 
-def has_dynamic_lds(target: Target) -> bool:
-    """CUDA grants more than 48 KiB only when it is asked for at launch."""
-    return target.vendor == "nvidia"
-
-
 @contextmanager
 def kernel_frame(target: Target, signature: Signature) -> Iterator[Frame]:
     """Creates the kernel at the insertion point, and moves that into its body."""
@@ -80,13 +76,13 @@ def kernel_frame(target: Target, signature: Signature) -> Iterator[Frame]:
     }
     # Where LDS limits the resident workgroups anyway, ptxas must not spill in order to fit more.
     resident = target.lds_bytes // max(signature.lds_bytes, 1)
-    if has_dynamic_lds(target) and resident * signature.threads <= _THREADS_WITH_ALL_REGISTERS:
+    if target.dynamic_lds and resident * signature.threads <= _THREADS_WITH_ALL_REGISTERS:
         attributes["nvvm.minctasm"] = int_attribute(resident)
     function = create("gpu.func", attributes=attributes, regions=1)
     body = function.regions[0].blocks.append(*types)
     with ir.InsertionPoint(body):
         pointers = [Pointer(argument) for argument in body.arguments]
-        lds, isa = _address_of(lds_name, SHARED), _ISAS[target.vendor](target)
+        lds, isa = _address_of(lds_name, SHARED), _ISAS[target.backend](target)
         frame = Frame(function, isa, lds, dict(zip(buffers, pointers, strict=False)), pointers[len(buffers) :])
         frame.pointers.update({buffer: _address_of(symbol, GLOBAL) for buffer, symbol in constants.items()})
 
@@ -119,7 +115,7 @@ def _declare_scalars(function: ir.Operation, pointers: int, scalars: int) -> Non
 def _declare_lds(target: Target, signature: Signature) -> ir.Attribute | None:
     if not signature.lds_bytes:
         return None
-    size, linkage = (0, "external") if has_dynamic_lds(target) else (signature.lds_bytes, "internal")
+    size, linkage = (0, "external") if target.dynamic_lds else (signature.lds_bytes, "internal")
     name, array = f"{signature.name}_lds", ir.Type.parse(f"!llvm.array<{size} x i8>")
     attributes = {
         "sym_name": ir.StringAttr.get(name),

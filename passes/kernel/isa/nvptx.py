@@ -1,4 +1,4 @@
-"""The operations of Hopper that every kernel uses. Those of the wgmma pipeline are in hopper/."""
+"""The operations of Hopper that every kernel uses. Those of the wgmma pipeline are in warpgroups.py."""
 
 from __future__ import annotations
 
@@ -101,6 +101,10 @@ class Nvptx(Isa):
     def square_root(self, value: Val) -> Val:
         return self._approximate("sqrt", value)
 
+    def _widen_native_fp8(self, word: Val) -> list[Val]:
+        halves = word.to(I16), (word >> 16).to(I16)
+        return [ptx("cvt.rn.f16x2.e4m3x2 $0, $1;", half, results=[I32], pure=True)[0].bitcast(F16) for half in halves]
+
     def pick_bytes(self, low: Val, high: Val, picks: Sequence[int]) -> Val:
         return call("nvvm.prmt", I32, low, high, constant(sum(pick << 4 * at for at, pick in enumerate(picks))))
 
@@ -156,7 +160,9 @@ class Nvptx(Isa):
         ptx(f"cp.async.wait_group {groups_left};")
 
     def let_next_kernel_start(self) -> None:
-        ptx("griddepcontrol.launch_dependents;")
+        if self.target.early_launch:
+            ptx("griddepcontrol.launch_dependents;")
 
     def wait_for_previous_kernel(self) -> None:
-        ptx("griddepcontrol.wait;")
+        if self.target.early_launch:
+            ptx("griddepcontrol.wait;")

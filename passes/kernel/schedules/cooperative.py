@@ -168,7 +168,7 @@ class FlashKernel:
         value_span = replace(key_span, first_element=self._work.first_value, pages=earlier.pages[1])
         if self._plan.direct:
             # A buffer load past the last tile reads nothing, and with no branch the waits can count exactly.
-            with when(TRUE if self._plan.target.buffer_flags else step < self._walk.count):
+            with when(TRUE if self._plan.copies_by_wave else step < self._walk.count):
                 self._keys.loader.copy(key_span, self._key_stage(step))
                 if not self._plan.shares_tile:
                     self._values.loader.copy(value_span, self._value_stage(step))
@@ -200,7 +200,7 @@ class FlashKernel:
 
     def _finish(self, state: _State, to_store: Callable[[Row], Row]) -> None:
         frame, work, softmax = self._frame, self._work, self._softmax
-        if self._plan.direct and self._plan.target.buffer_flags:
+        if self._plan.copies_by_wave:
             self._isa.wait_for_copies(0)
         self._isa.let_next_kernel_start()
         results = [

@@ -114,7 +114,7 @@ def _tile(
     transposes, read_width = key_major == rows_are_keys, readers[0].access.width
     pattern = CopyPattern(lines, line_length, operand.dtype, dtype, plan.threads, transposes, order, read_width)
     rows, row_length = (keys, depth) if rows_are_keys else (depth, keys)
-    if plan.direct and plan.target.buffer_flags:
+    if plan.copies_by_wave:
         pattern, tile = landing_tile(isa, pattern, readers[0].access)
     else:
         tile = SharedTile(isa, rows, row_length * dtype.size, (*(reader.access for reader in readers), pattern.access))

@@ -14,7 +14,6 @@ from rockgen.passes.bits import LaneMap, powers
 from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import constant
 from rockgen.passes.kernel.isa.base import Isa, Words
-from rockgen.passes.kernel.isa.fp8 import convert
 from rockgen.passes.kernel.tiles.register_tile import Blocks, ColumnOrder
 from rockgen.passes.kernel.tiles.shared_tile import Access, Place, SharedTile
 from rockgen.passes.targets import MatrixInstruction
@@ -114,7 +113,7 @@ class Product:
             place = self._place(block * instruction.columns, self.depth_of(0, word * 4 // instruction.dtype.size))
             pointer = tile.at(stage, self.access, place)
             words += isa.read_transposed(pointer) if self.transposed_read else pointer.load_bits(width).elements()
-        return convert(isa, words, self.lds_dtype, instruction.dtype)
+        return isa.convert(words, self.lds_dtype, instruction.dtype)
 
 
 _STEP_BYTES = 128  # The most that a lane reads for one step, which it must hold in registers.
@@ -185,5 +184,5 @@ class RowProduct(Product):
                 words = [
                     isa.pick_bytes(*both, picks) for both in zip(low, high, strict=True) for picks in interleavings
                 ]
-                pairs.append(convert(isa, words, stored, dtype))
+                pairs.append(isa.convert(words, stored, dtype))
         return [list(column) for column in zip(*pairs, strict=True)]

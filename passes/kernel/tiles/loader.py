@@ -24,11 +24,11 @@ from rockgen.passes.kernel.ir.values import (
     vector,
 )
 from rockgen.passes.kernel.isa.base import Isa, Words, to_words
-from rockgen.passes.kernel.isa.fp8 import convert
 from rockgen.passes.kernel.tiles.copy_pattern import CopyPattern, LandingPattern, Spot
 from rockgen.passes.kernel.tiles.page_table import PageTable
 from rockgen.passes.kernel.tiles.shared_tile import SharedTile
 from rockgen.passes.planning.kernel_plan import is_key_major
+from rockgen.passes.targets.target import DirectCopy
 
 # A buffer load addresses a tile with 32 bits. Past this span, loads take 64-bit pointers.
 BUFFER_SPAN = 1 << 30
@@ -87,7 +87,7 @@ class TileLoader:
         key_bytes = (sum((mode.size - 1) * mode.stride for mode in operand.layout.axes[DEPTH]) + 1) * size
         self._key_stride = (key_stride or 0) * size
         self._uses_buffer = (
-            bool(isa.target.buffer_flags)
+            isa.target.buffer_loads
             and key_stride is not None
             and table is None
             and highest(self._key_count * self._key_stride + key_bytes) <= BUFFER_SPAN
@@ -220,7 +220,7 @@ class TileLoader:
     def _words(self, loads: list[Val]) -> Words:
         """16 bytes of one line, in the type of the product."""
         words = to_words(vector([element for bits in loads for element in bits.elements()]))
-        return convert(self._isa, words, self._pattern.stored, self._pattern.dtype)
+        return self._isa.convert(words, self._pattern.stored, self._pattern.dtype)
 
     def _pieces(self, lines: list[Words]) -> list[Words]:
         """A patch, as its writes take it."""
@@ -243,7 +243,7 @@ class TileLoader:
                 destinations = pattern.destinations(self._tile, stage)
                 self._isa.copy_in_range(*self._buffer(span, self._is_values), destinations)
             return
-        if self._isa.target.buffer_flags:  # No buffer describes this tile, so it passes through registers.
+        if self._isa.target.direct_copy is DirectCopy.BY_WAVE:  # No buffer describes this tile: use the registers.
             self.commit(self.fetch(span), span, stage, is_edge=True)
             return
         with when(self._is_busy):
