@@ -27,7 +27,7 @@ BARRIER_BYTES = 512
 REGISTER_SHARES = {1: (248, 56), 2: (240, 24), 3: (160, 32)}
 THIRD_CONSUMER_GAINS = {64: 1.2, 96: 1.08}  # In rows per second, as measured for head dims up to these.
 SHORT_RANGE = 256
-FIXED_ROUNDS = 2  # The items that each workgroup has from the start.
+FIXED_ROUNDS = 2  # The query tiles that each workgroup has from the start.
 _BOOKKEEPING_REGISTERS = 16
 
 
@@ -47,8 +47,8 @@ class WarpgroupPlan(Plan):
     def threads(self) -> int:
         return (self.tiling.waves + WARPGROUP_WAVES) * self.target.wave_size
 
-    def _tile_bytes(self, operand: View, depth: int) -> int:
-        lines, length = (depth, self.tiling.block_n) if is_key_major(operand) else (self.tiling.block_n, depth)
+    def _tile_bytes(self, operand: View, head_dim: int) -> int:
+        lines, length = (head_dim, self.tiling.block_n) if is_key_major(operand) else (self.tiling.block_n, head_dim)
         return panels(length) * lines * PANEL_ROW_BYTES
 
     @property
@@ -60,14 +60,14 @@ class WarpgroupPlan(Plan):
         return self._tile_bytes(self.attention.values, self.tiling.block_dv)
 
     @property
-    def slab_bytes(self) -> int:
+    def qo_buffer_bytes(self) -> int:
         """A consumer's own space, for Q on its way in and O on its way out."""
         return panels(max(self.tiling.block_d, self.tiling.block_dv)) * WARPGROUP_ROWS * PANEL_ROW_BYTES
 
     @property
     def lds_bytes(self) -> int:
         stage = self.key_tile_bytes + self.value_tile_bytes
-        return self.tiling.stages * stage + self.consumers * self.slab_bytes + BARRIER_BYTES
+        return self.tiling.stages * stage + self.consumers * self.qo_buffer_bytes + BARRIER_BYTES
 
     @property
     def spare_registers(self) -> int:
@@ -79,7 +79,7 @@ class WarpgroupPlan(Plan):
 
     @property
     def holds_queries(self) -> bool:
-        """Whether Q stays in registers, which spares shared memory's bandwidth and frees the slab for the next Q."""
+        """Whether Q stays in registers, which spares shared memory's bandwidth and frees its buffer for the next Q."""
         return self.spare_registers - 16 >= self.tiling.block_d // 4 or not self.copies_queries
 
     @property
@@ -87,7 +87,7 @@ class WarpgroupPlan(Plan):
         return self.attention.queries.vector_width(DEPTH) * 2 == VECTOR_BYTES
 
     @property
-    def trusts_weights(self) -> bool:
+    def speculates(self) -> bool:
         """Whether the softmax skips the maxima. It then needs another consumer's products to run under.
 
         ALiBi, or a bias that hides the first keys, would make it start most tiles again.
@@ -96,7 +96,7 @@ class WarpgroupPlan(Plan):
 
     @property
     def has_uneven_rounds(self) -> bool:
-        """Whether items may differ in length, and are more than those that the workgroups start with."""
+        """Whether query tiles may differ in length, and are more than those that the workgroups start with."""
         attention = self.attention
         varies = (
             attention.masks.causal
@@ -121,7 +121,7 @@ class WarpgroupPlan(Plan):
             (tiling.matrix == "16x8x16" and not tiling.direct_to_lds, "matrix and directToLds cannot be chosen"),
             (tiling.block_n % key_unit == 0, f"blockN must be a multiple of {key_unit}"),
             (tiling.block_d % 16 == tiling.block_dv % 16 == 0, "blockD and blockDv must be multiples of 16"),
-            (self.depth_chunks == 1, "blockD must cover the head dim"),
+            (self.head_dim_chunks == 1, "blockD must cover the head dim"),
             (max(tiling.block_n, tiling.block_d, tiling.block_dv) <= MAX_COLUMNS, "no block may exceed 256"),
             (2 <= tiling.stages <= 8, "stages must be from 2 to 8"),
             (self.lds_bytes <= self.target.lds_bytes, f"{self.lds_bytes} bytes of shared memory are too many"),
@@ -171,8 +171,8 @@ def _third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict
             tiles = ceil_div(tiles * attention.queries.shape[BATCH] * attention.heads // packed, target.compute_units)
         return tiles * consumers * WARPGROUP_ROWS
 
-    depth = max(attention.head_dim, attention.head_dim_v)
-    gain = next((gain for limit, gain in THIRD_CONSUMER_GAINS.items() if depth <= limit), 0)
+    head_dim = max(attention.head_dim, attention.head_dim_v)
+    gain = next((gain for limit, gain in THIRD_CONSUMER_GAINS.items() if head_dim <= limit), 0)
     return busiest_rows(3) < gain * busiest_rows(2)
 
 

@@ -21,16 +21,16 @@ MAX_READING_WAVES = 2  # Up to this many waves may each convert or transpose the
 
 def matrix_pairs(attention: AttentionSpec, target: Target) -> list[tuple[MatrixInstruction, MatrixInstruction]]:
     """The instructions that the two products can use together, best first. They must lay results out alike."""
-    for first_dtype, second_dtype in (attention.product_dtypes, (F32, F32)):
+    for qk_dtype, pv_dtype in (attention.product_dtypes, (F32, F32)):
         pairs = []
-        for second in target.matrix_instructions:
-            firsts = [
-                first
-                for first in target.matrix_instructions
-                if first.dtype == first_dtype and (first.rows, first.columns) == (second.rows, second.columns)
+        for pv in target.matrix_instructions:
+            qks = [
+                qk
+                for qk in target.matrix_instructions
+                if qk.dtype == qk_dtype and (qk.rows, qk.columns) == (pv.rows, pv.columns)
             ]
-            if second.dtype == second_dtype and firsts:
-                pairs.append((min(firsts, key=lambda first: first != second), second))
+            if pv.dtype == pv_dtype and qks:
+                pairs.append((min(qks, key=lambda qk: qk != pv), pv))
         if pairs:
             return pairs
     raise Unsupported(f"{target.name} has no instruction for f32 products")
@@ -38,8 +38,8 @@ def matrix_pairs(attention: AttentionSpec, target: Target) -> list[tuple[MatrixI
 
 def is_key_major(operand: View) -> bool:
     """Whether neighbouring keys, rather than one key's elements, are neighbours in memory."""
-    inner_key, inner_depth = (operand.layout.axes[axis][-1] for axis in (POSITION, DEPTH))
-    return inner_key.stride == 1 and inner_depth.stride != 1
+    inner_key, inner_element = (operand.layout.axes[axis][-1] for axis in (POSITION, DEPTH))
+    return inner_key.stride == 1 and inner_element.stride != 1
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,15 @@ class Plan:
         for pair in pairs:
             if pair[1].name == self.tiling.matrix:
                 return pair
-        names = ", ".join(second.name for _, second in pairs)
+        names = ", ".join(pv.name for _, pv in pairs)
         raise Unsupported(f"{self.target.name} has no {self.tiling.matrix} instruction for these types, only {names}")
 
     @property
-    def first(self) -> MatrixInstruction:
+    def qk(self) -> MatrixInstruction:
         return self.instructions[0]
 
     @property
-    def second(self) -> MatrixInstruction:
+    def pv(self) -> MatrixInstruction:
         return self.instructions[1]
 
     @property
@@ -71,24 +71,24 @@ class Plan:
         return self.tiling.waves * self.target.wave_size
 
     @property
-    def depth_waves(self) -> int:
+    def head_dim_waves(self) -> int:
         """Waves that share rows and split both head dims: where those are long, the ones that the rows leave over."""
         tiling = self.tiling
         if tiling.key_waves > 1 or not (self.attention.values_in_keys or self.attention.head_dim_v > LONG_HEAD_DIM):
             return 1
-        return max(tiling.waves * self.second.rows // tiling.block_m, 1)
+        return max(tiling.waves * self.pv.rows // tiling.block_m, 1)
 
     @property
     def row_waves(self) -> int:
-        return self.tiling.waves // (self.tiling.key_waves * self.depth_waves)
+        return self.tiling.waves // (self.tiling.key_waves * self.head_dim_waves)
 
     @property
-    def wave_depth(self) -> int:
-        return self.tiling.block_d // self.depth_waves
+    def wave_head_dim(self) -> int:
+        return self.tiling.block_d // self.head_dim_waves
 
     @property
-    def wave_value_depth(self) -> int:
-        return self.tiling.block_dv // self.depth_waves
+    def wave_head_dim_v(self) -> int:
+        return self.tiling.block_dv // self.head_dim_waves
 
     @property
     def wave_rows(self) -> int:
@@ -111,7 +111,7 @@ class Plan:
         return self.attention.heads // self.tiling.packed_heads
 
     @property
-    def depth_chunks(self) -> int:
+    def head_dim_chunks(self) -> int:
         return ceil_div(self.attention.head_dim, self.tiling.block_d)
 
     @property
@@ -163,20 +163,20 @@ class Plan:
         return (
             self.row_waves <= MAX_READING_WAVES
             and not any(map(is_key_major, (self.attention.keys, self.attention.values)))
-            and self.wave_value_depth * size % (4 * self.second.columns) == 0
+            and self.wave_head_dim_v * size % (4 * self.pv.columns) == 0
         )
 
     @cached_property
     def keeps_bytes(self) -> bool:
         """Whether fp8 stays fp8 in LDS, and is widened after the read."""
         is_fp8 = self.attention.keys.dtype in FP8_TYPES and self.attention.values.dtype in FP8_TYPES
-        return is_fp8 and self.first.dtype.size == self.second.dtype.size == 2 and self._can_read_value_rows(1)
+        return is_fp8 and self.qk.dtype.size == self.pv.dtype.size == 2 and self._can_read_value_rows(1)
 
     @property
     def lds_dtypes(self) -> tuple[DType, DType]:
         if self.keeps_bytes:
             return self.attention.keys.dtype, self.attention.values.dtype
-        return self.first.dtype, self.second.dtype
+        return self.qk.dtype, self.pv.dtype
 
     @cached_property
     def shares_tile(self) -> bool:
@@ -185,7 +185,7 @@ class Plan:
         return (
             self.attention.values_in_keys
             and keys == values
-            and self.depth_chunks == self.value_tiles == 1
+            and self.head_dim_chunks == self.value_tiles == 1
             and self.tiling.block_dv <= self.tiling.block_d
             and self._can_read_value_rows(values.size)
         )
@@ -198,13 +198,13 @@ class Plan:
     @property
     def reads_values_transposed(self) -> bool:
         """Whether V lies in LDS as it does in memory and the read turns it, rather than the write."""
-        read, second = self.target.transposed_read, self.second
+        read, pv = self.target.transposed_read, self.pv
         return (
             read is not None
             and not self.reads_value_rows
-            and second.dtype.size == 2
+            and pv.dtype.size == 2
             and not is_key_major(self.attention.values)
-            and self.wave_keys % (second.depth_groups * read.elements) == 0
+            and self.wave_keys % (pv.inner_groups * read.elements) == 0
         )
 
     def _is_plain_copy(self, operand: View, dtype: DType) -> bool:
@@ -216,7 +216,7 @@ class Plan:
 
     @property
     def keys_direct(self) -> bool:
-        return self._is_plain_copy(self.attention.keys, self.lds_dtypes[0]) and self.depth_chunks == 1
+        return self._is_plain_copy(self.attention.keys, self.lds_dtypes[0]) and self.head_dim_chunks == 1
 
     @property
     def values_direct(self) -> bool:
@@ -242,17 +242,17 @@ class Plan:
 
     @property
     def accumulator_registers(self) -> int:
-        return self.wave_rows * self.wave_value_depth // self.target.wave_size
+        return self.wave_rows * self.wave_head_dim_v // self.target.wave_size
 
     @property
     def lane_rows(self) -> int:
-        return self.wave_rows // self.second.rows * len(self.second.lane_rows)
+        return self.wave_rows // self.pv.rows * len(self.pv.lane_rows)
 
     @property
     def lds_bytes(self) -> int:
         tiling = self.tiling
         tiles = tiling.stages * (self.key_tile_bytes + self.value_tile_bytes)
-        if self.depth_waves > 1:  # After the tiles lie each wave's partial scores.
+        if self.head_dim_waves > 1:  # After the tiles lie each wave's partial scores.
             return tiles + tiling.waves * self.wave_rows * tiling.block_n * F32.size
         # At the end, key waves hand over their accumulators and two numbers per row in the same space.
         handing = (tiling.waves - self.row_waves) * self.target.wave_size

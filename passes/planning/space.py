@@ -12,8 +12,8 @@ from rockgen.core.extents import ceil_div, round_up
 from rockgen.core.spec import AttentionSpec
 from rockgen.errors import Unsupported
 from rockgen.passes.planning.choose import checked_plan, choose_plan
+from rockgen.passes.planning.fit import register_estimate, register_limit
 from rockgen.passes.planning.kernel_plan import Plan, matrix_pairs
-from rockgen.passes.planning.registers import register_estimate, register_limit
 from rockgen.passes.planning.splits import MAX_SPLITS, choose_splits
 from rockgen.passes.planning.tiling import PerfConfig, Tiling
 from rockgen.passes.targets import Target
@@ -75,7 +75,7 @@ def _neighbours(plan: Plan) -> Iterator[Plan]:
     tile_keys = [{"block_n": tiling.block_n * 2}, {"block_n": max(tiling.block_n // 2, 1)}]
     choices: list[dict[str, Any]] = [*tile_keys, {"waves": tiling.waves * 2}, {"waves": max(tiling.waves // 2, 4)}]
     choices += [{"block_dv": tiling.block_dv * factor} for factor in (2, 4) if factor <= plan.value_tiles]
-    choices += [{"matrix": second.name} for _, second in matrix_pairs(attention, plan.target)]
+    choices += [{"matrix": pv.name} for _, pv in matrix_pairs(attention, plan.target)]
     choices += [{"key_waves": count} for count in (1, 2, 4) if plan.row_tiles == 1]
     # Where loads can go straight to LDS, a pipeline through registers is left to the full space.
     pipelines = [(stages, direct) for stages, direct in _PIPELINES if direct or not tiling.direct_to_lds]
@@ -104,7 +104,7 @@ def _tile_shapes(plan: Plan) -> Iterator[Plan]:
             for waves, keys, stages in product((8, 12, 4), _WARPGROUP_TILE_KEYS, (2, 3, 4))
         ]
     else:
-        instructions = [second for _, second in matrix_pairs(plan.attention, plan.target)]
+        instructions = [pv for _, pv in matrix_pairs(plan.attention, plan.target)]
         counts = dict.fromkeys((plan.tiling.waves, 8, 4, 16))
         layouts = [(waves, key_waves) for waves in counts for key_waves in (1, 2, 4) if key_waves <= waves]
         changes = [
@@ -133,7 +133,7 @@ def _cuts(plan: Plan) -> Iterator[Plan]:
 def _is_oversized(plan: Plan) -> bool:
     """Whether half of the tile could never hold anything, though a smaller one exists."""
     tiling = plan.tiling
-    is_smallest = plan.wave_rows == plan.second.rows and plan.row_waves <= 4
+    is_smallest = plan.wave_rows == plan.pv.rows and plan.row_waves <= 4
     too_tall = tiling.block_m >= 2 * plan.packed_rows and not is_smallest
     return too_tall or tiling.block_n >= 2 * max(plan.attention.key_count, 64)
 

@@ -22,7 +22,7 @@ class Tiling:
     block_dv: int  # How much of V's head dim one workgroup computes.
     waves: int
     key_waves: int  # Waves that share rows and split each tile's keys.
-    matrix: str  # The second product's instruction, as rows x columns x depth.
+    matrix: str  # The PV product's instruction, as rows x columns x inner dim.
     stages: int  # Tiles that LDS holds.
     packed_heads: int  # Query heads that share a workgroup's rows.
     splits: int = 1  # Workgroups that share one row's keys.

@@ -45,18 +45,18 @@ def candidates(attention: AttentionSpec, target: Target, choices: dict[str, Any]
     )
     # A given height is best reached with one instruction's rows per wave.
     ordered = sorted(layouts, key=lambda layout: _height(*layout) != choices.get("block_m"))
-    for value_parts, depth_parts in _head_dim_cuts(attention, target):
-        for (first, second), waves, key_waves in ordered:
-            key_unit = key_waves * max(16, second.columns, second.depth)
-            for block_n, stages, direct in _pipelines(attention, target, second, key_unit, waves):
+    for value_parts, head_dim_parts in _head_dim_cuts(attention, target):
+        for (qk, pv), waves, key_waves in ordered:
+            key_unit = key_waves * max(16, pv.columns, pv.inner)
+            for block_n, stages, direct in _pipelines(attention, target, pv, key_unit, waves):
                 tiling = Tiling(
-                    block_m=_height((first, second), waves, key_waves),
+                    block_m=_height((qk, pv), waves, key_waves),
                     block_n=block_n,
-                    block_d=round_up(ceil_div(attention.head_dim, depth_parts), max(32, first.depth)),
+                    block_d=round_up(ceil_div(attention.head_dim, head_dim_parts), max(32, qk.inner)),
                     block_dv=round_up(ceil_div(attention.head_dim_v, value_parts), 32),
                     waves=waves,
                     key_waves=key_waves,
-                    matrix=second.name,
+                    matrix=pv.name,
                     stages=stages,
                     packed_heads=packed,
                     direct_to_lds=direct,
@@ -69,7 +69,7 @@ def _height(pair: Pair, waves: int, key_waves: int) -> int:
 
 
 def _head_dim_cuts(attention: AttentionSpec, target: Target) -> list[tuple[int, int]]:
-    """Into how many parts V's and K's head dims are cut. V's repeats the first product, and K's reloads Q."""
+    """Into how many parts V's and K's head dims are cut. V's repeats the QK product, and K's reloads Q."""
     sizes = [(512, 576), (256, 576), (256, 256), (128, 256), (256, 128), (128, 128), (128, 64), (64, 64), (32, 32)]
     if streams_keys(attention, target):
         sizes = [(values, keys) for values in (512, 256, 128, 64, 32) for keys in (576, 256, 128, 64, 32)]
@@ -85,7 +85,7 @@ def _wave_layouts(
     # With the split count fixed, a sequence gives the same bits in any batch, so the batch must not pick the tile.
     any_batch = attention.split_count is not None or "splits" in choices
     groups = attention.heads // packed * (1 if any_batch else attention.batch)
-    narrowest = min(second.rows for _, second in pairs)
+    narrowest = min(pv.rows for _, pv in pairs)
     late = []
     for pair in pairs:
         for waves in target.wave_counts:
@@ -106,7 +106,7 @@ def _wave_layouts(
 
 
 def _pipelines(
-    attention: AttentionSpec, target: Target, second: MatrixInstruction, key_unit: int, waves: int
+    attention: AttentionSpec, target: Target, pv: MatrixInstruction, key_unit: int, waves: int
 ) -> Iterator[Pipeline]:
     # A workgroup of four waves shares its unit with another, which fills its waits but needs half of the LDS.
     is_alone = waves > SIMDS
@@ -115,7 +115,7 @@ def _pipelines(
         size for size in target.tile_keys if size <= USUAL_TILE_KEYS or (is_alone and span >= LONG_RANGE_TILES * size)
     ]
     # Vector code has an instruction per element, so a short tile keeps it small.
-    for block_n in dict.fromkeys(max(key_unit, size) for size in ((16,) if second.depth == 1 else sizes)):
+    for block_n in dict.fromkeys(max(key_unit, size) for size in ((16,) if pv.inner == 1 else sizes)):
         if target.direct_copy is DirectCopy.BY_WAVE:
             yield from ((block_n, stages, True) for stages in ((3, 2) if is_alone else (2,)))
         elif target.direct_copy is DirectCopy.BY_LANE:
@@ -125,7 +125,7 @@ def _pipelines(
         yield block_n, 1, False
 
 
-DEPTH_WAVES = (4, 8)  # Eight where registers are short.
+HEAD_DIM_WAVES = (4, 8)  # Eight where registers are short.
 SHORTEST_LATENT = 256
 
 
@@ -137,7 +137,7 @@ def latent_tilings(attention: AttentionSpec, target: Target) -> Iterator[Tiling]
     if not (is_latent or (is_decode and attention.head_dim_v > LONG_HEAD_DIM)):
         return
     pairs = matrix_pairs(attention, target)
-    rows = min(second.rows for _, second in pairs)
+    rows = min(pv.rows for _, pv in pairs)
     block_dv = power_at_least(attention.head_dim_v)
     is_tall = attention.rows * attention.shared_heads > rows
     # A byte takes half the LDS, so a tile of the same size holds twice the keys.
@@ -145,11 +145,11 @@ def latent_tilings(attention: AttentionSpec, target: Target) -> Iterator[Tiling]
     # Latent tiles are small enough for two workgroups on a unit. One alone needs a third stage to keep memory busy.
     stagings = [(2, True), (1, False)] if is_latent else [(3, True), (2, True), (1, False)]
     pipelines = list(product((longest, longest // 2, 16), stagings))
-    for depth_waves in DEPTH_WAVES:
+    for head_dim_waves in HEAD_DIM_WAVES:
         shapes = [
-            (round_up(max(attention.head_dim, block_dv), depth_waves * max(16, first.depth)), second.name)
-            for first, second in pairs
-            if second.rows == rows
+            (round_up(max(attention.head_dim, block_dv), head_dim_waves * max(16, qk.inner)), pv.name)
+            for qk, pv in pairs
+            if pv.rows == rows
         ]
         shapes.sort(key=lambda shape: shape[0])
         for (block_d, matrix), row_waves, pipeline in product(shapes, (2, 1) if is_tall else (1,), pipelines):
@@ -159,7 +159,7 @@ def latent_tilings(attention: AttentionSpec, target: Target) -> Iterator[Tiling]
                 block_n=block_n,
                 block_d=block_d,
                 block_dv=block_dv,
-                waves=row_waves * depth_waves,
+                waves=row_waves * head_dim_waves,
                 key_waves=1,
                 matrix=matrix,
                 stages=stages,

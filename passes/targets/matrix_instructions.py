@@ -1,8 +1,8 @@
 """Matrix instructions as records.
 
-Both products of an attention have query rows on one side. The other side's *columns* are keys in the first product
+Both products of an attention have query rows on one side. The other side's *columns* are keys in the QK product
 and V's head dim in the second. AMD instructions take the rows as their B operand and NVIDIA's as A, so that on both a
-lane's scores are already the operand that it must supply to the second product.
+lane's scores are already the operand that it must supply to the PV product.
 
 The order of the summed index is free as long as both operands agree, so a record says only which lanes share it out.
 """
@@ -21,16 +21,16 @@ class MatrixInstruction:
     dtype: DType
     rows: int
     columns: int
-    depth: int
+    inner: int
     row_lanes: LaneMap  # A lane's first row, in the row operand and in the result.
     column_lanes: LaneMap  # A lane's first column in the result.
     registers: tuple[tuple[int, int], ...]  # Each result register's (row, column), from the lane's first.
     operand_column_lanes: LaneMap  # The column that a lane supplies.
-    depth_lanes: LaneMap  # The share of the depth that a lane supplies. All zero: every lane supplies all of it.
+    inner_lanes: LaneMap  # The share of the inner dim that a lane supplies. All zero: every lane supplies all of it.
 
     @property
     def name(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.depth}"
+        return f"{self.rows}x{self.columns}x{self.inner}"
 
     @property
     def result_dtype(self) -> DType:
@@ -46,26 +46,26 @@ class MatrixInstruction:
         return 1 << sum(map(bool, self.column_lanes))
 
     @property
-    def depth_groups(self) -> int:
-        return 1 << sum(map(bool, self.depth_lanes))
+    def inner_groups(self) -> int:
+        return 1 << sum(map(bool, self.inner_lanes))
 
     @property
     def operand_words(self) -> int:
         """32-bit registers that a lane supplies per row or column."""
-        return self.depth // self.depth_groups * self.dtype.size // 4
+        return self.inner // self.inner_groups * self.dtype.size // 4
 
 
 def _columns(*columns: int) -> tuple[tuple[int, int], ...]:
     return tuple((0, column) for column in columns)
 
 
-def mfma(op: str, dtype: DType, size: int, depth: int) -> MatrixInstruction:
+def mfma(op: str, dtype: DType, size: int, inner: int) -> MatrixInstruction:
     """CDNA: 64 lanes, results in runs of four."""
     groups = 64 // size
     across, within = powers(size) + (0,) * len(powers(groups)), (0,) * len(powers(size))
     registers = _columns(*(index // 4 * 4 * groups + index % 4 for index in range(size // groups)))
     return MatrixInstruction(
-        f"rocdl.mfma.{op}", dtype, size, size, depth,
+        f"rocdl.mfma.{op}", dtype, size, size, inner,
         across, within + powers(groups, 4), registers, across, within + powers(groups),
     )  # fmt: skip
 
@@ -85,11 +85,11 @@ def wmma_rdna4(op: str, dtype: DType) -> MatrixInstruction:
     )
 
 
-def mma(op: str, dtype: DType, depth: int) -> MatrixInstruction:
+def mma(op: str, dtype: DType, inner: int) -> MatrixInstruction:
     """NVIDIA's m16n8. A warp's share of a wgmma result repeats this layout."""
     quad = (0, 0, 1, 2, 4)
     registers = ((0, 0), (0, 1), (8, 0), (8, 1))
-    return MatrixInstruction(op, dtype, 16, 8, depth, quad, (2, 4, 0, 0, 0), registers, quad, (1, 2, 0, 0, 0))
+    return MatrixInstruction(op, dtype, 16, 8, inner, quad, (2, 4, 0, 0, 0), registers, quad, (1, 2, 0, 0, 0))
 
 
 # Plain multiply-adds on 32 lanes, for f32 on chips whose matrix units lack it.

@@ -48,7 +48,7 @@ class TransposedRead:
     """An LDS read that turns rows of 16-bit elements into a column per lane."""
 
     elements: int  # What each lane addresses, and what it receives.
-    # For the low lane bits, whose data each one selects: (column, depth group, element). Higher bits select their own.
+    # For the low lane bits, whose data each one selects: (column, inner group, element). Higher bits select their own.
     address_lanes: tuple[tuple[int, int, int], ...]
 
 

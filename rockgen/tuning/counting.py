@@ -101,7 +101,7 @@ def _cost(problem: Problem, plan: Plan, program: Program) -> float:
 
 def _tile_instructions(plan: Plan, program: Program) -> float:
     tiling, kernel = plan.tiling, program.kernels[0]
-    flops = 2 * tiling.block_m * tiling.block_n * (tiling.block_d * plan.depth_chunks + tiling.block_dv)
+    flops = 2 * tiling.block_m * tiling.block_n * (tiling.block_d * plan.head_dim_chunks + tiling.block_dv)
     try:
         others = census(kernel.assembly, kernel.name).per_mflop * flops / 1e6
     except EmulatorError:  # One tile needs no loop, and vector code has no matrix instruction.

@@ -3,7 +3,7 @@
 import rockgen
 from rockgen import driver
 from rockgen.frontends.flags import parse_problem
-from rockgen.passes.planning import defaults
+from rockgen.passes.planning import choose
 from rockgen.program.resources import amd_resources
 
 PROBLEM = parse_problem(
@@ -18,8 +18,8 @@ def spills(assembly):
 
 def test_a_default_that_spills_is_planned_again(monkeypatch, tmp_path):
     monkeypatch.setenv("ROCKGEN_CACHE_DIR", str(tmp_path))
-    estimate = defaults.register_estimate
-    monkeypatch.setattr(defaults, "register_estimate", lambda plan: estimate(plan) - 8)
+    estimate = choose.register_estimate
+    monkeypatch.setattr(choose, "register_estimate", lambda plan: estimate(plan) - 8)
     # A configuration, even an empty one, is the user's choice.
     assert spills(driver.emit(PROBLEM, "asm", arch="gfx1100", perf_config="rock:v1:")) > 0
     assembly = rockgen.compile(PROBLEM, arch="gfx1100").kernels[0].assembly

@@ -16,7 +16,7 @@ from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination
 from rockgen.passes.kernel.attention.merge import THREADS
 from rockgen.passes.kernel.attention.softmax import inverse_or_zero, lse_weight
 from rockgen.passes.kernel.ir.control import loop, when
-from rockgen.passes.kernel.ir.values import Val, constant, float_maximum, fma, select, vector
+from rockgen.passes.kernel.ir.values import Val, constant, float_maximum, fma, select, unravel, vector
 from rockgen.passes.kernel.isa.expressions import LN_2, LOG2_E
 from rockgen.passes.kernel.isa.frame import Frame
 
@@ -29,10 +29,7 @@ def _each_piece(frame: Frame, shape: Sequence[Extent], width: int) -> Iterator[l
     extents = [*shape[:-1], shape[-1] // width]
     number = frame.isa.workgroup_id() * THREADS + frame.isa.thread
     with when(number < prod(extents)):
-        digits = []
-        for extent in reversed(extents):
-            digits.append(number % extent)
-            number //= extent
+        digits = unravel(number, extents[::-1])
         yield [*reversed(digits[1:]), digits[0] * width]
 
 
@@ -76,8 +73,8 @@ class ChunkScan:
 
     @property
     def _shape(self) -> tuple[Extent, ...]:
-        batch, heads, _, rows, depth = self.own.output.shape
-        return batch, heads, rows, depth
+        batch, heads, _, rows, head_dim = self.own.output.shape
+        return batch, heads, rows, head_dim
 
     @property
     def _width(self) -> int:
@@ -93,17 +90,17 @@ class ChunkScan:
         with _each_piece(frame, self._shape, self._width) as (batch, head, row, column):
 
             def add_chunk(chunk: Val, state: tuple[Val, Val, Val]) -> tuple[Val, Val, Val]:
-                reference, total, sums = state
+                row_max, row_sum, sums = state
                 # A NaN travels in the LSE alone. In the mean, it would also reach earlier rows, through a weight of 0.
-                mean = select(total.equals(total), sums * inverse_or_zero(isa, total), 0.0)
+                mean = select(row_sum.equals(row_sum), sums * inverse_or_zero(isa, row_sum), 0.0)
                 means_before.at(batch, head, chunk, row, column).store(mean.to(means_before.dtype))
                 with when(column.equals(0)):
-                    lses_before.at(batch, head, chunk, row).store(fma(isa.log2(total), LN_2, reference))
+                    lses_before.at(batch, head, chunk, row).store(fma(isa.log2(row_sum), LN_2, row_max))
                 lse = lses.read(batch, head, chunk, row)
-                peak = float_maximum(reference, lse)
-                kept, added = (lse_weight(isa, value, peak) for value in (reference, lse))
+                new_max = float_maximum(row_max, lse)
+                kept, added = (lse_weight(isa, value, new_max) for value in (row_max, lse))
                 own = means.at(batch, head, chunk, row, column).load(F32, self._width)
-                return peak, fma(total, kept, added), fma(own, added, sums * kept)
+                return new_max, fma(row_sum, kept, added), fma(own, added, sums * kept)
 
             start = constant(-math.inf, F32), constant(0, F32), constant(0, F32, self._width)
             loop(0, self.own.output.shape[2], start, add_chunk, unroll=_CHUNKS_IN_FLIGHT)

@@ -10,7 +10,7 @@ from functools import reduce
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.scores import Scale, deferred_scale
-from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, inverse_or_zero
+from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, inverse_or_zero
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
@@ -29,14 +29,7 @@ class Destination:
     lse: View | None
     shares: View | None = None  # When balanced, [B,2]: each sequence's first slot and how many it has.
     unsplit: Destination | None = None  # Takes the results instead, in a launch that has one split.
-    totals: View | None = None  # With these, `lse` holds each row's reference, and LSE is that plus log(total).
-
-
-@dataclass(frozen=True)
-class RowResult:
-    reference: Val
-    total: Val
-    values: list[Val]
+    totals: View | None = None  # With these, `lse` holds each row's row_max, and LSE is that plus log(row_sum).
 
 
 def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: list[RowResult]) -> list[RowResult]:
@@ -51,7 +44,7 @@ def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: li
     piece_bytes = wave_size * 16
 
     def pieces(result: RowResult) -> list[Val]:
-        numbers = [result.reference, result.total, constant(0, F32), constant(0, F32), *result.values]
+        numbers = [result.row_max, result.row_sum, constant(0, F32), constant(0, F32), *result.values]
         numbers += [constant(0, F32)] * (-len(numbers) % 4)
         return [vector(numbers[start : start + 4]) for start in range(0, len(numbers), 4)]
 
@@ -75,17 +68,17 @@ def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: li
     joined = []
     for row, own in enumerate(results):
         heads = [place(sender, row, 0).load(F32, 4) for sender in range(1, key_waves)]
-        reference = reduce(float_maximum, (head[0] for head in heads), own.reference)
-        weight = softmax.weight(own.reference, reference)
-        total, values = own.total * weight, [value * weight for value in own.values]
+        row_max = reduce(float_maximum, (head[0] for head in heads), own.row_max)
+        weight = softmax.weight(own.row_max, row_max)
+        row_sum, values = own.row_sum * weight, [value * weight for value in own.values]
         for sender, head in enumerate(heads, 1):
-            weight = softmax.weight(head[0], reference)
+            weight = softmax.weight(head[0], row_max)
             theirs = [
                 value for piece in range(1, per_row) for value in place(sender, row, piece).load(F32, 4).elements()
             ]
-            total = fma(head[1], weight, total)
+            row_sum = fma(head[1], weight, row_sum)
             values = [fma(other, weight, value) for value, other in zip(values, theirs, strict=False)]
-        joined.append(RowResult(reference, total, values))
+        joined.append(RowResult(row_max, row_sum, values))
     return joined
 
 
@@ -108,24 +101,24 @@ class Epilogue:
         """A sink is one more key, whose value is zero. The first split has it."""
         score = sink.to(F32) * (1 / deferred_scale(self._work.plan.attention))
         score = select(self._work.split.equals(0), score, -math.inf)
-        reference = float_maximum(result.reference, score)
-        kept = self._softmax.weight(result.reference, reference)
-        total = fma(result.total, kept, self._softmax.weight(score, reference))
-        return RowResult(reference, total, self._cleared(result, [value * kept for value in result.values]))
+        row_max = float_maximum(result.row_max, score)
+        kept = self._softmax.weight(result.row_max, row_max)
+        row_sum = fma(result.row_sum, kept, self._softmax.weight(score, row_max))
+        return RowResult(row_max, row_sum, self._cleared(result, [value * kept for value in result.values]))
 
     def normalized(self, result: RowResult) -> list[Val]:
-        inverse = inverse_or_zero(self._frame.isa, result.total)
+        inverse = inverse_or_zero(self._frame.isa, result.row_sum)
         return self._cleared(result, [value * inverse for value in result.values])
 
     def _cleared(self, result: RowResult, values: list[Val]) -> list[Val]:
         """An empty row has multiplied the values that its neighbours see by zero, and those may not be finite."""
         attention = self._work.plan.attention
         if attention.zeroes_nan_rows:
-            return [select(result.total > 0, value, 0.0) for value in values]
+            return [select(result.row_sum > 0, value, 0.0) for value in values]
         masks = attention.masks
         if attention.score is None and not (masks.causal and len(masks.given) > 1):
             return values
-        is_empty = result.total.equals(0)
+        is_empty = result.row_sum.equals(0)
         return [select(is_empty, 0.0, value) for value in values]
 
     def store(self, rows: Sequence[Row], results: Sequence[RowResult], columns: Columns) -> None:
@@ -150,13 +143,13 @@ class Epilogue:
 
     def store_values(self, row: Row, values: Sequence[Val], columns: Columns) -> None:
         plan, output = self._work.plan, self._frame.tensor(self._destination.output)
-        start, depth = self._at(output, row), plan.attention.head_dim_v
+        start, head_dim = self._at(output, row), plan.attention.head_dim_v
         length, runs = columns.runs(output.operand.vector_width(VALUE_AXIS))
         ascending = columns.ascending(values)
         for number, offset in enumerate(runs):
-            if offset >= depth:
+            if offset >= head_dim:
                 break
-            with when(TRUE if depth % plan.tiling.block_dv == 0 else columns.first + offset < depth):
+            with when(TRUE if head_dim % plan.tiling.block_dv == 0 else columns.first + offset < head_dim):
                 run = vector(ascending[number * length :][:length]).to(output.dtype)
                 (start + output.split_offset(VALUE_AXIS, columns.first, offset)).store(run)
 
@@ -166,10 +159,10 @@ class Epilogue:
         lse, totals = self._frame.tensor(self._destination.lse), self._destination.totals
         with when(columns.first.equals(0)):
             if totals is None:
-                self._at(lse, row).store(self._softmax.log_sum_exp(result.reference, result.total).to(lse.dtype))
+                self._at(lse, row).store(self._softmax.log_sum_exp(result.row_max, result.row_sum).to(lse.dtype))
             else:
-                self._at(lse, row).store(result.reference * deferred_scale(self._work.plan.attention))
-                self._at(self._frame.tensor(totals), row).store(result.total)
+                self._at(lse, row).store(result.row_max * deferred_scale(self._work.plan.attention))
+                self._at(self._frame.tensor(totals), row).store(result.row_sum)
 
     def store_share(self) -> None:
         if self._destination.shares is not None:

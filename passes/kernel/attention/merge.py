@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
 
 from rockgen.core.dtypes import F32
@@ -14,7 +15,17 @@ from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination
 from rockgen.passes.kernel.attention.softmax import inverse_or_zero, lse_weight
 from rockgen.passes.kernel.ir.control import loop, when
-from rockgen.passes.kernel.ir.values import Val, constant, divide_up, float_maximum, fma, minimum, select, vector
+from rockgen.passes.kernel.ir.values import (
+    Val,
+    constant,
+    divide_up,
+    float_maximum,
+    fma,
+    minimum,
+    select,
+    unravel,
+    vector,
+)
 from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.isa.expressions import LN_2
 from rockgen.passes.kernel.isa.frame import Frame
@@ -51,8 +62,8 @@ class Merge:
     @property
     def _extents(self) -> tuple[Extent, ...]:
         """What a thread's number counts, fastest first."""
-        batch, heads, _, rows, depth = self.merged.output.shape
-        return self._split_lanes, depth // self._width, rows, heads, batch
+        batch, heads, _, rows, head_dim = self.merged.output.shape
+        return self._split_lanes, head_dim // self._width, rows, heads, batch
 
     @property
     def workgroups(self) -> Extent:
@@ -72,10 +83,7 @@ class Merge:
         # Whole groups of lanes may repeat the last piece: all must stay for the exchange.
         piece = isa.workgroup_id() * (THREADS // lanes) + isa.thread // lanes
         pieces = prod(self._extents[1:])
-        number, digits = minimum(piece, pieces - 1), []
-        for extent in self._extents[1:]:
-            digits.append(number % extent)
-            number //= extent
+        digits = unravel(minimum(piece, pieces - 1), self._extents[1:])
         column, row, head, batch = digits[0] * width, *digits[1:]
         lane = isa.thread % lanes
         outputs, lses = frame.tensor(self.partial.output), frame.tensor(self.partial.lse)
@@ -95,30 +103,28 @@ class Merge:
                 lse = select(split < count, lses.read(batch, head, slot, row).to(F32), -math.inf)
                 output = outputs.at(batch, head, slot, row, column).load(outputs.dtype, width).to(F32)
                 parts.append((lse, totals.read(batch, head, slot, row) if totals else constant(1, F32), output))
-            reference, total, values = state
-            peak = reference
-            for lse, _, _ in parts:
-                peak = float_maximum(peak, lse)
-            weight = lse_weight(isa, reference, peak)
-            total, values = total * weight, values * weight
+            row_max, row_sum, values = state
+            new_max = reduce(float_maximum, (lse for lse, _, _ in parts), row_max)
+            weight = lse_weight(isa, row_max, new_max)
+            row_sum, values = row_sum * weight, values * weight
             for lse, own_total, output in parts:
-                weight = lse_weight(isa, lse, peak) * own_total
-                total, values = total + weight, select(lse.equals(-math.inf), values, fma(output, weight, values))
-            return peak, total, values
+                weight = lse_weight(isa, lse, new_max) * own_total
+                row_sum, values = row_sum + weight, select(lse.equals(-math.inf), values, fma(output, weight, values))
+            return new_max, row_sum, values
 
         start = constant(-math.inf, F32), constant(0, F32), constant(0, F32, width)
-        reference, total, values = loop(0, divide_up(count, lanes * SPLITS_PER_LANE), start, add_splits)
-        peak = self._reduce(isa, reference, float_maximum)
-        weight = lse_weight(isa, reference, peak)
-        total, *sums = (self._reduce(isa, part * weight, Val.__add__) for part in (total, *values.elements()))
+        row_max, row_sum, values = loop(0, divide_up(count, lanes * SPLITS_PER_LANE), start, add_splits)
+        new_max = self._reduce(isa, row_max, float_maximum)
+        weight = lse_weight(isa, row_max, new_max)
+        row_sum, *sums = (self._reduce(isa, part * weight, Val.__add__) for part in (row_sum, *values.elements()))
 
         with when(lane.equals(0) & (piece < pieces)):
             output = frame.tensor(self.merged.output)
-            merged = vector(sums) * inverse_or_zero(isa, total)
+            merged = vector(sums) * inverse_or_zero(isa, row_sum)
             if self.zeroes_nan_rows:
-                merged = vector([select(total > 0, value, 0.0) for value in merged.elements()])
+                merged = vector([select(row_sum > 0, value, 0.0) for value in merged.elements()])
             output.at(batch, head, 0, row, column).store(merged.to(output.dtype))
             if self.merged.lse is not None:
                 lse = frame.tensor(self.merged.lse)
                 with when(column.equals(0)):
-                    lse.at(batch, head, 0, row).store(fma(isa.log2(total), LN_2, peak).to(lse.dtype))
+                    lse.at(batch, head, 0, row).store(fma(isa.log2(row_sum), LN_2, new_max).to(lse.dtype))

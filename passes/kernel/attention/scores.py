@@ -1,9 +1,9 @@
-"""From the first product to what the softmax sees: scale, the score region, then the masks."""
+"""From the QK product to what the softmax sees: scale, the score region, then the masks."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -19,14 +19,12 @@ from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
 from rockgen.passes.kernel.ir.values import Val, clamp, constant, minimum, select, vector
 from rockgen.passes.kernel.isa.expressions import evaluate
 from rockgen.passes.kernel.isa.frame import Frame
-from rockgen.passes.kernel.tiles.page_table import PageTable
-from rockgen.passes.kernel.tiles.register_tile import Columns
+from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
 from rockgen.passes.planning.kernel_plan import Plan
-
-Scores = list[list[Val]]  # For each row that a lane holds, in the order of Columns.offsets.
 
 # Within these bounds a scale keeps the scores' order and can wait for the softmax's own multiplication.
 _DEFERRABLE_SCALES = (2.0**-40, 2.0**40)
+_WIDEST_EXPONENT = 60  # Of a scale of V, as far as the row's maximum follows it.
 
 
 def deferred_scale(attention: AttentionSpec) -> float:
@@ -35,13 +33,12 @@ def deferred_scale(attention: AttentionSpec) -> float:
     return attention.scale if defers else 1.0
 
 
-class ScoreModifier:
+class ScoreMod:
     def __init__(
         self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns, attention: AttentionSpec | None = None
     ) -> None:
         attention = attention or work.plan.attention
         self._attention, self._batch, self._rows, self._keys = attention, work.batch, rows, keys
-        self._isa = frame.isa
         self._inputs = [frame.tensor(operand) for operand in attention.score_inputs]
         self._isa, self._known_product = frame.isa, attention.known_product and frame.tensor(attention.known_product)
         self._key_scale = attention.key_scale and Scale(frame, work, attention.key_scale)
@@ -50,46 +47,41 @@ class ScoreModifier:
             self._positions = list(map(work.visibility(frame).own_key, self._positions))
         self.deferred_scale = deferred_scale(attention)
 
-    def __call__(self, scores: Scores, first_key: Val, is_edge: bool) -> Scores:
+    def __call__(self, scores: RegisterTile, first_key: Val, is_edge: bool) -> RegisterTile:
         if self._known_product:
             scores = self._mended(scores, self._known_product, self._keys.shifted(first_key))
         if self._key_scale:
-            factors = self._key_scale.of_keys(self._keys.shifted(first_key), is_edge)
-            scores = [[score * factor for score, factor in zip(row, factors, strict=True)] for row in scores]
-        if (scale := self._attention.scale) != self.deferred_scale:
-            scores = [[score * scale for score in row] for row in scores]
+            scores = scores.map_columns(Val.__mul__, self._key_scale.of_keys(self._keys.shifted(first_key), is_edge))
+        if self._attention.scale != self.deferred_scale:
+            scores *= self._attention.scale
         if (score := self._attention.score) is None:
             return scores
         keys = self._keys.shifted(first_key)
-        modified: Scores = []
-        for row, position, row_scores in zip(self._rows, self._positions, scores, strict=True):
+
+        def modify_row(row_scores: list[Val], row: Row, position: Val) -> Iterator[Val]:
             inputs = [self._read(tensor, row, keys, is_edge) for tensor in self._inputs]
             if self._attention.queries.dtype == I8:
-                row_scores = [score.to(I32) for score in row_scores]
+                row_scores = [value.to(I32) for value in row_scores]
             leaves = {BATCH_INDEX: self._batch, HEAD_INDEX: row.head, ROW_INDEX: position, DIAGONAL: position}
-            modified.append([])
             for value, offset in zip(row_scores, keys.offsets, strict=True):
                 leaves |= {product(value.dtype): value, KEY_INDEX: keys.first + offset}
-                modified[-1].append(evaluate(self._isa, score.value, leaves, [values[offset] for values in inputs]))
-        return modified
+                yield evaluate(self._isa, score.value, leaves, [values[offset] for values in inputs])
 
-    def _mended(self, scores: Scores, product: Tensor, keys: Columns) -> Scores:
+        return scores.map_rows(modify_row, self._rows, self._positions)
+
+    def _mended(self, scores: RegisterTile, product: Tensor, keys: Columns) -> RegisterTile:
         """Reads the tile's product from memory if the computed one has a NaN."""
 
-        def read() -> Scores:
-            rows = []
-            for row in self._rows:
-                start, values = product.at(self._batch, row.head, row.position), []
-                for number, offset in enumerate(keys.offsets):
-                    if number % 8 == 0:
-                        self._isa.fence_schedule()
-                    key = self._existing(keys.first + offset, 1)
-                    values.append((start + product.byte_offset(KEY, key)).load(product.dtype).to(F32))
-                rows.append(values)
-            return rows
+        def read_row(_: list[Val], row: Row) -> Iterator[Val]:
+            start = product.at(self._batch, row.head, row.position)
+            for number, offset in enumerate(keys.offsets):
+                if number % 8 == 0:
+                    self._isa.fence_schedule()
+                key = self._existing(keys.first + offset, 1)
+                yield (start + product.byte_offset(KEY, key)).load(product.dtype).to(F32)
 
-        total = reduce(Val.__add__, (score for row in scores for score in row))
-        return update_if(self._isa.any(~total.equals(total)), scores, read)
+        total = reduce(Val.__add__, scores.elements())
+        return update_if(self._isa.any(~total.equals(total)), scores, lambda: scores.map_rows(read_row, self._rows))
 
     def _existing(self, key: Val, length: int) -> Val:
         """An edge tile can reach past the last key. Its scores there are masked afterwards."""
@@ -108,52 +100,55 @@ class ScoreModifier:
         return values
 
 
+class EdgeMask:
+    """Selects rather than adds, so that a NaN at a hidden key is gone."""
+
+    def __init__(self, frame: Frame, work: Work, visibility: Visibility, rows: Sequence[Row]) -> None:
+        self._isa, self._table, self._visibility, self._rows = frame.isa, work.page_table(frame), visibility, rows
+
+    def __call__(self, scores: RegisterTile, keys: Columns, has_strays: Val) -> RegisterTile:
+        isa, table, visibility = self._isa, self._table, self._visibility
+
+        def mask_row(row_scores: list[Val], row: Row) -> Iterator[Val]:
+            begin, end = visibility.row_begin(row.position) - keys.first, visibility.row_end(row.position) - keys.first
+            for number, (offset, score) in enumerate(zip(keys.offsets, row_scores, strict=True)):
+                if number % 8 == 7:
+                    isa.fence_schedule()  # Bounds how many lane masks are live.
+                keep = (end > offset) & (begin <= offset) if visibility.masks_low_keys else end > offset
+                yield select(keep, score, -math.inf)
+
+        masked = scores.map_rows(mask_row, self._rows)
+        if table is None:
+            return masked
+        return update_if(
+            has_strays, masked, lambda: table.mask_strays(isa, masked, keys, visibility.begin, visibility.end)
+        )
+
+
 class WeightFactors:
     """For graphs that set the probabilities of hidden keys to 0, after those have counted in the sum."""
 
     def __init__(self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns) -> None:
-        self._factors = None
-        if (factor := work.plan.attention.weight_factor) is not None:
-            attention = replace(work.plan.attention, score=factor)
-            self._factors = ScoreModifier(frame, work, rows, keys, attention)
+        factor = work.plan.attention.weight_factor
+        self._factors = factor and ScoreMod(frame, work, rows, keys, replace(work.plan.attention, score=factor))
 
-    def applied(self, weights: Scores, products: Scores, first_key: Val, is_edge: bool) -> Scores:
+    def applied(self, weights: RegisterTile, qk: RegisterTile, first_key: Val, is_edge: bool) -> RegisterTile:
         if self._factors is None:
             return weights
-        rows, scale = (
-            zip(weights, self._factors(products, first_key, is_edge), strict=True),
-            self._factors.deferred_scale,
-        )
-        return [[weight * (factor * scale) for weight, factor in zip(*row, strict=True)] for row in rows]
-
-
-def mask(
-    scores: Scores, visibility: Visibility, rows: Sequence[Row], keys: Columns, fence: Callable[[], None] = lambda: None
-) -> Scores:
-    """Selects rather than adds, so that a NaN at a hidden key is gone. `fence` bounds how many lane masks are live."""
-    masked: Scores = []
-    for row, row_scores in zip(rows, scores, strict=True):
-        begin, end = visibility.row_begin(row.position) - keys.first, visibility.row_end(row.position) - keys.first
-        masked.append([])
-        for number, (offset, score) in enumerate(zip(keys.offsets, row_scores, strict=True)):
-            if number % 8 == 7:
-                fence()
-            keep = (end > offset) & (begin <= offset) if visibility.masks_low_keys else end > offset
-            masked[-1].append(select(keep, score, -math.inf))
-    return masked
-
-
-_WIDEST_EXPONENT = 60
+        scale = self._factors.deferred_scale
+        return weights.map(lambda weight, factor: weight * (factor * scale), self._factors(qk, first_key, is_edge))
 
 
 class Scale:
+    """Of a quantised cache. K's multiplies the scores, and V's the weights or, per head, the result."""
+
     def __init__(self, frame: Frame, work: Work, scale: View | Symbolic) -> None:
         attention = work.plan.attention
         self._per_key = attention.scales_each_key(scale)
         if isinstance(scale, Symbolic):
             self.of_head = constant(scale, F32)
             return
-        self._tensor, self._table = frame.tensor(scale), PageTable.of(frame, work)
+        self._tensor, self._table = frame.tensor(scale), work.page_table(frame)
         self._head = self._tensor.at(0 if self._table else work.batch, work.head_of(scale))
         if self._per_key:
             self._visibility = work.visibility(frame)
@@ -186,7 +181,7 @@ class Scale:
 class ValueScales:
     """V's scales for one tile, where each key has its own.
 
-    The second product takes weight times scale, in 16 bits. So the softmax's reference follows the largest such
+    The PV product takes weight times scale, in 16 bits. So the softmax's row_max follows the largest such
     product rather than the largest weight, and no size of scale underflows or overflows.
     """
 
@@ -194,33 +189,29 @@ class ValueScales:
         self._factors = scale.of_keys(keys, is_edge) if scale else None
         self._score_per_octave = math.log(2) / score_scale
 
-    def raised(self, scores: list[list[Val]]) -> list[list[Val]]:
+    def raised(self, scores: RegisterTile) -> RegisterTile:
         """About the scores that the scaled weights would have."""
         if self._factors is None:
             return scores
         exponents = ((factor.bitcast(I32) >> 23 & 0xFF) - 127 for factor in self._factors)
         octaves = [clamp(exponent, -_WIDEST_EXPONENT, _WIDEST_EXPONENT).to(F32) for exponent in exponents]
         shifts = [octave * self._score_per_octave for octave in octaves]
-        return [[score + shift for score, shift in zip(row, shifts, strict=True)] for row in scores]
+        return scores.map_columns(Val.__add__, shifts)
 
-    def applied(self, weights: list[list[Val]]) -> list[list[Val]]:
-        if self._factors is None:
-            return weights
-        return [[weight * factor for weight, factor in zip(row, self._factors, strict=True)] for row in weights]
+    def applied(self, weights: RegisterTile) -> RegisterTile:
+        return weights if self._factors is None else weights.map_columns(Val.__mul__, self._factors)
 
 
-def add_partial_scores(frame: Frame, plan: Plan, scores: Scores) -> Scores:
-    """Every wave gets the sums. The barrier that publishes the next tile also frees this space again."""
-    if plan.depth_waves == 1:
+def add_partial_scores(frame: Frame, plan: Plan, scores: RegisterTile) -> RegisterTile:
+    """Waves that split the head dim add up their scores through LDS. The next tile's barrier frees that space."""
+    if plan.head_dim_waves == 1:
         return scores
     isa, wave_size = frame.isa, plan.target.wave_size
-    own = [score for row in scores for score in row]
+    own = scores.elements()
     length = min(len(own), VECTOR_BYTES // F32.size)
     pieces, piece_bytes = len(own) // length, length * F32.size
-    wave, start = (
-        isa.thread // wave_size,
-        frame.lds + plan.tiling.stages * (plan.key_tile_bytes + plan.value_tile_bytes),
-    )
+    wave = isa.thread // wave_size
+    start = frame.lds + plan.tiling.stages * (plan.key_tile_bytes + plan.value_tile_bytes)
 
     def place(sender: Val, later: int, piece: int) -> Pointer:
         own_bytes = (sender * (pieces * wave_size) + isa.lane) * piece_bytes
@@ -231,6 +222,9 @@ def add_partial_scores(frame: Frame, plan: Plan, scores: Scores) -> Scores:
     isa.barrier()
     sums: list[Val] = []
     for piece in range(pieces):
-        parts = (place(wave & -plan.depth_waves, later, piece).load(F32, length) for later in range(plan.depth_waves))
+        parts = (
+            place(wave & -plan.head_dim_waves, later, piece).load(F32, length) for later in range(plan.head_dim_waves)
+        )
         sums += reduce(Val.__add__, parts).elements()
-    return [sums[at : at + len(scores[0])] for at in range(0, len(sums), len(scores[0]))]
+    columns = len(scores.rows[0])
+    return RegisterTile([sums[at : at + columns] for at in range(0, len(sums), columns)])

@@ -48,6 +48,7 @@ class PackedRows:
 
 
 def packed_start(frame: Frame, starts: View, sequence: Val, total: Extent) -> Val:
+    """The starts are run-time data. Whatever they hold, no access leaves the tensors."""
     return clamp(frame.tensor(starts).read(sequence), 0, total).to(I32)
 
 
@@ -125,6 +126,12 @@ class Visibility:
     @property
     def masks_low_keys(self) -> bool:
         return self.starts_early or self._keys.behind is not None
+
+    def key_range(self, walk: TileWalk) -> tuple[Val, Val]:
+        """Holds all visible keys of the walk."""
+        if walk.key_of is not None:
+            return self.begin, self.end
+        return maximum(self.begin, walk.origin), minimum(self.end, walk.origin + walk.count * walk.tile_keys)
 
     def walk(self, split: Val, splits: Val | int) -> TileWalk:
         """One split's share. Tiles start at the first visible key, not at a multiple of their size."""

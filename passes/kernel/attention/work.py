@@ -1,4 +1,4 @@
-"""What a workgroup works on, from its number in the grid."""
+"""A query tile: its rows, and the operands that come from registers, which are Q and the weights."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from rockgen.passes.kernel.attention.visibility import PackedRows, Visibility
 from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, lane_index, minimum, select, vector
 from rockgen.passes.kernel.isa.base import Isa, Words, to_words
 from rockgen.passes.kernel.isa.frame import Frame
-from rockgen.passes.kernel.tiles.gemm import Product
+from rockgen.passes.kernel.tiles.gemm import Gemm
+from rockgen.passes.kernel.tiles.page_table import PageTable
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.targets import MatrixInstruction
 
@@ -51,6 +52,10 @@ class Work:
         """The head of K, V or a scale that this workgroup's query heads read."""
         return self.first_head // (self.plan.attention.heads // operand.shape[HEAD])
 
+    def page_table(self, frame: Frame) -> PageTable | None:
+        pages = self.plan.attention.block_table
+        return None if pages is None else PageTable(self.plan.attention, frame.tensor(pages), self.batch)
+
     def visibility(self, frame: Frame) -> Visibility:
         rows = self.row(0).position, self.row(self.plan.tiling.block_m - 1).position
         return Visibility(frame, self.plan, self.batch, self.first_head, rows, self.split, self.sequence)
@@ -63,21 +68,21 @@ def lane_rows(isa: Isa, work: Work, instruction: MatrixInstruction, row_wave: Va
     return [work.row(first + (block + row)) for block in blocks for row in instruction.lane_rows]
 
 
-def load_queries(frame: Frame, work: Work, rows: Sequence[Row], product: Product, first_element: Val) -> list[Words]:
+def load_queries(frame: Frame, work: Work, rows: Sequence[Row], gemm: Gemm, first_element: Val) -> list[Words]:
     """Straight from memory, as each lane needs them, with zeros past the head dim."""
-    attention, instruction = work.plan.attention, product.instruction
+    attention, instruction = work.plan.attention, gemm.instruction
     queries = frame.tensor(attention.queries)
-    width = min(product.run, queries.operand.vector_width(DEPTH))
-    lanes = tuple(product.depth_of(group, 0) for group in instruction.depth_lanes)
-    if product.depth_waves > 1:
-        lanes += product.wave_depths
+    width = min(gemm.run, queries.operand.vector_width(DEPTH))
+    lanes = tuple(gemm.inner_index(group, 0) for group in instruction.inner_lanes)
+    if gemm.head_dim_waves > 1:
+        lanes += gemm.wave_inner
     lane_start = first_element + lane_index(lanes, frame.isa.thread)
     # A lone row would be loaded into scalar registers, which are too few.
-    in_vector = frame.isa.opaque(constant(0)) if instruction.depth_groups == 1 else constant(0)
+    in_vector = frame.isa.opaque(constant(0)) if instruction.inner_groups == 1 else constant(0)
 
     def load(row: Row, element: int) -> Val:
         start, size = queries.at(work.batch, row.head, row.position) + in_vector, width * queries.dtype.size
-        if attention.head_dim % product.depth == 0:
+        if attention.head_dim % gemm.inner == 0:
             return (start + queries.split_offset(DEPTH, lane_start, element)).load_bits(size)
         wanted = lane_start + element
         bits = (start + queries.byte_offset(DEPTH, minimum(wanted, attention.head_dim - width))).load_bits(size)
@@ -85,15 +90,15 @@ def load_queries(frame: Frame, work: Work, rows: Sequence[Row], product: Product
 
     operands = []
     for row in rows:
-        loads = [load(row, product.depth_of(0, element)) for element in range(0, product.lane_depth, width)]
+        loads = [load(row, gemm.inner_index(0, element)) for element in range(0, gemm.lane_inner, width)]
         words = to_words(vector([part for bits in loads for part in bits.elements()]))
         operands.append(frame.isa.convert(words, queries.dtype, instruction.dtype))
     return operands
 
 
 def share_weights(isa: Isa, instruction: MatrixInstruction, weights: Words, key_run: int) -> Words:
-    """Where every lane supplies the whole depth, collects a row's weights from the lanes that computed them."""
-    if instruction.depth_groups == instruction.column_groups:
+    """Where every lane supplies the whole inner dim, collects a row's weights from the lanes that computed them."""
+    if instruction.inner_groups == instruction.column_groups:
         return weights
     mates = tuple(
         lane for lane, column in zip(powers(isa.target.wave_size), instruction.column_lanes, strict=True) if column

@@ -93,6 +93,6 @@ def _rebuild(model: Any, values: Iterator[ir.Value]) -> Any:
         return Val(next(values), model.dtype, model.length)
     if isinstance(model, list | tuple):
         return type(model)(_rebuild(item, values) for item in model)
-    if is_dataclass(model) and not isinstance(model, type):
+    if is_dataclass(model) and not isinstance(model, type) and list(leaves_of(model)):
         return replace(model, **{field.name: _rebuild(getattr(model, field.name), values) for field in fields(model)})
     return model

@@ -290,3 +290,12 @@ def lane_index(lanes: LaneMap, thread: Val) -> Val:
                 masks[destination - source] = masks.get(destination - source, 0) | 1 << source
     parts = [(thread & mask) << shift if shift >= 0 else (thread & mask) >> -shift for shift, mask in masks.items()]
     return reduce(operator.xor, parts, constant(0))
+
+
+def unravel(number: Val, extents: Sequence[Extent]) -> list[Val]:
+    """The digits of a number, fastest first."""
+    digits = []
+    for extent in extents:
+        digits.append(number % extent)
+        number //= extent
+    return digits

@@ -135,7 +135,7 @@ class Nvptx(Isa):
         suffix = {"f16": f"{result}.{result}"}.get(operand, operand)
         operands = [word.bitcast(F16) if operand == "f16" else word for word in (*a, *b)]
         struct = ir.Type.parse(f"!llvm.struct<({', '.join([total.dtype.name] * 4)})>")
-        name = f"nvvm.mma.m16n8k{instruction.depth}.row.col.{suffix}"
+        name = f"nvvm.mma.m16n8k{instruction.inner}.row.col.{suffix}"
         return vector(_fields(intrinsic(name, struct, *operands, *total.elements()).result, [total.dtype] * 4))
 
     def read_transposed(self, pointer: Pointer) -> Words:

@@ -1,8 +1,4 @@
-"""Deals the splits of a ragged batch out on the device, in proportion to each sequence's visible keys.
-
-The grid has batch * splits slots per head group. Every sequence owns one, and the others follow the running total of
-tiles. Each wave works this out for itself, a sequence per lane, so the host never reads a length.
-"""
+"""From a query tile's number to its work: the batch entry, heads, rows and split. The host never reads a length."""
 
 from __future__ import annotations
 
@@ -16,9 +12,83 @@ from rockgen.passes.kernel.ir.values import Val, clamp, constant, maximum, minim
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.planning.kernel_plan import Plan
 
+SEQUENCES_PER_LANE = 4  # Loaded together, so that their latencies overlap.
 
-def find_share(frame: Frame, plan: Plan, slot: Val) -> tuple[Val, Val, Val]:
-    """The batch entry that owns the slot, the slot's number among its splits, and how many it has."""
+
+def locate_work(frame: Frame, plan: Plan, number: Val) -> Work:
+    """Workgroups that read the same keys run together, and under a causal mask the longest start first."""
+    attention, tiling = plan.attention, plan.tiling
+    if attention.cu_seqlens_q is not None:
+        return _locate_packed_work(frame, plan, number)
+    is_triangular = attention.masks.causal and plan.row_tiles != 1
+    if plan.target.chiplets > 1 and plan.row_tiles != 1 and not attention.masks.causal:
+        number = _keep_neighbours_on_a_chiplet(number, plan.workgroups, plan.target.chiplets)
+    value_tile, number = _divide(frame, number, plan.value_tiles)
+    row_tile, number = _longest_first(frame, plan, number) if is_triangular else _divide(frame, number, plan.row_tiles)
+    group, number = _divide(frame, number, plan.head_groups)
+    if tiling.balanced:
+        slot = number
+        batch, split, splits = _find_share(frame, plan, slot)
+    else:
+        split, batch = _divide(frame, number, plan.splits)
+        batch, slot, splits = constant(0) if attention.batch == 1 else batch, split, constant(plan.splits)
+    first_head = group * tiling.packed_heads
+    return Work(plan, batch, first_head, row_tile * tiling.block_m, value_tile * tiling.block_dv, split, splits, slot)
+
+
+def _locate_packed_work(frame: Frame, plan: Plan, number: Val) -> Work:
+    """The last tiles start first: a prefill's are its longest."""
+    tiling, digits = plan.tiling, []
+    for size in (plan.value_tiles, plan.head_groups, plan.splits):
+        digit, number = _divide(frame, number, size)
+        digits.append(digit)
+    value_tile, group, split = digits
+    batch, sequence, first_row = _find_sequence(frame, plan, plan.query_tiles - 1 - number)
+    first_head, first_value = group * tiling.packed_heads, value_tile * tiling.block_dv
+    return Work(plan, batch, first_head, first_row, first_value, split, constant(plan.splits), split, sequence)
+
+
+def _divide(frame: Frame, number: Val, size: Extent) -> tuple[Val, Val]:
+    """The remainder and the quotient. Only the vector unit divides by a run-time number."""
+    if isinstance(size, int):
+        return number % size, number // size
+    quotient = frame.isa.uniform(number // size)
+    return number - quotient * size, quotient
+
+
+def _keep_neighbours_on_a_chiplet(number: Val, workgroups: Extent, chiplets: int) -> Val:
+    """The hardware deals workgroups to the chiplets in turn, and each has its own L2."""
+    each = workgroups // chiplets
+    return select(number < each * chiplets, number % chiplets * each + number // chiplets, number)
+
+
+def _longest_first(frame: Frame, plan: Plan, number: Val) -> tuple[Val, Val]:
+    """The row tile, and the number of its head group among those of the whole batch.
+
+    A section of groups goes down through its row tiles together. Most have as many KV heads as there are chiplets,
+    which mixes long tiles with short ones. The last is as large as L2 serves, so that no long tile starts late.
+    """
+    attention, target, tiles = plan.attention, plan.target, plan.row_tiles
+    groups = attention.batch * plan.splits * plan.head_groups
+    narrow = target.chiplets * (attention.shared_heads // plan.tiling.packed_heads)
+    in_l2 = largest(1, target.l2_bytes // 2 // attention.key_bytes // largest(attention.key_count, 1))
+    early = largest(ceil_div(groups, narrow) - in_l2, 0) * narrow
+
+    group, from_longest = _divide(frame, maximum(number - early * tiles, 0), largest(groups - early, 1))
+    if early != 0:
+        early_tile, section = _divide(frame, number // narrow, tiles)
+        is_early = number < early * tiles
+        from_longest = select(is_early, early_tile, from_longest)
+        group = select(is_early, section * narrow + number % narrow, group + early)
+    return tiles - 1 - from_longest, group
+
+
+def _find_share(frame: Frame, plan: Plan, slot: Val) -> tuple[Val, Val, Val]:
+    """The batch entry that owns the slot, the slot's number among its splits, and how many it has.
+
+    The grid has batch * splits slots per head group. Every sequence owns one, and the others follow the running total
+    of visible tiles. Each wave works this out for itself, a sequence per lane.
+    """
     return update_if(constant(plan.splits) > 1, (slot, constant(0), constant(1)), lambda: _search(frame, plan, slot))
 
 
@@ -58,10 +128,7 @@ def _search(frame: Frame, plan: Plan, slot: Val) -> tuple[Val, Val, Val]:
     return owner, split, splits
 
 
-SEQUENCES_PER_LANE = 4  # Loaded together, so that their latencies overlap.
-
-
-def find_sequence(frame: Frame, plan: Plan, tile: Val) -> tuple[Val, PackedRows, Val]:
+def _find_sequence(frame: Frame, plan: Plan, tile: Val) -> tuple[Val, PackedRows, Val]:
     """The batch entry of a query tile, its rows, and the tile's first packed row.
 
     Sequence b's tiles start at number (its first packed row) // blockM + b, which leaves each sequence enough.
@@ -90,71 +157,3 @@ def find_sequence(frame: Frame, plan: Plan, tile: Val) -> tuple[Val, PackedRows,
     first_row = minimum(first_row, end * tiling.packed_heads)
     is_idle = is_padding | first_row.equals(end * tiling.packed_heads)
     return entry, PackedRows(start, end, is_idle), first_row
-
-
-def locate_work(frame: Frame, plan: Plan, number: Val) -> Work:
-    """Workgroups that read the same keys run together, and under a causal mask the longest start first."""
-    attention, tiling = plan.attention, plan.tiling
-    if attention.cu_seqlens_q is not None:
-        return _locate_packed_work(frame, plan, number)
-    is_triangular = attention.masks.causal and plan.row_tiles != 1
-    if plan.target.chiplets > 1 and plan.row_tiles != 1 and not attention.masks.causal:
-        number = _keep_neighbours_on_a_chiplet(number, plan.workgroups, plan.target.chiplets)
-    value_tile, number = _divide(frame, number, plan.value_tiles)
-    row_tile, number = _longest_first(frame, plan, number) if is_triangular else _divide(frame, number, plan.row_tiles)
-    group, number = _divide(frame, number, plan.head_groups)
-    if tiling.balanced:
-        slot = number
-        batch, split, splits = find_share(frame, plan, slot)
-    else:
-        split, batch = _divide(frame, number, plan.splits)
-        batch, slot, splits = constant(0) if attention.batch == 1 else batch, split, constant(plan.splits)
-    first_head = group * tiling.packed_heads
-    return Work(plan, batch, first_head, row_tile * tiling.block_m, value_tile * tiling.block_dv, split, splits, slot)
-
-
-def _locate_packed_work(frame: Frame, plan: Plan, number: Val) -> Work:
-    """The last tiles start first: a prefill's are its longest."""
-    tiling, digits = plan.tiling, []
-    for size in (plan.value_tiles, plan.head_groups, plan.splits):
-        digit, number = _divide(frame, number, size)
-        digits.append(digit)
-    value_tile, group, split = digits
-    batch, sequence, first_row = find_sequence(frame, plan, plan.query_tiles - 1 - number)
-    first_head, first_value = group * tiling.packed_heads, value_tile * tiling.block_dv
-    return Work(plan, batch, first_head, first_row, first_value, split, constant(plan.splits), split, sequence)
-
-
-def _divide(frame: Frame, number: Val, size: Extent) -> tuple[Val, Val]:
-    """The remainder and the quotient. Only the vector unit divides by a run-time number."""
-    if isinstance(size, int):
-        return number % size, number // size
-    quotient = frame.isa.uniform(number // size)
-    return number - quotient * size, quotient
-
-
-def _keep_neighbours_on_a_chiplet(number: Val, workgroups: Extent, chiplets: int) -> Val:
-    """The hardware deals workgroups to the chiplets in turn, and each has its own L2."""
-    each = workgroups // chiplets
-    return select(number < each * chiplets, number % chiplets * each + number // chiplets, number)
-
-
-def _longest_first(frame: Frame, plan: Plan, number: Val) -> tuple[Val, Val]:
-    """The row tile, and the number of its head group among those of the whole batch.
-
-    A section of groups goes down through its row tiles together. Most have as many KV heads as there are chiplets,
-    which mixes long tiles with short ones. The last is as large as L2 serves, so that no long tile starts late.
-    """
-    attention, target, tiles = plan.attention, plan.target, plan.row_tiles
-    groups = attention.batch * plan.splits * plan.head_groups
-    narrow = target.chiplets * (attention.shared_heads // plan.tiling.packed_heads)
-    in_l2 = largest(1, target.l2_bytes // 2 // attention.key_bytes // largest(attention.key_count, 1))
-    early = largest(ceil_div(groups, narrow) - in_l2, 0) * narrow
-
-    group, from_longest = _divide(frame, maximum(number - early * tiles, 0), largest(groups - early, 1))
-    if early != 0:
-        early_tile, section = _divide(frame, number // narrow, tiles)
-        is_early = number < early * tiles
-        from_longest = select(is_early, early_tile, from_longest)
-        group = select(is_early, section * narrow + number % narrow, group + early)
-    return tiles - 1 - from_longest, group

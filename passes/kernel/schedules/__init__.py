@@ -1,15 +1,16 @@
-"""Picks the kernel that a plan asks for."""
+"""A schedule only orders the kernel's parts: cooperative on every target, or warp-specialized on Hopper."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Frame, Signature
-from rockgen.passes.kernel.scheduler.grid import locate_work
-from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
-from rockgen.passes.kernel.schedules.cooperative import FlashKernel
-from rockgen.passes.kernel.schedules.warp_specialized import emit_warpgroup_kernel, persistent_signature
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter, scheduler_for
+from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop
+from rockgen.passes.kernel.schedules.shared_storage import tma_tiles
+from rockgen.passes.kernel.schedules.warp_specialized import emit_warp_specialized
 from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 
@@ -18,11 +19,19 @@ def schedule(
     plan: Plan, destination: Destination, signature: Signature, counter: TileCounter | None
 ) -> tuple[Signature, Callable[[Frame], None]]:
     """The signature with what the schedule adds to it, and the function that emits the kernel's body."""
+    scheduler = scheduler_for(plan, counter)
+    signature = replace(signature, workgroups=scheduler.workgroups(plan))
+    if counter:
+        signature = replace(signature, inputs=[*signature.inputs, counter.count.buffer], overlaps_previous=True)
     if isinstance(plan, WarpgroupPlan):
-        signature = persistent_signature(plan, signature, counter)
-        return signature, lambda frame: emit_warpgroup_kernel(frame, plan, destination, counter)
+        maps = [tile.tensor_map(list(signature.inputs).index(tile.operand.buffer)) for tile in tma_tiles(plan)]
+        signature = replace(signature, tensor_maps=maps)
 
     def emit(frame: Frame) -> None:
-        FlashKernel(frame, locate_work(frame, plan, frame.isa.workgroup_id()), destination).emit()
+        tiles = scheduler(frame, plan, counter)
+        if isinstance(plan, WarpgroupPlan):
+            emit_warp_specialized(frame, plan, tiles, destination)
+        else:
+            tiles.for_each(None, lambda work, _: CooperativeMainloop(frame, work, destination).emit())
 
     return signature, emit

@@ -20,8 +20,8 @@ from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import loop, when
 from rockgen.passes.kernel.ir.values import FALSE, Val, constant, float_maximum, minimum
 from rockgen.passes.kernel.isa.frame import Frame
-from rockgen.passes.kernel.scheduler.grid import locate_work
-from rockgen.passes.kernel.schedules.cooperative import FlashKernel
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
+from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop
 from rockgen.passes.planning.kernel_plan import Plan
 
 # This far below a row's LSE, 2^30 keys together weigh less than the smallest f32.
@@ -36,9 +36,11 @@ class SecondPass:
     results: Destination  # O holds the first pass's rows. LSE holds nothing yet.
 
     def emit(self, frame: Frame) -> None:
+        frame.isa.wait_for_previous_kernel()
+        TileScheduler(frame, self.plan).for_each(None, lambda work, _: self._redo_low_rows(frame, work))
+
+    def _redo_low_rows(self, frame: Frame, work: Work) -> None:
         isa, plan = frame.isa, self.plan
-        isa.wait_for_previous_kernel()
-        work = locate_work(frame, plan, isa.workgroup_id())
 
         def if_low(row: Row) -> Row:
             return replace(row, exists=row.exists & self._is_low(frame, work, row))
@@ -51,13 +53,13 @@ class SecondPass:
             any_low |= row.exists & is_low
             self._keep_lse(frame, work, row, row.exists & ~is_low)
         with when(isa.any(any_low)):
-            FlashKernel(frame, work, self.results).emit(if_low)
+            CooperativeMainloop(frame, work, self.results).emit(if_low)
 
     def _is_low(self, frame: Frame, work: Work, row: Row) -> Val:
         lses = frame.tensor(self.visible_lse)
 
-        def with_split(split: Val, peak: Val) -> Val:
-            return float_maximum(peak, lses.read(work.batch, row.head, split, row.position))
+        def with_split(split: Val, greatest: Val) -> Val:
+            return float_maximum(greatest, lses.read(work.batch, row.head, split, row.position))
 
         if self.plan.splits == 1 or self.plan.attention.split_length is not None:
             return lses.read(work.batch, row.head, work.slot, row.position) <= self._threshold

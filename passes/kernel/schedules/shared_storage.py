@@ -1,4 +1,4 @@
-"""What the producers and the consumers agree on: the layout of shared memory, and the order of the work."""
+"""The warp-specialized schedule's shared memory: the rings of K and V tiles, and each consumer's buffer for Q and O."""
 
 from __future__ import annotations
 
@@ -16,8 +16,6 @@ from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import operand_list, ptx
 from rockgen.passes.kernel.isa.warpgroups import STEP, MBarrier, Ring, SharedOperand, sync_warp
-from rockgen.passes.kernel.scheduler.grid import locate_work
-from rockgen.passes.kernel.scheduler.tile_scheduler import DealOnDemand, TileCounter, deal_without_counter
 from rockgen.passes.kernel.tiles.tma import TmaTile
 from rockgen.passes.planning.hopper import (
     PANEL_ELEMENTS,
@@ -28,8 +26,10 @@ from rockgen.passes.planning.hopper import (
     page_group,
 )
 
-_DEAL_BYTES = 32
-_STRAY_FLAGS_START = 384  # Past the barriers of eight stages, and before the deal's space.
+_STRAY_FLAGS_START = 384  # Past the barriers of eight stages, and before the tile scheduler's space.
+WARP_ROWS = 16
+_PANEL_BYTES = WARPGROUP_ROWS * PANEL_ROW_BYTES
+_UNIT = VECTOR_BYTES // 2
 
 
 def tma_tiles(plan: WarpgroupPlan) -> tuple[TmaTile, TmaTile]:
@@ -40,24 +40,20 @@ def tma_tiles(plan: WarpgroupPlan) -> tuple[TmaTile, TmaTile]:
     )
 
 
-class Pipeline:
-    """Workgroups stay for the whole launch, so one item's loads start while the one before is being finished."""
-
-    def __init__(self, frame: Frame, plan: WarpgroupPlan, counter: TileCounter | None) -> None:
+class SharedStorage:
+    def __init__(self, frame: Frame, plan: WarpgroupPlan) -> None:
         self.frame, self.plan = frame, plan
         self.keys, self.values = tma_tiles(plan)
         stages = plan.tiling.stages
         self._values_start = stages * self.keys.size
-        self._slabs_start = self._values_start + stages * self.values.size
-        self.key_ring = Ring(self.slab(constant(plan.consumers)).address(I32), stages)
+        self._buffers_start = self._values_start + stages * self.values.size
+        self.key_ring = Ring(self.qo_buffer(constant(plan.consumers)).address(I32), stages)
         self.value_ring = Ring(self.key_ring.end, stages)
         self.cleaning = MBarrier(self.value_ring.end)  # Tells V's producer that a V tile has arrived.
-        space = self.frame.lds + (plan.lds_bytes - _DEAL_BYTES)
-        self.deal = DealOnDemand(frame, plan, counter, space) if counter else deal_without_counter(plan)(frame, plan)
 
     def stray_flag(self, stage: Val) -> Pointer:
         """An i32 that comes with a K tile: whether one of its pages lies outside the pool."""
-        return self.slab(constant(self.plan.consumers)) + (stage * 4 + _STRAY_FLAGS_START)
+        return self.qo_buffer(constant(self.plan.consumers)) + (stage * 4 + _STRAY_FLAGS_START)
 
     def key_stage(self, stage: Val) -> Pointer:
         return self.frame.lds + stage * self.keys.size
@@ -65,24 +61,21 @@ class Pipeline:
     def value_stage(self, stage: Val) -> Pointer:
         return self.frame.lds + (stage * self.values.size + self._values_start)
 
-    def slab(self, consumer: Val) -> Pointer:
-        return self.frame.lds + (consumer * self.plan.slab_bytes + self._slabs_start)
-
-    def work(self, number: Val) -> Work:
-        return locate_work(self.frame, self.plan, number)
+    def qo_buffer(self, consumer: Val) -> Pointer:
+        return self.frame.lds + (consumer * self.plan.qo_buffer_bytes + self._buffers_start)
 
 
-WARP_ROWS = 16
-_PANEL_BYTES = WARPGROUP_ROWS * PANEL_ROW_BYTES
-_UNIT = VECTOR_BYTES // 2
+class QoBuffer:
+    """A consumer's own shared memory, where Q and O change between whole lines and the products' layout.
 
+    Each warp touches only its own 16 rows, so it waits for no other.
+    """
 
-class Slab:
-    def __init__(self, pipeline: Pipeline, warp: Val) -> None:
+    def __init__(self, shared: SharedStorage, warp: Val) -> None:
         """`warp` counts the consumers' warps."""
-        self._frame, self._plan, self._isa = pipeline.frame, pipeline.plan, pipeline.frame.isa
+        self._frame, self._plan, self._isa = shared.frame, shared.plan, shared.frame.isa
         self._first_row = warp * WARP_ROWS
-        start = pipeline.slab(warp // WARPGROUP_WAVES)
+        start = shared.qo_buffer(warp // WARPGROUP_WAVES)
         self._own = start + warp % WARPGROUP_WAVES * (WARP_ROWS * PANEL_ROW_BYTES)
         self.as_operand = SharedOperand(start.address(I32), _PANEL_BYTES)
 
@@ -92,24 +85,24 @@ class Slab:
         swizzled = (unit + within // _UNIT) ^ row % 8
         return self._own + (row * PANEL_ROW_BYTES + swizzled * VECTOR_BYTES) + panel * _PANEL_BYTES
 
-    def _pieces(self, work: Work, depth: int) -> Iterator[tuple[Row, Val, int, Pointer]]:
+    def _pieces(self, work: Work, head_dim: int) -> Iterator[tuple[Row, Val, int, Pointer]]:
         """Eight lanes take a line. Yields the row, the lane's first element as two parts, and its place here."""
         lane = self._isa.lane
         for first in range(0, WARP_ROWS, 4):
             row = work.row(self._first_row + lane // 8 + first)
-            for element in range(0, depth, PANEL_ELEMENTS):
+            for element in range(0, head_dim, PANEL_ELEMENTS):
                 yield row, lane % 8 * _UNIT, element, self._at(lane // 8 + first, lane % 8, element)
 
     def _fragment(self, element: int) -> Val:
         return self._at(self._isa.lane % WARP_ROWS, self._isa.lane // WARP_ROWS, element).address(I32)
 
     def fetch_queries(self, work: Work) -> None:
-        queries, depth = self._frame.tensor(self._plan.attention.queries), self._plan.attention.head_dim
+        queries, head_dim = self._frame.tensor(self._plan.attention.queries), self._plan.attention.head_dim
         sync_warp()
         for row, lane_element, element, place in self._pieces(work, self._plan.tiling.block_d):
             source = queries.at(work.batch, row.head, row.position) + queries.split_offset(DEPTH, lane_element, element)
-            is_whole = element + PANEL_ELEMENTS <= depth
-            self._isa.copy_to_shared(place, source, TRUE if is_whole else lane_element + element < depth)
+            is_whole = element + PANEL_ELEMENTS <= head_dim
+            self._isa.copy_to_shared(place, source, TRUE if is_whole else lane_element + element < head_dim)
         self._isa.close_copy_group()
 
     def wait_for_queries(self) -> None:
@@ -123,7 +116,7 @@ class Slab:
 
     def store_output(self, work: Work, output: Tensor, words: Sequence[Val]) -> None:
         """`words` are O as a row operand: four per step."""
-        block, depth = self._plan.tiling.block_dv, self._plan.attention.head_dim_v
+        block, head_dim = self._plan.tiling.block_dv, self._plan.attention.head_dim_v
         store = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};"
         sync_warp()
         for step in range(block // STEP):
@@ -135,8 +128,8 @@ class Slab:
             wanted = row.exists
             if element + PANEL_ELEMENTS > block:
                 wanted &= lane_element + element < block
-            if depth % block:
-                wanted &= work.first_value + lane_element + element < depth
+            if head_dim % block:
+                wanted &= work.first_value + lane_element + element < head_dim
             with when(wanted):
                 start = output.at(work.batch, row.head, work.slot, row.position)
                 (start + output.split_offset(VALUE_AXIS, work.first_value + lane_element, element)).store(bits)

@@ -1,123 +1,237 @@
-"""K and V on their way through LDS into a product: the loader, the tile and the product, fitted to each other."""
+"""How the cooperative schedule brings K and V through LDS, ahead of the products that read them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from rockgen.core.extents import power_factor
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.bits import powers
+from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Work
+from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import lane_index
+from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, lane_index, select
 from rockgen.passes.kernel.isa.base import Isa, Words
 from rockgen.passes.kernel.isa.frame import Frame
-from rockgen.passes.kernel.tiles.copy_pattern import CopyPattern, landing_tile
-from rockgen.passes.kernel.tiles.gemm import Product, RowProduct
-from rockgen.passes.kernel.tiles.loader import TileLoader
-from rockgen.passes.kernel.tiles.page_table import PageTable
-from rockgen.passes.kernel.tiles.register_tile import Blocks, ColumnOrder, Columns
-from rockgen.passes.kernel.tiles.shared_tile import SharedTile
+from rockgen.passes.kernel.tiles.copy_pattern import CopyPattern, wave_copy_tile
+from rockgen.passes.kernel.tiles.gemm import Gemm, TransposingGemm
+from rockgen.passes.kernel.tiles.loader import TileLoader, TileSpan
+from rockgen.passes.kernel.tiles.register_tile import Accumulator, ColumnOrder, Columns
+from rockgen.passes.kernel.tiles.shared_tile import SharedTile, Stage
 from rockgen.passes.planning.kernel_plan import Plan, is_key_major
 
 
 @dataclass(frozen=True)
 class Stream:
+    """The loader, the tile and the product of K or of V, fitted to each other."""
+
     isa: Isa
     loader: TileLoader
     tile: SharedTile
-    product: Product
+    gemm: Gemm
     order: ColumnOrder
     columns: Columns  # From the start of the tile.
 
-    def multiply(self, rows: Sequence[Words], stage: Pointer, totals: Blocks) -> Blocks:
-        return self.product.accumulate(self.isa, rows, self.tile, stage, totals)
+    def multiply(self, rows: Sequence[Words], stage: Pointer, totals: Accumulator) -> Accumulator:
+        return self.gemm.accumulate(self.isa, rows, self.tile, stage, totals)
 
 
-def streams(frame: Frame, work: Work) -> tuple[Stream, Stream]:
+@dataclass(frozen=True)
+class InFlight:
+    """What is on its way for K and for V: the next tile, and the pages of the one that is fetched after it."""
+
+    tiles: tuple[Sequence[Val], Sequence[Val]] = ((), ())
+    pages: tuple[Sequence[Val], Sequence[Val]] = ((), ())
+
+
+class Staging:
+    def __init__(self, frame: Frame, work: Work, visibility: Visibility) -> None:
+        self._frame, self._isa, self._work, self._plan = frame, frame.isa, work, work.plan
+        self._visibility, self.walk = visibility, visibility.walk(work.split, work.splits)
+        self.keys, self.values = _streams(frame, work)
+        self.has_strays = FALSE
+        self._tiles_ahead = work.plan.tiling.stages - 1 if work.plan.direct else 1
+        self._is_whole = work.plan.head_dim_chunks == 1  # Else K comes through key_chunk.
+
+    def start(self) -> InFlight:
+        """Fetches the first tiles, and meanwhile settles `has_strays` and `walk`."""
+        in_flight = InFlight(pages=self._look_up(constant(0)))
+        for step in range(self._tiles_ahead):
+            in_flight = self._fetch(constant(step), in_flight)
+        if table := self._work.page_table(self._frame):
+            if self._plan.attention.checks_pages:
+                self.has_strays = table.has_strays(self._isa, *self._visibility.key_range(self.walk))
+            # With a stray page all tiles count as edges, so the main loop never has to look for one.
+            self.walk = replace(self.walk, interior=select(self.has_strays, 0, self.walk.interior))
+        return in_flight
+
+    def advance(self, step: Val, in_flight: InFlight, is_edge: bool) -> InFlight:
+        """After this the step's tile is in LDS, and a later one on its way."""
+        self._publish(step, in_flight, is_edge)
+        return self._fetch(step + self._tiles_ahead, in_flight)
+
+    def drain(self) -> None:
+        """Copies past the last tile must end before LDS is used for anything else."""
+        if self._plan.copies_by_wave:
+            self._isa.wait_for_copies(0)
+
+    @contextmanager
+    def key_chunk(self, step: Val, first_element: Val, stage: Pointer) -> Iterator[None]:
+        """Brings a part of a long head dim into LDS. The body runs while it loads."""
+        loader, span = self.keys.loader, self._span(step, first_element)
+        loaded = loader.fetch(replace(span, pages=loader.look_up(span)))
+        yield
+        self._isa.barrier()
+        loader.commit(loaded, span, stage, is_edge=True)
+        self._isa.barrier()
+
+    def _span(self, step: Val, first_element: Val) -> TileSpan:
+        visibility, walk = self._visibility, self.walk
+        end = select(step < walk.count, visibility.end, 0)
+        begin = visibility.begin if visibility.starts_early else None
+        return TileSpan(walk.first_key(step), begin, end, first_element, has_strays=self.has_strays)
+
+    def key_stage(self, step: Val) -> Pointer:
+        return Stage.at(self._frame.lds, step % self._plan.tiling.stages * self._plan.key_tile_bytes)
+
+    def value_stage(self, step: Val) -> Pointer:
+        plan = self._plan
+        if plan.shares_tile:
+            return self.key_stage(step)
+        start = self._frame.lds + plan.tiling.stages * plan.key_tile_bytes
+        return Stage.at(start, step % plan.tiling.stages * plan.value_tile_bytes)
+
+    def _look_up(self, step: Val) -> tuple[list[Val], list[Val]]:
+        if self._plan.attention.block_table is None:
+            return [], []
+        span = self._span(step, constant(0))
+        return (
+            self.keys.loader.look_up(span) if self._is_whole else [],
+            [] if self._plan.shares_tile else self.values.loader.look_up(span),
+        )
+
+    def _fetch(self, step: Val, earlier: InFlight) -> InFlight:
+        key_span = replace(self._span(step, constant(0)), pages=earlier.pages[0])
+        value_span = replace(key_span, first_element=self._work.first_value, pages=earlier.pages[1])
+        if self._plan.direct:
+            # A buffer load past the last tile reads nothing, and with no branch the waits can count exactly.
+            with when(TRUE if self._plan.copies_by_wave else step < self.walk.count):
+                self.keys.loader.copy(key_span, self.key_stage(step))
+                if not self._plan.shares_tile:
+                    self.values.loader.copy(value_span, self.value_stage(step))
+            self._isa.close_copy_group()
+            tiles: tuple[list[Val], list[Val]] = [], []
+        else:
+            tiles = (
+                self.keys.loader.fetch(key_span) if self._is_whole else [],
+                [] if self._plan.shares_tile else self.values.loader.fetch(value_span),
+            )
+        in_flight = InFlight(tiles, self._look_up(step + 1))
+        self._isa.fence_schedule()
+        return in_flight
+
+    def _publish(self, step: Val, in_flight: InFlight, is_edge: bool) -> None:
+        """Makes the step's tile visible to all waves, and so frees the stage of the one before."""
+        if self._plan.direct:
+            self._isa.wait_for_copies(self._tiles_ahead - 1)
+        else:
+            if self._plan.tiling.stages == 1:
+                self._isa.barrier()
+            span, (keys, values) = self._span(step, constant(0)), in_flight.tiles
+            if self._is_whole:
+                self.keys.loader.commit(keys, span, self.key_stage(step), is_edge)
+            if not self._plan.shares_tile:
+                span = replace(span, first_element=self._work.first_value)
+                self.values.loader.commit(values, span, self.value_stage(step), is_edge)
+        self._isa.barrier()
+
+
+def _streams(frame: Frame, work: Work) -> tuple[Stream, Stream]:
     """K's and V's. Where V is read from K's tile, they have one loader."""
     plan, attention = work.plan, work.plan.attention
-    first, key_order = _first_product(plan)
-    second, value_order = _second_product(plan, key_order)
-    readers = (first, second) if plan.shares_tile else (first,)
+    qk, key_order = _qk_gemm(plan)
+    pv, value_order = _pv_gemm(plan, key_order)
+    readers = (qk, pv) if plan.shares_tile else (qk,)
     keys = values = _tile(frame, work, attention.keys, plan.tiling.block_d, readers, key_order, rows_are_keys=True)
     if not plan.shares_tile:
         rows_are_keys = plan.reads_values_transposed or plan.reads_value_rows
         order = ColumnOrder() if rows_are_keys else value_order
-        values = _tile(frame, work, attention.values, plan.tiling.block_dv, (second,), order, rows_are_keys, False)
+        values = _tile(frame, work, attention.values, plan.tiling.block_dv, (pv,), order, rows_are_keys, False)
 
-    def stream(loader: TileLoader, tile: SharedTile, product: Product, order: ColumnOrder) -> Stream:
-        wave_start = lane_index(product.wave_columns, frame.isa.thread // plan.target.wave_size)
-        columns = Columns.of(product.instruction, product.columns, order, frame.isa.thread).shifted(wave_start)
-        return Stream(frame.isa, loader, tile, product, order, columns)
+    def stream(loader: TileLoader, tile: SharedTile, gemm: Gemm, order: ColumnOrder) -> Stream:
+        wave_start = lane_index(gemm.wave_columns, frame.isa.thread // plan.target.wave_size)
+        columns = Columns.of(gemm.instruction, gemm.columns, order, frame.isa.thread).shifted(wave_start)
+        return Stream(frame.isa, loader, tile, gemm, order, columns)
 
-    return stream(*keys, first, key_order), stream(*values, second, value_order)
+    return stream(*keys, qk, key_order), stream(*values, pv, value_order)
 
 
-def _first_product(plan: Plan) -> tuple[Product, ColumnOrder]:
-    first, stored = plan.first, plan.lds_dtypes[0]
-    key_run = VECTOR_BYTES // plan.second.dtype.size
-    run = power_factor(plan.wave_depth // first.depth_groups, VECTOR_BYTES // stored.size)
-    product = Product(
-        first,
+def _qk_gemm(plan: Plan) -> tuple[Gemm, ColumnOrder]:
+    qk, stored = plan.qk, plan.lds_dtypes[0]
+    key_run = VECTOR_BYTES // plan.pv.dtype.size
+    run = power_factor(plan.wave_head_dim // qk.inner_groups, VECTOR_BYTES // stored.size)
+    gemm = Gemm(
+        qk,
         plan.wave_keys,
         plan.tiling.block_d,
         run,
         wave_columns=powers(plan.tiling.key_waves, plan.wave_keys),
-        wave_depths=powers(plan.depth_waves, first.depth_groups * run),
+        wave_inner=powers(plan.head_dim_waves, qk.inner_groups * run),
         stored=stored,
-        depth_waves=plan.depth_waves,
+        head_dim_waves=plan.head_dim_waves,
     )
-    return product, ColumnOrder.in_runs(first, plan.wave_keys, key_run, is_key_major(plan.attention.keys))
+    return gemm, ColumnOrder.in_runs(qk, plan.wave_keys, key_run, is_key_major(plan.attention.keys))
 
 
-def _second_product(plan: Plan, key_order: ColumnOrder) -> tuple[Product, ColumnOrder]:
-    second, depth = plan.second, plan.wave_value_depth
-    longest = VECTOR_BYTES // second.dtype.size
-    # A lane supplies the keys that the first product left it with.
-    run = key_order.run if second.depth_groups > 1 else longest
+def _pv_gemm(plan: Plan, key_order: ColumnOrder) -> tuple[Gemm, ColumnOrder]:
+    pv, head_dim = plan.pv, plan.wave_head_dim_v
+    longest = VECTOR_BYTES // pv.dtype.size
+    # A lane supplies the keys that the QK product left it with.
+    run = key_order.run if pv.inner_groups > 1 else longest
     waves = powers(plan.tiling.key_waves, plan.wave_keys)
-    wave_columns = powers(plan.depth_waves, depth)
+    wave_columns = powers(plan.head_dim_waves, head_dim)
     if plan.reads_value_rows:
-        product = RowProduct(
-            second,
-            depth,
+        gemm = TransposingGemm(
+            pv,
+            head_dim,
             plan.wave_keys,
             run,
             wave_columns=wave_columns,
-            wave_depths=waves,
+            wave_inner=waves,
             stored=plan.lds_dtypes[1],
             row_order=key_order if plan.shares_tile else ColumnOrder(),
         )
-        return product, product.column_order
+        return gemm, gemm.column_order
     if plan.reads_values_transposed:
         order, read = ColumnOrder(), plan.target.transposed_read
     else:
-        order, read = ColumnOrder.in_runs(second, depth, longest, spread=not is_key_major(plan.attention.values)), None
-    return Product(second, depth, plan.wave_keys, run, wave_columns, waves, transposed_read=read), order
+        order, read = ColumnOrder.in_runs(pv, head_dim, longest, spread=not is_key_major(plan.attention.values)), None
+    return Gemm(pv, head_dim, plan.wave_keys, run, wave_columns, waves, transposed_read=read), order
 
 
 def _tile(
     frame: Frame,
     work: Work,
     operand: View,
-    depth: int,
-    readers: Sequence[Product],
+    head_dim: int,
+    readers: Sequence[Gemm],
     order: ColumnOrder,
     rows_are_keys: bool,
     is_keys: bool = True,
 ) -> tuple[TileLoader, SharedTile]:
     plan, isa, dtype = work.plan, frame.isa, readers[0].lds_dtype
     keys, key_major = plan.tiling.block_n, is_key_major(operand)
-    lines, line_length = (depth, keys) if key_major else (keys, depth)
+    lines, line_length = (head_dim, keys) if key_major else (keys, head_dim)
     transposes, read_width = key_major == rows_are_keys, readers[0].access.width
     pattern = CopyPattern(lines, line_length, operand.dtype, dtype, plan.threads, transposes, order, read_width)
-    rows, row_length = (keys, depth) if rows_are_keys else (depth, keys)
+    rows, row_length = (keys, head_dim) if rows_are_keys else (head_dim, keys)
     if plan.copies_by_wave:
-        pattern, tile = landing_tile(isa, pattern, readers[0].access)
+        pattern, tile = wave_copy_tile(isa, pattern, readers[0].access)
     else:
         tile = SharedTile(isa, rows, row_length * dtype.size, (*(reader.access for reader in readers), pattern.access))
-    tensor, table = frame.tensor(operand), PageTable.of(frame, work)
+    tensor, table = frame.tensor(operand), work.page_table(frame)
     head = tensor.at(0 if table else work.batch, work.head_of(operand))
     return TileLoader(isa, tensor, head, pattern, tile, (is_keys, plan.shares_tile or not is_keys), table), tile

@@ -1,4 +1,8 @@
-"""The kernel's entry: sets up the barriers and gives each warpgroup its role and its share of the registers."""
+"""Hopper's schedule: producer warps load K and V with TMA, and consumer warpgroups take 64 query rows each.
+
+A key tile's QK product is issued together with the previous tile's PV. Its softmax runs under the products of the
+other consumers.
+"""
 
 from __future__ import annotations
 
@@ -6,62 +10,41 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from torch_mlir import ir
-
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.views import VECTOR_BYTES
-from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination, Epilogue, RowResult
-from rockgen.passes.kernel.attention.scores import ScoreModifier, Scores, mask
-from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowState
+from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination, Epilogue
+from rockgen.passes.kernel.attention.scores import EdgeMask, ScoreMod
+from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
 from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.values import FALSE, Val, constant, int_attribute
 from rockgen.passes.kernel.isa.base import Words
-from rockgen.passes.kernel.isa.frame import Frame, Signature
+from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
-from rockgen.passes.kernel.isa.warpgroups import (
-    SharedOperand,
-    Slot,
-    Turns,
-    publish_to_async_units,
-    start_wgmma,
-    wait_for_wgmma,
-)
-from rockgen.passes.kernel.scheduler.tile_scheduler import (
-    PRODUCER_WARPS,
-    DealOnDemand,
-    TileCounter,
-    deal_without_counter,
-)
-from rockgen.passes.kernel.schedules.producer import produce_keys, produce_values
-from rockgen.passes.kernel.schedules.shared_storage import Pipeline, Slab, tma_tiles
-from rockgen.passes.kernel.tiles.gemm import Product
-from rockgen.passes.kernel.tiles.page_table import PageTable
-from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns
+from rockgen.passes.kernel.isa.warpgroups import SharedOperand, Slot, Turns, publish_to_async_units, start_wgmma
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
+from rockgen.passes.kernel.schedules.producer import produce
+from rockgen.passes.kernel.schedules.shared_storage import QoBuffer, SharedStorage
+from rockgen.passes.kernel.tiles.gemm import Gemm
+from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
 from rockgen.passes.planning.hopper import REGISTER_SHARES, WARPGROUP_WAVES, WarpgroupPlan
 
 
-def persistent_signature(plan: WarpgroupPlan, signature: Signature, counter: TileCounter | None) -> Signature:
-    maps = [tile.tensor_map(list(signature.inputs).index(tile.operand.buffer)) for tile in tma_tiles(plan)]
-    deal = DealOnDemand if counter else deal_without_counter(plan)
-    signature = replace(signature, workgroups=deal.workgroups(plan), tensor_maps=maps)
-    return counter.added_to(signature) if counter else signature
-
-
-def emit_warpgroup_kernel(
-    frame: Frame, plan: WarpgroupPlan, destination: Destination, counter: TileCounter | None
+def emit_warp_specialized(
+    frame: Frame, plan: WarpgroupPlan, scheduler: TileScheduler, destination: Destination
 ) -> None:
+    """Sets up the barriers, and gives each warpgroup its role and its share of the registers."""
     # Without this promise, ptxas does not know how many registers there are to hand over.
-    ir.InsertionPoint.current.block.owner.attributes["nvvm.minctasm"] = int_attribute(1)
-    isa, pipeline = frame.isa, Pipeline(frame, plan, counter)
+    frame.function.attributes["nvvm.minctasm"] = int_attribute(1)
+    isa, shared = frame.isa, SharedStorage(frame, plan)
     with when(isa.thread.equals(0)):
-        for ring in (pipeline.key_ring, pipeline.value_ring):
+        for ring in (shared.key_ring, shared.value_ring):
             ring.initialize(plan.tiling.waves)
-        pipeline.cleaning.initialize(1)
-        pipeline.deal.initialize()
+        shared.cleaning.initialize(1)
+        scheduler.initialize()
         publish_to_async_units()
     isa.barrier()
-    pipeline.deal.wait_for_inputs()
+    scheduler.wait_for_inputs()
 
     # Read from one lane, the warp's number is known to be uniform, and so is all that follows from it.
     warp = isa.read_lane(isa.thread // plan.target.wave_size, constant(0))
@@ -69,28 +52,65 @@ def emit_warpgroup_kernel(
     with when(warp < WARPGROUP_WAVES):
         if plan.consumers > 1:
             ptx(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
-        for number, produce in enumerate((produce_keys, produce_values)):
-            with when(warp.equals(number)):
-                produce(pipeline)
-        if isinstance(pipeline.deal, DealOnDemand):
-            with when(warp.equals(PRODUCER_WARPS)):
-                pipeline.deal.draw_all()
+        produce(shared, scheduler, warp)
+        scheduler.run_on_spare_warp(warp)
         # If the consumers' code could follow this, ptxas would keep their addresses out of the uniform registers.
         ptx("exit;")
     with when(warp >= WARPGROUP_WAVES):
         if plan.consumers > 1:
             ptx(f"setmaxnreg.inc.sync.aligned.u32 {consumer_registers};")
-        Consumer(pipeline, warp - WARPGROUP_WAVES, destination).emit()
+        _Consumer(shared, warp - WARPGROUP_WAVES, destination).emit(scheduler)
         isa.let_next_kernel_start()
 
 
-def _by_row(registers: Sequence[Val]) -> Scores:
-    """A result's registers alternate, in pairs, between a lane's two rows."""
-    return [[value for at, value in enumerate(registers) if at // 2 % 2 == row] for row in (0, 1)]
+class _Consumer:
+    """Brings each query tile's Q to the main loop: in registers where they suffice, else in shared memory."""
 
+    def __init__(self, shared: SharedStorage, warp: Val, destination: Destination) -> None:
+        self.shared, self.warp, self.destination = shared, warp, destination
+        self.qo = QoBuffer(shared, warp)
+        self.turns = Turns(warp // WARPGROUP_WAVES, shared.plan.consumers)
 
-def _scaled(registers: Sequence[Val], factors: Sequence[Val]) -> list[Val]:
-    return [value * factors[at // 2 % 2] for at, value in enumerate(registers)]
+    def emit(self, scheduler: TileScheduler) -> None:
+        plan = self.shared.plan
+        self.turns.begin()
+        if not (plan.holds_queries and plan.copies_queries):
+            scheduler.for_each(Slot.first(), self._query_tile)
+            return
+        self.qo.fetch_queries(scheduler.work(scheduler.first))
+        self.qo.wait_for_queries()
+        scheduler.for_each((Slot.first(), self.qo.read_queries()), self._prefetched_tile, self.qo.fetch_queries)
+
+    def _prefetched_tile(self, work: Work, state: tuple[Slot, Words]) -> tuple[Slot, Words]:
+        slot, queries = state
+        mainloop = _Mainloop(self, work, queries)
+        slot, results = mainloop.attend(slot)
+        self.qo.wait_for_queries()
+        queries = self.qo.read_queries()
+        mainloop.store(results)
+        return slot, queries
+
+    def _query_tile(self, work: Work, slot: Slot) -> Slot:
+        is_shared = not self.shared.plan.holds_queries
+        mainloop = _Mainloop(self, work, self._shared_queries(work) if is_shared else self._gather_queries(work))
+        slot, results = mainloop.attend(slot)
+        if is_shared:
+            self.turns.gather()
+        mainloop.store(results)
+        return slot
+
+    def _shared_queries(self, work: Work) -> SharedOperand:
+        self.qo.fetch_queries(work)
+        self.qo.wait_for_queries()
+        publish_to_async_units()
+        self.turns.gather()
+        return self.qo.as_operand
+
+    def _gather_queries(self, work: Work) -> Words:
+        frame, plan = self.shared.frame, self.shared.plan
+        gemm = Gemm(plan.qk, plan.tiling.block_n, plan.tiling.block_d, run=2)
+        rows = lane_rows(frame.isa, work, plan.qk, self.warp)
+        return _as_row_operand(load_queries(frame, work, rows, gemm, constant(0)))
 
 
 def _as_row_operand(rows: Sequence[Words]) -> Words:
@@ -102,199 +122,133 @@ class _State:
     slot: Slot  # Of the tile whose weights these are.
     rows: list[RowState]
     weights: Words
-    output: list[Val]
+    output: WgmmaAccumulator
 
 
-class Consumer:
-    def __init__(self, pipeline: Pipeline, warp: Val, destination: Destination) -> None:
-        self.pipeline, self.warp, self.destination = pipeline, warp, destination
-        self.slab = Slab(pipeline, warp)
-        self.turns = Turns(warp // WARPGROUP_WAVES, pipeline.plan.consumers)
-
-    def emit(self) -> None:
-        pipeline, plan = self.pipeline, self.pipeline.plan
-        self.turns.begin()
-        if not (plan.holds_queries and plan.copies_queries):
-            pipeline.deal.each(Slot.first(), self._item)
-            return
-        self.slab.fetch_queries(pipeline.work(pipeline.deal.first))
-        self.slab.wait_for_queries()
-        pipeline.deal.each_with_next((Slot.first(), self.slab.read_queries()), self._item_fetching_next)
-
-    def _item_fetching_next(self, number: Val, upcoming: Val, state: tuple[Slot, Words]) -> tuple[Slot, Words]:
-        slot, queries = state
-        with when(upcoming < self.pipeline.deal.items):
-            self.slab.fetch_queries(self.pipeline.work(upcoming))
-        item = _Item(self, self.pipeline.work(number), queries)
-        slot, results = item.attend(slot)
-        self.slab.wait_for_queries()
-        queries = self.slab.read_queries()
-        item.store(results)
-        return slot, queries
-
-    def _item(self, number: Val, slot: Slot) -> Slot:
-        plan, work = self.pipeline.plan, self.pipeline.work(number)
-        in_slab = not plan.holds_queries
-        item = _Item(self, work, self._queries_in_slab(work) if in_slab else self._gather_queries(work))
-        slot, results = item.attend(slot)
-        if in_slab:
-            self.turns.gather()
-        item.store(results)
-        return slot
-
-    def _queries_in_slab(self, work: Work) -> SharedOperand:
-        self.slab.fetch_queries(work)
-        self.slab.wait_for_queries()
-        publish_to_async_units()
-        self.turns.gather()
-        return self.slab.as_operand
-
-    def _gather_queries(self, work: Work) -> Words:
-        frame, plan = self.pipeline.frame, self.pipeline.plan
-        product = Product(plan.first, plan.tiling.block_n, plan.tiling.block_d, run=2)
-        rows = lane_rows(frame.isa, work, plan.first, self.warp)
-        return _as_row_operand(load_queries(frame, work, rows, product, constant(0)))
-
-
-class _Item:
+class _Mainloop:
     """One query tile's pass over its keys."""
 
-    def __init__(self, consumer: Consumer, work: Work, queries: Words | SharedOperand) -> None:
+    def __init__(self, consumer: _Consumer, work: Work, queries: Words | SharedOperand) -> None:
         self._consumer, self._work, self._queries = consumer, work, queries
-        self._pipeline = pipeline = consumer.pipeline
-        self._frame, self._plan = frame, plan = pipeline.frame, pipeline.plan
-        self._visibility = work.visibility(frame)
-        self._walk = self._visibility.walk(work.split, work.splits)
-        self._rows = lane_rows(frame.isa, work, plan.second, consumer.warp)
-        self._keys = Columns.of(plan.first, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
-        self._modifier = ScoreModifier(frame, work, self._rows, self._keys)
-        self._softmax = OnlineSoftmax(
-            frame.isa,
-            plan.second,
-            self._modifier.deferred_scale,
-            exact_total=True,
-            exact_differences=plan.attention.may_yield_fill,
-        )
+        self._shared = shared = consumer.shared
+        self._frame, self._plan = frame, plan = shared.frame, shared.plan
+        visibility = work.visibility(frame)
+        self._walk = visibility.walk(work.split, work.splits)
+        self._rows = lane_rows(frame.isa, work, plan.pv, consumer.warp)
+        self._keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
+        self._score_mod = ScoreMod(frame, work, self._rows, self._keys)
+        self._mask = EdgeMask(frame, work, visibility, self._rows)
+        self._softmax = OnlineSoftmax(frame.isa, plan, exact_sum=True)
         self._is_leader = frame.isa.lane.equals(0)
 
     def attend(self, slot: Slot) -> tuple[Slot, list[RowResult]]:
-        zeros = [constant(0, F32)] * (self._plan.tiling.block_dv // 2)
-        nothing = slot, self._softmax.start(2), zeros
+        zeros = WgmmaAccumulator([constant(0, F32)] * (self._plan.tiling.block_dv // 2))
 
-        def all_tiles() -> tuple[Slot, list[RowState], list[Val]]:
-            state = loop(1, self._walk.count, self._first_tile(slot, zeros), self._tile)
-            output = self._finish_output(state.slot, self._start_output(state))
+        def all_tiles() -> tuple[Slot, list[RowState], WgmmaAccumulator]:
+            state = loop(1, self._walk.count, self._first_key_tile(slot, zeros), self._key_tile)
+            output = self._finish_pv(state.slot, self._start_pv(state))
             return state.slot.next(self._plan.tiling.stages), state.rows, output
 
-        slot, rows, output = update_if(self._walk.count > 0, nothing, all_tiles)
-        pairs = zip(rows, _by_row(output), strict=True)
-        return slot, [RowResult(row.reference, self._softmax.row_total(row), values) for row, values in pairs]
+        slot, rows, output = update_if(self._walk.count > 0, (slot, self._softmax.start(2), zeros), all_tiles)
+        return slot, self._softmax.finish(rows, output.tile())
 
-    def _first_tile(self, slot: Slot, zeros: list[Val]) -> _State:
+    def _first_key_tile(self, slot: Slot, zeros: WgmmaAccumulator) -> _State:
         has_strays = self._wait_for_keys(slot)
-        scores = self._finish_scores(constant(0), slot, wait_for_wgmma(0, self._start_scores(slot)), has_strays)
-        rows, _ = self._softmax.follow(self._softmax.start(2), self._softmax.peaks(scores))
+        scores = self._scores(constant(0), slot, self._start_qk(slot).wait(0), has_strays)
+        rows, _ = self._softmax.update_max(self._softmax.start(2), scores.row_max())
         return _State(slot, *self._weigh(rows, scores), zeros)
 
-    def _tile(self, step: Val, state: _State) -> _State:
+    def _key_tile(self, step: Val, state: _State) -> _State:
         turns, slot = self._consumer.turns, state.slot.next(self._plan.tiling.stages)
         has_strays = self._wait_for_keys(slot)
         turns.take()
-        product = self._start_scores(slot)
-        output = self._start_output(state)
+        qk = self._start_qk(slot)
+        pv = self._start_pv(state)
         turns.hand_over()
 
-        scores = self._finish_scores(step, slot, wait_for_wgmma(1, product), has_strays)
-        softmax = self._softmax_on_trust if self._plan.trusts_weights else self._softmax_after_peaks
-        return softmax(replace(state, slot=slot), scores, partial(self._finish_output, state.slot, output))
+        scores = self._scores(step, slot, qk.wait(1), has_strays)
+        softmax = self._speculative_softmax if self._plan.speculates else self._online_softmax
+        return softmax(replace(state, slot=slot), scores, partial(self._finish_pv, state.slot, pv))
 
-    def _softmax_on_trust(self, state: _State, scores: Scores, finish_output: Callable[[], list[Val]]) -> _State:
+    def _speculative_softmax(self, state: _State, scores: RegisterTile, pv: Callable[[], WgmmaAccumulator]) -> _State:
         """Looks for no maximum, and starts again in the rare tile whose weights turn out too large."""
-        softmax, output = self._softmax, finish_output()
-        weights = softmax.exponentiate(state.rows, scores)
-        rows, must_restart = softmax.add_up_on_trust(state.rows, weights)
+        softmax, output = self._softmax, pv()
+        weights = softmax.exp2(state.rows, scores)
+        rows, must_redo = softmax.speculate(state.rows, weights)
         # Were the packing moved past the branch, the weights would need registers beside the scores.
         packed = ptx("", updates=self._pack(weights))
 
-        def again() -> _State:
-            rows, corrections = softmax.follow(state.rows, softmax.peaks(scores))
-            return _State(state.slot, *self._weigh(rows, scores), _scaled(output, corrections))
+        def redo() -> _State:
+            rows, corrections = softmax.update_max(state.rows, scores.row_max())
+            return _State(state.slot, *self._weigh(rows, scores), output.scale_rows(corrections))
 
-        return update_if(must_restart, _State(state.slot, rows, packed, output), again)
+        return update_if(must_redo, _State(state.slot, rows, packed, output), redo)
 
-    def _softmax_after_peaks(self, state: _State, scores: Scores, finish_output: Callable[[], list[Val]]) -> _State:
-        """Finds the maxima first, under this consumer's own second product."""
-        softmax = self._softmax
-        peaks = softmax.peaks(scores)
-        outgrown = softmax.outgrown(state.rows, peaks)
+    def _online_softmax(self, state: _State, scores: RegisterTile, pv: Callable[[], WgmmaAccumulator]) -> _State:
+        """Finds the maxima first, under this consumer's own PV product."""
+        softmax, tile_max = self._softmax, scores.row_max()
+        rescales = softmax.needs_rescale(state.rows, tile_max)
         unchanged = state.rows, [constant(1, F32)] * 2
-        rows, corrections = update_if(outgrown, unchanged, partial(softmax.follow, state.rows, peaks))
-        weights = softmax.exponentiate(rows, scores)
-        rows, output = softmax.add_up(rows, weights), finish_output()
-        output = update_if(outgrown, output, partial(_scaled, output, corrections))
+        rows, corrections = update_if(rescales, unchanged, partial(softmax.update_max, state.rows, tile_max))
+        weights = softmax.exp2(rows, scores)
+        rows, output = softmax.add_row_sum(rows, weights), pv()
+        output = update_if(rescales, output, partial(output.scale_rows, corrections))
         return _State(state.slot, rows, self._pack(weights), output)
 
-    def _weigh(self, rows: list[RowState], scores: Scores) -> tuple[list[RowState], Words]:
-        weights = self._softmax.exponentiate(rows, scores)
-        return self._softmax.add_up(rows, weights), self._pack(weights)
+    def _weigh(self, rows: list[RowState], scores: RegisterTile) -> tuple[list[RowState], Words]:
+        weights = self._softmax.exp2(rows, scores)
+        return self._softmax.add_row_sum(rows, weights), self._pack(weights)
+
+    def _pack(self, weights: RegisterTile) -> Words:
+        return _as_row_operand(self._softmax.pack(weights, self._keys))
 
     def _wait_for_keys(self, slot: Slot) -> Val:
         """Returns whether the tile has a stray page."""
-        self._pipeline.key_ring.full(slot.stage).wait(slot.parity)
+        self._shared.key_ring.full(slot.stage).wait(slot.parity)
         if not self._plan.attention.checks_pages:
             return FALSE
         # After the vote all lanes have read the flag, so their leader may free the stage.
-        return self._frame.isa.any(self._pipeline.stray_flag(slot.stage).load(I32) > 0)
+        return self._frame.isa.any(self._shared.stray_flag(slot.stage).load(I32) > 0)
 
-    def _start_scores(self, slot: Slot) -> list[Val]:
-        pipeline, tiling = self._pipeline, self._plan.tiling
-        keys = pipeline.keys.as_operand(pipeline.key_stage(slot.stage).address(I32), sums_over_keys=False)
-        return start_wgmma(self._plan.first.dtype, self._queries, keys, (tiling.block_n, tiling.block_d))
+    def _start_qk(self, slot: Slot) -> WgmmaAccumulator:
+        shared, tiling = self._shared, self._plan.tiling
+        keys = shared.keys.as_operand(shared.key_stage(slot.stage).address(I32), sums_over_keys=False)
+        return WgmmaAccumulator(start_wgmma(self._plan.qk.dtype, self._queries, keys, (tiling.block_n, tiling.block_d)))
 
-    def _start_output(self, state: _State) -> list[Val]:
-        pipeline, tiling, slot = self._pipeline, self._plan.tiling, state.slot
-        pipeline.value_ring.full(slot.stage).wait(slot.parity)
-        values = pipeline.values.as_operand(pipeline.value_stage(slot.stage).address(I32), sums_over_keys=True)
+    def _start_pv(self, state: _State) -> WgmmaAccumulator:
+        shared, tiling, slot = self._shared, self._plan.tiling, state.slot
+        shared.value_ring.full(slot.stage).wait(slot.parity)
+        values = shared.values.as_operand(shared.value_stage(slot.stage).address(I32), sums_over_keys=True)
         shape = tiling.block_dv, tiling.block_n
-        return start_wgmma(self._plan.second.dtype, state.weights, values, shape, state.output)
+        return WgmmaAccumulator(start_wgmma(self._plan.pv.dtype, state.weights, values, shape, state.output.registers))
 
-    def _finish_output(self, slot: Slot, product: list[Val]) -> list[Val]:
-        output = wait_for_wgmma(0, product)
-        self._pipeline.value_ring.empty(slot.stage).arrive(self._is_leader)
+    def _finish_pv(self, slot: Slot, pv: WgmmaAccumulator) -> WgmmaAccumulator:
+        output = pv.wait(0)
+        self._shared.value_ring.empty(slot.stage).arrive(self._is_leader)
         return output
 
-    def _finish_scores(self, step: Val, slot: Slot, product: list[Val], has_strays: Val) -> Scores:
-        self._pipeline.key_ring.empty(slot.stage).arrive(self._is_leader)
-        walk = self._walk
-        first_key = walk.first_key(step)
+    def _scores(self, step: Val, slot: Slot, qk: WgmmaAccumulator, has_strays: Val) -> RegisterTile:
+        """Also frees K's stage."""
+        self._shared.key_ring.empty(slot.stage).arrive(self._is_leader)
+        walk, first_key = self._walk, self._walk.first_key(step)
         has_edges = walk.interior is not walk.count or self._plan.attention.checks_pages
-        scores = self._modifier(_by_row(product), first_key, has_edges)
+        scores = self._score_mod(qk.tile(), first_key, has_edges)
         if not has_edges:
             return scores
-        keys, table = self._keys.shifted(first_key), PageTable.of(self._frame, self._work)
-
-        def masked() -> Scores:
-            kept = mask(scores, self._visibility, self._rows, keys)
-            if table is None:
-                return kept
-            return update_if(has_strays, kept, partial(table.mask_strays, kept, self._visibility, keys))
-
+        masked = partial(self._mask, scores, self._keys.shifted(first_key), has_strays)
         return update_if((step >= walk.interior) | has_strays, scores, masked)
-
-    def _pack(self, weights: Scores) -> Words:
-        return _as_row_operand(self._softmax.pack(weights, self._keys))
 
     def store(self, results: list[RowResult]) -> None:
         frame, plan, work, destination = self._frame, self._plan, self._work, self._consumer.destination
         epilogue, output = Epilogue(frame, work, self._softmax, destination), frame.tensor(destination.output)
-        columns = Columns.of(plan.second, plan.tiling.block_dv, ColumnOrder(), frame.isa.thread)
+        columns = Columns.of(plan.pv, plan.tiling.block_dv, ColumnOrder(), frame.isa.thread)
         columns = columns.shifted(work.first_value)
         if output.dtype.size != 2 or output.operand.vector_width(VALUE_AXIS) * 2 != VECTOR_BYTES:
             epilogue.store(self._rows, results, columns)
             return
         results = epilogue.finished(self._rows, results)
         words = [frame.isa.pack(epilogue.normalized(result), output.dtype) for result in results]
-        self._consumer.slab.store_output(work, output, _as_row_operand(words))
+        self._consumer.qo.store_output(work, output, _as_row_operand(words))
         for row, result in zip(self._rows, results, strict=True):
             with when(row.exists):
                 epilogue.store_lse(row, result, columns)

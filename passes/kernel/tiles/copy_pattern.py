@@ -85,7 +85,7 @@ class CopyPattern:
 
 
 @dataclass(frozen=True)
-class LandingPattern(CopyPattern):
+class WaveCopyPattern(CopyPattern):
     """Thread numbers follow LDS addresses: along a panel's row, down the panel, then on to the next panel."""
 
     swizzle: Swizzle
@@ -109,8 +109,8 @@ class LandingPattern(CopyPattern):
         return [stage + self.wave_start + tile.step_offset(next(self.writes(patch))) for patch in self.patches]
 
 
-def landing_tile(isa: Isa, pattern: CopyPattern, reads: Access) -> tuple[CopyPattern, SharedTile]:
-    """`pattern` in landing order, unless a wave would overrun a panel, and the tile that it fills."""
+def wave_copy_tile(isa: Isa, pattern: CopyPattern, reads: Access) -> tuple[CopyPattern, SharedTile]:
+    """`pattern` in the order of a copy by wave, unless a wave would overrun a panel, and the tile that it fills."""
     row_bytes = pattern.line_length * pattern.dtype.size
     panel_bytes = power_factor(pattern.lines) * panel_width(row_bytes)
     if panel_bytes < isa.target.wave_size * VECTOR_BYTES:
@@ -119,6 +119,6 @@ def landing_tile(isa: Isa, pattern: CopyPattern, reads: Access) -> tuple[CopyPat
     reach = min(pattern.threads * VECTOR_BYTES, panel_bytes)
     tile = SharedTile(isa, pattern.lines, row_bytes, (reads,), granule=VECTOR_BYTES, reach=reach)
     shape = {field.name: getattr(pattern, field.name) for field in fields(pattern)}
-    landing = LandingPattern(**shape, swizzle=tile.swizzle, wave_start=constant(0))
-    tile.prepare(landing.access)
-    return replace(landing, wave_start=isa.uniform(tile.lane_offset(landing.access))), tile
+    by_wave = WaveCopyPattern(**shape, swizzle=tile.swizzle, wave_start=constant(0))
+    tile.prepare(by_wave.access)
+    return replace(by_wave, wave_start=isa.uniform(tile.lane_offset(by_wave.access))), tile

@@ -24,7 +24,7 @@ from rockgen.passes.kernel.ir.values import (
     vector,
 )
 from rockgen.passes.kernel.isa.base import Isa, Words, to_words
-from rockgen.passes.kernel.tiles.copy_pattern import CopyPattern, LandingPattern, Spot
+from rockgen.passes.kernel.tiles.copy_pattern import CopyPattern, Spot, WaveCopyPattern
 from rockgen.passes.kernel.tiles.page_table import PageTable
 from rockgen.passes.kernel.tiles.shared_tile import SharedTile
 from rockgen.passes.planning.kernel_plan import is_key_major
@@ -76,8 +76,8 @@ class TileLoader:
         operand = tensor.operand
         self._key_major = is_key_major(operand)
         self._width = operand.vector_width(POSITION if self._key_major else DEPTH)
-        self._key_count, tile_depth = self._key_and_element((pattern.lines, pattern.line_length))
-        self._is_padded = operand.shape[DEPTH] % tile_depth != 0
+        self._key_count, tile_head_dim = self._key_and_element((pattern.lines, pattern.line_length))
+        self._is_padded = operand.shape[DEPTH] % tile_head_dim != 0
         lanes = [self._key_and_element(spot) for spot in pattern.lanes]
         self._key, self._element = (lane_index(tuple(spot[part] for spot in lanes), isa.thread) for part in (0, 1))
         busy_threads = 1 << len(pattern.lanes)
@@ -238,7 +238,7 @@ class TileLoader:
     def copy(self, span: TileSpan, stage: Pointer) -> None:
         """Starts loads that go straight to LDS, in place of fetch and commit."""
         tensor, pattern = self._tensor, self._pattern
-        if self._uses_buffer and isinstance(pattern, LandingPattern):
+        if self._uses_buffer and isinstance(pattern, WaveCopyPattern):
             with when(self._is_busy):
                 destinations = pattern.destinations(self._tile, stage)
                 self._isa.copy_in_range(*self._buffer(span, self._is_values), destinations)

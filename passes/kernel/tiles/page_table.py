@@ -8,22 +8,18 @@ so that valid tables do not pay for them.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
-from rockgen.core.dtypes import I1, I32, I64
+from rockgen.core.dtypes import F32, I1, I32, I64
 from rockgen.core.extents import power_factor
-from rockgen.core.spec import BATCH, POSITION
-from rockgen.passes.kernel.attention.visibility import TileWalk, Visibility
-from rockgen.passes.kernel.attention.work import Work
+from rockgen.core.spec import BATCH, POSITION, AttentionSpec
 from rockgen.passes.kernel.ir.control import loop
 from rockgen.passes.kernel.ir.pointers import Tensor
-from rockgen.passes.kernel.ir.values import FALSE, Val, clamp, constant, emit, int_attribute, maximum, minimum, select
+from rockgen.passes.kernel.ir.values import FALSE, Val, clamp, constant, emit, int_attribute, minimum, select
 from rockgen.passes.kernel.isa.base import Isa
-from rockgen.passes.kernel.isa.frame import Frame
-from rockgen.passes.kernel.tiles.register_tile import Columns
-from rockgen.passes.planning.kernel_plan import PAGE_GROUP, Plan
+from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
+from rockgen.passes.planning.kernel_plan import PAGE_GROUP
 
 _UNSIGNED_AT_LEAST = 9  # arith's number for the predicate.
 _ENTRIES_IN_FLIGHT = 8  # Per lane.
@@ -31,22 +27,17 @@ _ENTRIES_IN_FLIGHT = 8  # Per lane.
 
 @dataclass(frozen=True)
 class PageTable:
-    plan: Plan
+    attention: AttentionSpec
     table: Tensor
     batch: Val
 
-    @classmethod
-    def of(cls, frame: Frame, work: Work) -> PageTable | None:
-        pages = work.plan.attention.block_table
-        return None if pages is None else cls(work.plan, frame.tensor(pages), work.batch)
-
     @property
     def _page_size(self) -> int:
-        return self.plan.attention.keys.shape[POSITION]
+        return self.attention.keys.shape[POSITION]
 
     @property
     def _pool_size(self) -> Val:
-        return constant(self.plan.attention.keys.shape[BATCH]).to(self.table.dtype, signed=False)
+        return constant(self.attention.keys.shape[BATCH]).to(self.table.dtype, signed=False)
 
     @property
     def group(self) -> int:
@@ -58,13 +49,13 @@ class PageTable:
         return self.table.read(self.batch, key // self._page_size)
 
     def is_stray(self, entry: Val) -> Val:
-        if not self.plan.attention.checks_pages:
+        if not self.attention.checks_pages:
             return FALSE
         return emit("arith.cmpi", I1, entry, self._pool_size, predicate=int_attribute(_UNSIGNED_AT_LEAST, I64))
 
     def page(self, entry: Val) -> Val:
         """Always inside the pool. What is loaded for a stray must be discarded."""
-        attention, size = self.plan.attention, self._pool_size
+        attention, size = self.attention, self._pool_size
         if attention.checks_pages:
             return emit("arith.minui", I32, entry.to(I32), size.to(I32) - 1)
         if attention.wraps_pages:
@@ -75,13 +66,8 @@ class PageTable:
         """The key's place in a pool."""
         return pool.byte_offset(BATCH, self.page(entry)) + pool.byte_offset(POSITION, key % self._page_size)
 
-    def has_strays(self, isa: Isa, visibility: Visibility, walk: TileWalk) -> Val:
-        """Whether a visible key of the walk is in a stray page. Every wave finds the same."""
-        if not self.plan.attention.checks_pages:
-            return FALSE
-        begin, end = visibility.begin, visibility.end
-        if walk.key_of is None:
-            begin, end = maximum(begin, walk.origin), minimum(end, walk.origin + walk.count * walk.tile_keys)
+    def has_strays(self, isa: Isa, begin: Val, end: Val) -> Val:
+        """Whether a key of the range is in a stray page. Every wave finds the same."""
         first, last = begin // self._page_size, (end - 1) // self._page_size
         lanes = isa.target.wave_size
         stride = lanes * _ENTRIES_IN_FLIGHT
@@ -94,20 +80,15 @@ class PageTable:
         rounds = select(begin < end, (last - first) // stride + 1, 0)
         return isa.any(self.is_stray(loop(0, rounds, constant(0, self.table.dtype), scan)))
 
-    def mask_strays(
-        self, scores: list[list[Val]], visibility: Visibility, keys: Columns, fence: Callable[[], None] = lambda: None
-    ) -> list[list[Val]]:
-        """Comes after every other mask: a key whose score is already -inf is not seen, and stays so.
-
-        `fence` bounds how many entries are live.
-        """
-        masked = [list(row) for row in scores]
+    def mask_strays(self, isa: Isa, scores: RegisterTile, keys: Columns, begin: Val, end: Val) -> RegisterTile:
+        """Comes after every other mask: a key whose score is already -inf is not seen, and stays so."""
+        masked = [list(row) for row in scores.rows]
         for number, start in enumerate(sorted({offset & -self.group for offset in keys.offsets})):
             if number % _ENTRIES_IN_FLIGHT == 0:
-                fence()
-            entry = self.entry(clamp(keys.first + start, visibility.begin, visibility.end - 1))
-            is_stray, fill = self.is_stray(entry), select(entry < 0, scores[0][0].like(-math.inf), math.nan)
+                isa.fence_schedule()  # Bounds how many entries are live.
+            entry = self.entry(clamp(keys.first + start, begin, end - 1))
+            is_stray, fill = self.is_stray(entry), select(entry < 0, constant(-math.inf, F32), math.nan)
             for column in (column for column, offset in enumerate(keys.offsets) if offset & -self.group == start):
                 for row in masked:
                     row[column] = select(is_stray & ~row[column].equals(-math.inf), fill, row[column])
-        return masked
+        return RegisterTile(masked)

@@ -1,4 +1,4 @@
-"""Which key, or which element of V's head dim, each column of a product stands for.
+"""Tiles in registers, and which key, or which element of V's head dim, each of their columns stands for.
 
 A product does not care in which order its columns come. So they are permuted to give each lane runs of neighbours:
 neighbouring keys let it read V with one wide access, and neighbouring outputs let it store them with one.
@@ -6,12 +6,16 @@ neighbouring keys let it read V with one wide access, and neighbouring outputs l
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from typing import Any
 
 from rockgen.core.extents import power_factor
 from rockgen.passes.bits import LaneMap, apply, log2, powers
-from rockgen.passes.kernel.ir.values import Val, lane_index, vector
+from rockgen.passes.kernel.ir.values import Val, float_maximum, lane_index, vector
+from rockgen.passes.kernel.isa.base import Isa
+from rockgen.passes.kernel.isa.warpgroups import wait_for_wgmma
 from rockgen.passes.targets import MatrixInstruction
 
 
@@ -73,37 +77,75 @@ class Columns:
         return length, sorted(present)[::length]
 
 
-Blocks = list[list[Val]]  # A product's result: one vector per instruction, by row block and column block.
+@dataclass(frozen=True)
+class RegisterTile:
+    """A lane's share of a tile: for each row that it holds, the values in the order of Columns.offsets."""
+
+    rows: list[list[Val]]
+
+    def map_rows(self, function: Callable[..., Iterable[Val]], *per_row: Sequence[Any]) -> RegisterTile:
+        """`function` takes a row's values, and the row's item from each of `per_row`."""
+        return RegisterTile([list(function(*row)) for row in zip(self.rows, *per_row, strict=True)])
+
+    def map(self, function: Callable[..., Val], *others: RegisterTile) -> RegisterTile:
+        """Element by element."""
+        return self.map_rows(lambda *rows: map(function, *rows), *(other.rows for other in others))
+
+    def map_columns(self, function: Callable[[Val, Val], Val], per_column: Sequence[Val]) -> RegisterTile:
+        return self.map_rows(lambda row: map(function, row, per_column))
+
+    def __mul__(self, factor: Val | float) -> RegisterTile:
+        return self.map(lambda value: value * factor)
+
+    def row_max(self) -> list[Val]:
+        """Over this lane's columns only, as is row_sum."""
+        return [reduce(float_maximum, row) for row in self.rows]
+
+    def row_sum(self) -> list[Val]:
+        return [reduce(Val.__add__, row) for row in self.rows]
+
+    def elements(self) -> list[Val]:
+        return [value for row in self.rows for value in row]
 
 
-def rows_of(instruction: MatrixInstruction, blocks: Blocks) -> list[list[Val]]:
-    """The same values as scalars, for each row that the lane holds, in the order of Columns.offsets."""
-    return [
-        [
-            block[register]
-            for block in row_block
-            for register, (row, _) in enumerate(instruction.registers)
-            if row == lane_row
-        ]
-        for row_block in blocks
-        for lane_row in instruction.lane_rows
-    ]
+@dataclass(frozen=True)
+class Accumulator:
+    """A product's result as its instructions leave it: one vector each, by row block and column block."""
+
+    instruction: MatrixInstruction
+    blocks: list[list[Val]]
+
+    def tile(self) -> RegisterTile:
+        rows = []
+        for row_block in self.blocks:
+            for lane_row in self.instruction.lane_rows:
+                registers = [at for at, (row, _) in enumerate(self.instruction.registers) if row == lane_row]
+                rows.append([block[register] for block in row_block for register in registers])
+        return RegisterTile(rows)
+
+    def scale_rows(self, isa: Isa, factors: Sequence[Val]) -> Accumulator:
+        pairs, lane_rows = list(map(isa.factor_pair, factors)), self.instruction.lane_rows
+        scaled = []
+        for number, row_block in enumerate(self.blocks):
+            own = dict(zip(lane_rows, pairs[number * len(lane_rows) :], strict=False))
+            factor = vector([own[row][at % 2] for at, (row, _) in enumerate(self.instruction.registers)])
+            scaled.append([block * factor for block in row_block])
+        return Accumulator(self.instruction, scaled)
 
 
-def scale_rows(
-    instruction: MatrixInstruction, blocks: Blocks, factors: Sequence[Val], twins: Sequence[Val] = ()
-) -> Blocks:
-    """`twins` are copies of the factors, for the odd registers."""
-    copies = (factors, twins or factors)
-    lane_rows = instruction.lane_rows
-    scaled = []
-    for number, row_block in enumerate(blocks):
-        first = number * len(lane_rows)
-        factor = vector(
-            [
-                copies[register % 2][first + lane_rows.index(row)]
-                for register, (row, _) in enumerate(instruction.registers)
-            ]
+@dataclass(frozen=True)
+class WgmmaAccumulator:
+    """A warpgroup product's result. Its registers alternate, in pairs, between a lane's two rows."""
+
+    registers: list[Val]
+
+    def wait(self, products_left: int) -> WgmmaAccumulator:
+        return WgmmaAccumulator(wait_for_wgmma(products_left, self.registers))
+
+    def tile(self) -> RegisterTile:
+        return RegisterTile(
+            [[value for at, value in enumerate(self.registers) if at // 2 % 2 == row] for row in (0, 1)]
         )
-        scaled.append([block * factor for block in row_block])
-    return scaled
+
+    def scale_rows(self, factors: Sequence[Val]) -> WgmmaAccumulator:
+        return WgmmaAccumulator([value * factors[at // 2 % 2] for at, value in enumerate(self.registers)])

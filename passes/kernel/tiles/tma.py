@@ -8,7 +8,6 @@ from typing import Any
 from rockgen.core.dtypes import I16, I32, I64
 from rockgen.core.spec import BATCH, DEPTH, HEAD, POSITION
 from rockgen.core.views import VECTOR_BYTES, View
-from rockgen.passes.kernel.attention.work import Work
 from rockgen.passes.kernel.ir.control import loop, when
 from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import Val, constant, divide_up, maximum, minimum, select, vector
@@ -34,7 +33,7 @@ class Piece:
 class TmaTile:
     operand: View
     keys: int
-    depth: int
+    head_dim: int
     page_group: int | None  # In a paged cache, the keys of one copy.
 
     @property
@@ -48,7 +47,7 @@ class TmaTile:
 
     @property
     def _lines(self) -> int:
-        return self.depth if self._key_major else self.keys
+        return self.head_dim if self._key_major else self.keys
 
     @property
     def _box_lines(self) -> int:
@@ -56,7 +55,7 @@ class TmaTile:
 
     @property
     def _panels(self) -> int:
-        return panels(self.keys if self._key_major else self.depth)
+        return panels(self.keys if self._key_major else self.head_dim)
 
     @property
     def _panel_bytes(self) -> int:
@@ -81,10 +80,9 @@ class TmaTile:
         }
 
     def load(
-        self, tensor_map: Pointer, work: Work, piece: Piece, first_element: Val, address: Val, barrier: MBarrier
+        self, tensor_map: Pointer, head: Val, piece: Piece, first_element: Val, address: Val, barrier: MBarrier
     ) -> None:
         """The whole warp calls this. What lies outside the tensor arrives as zeros."""
-        head = work.head_of(self.operand)
         start = {POSITION: piece.position, DEPTH: first_element, HEAD: head, BATCH: piece.entry}
         along, *others = (start[axis] if self.operand.varies_along(axis) else constant(0) for axis in self._axes)
         with when(piece.lane.equals(0)):
