@@ -13,6 +13,7 @@ from rockgen.dialect.ops import (
     MergeSplitsOp,
     PlaceOp,
     Rock,
+    StepOp,
     ViewOp,
     YieldOp,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "LinearAttentionOp",
     "MergeSplitsOp",
     "PlaceOp",
+    "StepOp",
     "ViewOp",
     "YieldOp",
     "create_context",

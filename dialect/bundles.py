@@ -40,6 +40,8 @@ def unbundled_results(results: Sequence[ir.Value]) -> list[ir.Value]:
 
 def erase_with_bundles(op: ir.OpView) -> None:
     bundles = {operand for operand in op.operands if is_bundle(operand)}
+    for user in [use.owner for result in op.results for use in result.uses]:  # Only bundles may still use it.
+        user.erase()
     op.erase()
     for value in bundles:
         if not list(value.uses):

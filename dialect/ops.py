@@ -25,7 +25,15 @@ class Rock(Dialect, name="rock"):
     pass
 
 
-RockOp = Rock.Operation
+class RockOp(Rock.Operation):
+    def option(self, name: str, default: Any = None) -> Any:
+        """The Python value of an optional attribute."""
+        return self.attributes[name].value if name in self.attributes else default
+
+    def has(self, name: str) -> bool:
+        return name in self.attributes
+
+
 _ISOLATED = [Pure, ir.IsIsolatedFromAboveTrait]
 
 
@@ -170,13 +178,6 @@ class AttentionBase(_AttentionOperands):
         op.score.blocks.append(score, *[_i32()] * 4, *(value.type.element_type for value in score_inputs))
         return op
 
-    def option(self, name: str, default: Any = None) -> Any:
-        """The Python value of an optional attribute."""
-        return self.attributes[name].value if name in self.attributes else default
-
-    def has(self, name: str) -> bool:
-        return name in self.attributes
-
     @property
     def optional_operands(self) -> dict[str, ir.Value]:
         """Those that it has, by the names that the IR gives them."""
@@ -273,6 +274,13 @@ class KernelOp(RockOp):
     @property
     def outputs(self) -> list[ir.Value]:
         return unbundled_results(self.results)
+
+
+class StepOp(KernelOp, name="step", traits=[Pure]):
+    """A launch whose kernel is described, and not yet emitted."""
+
+    def verify_invariants(self) -> bool:
+        return run_verifier(self, verifiers.verify_step)
 
 
 class LaunchOp(KernelOp, name="launch", traits=[Pure]):

@@ -70,6 +70,14 @@ def derived(function: Any) -> dict[str, Any]:
     return {item.name: plain(item.attr) for item in named} if isinstance(named, ir.DictAttr) else {}
 
 
+def symbols(function: Any) -> dict[str, Extent]:
+    """The named scalars and the derived expressions."""
+    arguments = function.regions[0].blocks[0].arguments if function is not None else ()
+    scalars = [value for value in arguments if not isinstance(value.type, ir.ShapedType)]
+    named = {name: scalar(value) for value in scalars if (name := description(value).get("name"))}
+    return named | {name: resolve(name, function) for name in derived(function)}
+
+
 def derive(function: Any, stem: str, expression: ir.Attribute) -> str:
     """Adds an expression to rock.derived, and returns its name."""
     entries = {item.name: item.attr for item in function.attributes.get("rock.derived", ())}

@@ -186,6 +186,12 @@ def verify_merge_splits(op: Any) -> None:
             require(element_name(value) in FLOAT_TYPES, f"{name} must be one of {', '.join(FLOAT_TYPES)}")
 
 
+def verify_step(op: Any) -> None:
+    required = {"kind": ir.StringAttr, "name": ir.StringAttr, "arch": ir.StringAttr, "work": ir.DictAttr}
+    _verify_grid(op, required, dict.fromkeys(("ldsBytes", "numCU", "numChiplets"), ir.IntegerAttr))
+    require(len(op.results), "must have a result")
+
+
 def verify_launch(op: Any) -> None:
     _verify_grid(op, {"kernel": ir.SymbolRefAttr}, {"scalars": ir.ArrayAttr, "dynamicLdsBytes": ir.IntegerAttr})
 

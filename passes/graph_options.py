@@ -39,6 +39,22 @@ def target_for(op: Any, arch: str | None, num_cu: int | None = None, num_chiplet
     return replace(target, compute_units=num_cu or target.compute_units, chiplets=num_chiplets or target.chiplets)
 
 
+def target_attributes(target: Target) -> dict[str, Any]:
+    return {"arch": target.name, "numChiplets": target.chiplets, "numCU": target.compute_units}
+
+
+def planned_target(op: Any) -> Target:
+    """The one that `target_attributes` recorded on the op."""
+    try:
+        target = lookup(op.attributes["arch"].value)
+    except UnknownTarget as unknown:
+        raise Unsupported(str(unknown)) from None
+    fields = {"chiplets": "numChiplets", "compute_units": "numCU"}
+    return replace(
+        target, **{field: op.attributes[name].value for field, name in fields.items() if name in op.attributes}
+    )
+
+
 def named_arch(op: Any) -> str | None:
     """As the graph spells it."""
     for _, attribute in _attributes(op, ARCH):

@@ -1,4 +1,4 @@
-"""What kernels are called, and in which order they take their buffers.
+"""What kernels are called, in which order they take their buffers, and which constants they hold instead.
 
 A function that is one attention and nothing else gives its kernel its own signature: every argument, used or not, and
 then the results as they are returned.
@@ -10,16 +10,17 @@ import re
 from collections.abc import Container, Iterator
 from dataclasses import replace
 from itertools import count
-from math import inf
+from math import inf, prod
 from typing import Any
 
+import numpy as np
 from torch_mlir import ir
 
+from rockgen.core.dtypes import BF16, DTYPES, I1
 from rockgen.dialect import signature as described
 from rockgen.dialect.bundles import BUNDLE
-from rockgen.passes.constants import embedded_bytes
 from rockgen.passes.diagnostics import find_ops
-from rockgen.passes.kernel.isa.frame import Signature
+from rockgen.passes.match.tensors import Graph, round_to_bf16
 from rockgen.passes.targets import Target
 from rockgen.passes.targets.target import Backend
 
@@ -29,6 +30,9 @@ RESHAPES = frozenset(
 # On a function: its kernels take LSE before O, as those of rocmlir-gen do.
 LSE_FIRST = "rock.lse_first"
 _PLUMBING = RESHAPES | {"rock.bound", "rock.view", "rock.place", BUNDLE, "func.return"}
+LITERALS = ("tosa.const", "arith.constant")
+# Assemblers take a constant as text. A larger one is a buffer that the program uploads.
+MAX_EMBEDDED_BYTES = 16 << 20
 
 
 class KernelNames:
@@ -94,17 +98,13 @@ def _has_plain_signature(function: ir.Operation) -> bool:
     )
 
 
-def arranged(op: Any, signature: Signature, arguments: list[ir.Value], written: Container[Any]) -> Signature:
-    """`signature` with `arguments` first, results in the function's order, and no constant among its inputs."""
-    # A tensor map is encoded on the host, from a parameter's address.
+def arranged(op: Any, signature: Any, arguments: list[ir.Value], written: Container[Any]) -> Any:
+    """A kernel's `signature` with `arguments` first, and results in the function's order."""
     buffers = [*signature.inputs, *signature.outputs]
     mapped = [buffers[fields["parameter"]] for fields in signature.tensor_maps]
-    contents = {buffer: embedded_bytes(buffer) for buffer in signature.inputs if buffer not in mapped}
-    constants = {buffer: data for buffer, data in contents.items() if data is not None}
-
     read_through = {unreshaped(buffer): buffer for buffer in signature.inputs}
     leading = [read_through.get(argument, argument) for argument in arguments]
-    inputs = leading + [buffer for buffer in signature.inputs if buffer not in leading and buffer not in constants]
+    inputs = leading + [buffer for buffer in signature.inputs if buffer not in leading]
     function, outputs = op.operation.parent, list(signature.outputs)
     if _has_plain_signature(function) and LSE_FIRST not in function.attributes:
         # A launch lists last what it updates.
@@ -113,7 +113,7 @@ def arranged(op: Any, signature: Signature, arguments: list[ir.Value], written: 
         {**fields, "parameter": (inputs + outputs).index(buffer)}
         for fields, buffer in zip(signature.tensor_maps, mapped, strict=True)
     ]
-    return replace(signature, inputs=inputs, outputs=outputs, tensor_maps=maps, constants=constants)
+    return replace(signature, inputs=inputs, outputs=outputs, tensor_maps=maps)
 
 
 def unreshaped(buffer: Any) -> Any:
@@ -132,3 +132,25 @@ def _result_number(buffer: Any) -> float:
         elif user.name in RESHAPES:
             numbers.append(_result_number(user.result))
     return min(numbers)
+
+
+def fits_code_object(value: ir.Value) -> bool:
+    tensor = Graph().tensor(value)
+    return tensor is not None and prod(tensor.shape) * DTYPES[tensor.type].size <= MAX_EMBEDDED_BYTES
+
+
+def is_embedded(buffer: object) -> bool:
+    return isinstance(buffer, ir.OpResult) and buffer.owner.operation.name in LITERALS and fits_code_object(buffer)
+
+
+def embedded_bytes(buffer: ir.Value) -> bytes | None:
+    """The tensor as it lies in memory, if it goes into the code object."""
+    tensor = Graph().tensor(buffer) if is_embedded(buffer) else None
+    if tensor is None or tensor.content is None:
+        return None
+    dtype, content = DTYPES[tensor.type], tensor.content
+    if dtype == BF16:
+        stored = (round_to_bf16(content).view(np.uint32) >> 16).astype("<u2")
+    else:
+        stored = content.astype("?" if dtype == I1 else f"<{'f' if dtype.is_float else 'i'}{dtype.size}")
+    return np.broadcast_to(stored, tensor.size).tobytes()

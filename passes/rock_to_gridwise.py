@@ -20,7 +20,7 @@ from rockgen.dialect.conversion import read_spec
 from rockgen.dialect.formats import replace_op
 from rockgen.errors import Unsupported
 from rockgen.passes.diagnostics import find_ops, rewrite_each
-from rockgen.passes.graph_options import perf_config_for, target_for
+from rockgen.passes.graph_options import perf_config_for, target_attributes, target_for
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.splits import splits_at_launch
 from rockgen.passes.planning.tiling import PerfConfig
@@ -46,7 +46,7 @@ class RockToGridwise:
         if "arch" not in op.attributes:
             if self.perf_config:
                 raise Unsupported("takes no perf_config")
-            set_attributes(op, _target_attributes(self.target(op)))
+            set_attributes(op, target_attributes(self.target(op)))
 
     def _lower(self, op: Any) -> None:
         target, attention = self.target(op), read_spec(op)
@@ -54,7 +54,7 @@ class RockToGridwise:
         if merged := op.option("mergedSplits"):
             config = replace(config, choices=config.choices | {"splits": merged})
         plan = choose_plan(attention.typical(), target, config)
-        added = _target_attributes(target)
+        added = target_attributes(target)
         if attention.is_dynamic and "splits" not in config.choices:
             plan = splits_at_launch(replace(plan, attention=attention), config.choices)
             if plan.splits_at_launch is not None:
@@ -77,7 +77,3 @@ class RockToGridwise:
             return PerfConfig.parse(chosen)
         suggested = suggested_config(attention.typical(), target, self.tuned)
         return suggested or PerfConfig({}, spare_registers=self.spare_registers)
-
-
-def _target_attributes(target: Target) -> dict[str, Any]:
-    return {"arch": target.name, "numChiplets": target.chiplets, "numCU": target.compute_units}

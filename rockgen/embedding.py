@@ -16,11 +16,20 @@ from rockgen.passes import codegen
 from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.gpu_to_llvm import lower_to_llvm
 from rockgen.passes.gridwise_to_gpu import GridwiseToGpu
+from rockgen.passes.gridwise_to_launches import GridwiseToLaunches
 from rockgen.passes.rock_to_gridwise import RockToGridwise
 from rockgen.passes.tosa_to_rock import TosaToRock
 from rockgen.runtime.plan import Kernel, TensorMap
 
-__all__ = ["GridwiseToGpu", "KernelLaunch", "RockToGridwise", "TosaToRock", "add_passes", "launches"]
+__all__ = [
+    "GridwiseToGpu",
+    "GridwiseToLaunches",
+    "KernelLaunch",
+    "RockToGridwise",
+    "TosaToRock",
+    "add_passes",
+    "launches",
+]
 
 
 @dataclass(frozen=True)

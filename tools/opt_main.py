@@ -15,7 +15,8 @@ Parses and verifies MLIR text or bytecode, runs the passes in the order given, a
 Passes:
   --tosa-to-rock                  find the attentions in TOSA and fold their masks
   --rock-to-gridwise[="OPTIONS"]  choose target, tiles and grid: arch=, perf-config=, num-cu=, num-chiplets=
-  --gridwise-to-gpu               emit the kernels
+  --gridwise-to-launches          split each attention into steps of one kernel each
+  --gridwise-to-gpu               emit the kernels, after splitting what is not split yet
   --NAME[="OPTIONS"]              an upstream pass, such as --canonicalize or --cse
   --pass-pipeline="PIPELINE"      a pipeline in MLIR's syntax; the passes above may stand under func.func too
 """

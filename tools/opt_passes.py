@@ -19,7 +19,7 @@ from rockgen.frontends.flag_syntax import unknown_flag
 from rockgen.passes import targets
 
 # `a-to-b` is the dataclass AToB in rockgen.passes.a_to_b, and its fields are its options.
-_ROCK_PASSES = ("tosa-to-rock", "rock-to-gridwise", "gridwise-to-gpu")
+_ROCK_PASSES = ("tosa-to-rock", "rock-to-gridwise", "gridwise-to-launches", "gridwise-to-gpu")
 _COMMON_PASSES = ("canonicalize", "cse", "pass-pipeline")
 _OPTION_READERS: dict[str, Callable[[str], Any]] = {
     "bool": flag_syntax.boolean,

@@ -13,7 +13,7 @@ from typing import Any
 
 from rockgen.core.spec import AttentionSpec
 from rockgen.errors import Unsupported
-from rockgen.passes.constants import is_embedded
+from rockgen.passes.parameters import is_embedded
 from rockgen.passes.planning.fit import check_fit, check_grid, register_estimate, register_limit
 from rockgen.passes.planning.hopper import WarpgroupPlan, decode_choices, warpgroup_tilings, why_no_warpgroups
 from rockgen.passes.planning.kernel_plan import Plan

@@ -14,10 +14,9 @@ from rockgen.dialect.bundles import BUNDLE
 from rockgen.dialect.parsing import describe_location
 from rockgen.driver import modules, report
 from rockgen.errors import RockgenError
-from rockgen.passes.constants import LITERALS, MAX_EMBEDDED_BYTES, fits_code_object
 from rockgen.passes.diagnostics import all_ops
 from rockgen.passes.host_lowering import to_linalg
-from rockgen.passes.parameters import RESHAPES, unreshaped
+from rockgen.passes.parameters import LITERALS, MAX_EMBEDDED_BYTES, RESHAPES, fits_code_object, unreshaped
 
 _ADVICE = "--emit=program writes the whole function, and its `kernels` have the code"
 

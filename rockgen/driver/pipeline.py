@@ -34,7 +34,7 @@ from rockgen.runtime.plan import Plan
 
 if TYPE_CHECKING:
     from rockgen.passes.rock_to_gridwise import RockToGridwise
-_OPS_WITH_ARCH = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention")
+_OPS_WITH_ARCH = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention", "rock.step")
 Result = TypeVar("Result")
 _SPARE_REGISTERS = (0, 24, 56)
 
@@ -189,7 +189,7 @@ def _stage_of(module: ir.Module) -> str:
     linear = _function_ops(module, "rock.linear_attention")
     if "rock.attention" in names or any("arch" not in op.attributes for op in linear):
         return "rock"
-    if linear or names & {"rock.gridwise_attention", "rock.merge_splits"}:
+    if names.intersection(_OPS_WITH_ARCH):
         return "gridwise"
     if gpu_modules := _gpu_modules(module):
         return "llvm" if all("targets" in op.attributes for op in gpu_modules) else "gpu"

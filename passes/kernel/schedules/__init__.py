@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from rockgen.passes.kernel.attention.epilogue import Destination
@@ -15,23 +14,20 @@ from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 
 
-def schedule(
-    plan: Plan, destination: Destination, signature: Signature, counter: TileCounter | None
-) -> tuple[Signature, Callable[[Frame], None]]:
-    """The signature with what the schedule adds to it, and the function that emits the kernel's body."""
-    scheduler = scheduler_for(plan, counter)
-    signature = replace(signature, workgroups=scheduler.workgroups(plan))
+def scheduled_signature(plan: Plan, signature: Signature, counter: TileCounter | None) -> Signature:
+    """With what the schedule adds to it."""
+    signature = replace(signature, workgroups=scheduler_for(plan, counter).workgroups(plan))
     if counter:
         signature = replace(signature, inputs=[*signature.inputs, counter.count.buffer], overlaps_previous=True)
     if isinstance(plan, WarpgroupPlan):
         maps = [tile.tensor_map(list(signature.inputs).index(tile.operand.buffer)) for tile in tma_tiles(plan)]
         signature = replace(signature, tensor_maps=maps)
+    return signature
 
-    def emit(frame: Frame) -> None:
-        tiles = scheduler(frame, plan, counter)
-        if isinstance(plan, WarpgroupPlan):
-            emit_warp_specialized(frame, plan, tiles, destination)
-        else:
-            tiles.for_each(None, lambda work, _: CooperativeMainloop(frame, work, destination).emit())
 
-    return signature, emit
+def emit_attention(frame: Frame, plan: Plan, destination: Destination, counter: TileCounter | None) -> None:
+    tiles = scheduler_for(plan, counter)(frame, plan, counter)
+    if isinstance(plan, WarpgroupPlan):
+        emit_warp_specialized(frame, plan, tiles, destination)
+    else:
+        tiles.for_each(None, lambda work, _: CooperativeMainloop(frame, work, destination).emit())

@@ -1,0 +1,210 @@
+"""gridwise-to-launches: splits each planned op into steps of one kernel each, with workspaces between them.
+
+    %q = "rock.view"(%arg0) {...}
+    %o = "rock.gridwise_attention"(%q, %k, %v) ({...}) {arch = "gfx942", tiling = {splits = 4, ...}}
+
+becomes
+
+    %lses, %parts = "rock.step"(%arg0, %k, %v) {kind = "attention", name = "f", grid = ..., work = {...}}
+    %o = "rock.step"(%lses, %parts) {kind = "merge", name = "f_merge", grid = ..., work = {...}}
+
+in a function @f. parameters.py has the names and the parameters' order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch_mlir import ir
+
+from rockgen.core.dtypes import F32
+from rockgen.core.extents import Symbolic, one_if_below
+from rockgen.dialect import StepOp
+from rockgen.dialect.bundles import erase_with_bundles
+from rockgen.dialect.conversion import read_spec, read_view, written_view
+from rockgen.errors import Unsupported
+from rockgen.passes.diagnostics import find_ops, rewrite_each
+from rockgen.passes.graph_options import planned_target, target_attributes
+from rockgen.passes.kernel.attention import merge, sparse
+from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.isa.frame import Signature
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
+from rockgen.passes.kernel.schedules import scheduled_signature
+from rockgen.passes.kernel.schedules.second_pass import SecondPass
+from rockgen.passes.linear_attention import LinearAttention
+from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
+from rockgen.passes.planning.choose import second_pass_plan
+from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.steps import AttentionKernel, ClearCounter, read_plan, work_attributes
+from rockgen.passes.targets import Target
+from rockgen.passes.workspaces import Workspace, block_table, partial_results, workspace
+
+PLANNED_OPS = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention")
+_ADDRESSING_OPS = ("rock.bound", "rock.view", "rock.place")
+
+
+@dataclass(frozen=True)
+class GridwiseToLaunches:
+    def __call__(self, module: Any, pass_: Any) -> bool:
+        """Returns whether it succeeded."""
+        planned = [op for op in find_ops(module, *PLANNED_OPS) if "arch" in op.attributes]
+        if not rewrite_each(planned, pass_, _Splitter(module).lower):
+            return False
+        return rewrite_each(list(reversed(find_ops(module, *_ADDRESSING_OPS))), pass_, _erase_folded)
+
+
+def _erase_folded(op: Any) -> None:
+    if not list(op.result.uses):
+        erase_with_bundles(op)
+    elif not find_ops(op.operation.parent, "rock.attention"):
+        raise Unsupported("must stand directly before or after an attention, whose kernel then does its work")
+
+
+class _Splitter:
+    def __init__(self, module: Any) -> None:
+        self._names = KernelNames(module)
+        self._arguments: dict[str, list[ir.Value]] = {}  # By the kernel that takes them all.
+
+    def lower(self, op: Any) -> None:
+        name = self._names.stem(op, planned_target(op))
+        self._arguments[name] = whole_arguments(op)
+        lowerings = dict(zip(PLANNED_OPS, (self._lower_attention, self._lower_merge, self._lower_linear), strict=True))
+        _replace(op, lowerings[op.operation.name](op, name))
+
+    def _lower_linear(self, op: Any, name: str) -> dict[Any, ir.Value]:
+        linear = LinearAttention.read_from(op, planned_target(op))
+        values: dict[Any, ir.Value] = {}
+        for suffix, step in linear.steps("causal" in op.attributes):
+            if isinstance(step, Plan):
+                values |= self._launch_plan(op, step, f"{name}_{suffix}", values)
+            else:
+                inputs, outputs = ([operand.buffer for operand in side] for side in step.buffers)
+                signature = Signature(f"{name}_{suffix}", inputs, outputs, step.workgroups, merge.THREADS)
+                values |= self._launch(op, linear.target, signature, step, values)
+        return {linear.output.buffer: values[linear.output.buffer]}
+
+    def _lower_merge(self, op: Any, name: str) -> dict[Any, ir.Value]:
+        parts = Destination(read_view(op.partial_output), read_view(op.partial_lse))
+        lse = None if op.lse is None else written_view(op.lse).with_unit_axis(2)
+        results = Destination(written_view(op.output).with_unit_axis(2), lse)
+        merging = merge.Merge(parts, results, parts.output.shape[2])
+        signature = Signature(f"{name}_merge", _buffers(parts), _buffers(results), merging.workgroups, merge.THREADS)
+        return self._launch(op, planned_target(op), signature, merging, {})
+
+    def _lower_attention(self, op: Any, name: str) -> dict[Any, ir.Value]:
+        plan = read_plan(read_spec(op), planned_target(op), op.attributes["tiling"], op.splits_at_launch)
+        if plan.splits_at_launch is not None and not plan.merges:
+            raise Unsupported("splitsAtLaunch needs a tiling with splits of the compiler's own")
+        produced: dict[Any, ir.Value] = {}
+        if plan.attention.blocks is not None:
+            plan, produced = self._index_blocks(op, plan, name)
+        if plan.attention.hidden is None:
+            return self._launch_plan(op, plan, name, produced)
+        return self._launch_both_passes(op, plan, name, produced)
+
+    def _launch_both_passes(self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value]) -> dict[Any, ir.Value]:
+        """The usual kernels, and then one for the rows in which hidden keys count."""
+        attention, target = plan.attention, plan.target
+        assert attention.hidden is not None
+        results = Destination(attention.output, attention.lse)
+        visible_lse = workspace(F32, *attention.output.shape[:-1])
+        produced = self._launch_plan(op, plan, name, produced, Destination(attention.output, visible_lse))
+        plan = second_pass_plan(attention, target)
+        signature = Signature(
+            f"{name}_hidden",
+            _in_argument_order(operand.buffer for operand in (*plan.attention.inputs, visible_lse)),
+            [operand.buffer for operand in (results.lse, results.output) if operand],  # What it updates comes last.
+            plan.workgroups,
+            plan.threads,
+            plan.lds_bytes,
+            overlaps_previous=target.early_launch,
+        )
+        second_pass = SecondPass(plan, attention.hidden.highest_score, visible_lse, results)
+        return self._launch(op, target, signature, second_pass, produced)
+
+    def _launch_plan(
+        self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value], results: Destination | None = None
+    ) -> dict[Any, ir.Value]:
+        attention = plan.attention
+        results = results or Destination(attention.output, attention.lse)
+        destination = partial_results(plan, results) if plan.merges else results
+        inputs = _in_argument_order(operand.buffer for operand in attention.inputs)
+        signature = Signature(name, inputs, _buffers(destination), plan.workgroups, plan.threads, plan.lds_bytes)
+        # splitKV promises one kernel and no workspace.
+        if counter := None if "splitKV" in op.attributes else TileCounter.of(plan):
+            clearing = counter.clearing(f"{name}_counter")
+            produced = produced | self._launch(op, plan.target, clearing, ClearCounter(counter), {})
+        kernel = AttentionKernel(plan, destination, counter)
+        produced = self._launch(op, plan.target, scheduled_signature(plan, signature, counter), kernel, produced)
+        if not plan.merges:
+            return produced
+        merging = merge.Merge(destination, results, plan.splits, attention.zeroes_nan_rows)
+        signature = Signature(
+            f"{name}_merge",
+            _buffers(replace(destination, unsplit=None)),
+            _buffers(results),
+            merging.workgroups * one_if_below(1, plan.splits),
+            merge.THREADS,
+            overlaps_previous=True,
+        )
+        return self._launch(op, plan.target, signature, merging, produced)
+
+    def _index_blocks(self, op: Any, plan: Plan, name: str) -> tuple[Plan, dict[Any, ir.Value]]:
+        """Launches the kernel that lists the present blocks, and returns the plan that reads its table."""
+        assert plan.attention.blocks is not None
+        table = block_table(plan.attention, plan.attention.blocks)
+        blocks = replace(plan.attention.blocks, table=table)
+        indexing = sparse.IndexBlocks(blocks)
+        inputs = _in_argument_order(operand.buffer for operand in blocks.given)
+        signature = Signature(f"{name}_blocks", inputs, [table.buffer], indexing.workgroups, plan.target.wave_size)
+        produced = self._launch(op, plan.target, signature, indexing, {})
+        return replace(plan, attention=replace(plan.attention, blocks=blocks)), produced
+
+    def _launch(
+        self, op: Any, target: Target, signature: Signature, work: Any, values: dict[Any, ir.Value]
+    ) -> dict[Any, ir.Value]:
+        """Adds a step. `values` holds what earlier steps wrote; returns what this one writes."""
+        signature = arranged(op, signature, self._arguments.pop(signature.name, []), values)
+        grid = [signature.workgroups, 1, 1]
+        updated = [values[buffer] for buffer in signature.outputs if buffer in values]
+        sizes = [buffer.size for buffer in signature.outputs if isinstance(buffer, Workspace) and buffer.size]
+        attributes = {
+            "name": self._names.claim(op, signature.name),
+            "grid": grid if isinstance(signature.workgroups, Symbolic) else ir.DenseI64ArrayAttr.get(grid),
+            "block": ir.DenseI64ArrayAttr.get([signature.threads, 1, 1]),
+            "workspaceSizes": sizes or None,
+            "updates": len(updated) or None,
+            "ldsBytes": signature.lds_bytes or None,
+            "tensorMaps": list(signature.tensor_maps) or None,
+            "overlapsPrevious": signature.overlaps_previous,
+            **target_attributes(target),
+            **work_attributes(work, [*signature.inputs, *signature.outputs]),
+        }
+        with ir.InsertionPoint(op):
+            operands = [values.get(buffer, buffer) for buffer in signature.inputs]
+            step = StepOp.build(operands + updated, [buffer.type for buffer in signature.outputs], attributes)
+        return dict(zip(signature.outputs, step.outputs, strict=True))
+
+
+def _buffers(destination: Destination) -> list[Any]:
+    own = [operand.buffer for operand in (destination.shares, destination.lse, destination.output) if operand]
+    return list(dict.fromkeys(own)) + (_buffers(destination.unsplit) if destination.unsplit else [])
+
+
+def _in_argument_order(buffers: Iterable[ir.Value]) -> list[ir.Value]:
+    """Each buffer once: the function's arguments in their order, then the others."""
+
+    def position(buffer: ir.Value) -> float:
+        return buffer.arg_number if isinstance(buffer, ir.BlockArgument) else float("inf")
+
+    return sorted(dict.fromkeys(buffers), key=position)
+
+
+def _replace(op: Any, produced: dict[Any, ir.Value]) -> None:
+    for buffer, value in produced.items():
+        buffer.replace_all_uses_with(value)
+        if buffer.owner != op:
+            buffer.owner.erase()
+    erase_with_bundles(op)

@@ -1,0 +1,174 @@
+"""The kinds of kernel that a rock.step may stand for, and their records as its `work` attribute.
+
+A record is a dictionary of the fields that differ from their defaults. A view in it numbers its buffer among the
+step's parameters, and an expression lists its nodes as [op, type, earlier nodes, value].
+"""
+
+from __future__ import annotations
+
+from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
+
+from torch_mlir import ir
+
+from rockgen.core.dtypes import DTYPES, DType
+from rockgen.core.expr import Expr
+from rockgen.core.extents import Extent, Symbolic, evaluate, plain
+from rockgen.core.masks import attribute_name
+from rockgen.core.spec import AttentionSpec
+from rockgen.core.views import VECTOR_BYTES, Layout, Mode, View
+from rockgen.dialect import signature
+from rockgen.dialect.attributes import InvalidOp, to_attribute
+from rockgen.errors import Unsupported
+from rockgen.passes.kernel.attention import merge, sparse
+from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap
+from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
+from rockgen.passes.kernel.schedules import emit_attention
+from rockgen.passes.kernel.schedules.second_pass import SecondPass
+from rockgen.passes.planning.choose import checked_plan
+from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.tiling import Tiling
+from rockgen.passes.targets import Target
+
+
+@dataclass(frozen=True)
+class AttentionKernel:
+    plan: Plan
+    destination: Destination
+    counter: TileCounter | None = None
+
+    def emit(self, frame: Frame) -> None:
+        emit_attention(frame, self.plan, self.destination, self.counter)
+
+
+@dataclass(frozen=True)
+class ClearCounter:
+    counter: TileCounter
+
+    def emit(self, frame: Frame) -> None:
+        self.counter.emit_clearing(frame)
+
+
+KINDS: dict[str, type] = {
+    "block_index": sparse.IndexBlocks,
+    "counter": ClearCounter,
+    "attention": AttentionKernel,
+    "merge": merge.Merge,
+    "hidden_keys": SecondPass,
+    "feature_map": FeatureMap,
+    "chunk_scan": ChunkScan,
+}
+_field_types = cache(get_type_hints)
+
+
+def work_attributes(work: Any, parameters: list[Any]) -> dict[str, Any]:
+    (kind,) = (kind for kind, record in KINDS.items() if type(work) is record)
+    return {"kind": kind, "work": _written(work, {buffer: number for number, buffer in enumerate(parameters)})}
+
+
+def _written(value: Any, numbers: dict[Any, int]) -> ir.Attribute:
+    match value:
+        case View(buffer=buffer, layout=layout):
+            sizes, strides = (
+                [[getattr(mode, name) for mode in axis] for axis in layout.axes] for name in ("size", "stride")
+            )
+            unusual = {"offset": layout.offset or None, "alignment": value.alignment % VECTOR_BYTES or None}
+            value = {"buffer": numbers.get(buffer), "type": value.dtype, "sizes": sizes, "strides": strides, **unusual}
+        case Plan():
+            value = {
+                "attention": value.attention,
+                "tiling": value.tiling.to_choices(),
+                "splitsAtLaunch": value.splits_at_launch,
+            }
+        case Symbolic():
+            value = plain(value)
+        case Expr():
+            nodes = list(value.nodes())
+            places = {id(node): place for place, node in enumerate(nodes)}
+            value = {
+                "nodes": [[node.op, node.dtype, [places[id(arg)] for arg in node.args], node.value] for node in nodes]
+            }
+        case DType():
+            value = ir.Type.parse(value.name)
+        case _ if is_dataclass(value):
+            given = ((field, getattr(value, field.name)) for field in fields(value))
+            value = {attribute_name(field.name): item for field, item in given if item != field.default}
+    match value:
+        case dict():
+            return to_attribute({name: _written(item, numbers) for name, item in value.items() if item is not None})
+        case list() | tuple():
+            return to_attribute([_written(item, numbers) for item in value if item is not None])
+        case bool():
+            return ir.BoolAttr.get(value)
+        case int():
+            return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+    return to_attribute(value)
+
+
+def read_work(step: Any, parameters: list[ir.Value], target: Target) -> Any:
+    """The record, whose `emit` writes the kernel's body."""
+    if (kind := step.attributes["kind"].value) not in KINDS:
+        raise Unsupported(f"has the unknown kind '{kind}'; the kinds are {', '.join(KINDS)}")
+    try:
+        return _Reader(step, parameters, target).read(step.attributes["work"], KINDS[kind])
+    except (InvalidOp, LookupError, TypeError, ValueError, AttributeError) as error:
+        raise Unsupported(f"has work that does not describe a kernel of kind '{kind}': {error}") from None
+
+
+class _Reader:
+    def __init__(self, step: Any, parameters: list[ir.Value], target: Target) -> None:
+        self._parameters, self._target = parameters, target
+        self._symbols = signature.symbols(signature.enclosing_function(step.results[0]))
+
+    def read(self, attribute: ir.Attribute, hint: Any = Any) -> Any:
+        if isinstance(attribute, ir.TypeAttr):
+            return DTYPES[str(attribute.value)]
+        if get_origin(hint) is tuple:
+            return tuple(map(self.read, attribute))
+        if not isinstance(attribute, ir.DictAttr):
+            return evaluate(signature.plain(attribute), self._symbols)
+        given = {item.name: item.attr for item in attribute}
+        if "nodes" in given:
+            return _expression(given["nodes"])
+        if "sizes" in given:
+            return self._view(given)
+        (record,) = filter(is_dataclass, get_args(hint) or [hint])
+        return self._plan(given) if record is Plan else self._record(record, given)
+
+    def _record(self, record: Any, given: dict[str, ir.Attribute]) -> Any:
+        values = {}
+        for field in fields(record):
+            hint = _field_types(record)[field.name]
+            if (name := attribute_name(field.name)) in given:
+                values[field.name] = self.read(given.pop(name), hint)
+            elif field.default is MISSING and type(None) in get_args(hint):
+                values[field.name] = None
+        return record(**values, **given)  # Refuses a field that is missing or unknown.
+
+    def _view(self, given: dict[str, ir.Attribute]) -> View:
+        sizes, strides = ([list(map(self.read, axis)) for axis in given.pop(name)] for name in ("sizes", "strides"))
+        axes = tuple(tuple(map(Mode, *pair)) for pair in zip(sizes, strides, strict=True))
+        rest = {name: self.read(attribute) for name, attribute in given.items()}
+        # A view that the kernel needs only for its shape has no buffer.
+        buffer = self._parameters[rest["buffer"]] if "buffer" in rest else None
+        return View(buffer, rest["type"], Layout(axes, rest.get("offset", 0)), rest.get("alignment", VECTOR_BYTES))
+
+    def _plan(self, given: dict[str, ir.Attribute]) -> Plan:
+        splits = self.read(given["splitsAtLaunch"]) if "splitsAtLaunch" in given else None
+        return read_plan(self.read(given["attention"], AttentionSpec), self._target, given["tiling"], splits)
+
+
+def _expression(listed: ir.Attribute) -> Expr:
+    nodes: list[Expr] = []
+    for op, type_, args, *value in signature.plain(listed):
+        nodes.append(Expr(op, DTYPES[str(type_)], *(nodes[place] for place in args), value=next(iter(value), None)))
+    return nodes[-1]
+
+
+def read_plan(attention: AttentionSpec, target: Target, tiling: ir.Attribute, splits_at_launch: Extent | None) -> Plan:
+    choices = {choice.name: isinstance(choice.attr, ir.UnitAttr) or signature.plain(choice.attr) for choice in tiling}
+    plan = checked_plan(attention.typical(), target, Tiling.from_choices(choices))
+    return replace(plan, attention=attention, splits_at_launch=splits_at_launch)
