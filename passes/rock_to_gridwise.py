@@ -22,6 +22,7 @@ from rockgen.errors import Unsupported
 from rockgen.passes.diagnostics import find_ops, rewrite_each
 from rockgen.passes.graph_options import perf_config_for, target_attributes, target_for
 from rockgen.passes.planning.choose import choose_plan
+from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.splits import splits_at_launch
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.planning.tuned import Suggestions, suggested_config
@@ -48,18 +49,22 @@ class RockToGridwise:
                 raise Unsupported("takes no perf_config")
             set_attributes(op, target_attributes(self.target(op)))
 
-    def _lower(self, op: Any) -> None:
+    def plan(self, op: Any) -> Plan:
         target, attention = self.target(op), read_spec(op)
         config = self.config(op, attention, target)
-        if merged := op.option("mergedSplits"):
-            config = replace(config, choices=config.choices | {"splits": merged})
+        if attention.merged_splits:
+            config = replace(config, choices=config.choices | {"splits": attention.merged_splits})
         plan = choose_plan(attention.typical(), target, config)
-        added = target_attributes(target)
         if attention.is_dynamic and "splits" not in config.choices:
-            plan = splits_at_launch(replace(plan, attention=attention), config.choices)
-            if plan.splits_at_launch is not None:
-                function = signature.enclosing_function(op.output)
-                added["splitsAtLaunch"] = signature.derive(function, "splits", to_attribute(plan.splits_at_launch))
+            return splits_at_launch(replace(plan, attention=attention), config.choices)
+        return plan
+
+    def _lower(self, op: Any) -> None:
+        plan = self.plan(op)
+        added = target_attributes(plan.target)
+        if plan.splits_at_launch is not None:
+            function = signature.enclosing_function(op.output)
+            added["splitsAtLaunch"] = signature.derive(function, "splits", to_attribute(plan.splits_at_launch))
         added["tiling"] = plan.tiling.to_choices()
         if "perfConfig" in op.attributes:
             del op.attributes["perfConfig"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,10 +14,10 @@ from rockgen.core.arrays import HOST, Array
 from rockgen.core.dtypes import DTYPES
 from rockgen.core.spec import Spec
 from rockgen.core.views import Layout
+from rockgen.driver import lookup
 from rockgen.driver.options import Options, resolve, sized_for
 from rockgen.errors import RockgenError
 from rockgen.frontends.call import Call
-from rockgen.passes.planning.key import key_of, variant_of
 from rockgen.passes.targets import DEFAULT_TARGET, TARGETS
 from rockgen.program import Program
 from rockgen.runtime import host_arrays
@@ -27,8 +26,6 @@ from rockgen.runtime.binding import ArrayInfo, bind, check_addresses
 from rockgen.runtime.device import get_device
 from rockgen.runtime.loaded import LoadedPlan
 from rockgen.runtime.torch_calls import stream_getter
-from rockgen.tuning import lookup
-from rockgen.tuning.keys import Chip
 
 _CACHED_PROGRAMS = 1024
 
@@ -78,15 +75,9 @@ kept_program = lru_cache(_CACHED_PROGRAMS)(_compile)
 
 def _tuned_options(call: Call, options: Options) -> Options:
     """A fixed split promises the same bits in any batch, so no row of a database applies to it."""
-    if call.spec.operation != "attention" or options.perf_config or call.spec.merged_splits or not lookup.tuned_sizes():
+    if not lookup.tuned_sizes() or call.spec.operation != "attention" or call.spec.merged_splits:
         return options
-    spec = call.spec.at(call.scalars)
-    if (spec.batch, spec.rows, spec.key_count) not in lookup.tuned_sizes():
-        return options
-    config = lookup.tuned_config(
-        Chip.named(options.arch, options.num_cu, options.num_chiplets), key_of(spec), variant_of(call.spec)
-    )
-    return options if config is None else replace(options, tuned=(("", config),))
+    return lookup.tuned_options(driver.Source(call.spec, scalars=call.scalars), options)
 
 
 def _tensor_for(result: Array, device: Any) -> Any:

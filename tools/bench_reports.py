@@ -18,11 +18,11 @@ from rockgen.bench.records import Record, read_records, to_csv
 from rockgen.bench.tables import markdown_table
 from rockgen.driver.options import resolve
 from rockgen.errors import RockgenError
+from rockgen.frontends.tuning_keys import read_problems
 from rockgen.passes.targets import DEFAULT_TARGET, TARGETS
 from rockgen.runtime.device import find_device
 from rockgen.tools.bench_outputs import print_table
 from rockgen.tools.console import STDIN_NAME, note, read_input, write_output
-from rockgen.tuning.lists import read_problems
 
 _MOST_JOBS = 16
 

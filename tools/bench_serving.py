@@ -45,7 +45,7 @@ def measure(options: argparse.Namespace, goals: Sequence[Goal]) -> int:
 
     from rockgen.bench import serving_running
     from rockgen.bench.running import versions
-    from rockgen.bench.timing import Timer
+    from rockgen.tuning.timer import Timer
 
     deadline, trials = options.budget and time.monotonic() + options.budget, trials_of(goals)
     for _ in preparing.warm_up(own_trials(goals), [], options.arch):

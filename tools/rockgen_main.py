@@ -126,14 +126,6 @@ Compiles an attention, described by flags or by the MLIR in FILE, to a GPU kerne
 """
 
 
-_STATIC_ONLY = {
-    "tosa": "--emit=tosa needs a TOSA graph, but a dynamic kernel starts at --emit=rock",
-    "tiles": "--emit=tiles draws a static kernel",
-    "tuning-key": "--emit-tuning-key names a static kernel",
-    "tuning-space": "--emit-tuning-space lists the choices for a static kernel",
-}
-
-
 @dataclass(frozen=True)
 class _Output:
     stage: str
@@ -158,8 +150,8 @@ def _run(arguments: Sequence[str]) -> int:
     takes_data = runs or values.get("emit") == "tiles"
     name = input_file(line, [flag for flag in PROBLEM_FLAGS if flag.key not in BOUNDS])
     source = problem_from_values(values, line.notes) if name is None else _file_source(name, line, takes_data)
-    if isinstance(source, Problem) and source.dynamic and output is not None and output.stage in _STATIC_ONLY:
-        raise RockgenError(f"{_STATIC_ONLY[output.stage]}, so it cannot go with the serving flags")
+    if isinstance(source, Problem) and source.dynamic and output is not None and output.stage == "tosa":
+        raise RockgenError("--emit=tosa needs a TOSA graph, but a dynamic kernel starts at --emit=rock")
     ignored = [f"-{flag.name} has no effect in rockgen" for flag in IGNORED_FLAGS if flag.key in values]
     for message in line.notes + ignored:
         note(message)

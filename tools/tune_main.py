@@ -14,24 +14,71 @@ from functools import partial
 from typing import Any
 
 from rockgen import cache
+from rockgen.driver import database
+from rockgen.driver.database import Chip
 from rockgen.driver.options import Options, resolve
 from rockgen.driver.source import Source
 from rockgen.errors import MachineError, RockgenError
-from rockgen.frontends.flag_syntax import CommandLine, parse
-from rockgen.frontends.flags import STATIC_FLAGS, flags_of, problem_from_values
+from rockgen.frontends.flag_syntax import CommandLine, Flag, describe, number, one_of, parse, positive_integer
+from rockgen.frontends.flags import DYNAMIC_FLAGS, PROBLEM_FLAGS, STATIC_FLAGS, flags_of, problem_from_values
 from rockgen.frontends.problem import Problem
+from rockgen.frontends.tuning_keys import keyed_problem, read_problems
+from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.passes.targets import DEFAULT_TARGET, TARGETS
 from rockgen.runtime.device import find_device
-from rockgen.tools.console import STDIN_NAME, note, print_help_or_version, read_input, run_command, write_output
-from rockgen.tools.tune_flags import ALL_FLAGS, DEFAULT_TIMEOUT, help_text
-from rockgen.tuning import database, timing
+from rockgen.tools.console import (
+    COMPILE_FLAGS,
+    HELP_FLAGS,
+    STDIN_NAME,
+    note,
+    print_help_or_version,
+    read_input,
+    run_command,
+    write_output,
+)
+from rockgen.tuning import SPACES, timing
 from rockgen.tuning.judges import Counts, Judge, Times
-from rockgen.tuning.keys import Chip, extra_fields, problem_key, problem_of, problem_variant
-from rockgen.tuning.lists import read_problems
 from rockgen.tuning.search import Progress, Result, Tuner, list_space
 from rockgen.workers import Workers, default_count
 
 NAME = "rockgen-tune"
+DEFAULT_TIMEOUT = 120
+
+
+def _seconds(text: str) -> float:
+    if number(text) <= 0:
+        raise ValueError("a positive number of seconds")
+    return float(text)
+
+
+_TUNING_FLAGS = (
+    Flag("space", f"{', '.join(SPACES)}; quick by default", one_of(*SPACES), "KIND", aliases=("tuning-space",)),
+    Flag("db", "the database; by default the one that compiling reads", str, "FILE", aliases=("o", "output")),
+    Flag("budget", "stop after this long, and keep the best so far", _seconds, "SECONDS"),
+    Flag("timeout", f"give up on a candidate after this long, {DEFAULT_TIMEOUT} by default", _seconds, "SECONDS"),
+    Flag("jobs", "compile this many at once; one per core by default", positive_integer, "N", aliases=("j",)),
+    Flag("retune", "start again, even where the database has a row"),
+    Flag("estimate", "rank by counts, even where there is a GPU"),
+    Flag("compile-only", "fill the cache (ROCKGEN_CACHE_DIR) for a machine with a GPU and no compiler"),
+    *HELP_FLAGS,
+)
+_SECTIONS = {
+    "Tuning": _TUNING_FLAGS,
+    "The chip, and the function of a graph": tuple(flag for flag in COMPILE_FLAGS if flag.key != "perf_config"),
+    "One problem, in place of a file": STATIC_FLAGS,
+    "Serving: the kernel of rockgen.attention": DYNAMIC_FLAGS,
+}
+ALL_FLAGS = tuple(flag for flags in _SECTIONS.values() for flag in flags)
+
+_USAGE = """usage: rockgen-tune [LIST | GRAPH.mlir | -]... [flags]
+
+Checks each candidate configuration, and keeps the best in the tuning database, which rockgen then compiles with.
+On a GPU the best is the fastest. Without one, AMD's kernels are ranked by counts and their rows marked as estimates.
+A LIST has one problem's flags a line. Run a command again to resume it.
+
+  rockgen-tune -t bf16 -transK -g 8 -num_heads_q 32 -seq_len_q 1 -seq_len_k 8192 -head_dim_qk 128 -head_dim_v 128
+  rockgen-tune problems.txt --space full --budget 600
+"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,7 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str]) -> int:
     line = parse(arguments, ALL_FLAGS)
     values = line.values
-    if print_help_or_version(NAME, values, help_text):
+    if print_help_or_version(NAME, values, lambda: _USAGE + describe(_SECTIONS)):
         return 0
     deadline = time.monotonic() + values.get("budget", math.inf)
     options = resolve(values.get("arch"), None, None, values.get("num_cu"), values.get("num_chiplets"))
@@ -67,7 +114,7 @@ def _run(arguments: Sequence[str]) -> int:
 
 def _problems(line: CommandLine, options: Options) -> tuple[list[Problem], Options]:
     """The options come back with the chip that the graphs name, where the flags name none."""
-    given = [flag.name for flag in STATIC_FLAGS if flag.key in line.values and flag.key != "operation"]
+    given = [flag.name for flag in PROBLEM_FLAGS if flag.key in line.values and flag.key != "operation"]
     if line.positional and given:
         raise RockgenError(f"-{given[0]} describes a problem, so it cannot go with the file {line.positional[0]!r}")
     if not line.positional and not given:
@@ -88,10 +135,7 @@ def _problems(line: CommandLine, options: Options) -> tuple[list[Problem], Optio
     # The database has one row for all problems that differ only in their run-time data.
     distinct: dict[object, Problem] = {}
     for problem in found:
-        if extras := extra_fields(problem):
-            line.notes.append(f"a key does not hold {', '.join(extras)}, so the tuner leaves that out")
-            problem = problem_of(problem_key(problem), problem_variant(problem))
-        distinct.setdefault((problem_key(problem).canonical(), problem_variant(problem)), problem)
+        distinct.setdefault((tuning_key(problem.spec, problem.scalars), tuned_for(problem.spec)), problem)
     for message in line.notes:
         note(message)
     return list(distinct.values()), replace(options, arch=options.arch or DEFAULT_TARGET.name)
@@ -102,13 +146,13 @@ def _read(name: str, options: Options) -> tuple[Chip | None, list[Problem]]:
     if isinstance(content, str) and "func.func" not in content and not name.endswith(".mlir"):
         return None, read_problems(content, label)
     try:
-        from rockgen.tuning.attentions import graph_keys
+        from rockgen.driver.attentions import graph_keys
     except ImportError:
         raise RockgenError(f"reading the graph {label} needs torch-mlir; give its --emit-tuning-key instead") from None
     chip, keys = graph_keys(Source(content, label), options)
     if not keys:
         raise RockgenError(f"{label} holds no attention")
-    return chip, [problem_of(*key) for key in keys]
+    return chip, [keyed_problem(*key) for key in keys]
 
 
 def _judge(options: Options, workers: Workers, values: Mapping[str, Any]) -> Judge:
@@ -133,11 +177,11 @@ def _judge(options: Options, workers: Workers, values: Mapping[str, Any]) -> Jud
 
 def _tune(tuner: Tuner, problems: Sequence[Problem], deadline: float) -> int:
     failed = finished = 0
-    for number, problem in enumerate(problems, 1):
+    for place, problem in enumerate(problems, 1):
         if time.monotonic() >= deadline:
             break
         try:
-            with _progress(number, problems) as progress:
+            with _progress(place, problems) as progress:
                 result = tuner.tune(problem, deadline, progress)
         except MachineError:
             raise
@@ -175,11 +219,11 @@ def _describe(result: Result | None) -> str:
 
 def _compile_only(problems: Sequence[Problem], options: Options, kind: str, workers: Workers, deadline: float) -> int:
     compiled = total = 0
-    for number, problem in enumerate(problems, 1):
+    for place, problem in enumerate(problems, 1):
         configs = list_space(workers, problem, options, kind)
         jobs = {item: partial(timing.prepare, problem, replace(options, perf_config=item), False) for item in configs}
         total += len(configs)
-        with _progress(number, problems) as progress:
+        with _progress(place, problems) as progress:
             for done, (config, failure) in enumerate(workers.run(jobs, deadline), 1):
                 progress(done, len(configs), failure and (config, failure.reason))
                 compiled += failure is None
@@ -200,12 +244,12 @@ def _label(problem: Problem) -> str:
 
 
 @contextmanager
-def _progress(number: int, problems: Sequence[Problem]) -> Iterator[Progress]:
+def _progress(place: int, problems: Sequence[Problem]) -> Iterator[Progress]:
     """A bar on a terminal. A log gets a line for each tenth of the candidates."""
     from rich import progress as bars
     from rich.console import Console
 
-    console, label = Console(stderr=True), f"problem {number} of {len(problems)}"
+    console, label = Console(stderr=True), f"problem {place} of {len(problems)}"
     columns = bars.TextColumn(label), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
     with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(label, total=None)

@@ -1,134 +1,118 @@
-"""What a tuning database knows an attention by. Loads no MLIR."""
+"""What a tuning database knows an attention by: the text of its key, and of what that leaves out. Loads no MLIR."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from rockgen.core.dtypes import I8
-from rockgen.core.expr import Expr
+from rockgen.core.dtypes import FP8_TYPES, I1, I8
+from rockgen.core.expr import DIAGONAL, Expr
 from rockgen.core.extents import typical
-from rockgen.core.spec import KEY, ROW, AttentionSpec
+from rockgen.core.masks import RULES
+from rockgen.core.spec import HEAD, KEY, POSITION, ROW, AttentionSpec
 from rockgen.core.views import View
+from rockgen.errors import RockgenError
+
+_BLOCK_DENSITY = 0.5  # The blocks are run-time data, and the flags need a share.
 
 
-class TuningKey(NamedTuple):
-    """The problem of a key, in the order of its flags. The fields are named as those of rockgen.Problem."""
-
-    dtype: str = "f16"
-    trans_q: bool = False
-    trans_k: bool = False
-    trans_v: bool = False
-    trans_o: bool = False
-    causal: bool = False
-    return_lse: bool = False
-    split_kv: int = 1
-    sliding_window_look_back: int | None = None
-    causal_look_back: int | None = None
-    num_heads_q: int = 1
-    num_heads_kv: int = 1
-    g: int = 1
-    seq_len_q: int = 1
-    seq_len_k: int = 1
-    head_dim_qk: int = 1
-    head_dim_v: int = 1
-    with_attn_scale: bool = False
-    with_attn_bias: bool = False
-    trans_bias: bool = False
-
-    def __str__(self) -> str:
-        given = ((name, value) for name, value in zip(self._fields, self, strict=True) if value is not None)
-        return " ".join(f"-{_FLAG_NAMES.get(name, name)} {str(value).lower()}" for name, value in given)
-
-    def canonical(self) -> TuningKey:
-        """Without the transposes that move no element, which a graph cannot show."""
-        rows, keys = self.seq_len_q > 1, self.seq_len_k > 1
-        depth, value_depth = self.head_dim_qk > 1, self.head_dim_v > 1
-        return self._replace(
-            trans_q=self.trans_q and rows and depth,
-            trans_k=self.trans_k and keys and depth,
-            trans_v=self.trans_v and keys and value_depth,
-            trans_o=self.trans_o and rows and value_depth,
-            trans_bias=self.trans_bias and rows and keys,
-        )
+def tuning_key(spec: AttentionSpec, scalars: Mapping[str, Any] | None = None) -> str:
+    """The flags of a problem that has the same key. `scalars` are one launch's; without them, sizes are typical."""
+    return spell(key_flags(spec, scalars))
 
 
-_FLAG_NAMES = {
-    "dtype": "t",
-    "trans_q": "transQ",
-    "trans_k": "transK",
-    "trans_v": "transV",
-    "trans_o": "transO",
-    "trans_bias": "transBias",
-    "with_attn_scale": "with-attn-scale",
-    "with_attn_bias": "with-attn-bias",
-}
+def spell(flags: Mapping[str, Any]) -> str:
+    return " ".join(f"-{name} {str(value).lower()}" for name, value in flags.items() if value is not None)
 
 
-class Variant(NamedTuple):
-    """What rocMLIR's key leaves out, though it decides how the keys are best split."""
-
-    fixed_split: bool = False  # The caller set the number of splits.
-    lengths: bool = False  # A bound is run-time data.
-    extras: bool = False  # A feature that the tuner does not run.
-
-    def __str__(self) -> str:
-        split = "fixed-split" if self.fixed_split else "auto-split"
-        return split + "+lengths" * self.lengths + "+extras" * self.extras
-
-    @classmethod
-    def parse(cls, text: str) -> Variant | None:
-        words = text.lower().split("+")
-        variant = cls("fixed-split" in words, "lengths" in words, "extras" in words)
-        return variant if str(variant) == text.lower() else None
-
-
-def key_of(attention: AttentionSpec) -> TuningKey:
-    tensors = list(_score_tensors(attention))
-    biases = [operand for operand, multiplies in tensors if not multiplies]
-    return TuningKey(
-        dtype=attention.queries.dtype.name,
-        trans_q=_is_transposed(attention.queries),
-        trans_k=_is_matrix(attention.keys) and not _is_transposed(attention.keys),
-        trans_v=_is_transposed(attention.values),
-        trans_o=_is_transposed(attention.output),
-        causal=attention.masks.causal,
-        return_lse=attention.lse is not None,
-        split_kv=attention.split_count or 1,
-        sliding_window_look_back=attention.masks.sliding_window_look_back,
-        causal_look_back=attention.masks.causal_look_back,
-        num_heads_q=attention.heads,
-        num_heads_kv=attention.kv_heads,
-        g=attention.batch,
-        seq_len_q=attention.rows,
-        seq_len_k=attention.key_count,
-        head_dim_qk=attention.head_dim,
-        head_dim_v=attention.head_dim_v,
-        with_attn_scale=any(multiplies for _, multiplies in tensors),
-        with_attn_bias=bool(biases),
-        trans_bias=any(map(_is_transposed, biases)),
-    )
+def key_flags(spec: AttentionSpec, scalars: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """rocMLIR's flags in its order, then a dynamic kernel's. A transpose that moves no element is off."""
+    if spec.linear_eps is not None:
+        raise RockgenError("linear attention has no tiling to tune or draw")
+    if is_dynamic := spec.is_dynamic:
+        spec = spec.at(scalars or {symbol.value.name: symbol.typical for symbol in spec.symbols})
+    biases = [view for view, multiplies in _score_tensors(spec) if not multiplies]
+    flags = {
+        "t": spec.queries.dtype.name,
+        "transQ": _is_transposed(spec.queries),
+        "transK": _is_matrix(spec.keys) and not _is_transposed(spec.keys),
+        "transV": _is_transposed(spec.values),
+        "transO": _is_transposed(spec.output),
+        "causal": spec.masks.causal,
+        "return_lse": spec.lse is not None,
+        "split_kv": spec.merged_splits if is_dynamic else spec.split_count or 1,
+        **spec.masks.look_backs,
+        "num_heads_q": spec.heads,
+        "num_heads_kv": spec.kv_heads,
+        "g": spec.batch,
+        "seq_len_q": spec.rows,
+        "seq_len_k": spec.key_count,
+        "head_dim_qk": spec.head_dim,
+        "head_dim_v": spec.head_dim_v,
+        "with-attn-scale": any(multiplies for _, multiplies in _score_tensors(spec)),
+        "with-attn-bias": bool(biases),
+        "transBias": any(map(_is_transposed, biases)),
+    }
+    if is_dynamic:
+        flags |= {"transK": not _is_transposed(spec.keys), "dynamic": True}
+        flags |= {name: value for name, value in _serving_flags(spec, biases) if value and name not in flags}
+    return flags
 
 
-def variant_of(attention: AttentionSpec) -> Variant:
-    has_plain_scores = attention.score is None or attention.queries.dtype == I8 or any(_score_tensors(attention))
-    features = (
-        attention.masks.first_valid_kv_index,
-        attention.sinks,
-        attention.blocks,
-        attention.cu_seqlens_q,
-        attention.key_scale,
-    )
-    is_plain = has_plain_scores and attention.has_plain_cache and not attention.values_in_keys and not any(features)
-    return Variant(
-        fixed_split=attention.split_count is not None,
-        lengths=any(not isinstance(bound.value, int) for bound in attention.masks.bounds.values()),
-        extras=not is_plain,
-    )
+def tuned_for(spec: AttentionSpec) -> str:
+    """What the key leaves out, though it decides how the keys are best split."""
+    has_lengths = any(not isinstance(bound.value, int) for bound in spec.masks.bounds.values())
+    split = "fixed-split" if spec.split_count or spec.merged_splits else "auto-split"
+    return split + "+lengths" * has_lengths + "+extras" * (not spec.is_dynamic and has_extras(spec))
+
+
+def has_extras(spec: AttentionSpec) -> bool:
+    """Whether it has a feature that a static key does not hold."""
+    has_plain_scores = spec.score is None or spec.queries.dtype == I8 or any(_score_tensors(spec))
+    features = spec.masks.first_valid_kv_index, spec.sinks, spec.blocks, spec.cu_seqlens_q, spec.key_scale
+    return not (has_plain_scores and spec.has_plain_cache) or spec.values_in_keys or any(features)
+
+
+def _serving_flags(spec: AttentionSpec, biases: list[View]) -> Iterator[tuple[str, Any]]:
+    """Run-time data that a flag needs gets a usual value."""
+    keys, score = spec.keys, spec.score
+    if spec.block_table:
+        yield "page_size", keys.shape[POSITION]
+        has_order = _varies(keys, HEAD) and _varies(keys, POSITION)
+        yield "pool_layout", has_order and keys.stride(HEAD) < keys.stride(POSITION) and "nhd"
+    yield "latent_v", spec.values_in_keys
+    yield "kv_type", keys.dtype in FP8_TYPES and ("e4m3fnuz" if keys.dtype.name.endswith("UZ") else "e4m3")
+    for scale in (spec.key_scale, spec.value_scale):
+        if isinstance(scale, View):
+            yield "kv_scale", "token" if spec.scales_each_key(scale) else "head"
+        else:
+            yield "kv_scale", scale is not None and "tensor"
+    for name, total in (("cu_seqlens_q", spec.rows), ("cu_seqlens_k", spec.key_count)):
+        if getattr(spec, name):
+            yield name, ",".join(str(total * entry // spec.batch) for entry in range(spec.batch + 1))
+    yield from ((name, getattr(spec.masks, name)) for name, rule in RULES.items() if rule.kind is bool)
+    for bias in biases:
+        same = (axis for axis, size in enumerate(bias.shape) if size > 1 and not bias.varies_along(axis))
+        yield "bias_broadcast", ",".join(("batch", "head", "row", "key")[axis] for axis in same)
+        if bias.dtype != spec.output.dtype:
+            yield "bias_type", "bool" if bias.dtype == I1 else bias.dtype.name.replace("f64", "f32")
+    yield "alibi", score and score.value.uses(DIAGONAL)
+    for node in score.value.nodes() if score else ():
+        if node.op == "arith.mulf" and [arg.op for arg in node.args] == ["math.tanh", "arith.constant"]:
+            yield "softcap", f"{node.args[1].value:g}"
+    yield "sinks", spec.sinks is not None
+    if spec.blocks:
+        yield "block_density", _BLOCK_DENSITY
+        yield "block_size", f"{spec.blocks.rows},{spec.blocks.keys}"
+        yield "block_lists", len(spec.blocks.given) > 1
+
+
+def _varies(view: View, axis: int) -> bool:
+    return view.shape[axis] != 1 and view.varies_along(axis)
 
 
 def _is_matrix(operand: View) -> bool:
-    return operand.varies_along(-2) and operand.varies_along(-1)
+    return _varies(operand, -2) and _varies(operand, -1)
 
 
 def _is_transposed(operand: View) -> bool:
@@ -136,12 +120,12 @@ def _is_transposed(operand: View) -> bool:
     return _is_matrix(operand) and inner != 1 and (outer == 1 or typical(outer) < typical(inner))
 
 
-def _score_tensors(attention: AttentionSpec) -> Iterator[tuple[View, bool]]:
+def _score_tensors(spec: AttentionSpec) -> Iterator[tuple[View, bool]]:
     """The score inputs with a value per row or key, and whether each multiplies. Any other counts as a bias."""
-    nodes = attention.score.value.nodes() if attention.score else ()
+    nodes = spec.score.value.nodes() if spec.score else ()
     factors = [_uncast(arg) for node in nodes if node.op == "arith.mulf" for arg in node.args]
-    for number, view in enumerate(attention.score_inputs):
-        if view.varies_along(ROW) or view.varies_along(KEY):
+    for number, view in enumerate(spec.score_inputs):
+        if _varies(view, ROW) or _varies(view, KEY):
             yield view, any(factor.op == "input" and factor.value == number for factor in factors)
 
 

@@ -9,7 +9,7 @@ from rockgen.core.spec import AttentionSpec
 from rockgen.dialect.conversion import read_spec
 from rockgen.errors import Unsupported
 from rockgen.passes.planning.choose import choose_plan
-from rockgen.passes.planning.key import key_of, variant_of
+from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.targets import Target
 
@@ -39,8 +39,8 @@ def describe_tuning(op: Any) -> dict[str, str]:
     attention = read_spec(op)
     if attention.is_dynamic:
         return {}
-    return {"tuningKey": str(key_of(attention)), "tuningVariant": str(variant_of(attention))}
+    return {"tuningKey": tuning_key(attention), "tuningVariant": tuned_for(attention)}
 
 
 def tuning_name(attention: AttentionSpec) -> str:
-    return f"{variant_of(attention)} {key_of(attention)}"
+    return f"{tuned_for(attention)} {tuning_key(attention)}"

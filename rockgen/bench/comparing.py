@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from rockgen.bench.records import Record
+from rockgen.bench.records import Record, canonical
 
 NOISE = 0.02
 
@@ -44,7 +44,7 @@ def pair_up(before: Sequence[Record], after: Sequence[Record]) -> list[Pair]:
 
 
 def _identity(record: Record, by_name: bool) -> object:
-    return record.key and record.key.canonical(), record.name if by_name or record.key is None else ""
+    return record.key and canonical(record.key), record.name if by_name or record.key is None else ""
 
 
 def figure(value: float | None) -> str:

@@ -8,15 +8,15 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from rockgen.bench.records import Record, config_of, name_of
-from rockgen.driver import cached_plan
+from rockgen.bench.records import Record, config_of, name_of, problem_key
+from rockgen.driver import cached_plan, lookup
+from rockgen.driver.database import Chip
 from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
 from rockgen.errors import RockgenError
-from rockgen.frontends.problem import Problem
+from rockgen.frontends.problem import DYNAMIC_FIELDS, Problem
 from rockgen.program import Program
-from rockgen.tuning import lookup, timing
-from rockgen.tuning.keys import Chip, extra_fields, problem_key, problem_variant
+from rockgen.tuning import timing
 from rockgen.workers import Failure, Workers
 
 _TIMEOUT = 600
@@ -45,7 +45,9 @@ def run_list(
 
 def _blank(problem: Problem, options: Options) -> Record:
     key, chip = problem_key(problem), Chip.named(options.arch, options.num_cu, options.num_chiplets)
-    name = " ".join([name_of(key), *["lengths"] * problem_variant(problem).lengths, *extra_fields(problem)])
+    name = " ".join(
+        [name_of(key), *["lengths"] * bool(problem.spec.masks.bounds), *filter(problem.given.get, DYNAMIC_FIELDS)]
+    )
     return Record(
         key,
         *chip,
@@ -77,8 +79,6 @@ def _counted(problem: Problem, options: Options) -> Record:
 def _timed(problem: Problem, options: Options, record: Record, repeats: int) -> Record:
     import torch
 
-    if extras := extra_fields(problem):
-        raise RockgenError(f"a listed problem cannot be checked with {', '.join(extras)}")
     timer = timing.timer()
     timer.repeats = repeats
     record.set_time(timer.microseconds(timing.checked_graph(problem, _compile(problem, options))))

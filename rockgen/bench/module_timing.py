@@ -17,8 +17,8 @@ import rockgen.torch
 from rockgen.bench.cases import MAX_ROW_ERROR
 from rockgen.bench.modules import SUITE, Entry
 from rockgen.bench.tables import markdown_table
-from rockgen.bench.timing import Timer
 from rockgen.errors import RockgenError
+from rockgen.tuning.timer import Timer
 
 CONTENDERS = ("eager", "inductor", "rockgen")
 _MAX_WORKERS = 9

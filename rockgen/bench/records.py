@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections import namedtuple
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -15,10 +16,12 @@ from rockgen.bench.shapes import SHAPES
 from rockgen.errors import RockgenError
 from rockgen.files import read_text
 from rockgen.frontends.flag_syntax import BOOLEANS
-from rockgen.passes.planning.key import TuningKey, Variant
+from rockgen.frontends.flags import problem_from_values
+from rockgen.frontends.problem import FLAGS, Problem
+from rockgen.frontends.tuning_keys import parse_key
+from rockgen.passes.planning.key import spell
 from rockgen.passes.planning.tiling import Tiling
-from rockgen.tuning.keys import SIZES, problem_key, problem_of
-from rockgen.tuning.sheets import is_comment, numbered_lines, read_count, read_number, separator_of, split_cells
+from rockgen.sheets import is_comment, numbered_lines, read_count, read_number, separator_of, split_cells
 
 _KEY_COLUMNS = {
     "DataType": "dtype",
@@ -42,6 +45,9 @@ _KEY_COLUMNS = {
     "HeadDimV": "head_dim_v",
     "CausalLookBack": "causal_look_back",
 }
+SIZES = ("seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v")
+_DEFAULTS = [1 if name in (*SIZES, "split_kv") else getattr(Problem, name) for name in _KEY_COLUMNS.values()]
+TuningKey = namedtuple("TuningKey", _KEY_COLUMNS.values(), defaults=_DEFAULTS)  # type: ignore[misc]
 _MISSING = ("", "nan", "n/a", "#n/a", "none", "null")
 
 
@@ -82,6 +88,17 @@ _FIELDS = {item.metadata["column"]: item for item in fields(Record) if item.meta
 _KEY_NAMES, _OWN_NAMES = list(_KEY_COLUMNS), list(_FIELDS)
 # rocMLIR's come first, in its order.
 COLUMNS = [_KEY_NAMES[0], *_OWN_NAMES[:3], *_KEY_NAMES[1:-1], *_OWN_NAMES[3:5], _KEY_NAMES[-1], *_OWN_NAMES[5:]]
+
+
+def problem_key(problem: Problem) -> TuningKey:
+    return TuningKey(*(getattr(problem, name) for name in TuningKey._fields))._replace(split_kv=problem.splits)
+
+
+def canonical(key: TuningKey) -> object:
+    """Without the transposes that move no element."""
+    with suppress(RockgenError):
+        return parse_key(spell({FLAGS[name].name: value for name, value in key._asdict().items()}))
+    return key
 
 
 def name_of(key: TuningKey) -> str:
@@ -206,7 +223,9 @@ def _record(cells: Mapping[str, str], separator: str) -> Record:
     if record.key is not None:
         record.name = record.name or name_of(record.key)
         if record.flops is None and record.key.g <= 2**20:
-            problem = problem_of(record.key, Variant(fixed_split=True))
+            problem = problem_from_values(
+                {name: value for name, value in record.key._asdict().items() if value is not None}, []
+            )
             record.flops, record.bytes_moved = (
                 problem.spec.flops(problem.lengths),
                 problem.spec.bytes_moved(problem.lengths),

@@ -17,10 +17,10 @@ from rockgen.bench.cases import MAX_ROW_ERROR, Case
 from rockgen.bench.preparing import Candidate
 from rockgen.bench.results import OURS, Measurement, Results, Row
 from rockgen.bench.shapes import Shape
-from rockgen.bench.timing import Timer, host_microseconds
+from rockgen.driver.database import Chip
 from rockgen.driver.options import resolve
 from rockgen.errors import RockgenError
-from rockgen.tuning.keys import Chip
+from rockgen.tuning.timer import Timer, host_microseconds
 from rockgen.version import __version__
 
 WRONG_OUTPUT = "wrong output"

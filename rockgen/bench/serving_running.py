@@ -17,7 +17,7 @@ from rockgen.bench.results import Measurement
 from rockgen.bench.running import WRONG_OUTPUT, failure_recorded, require_working_gpu
 from rockgen.bench.serving_cases import ServingCase
 from rockgen.bench.serving_goals import Trial
-from rockgen.bench.timing import Timer
+from rockgen.tuning.timer import Timer
 
 _HOST_WARM_UPS, _HOST_CALLS = 20, 200
 

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from rockgen import cache
+from rockgen.driver import lookup
 from rockgen.driver.options import Options, resolve
 from rockgen.driver.source import Source, read_source
 from rockgen.errors import RockgenError
@@ -39,8 +40,6 @@ def compile(
     Without `arch`, the target is the GPU found, else the one that the graph names, else gfx942.
     """
     source, options = read_source(source), resolve(arch, function, perf_config, num_cu, num_chiplets)
-    from rockgen.tuning import lookup  # It imports this package.
-
     return Program(lookup.tuned_plan(source, options, cached_plan))
 
 
@@ -75,8 +74,6 @@ def emit(
     if stage not in STAGES:
         raise RockgenError(f"unknown stage {stage!r}; the stages are {', '.join(STAGES)}")
     source, options = read_source(source), resolve(arch, function, perf_config, num_cu, num_chiplets)
-    from rockgen.tuning import lookup
-
     pipeline = _pipeline()
     return pipeline.emit(source, stage, options if stage in ("tosa", "rock") else lookup.tuned_options(source, options))
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from rockgen import files
@@ -19,6 +20,15 @@ class Source:
     """MLIR text, MLIR bytecode, a static problem, or a dynamic spec."""
     name: str = "<input>"
     """What errors call it."""
+    scalars: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The launch that a dynamic spec is to be tuned for, if it is known."""
+
+    @property
+    def spec(self) -> Spec | None:
+        """None for a graph."""
+        if isinstance(self.content, Problem):
+            return self.content.spec
+        return self.content if isinstance(self.content, Spec) else None
 
     @property
     def identity(self) -> bytes:
@@ -34,7 +44,7 @@ def read_source(source: Any) -> Source:
     if isinstance(source, Source):
         return source
     if isinstance(source, Problem):
-        return Source(source.spec if source.dynamic else source, "<problem>")
+        return Source(source.spec if source.dynamic else source, "<problem>", source.scalars)
     if isinstance(source, Spec):
         return Source(source, f"rockgen.{'merge_attention' if source.operation == 'merge' else source.operation}")
     if isinstance(source, os.PathLike):

@@ -223,6 +223,11 @@ class Problem:
             return keywords.linear_attention_call(self.arrays | self.options, _as_given)
         return keywords.attention_call(self.arrays | self.options, _as_given, self._scaling(self.arrays)[1])
 
+    @property
+    def scalars(self) -> dict[str, Any]:
+        """A dynamic kernel's sizes and strides."""
+        return self.call.scalars if self.dynamic else {}
+
     @cached_property
     def spec(self) -> AttentionSpec:
         if self.dynamic:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from rockgen.core.extents import ceil_div
+from rockgen.core.extents import ceil_div, round_up
+from rockgen.core.masks import BOUNDS
 from rockgen.driver import cached_plan
+from rockgen.driver.attentions import plans_in
 from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
 from rockgen.emulator.assembly import parse_kernel
@@ -18,9 +20,8 @@ from rockgen.frontends.problem import Problem
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.targets.target import SIMDS
 from rockgen.program import Program
-from rockgen.tuning.attentions import plans_in
-from rockgen.tuning.tiles import Bounds, batch_bounds, walk_tiles
-from rockgen.verify.harness import require_small_problem, run_program
+from rockgen.tuning.key_tiles import KeyTiles
+from rockgen.verify.harness import require_small_problem, run_problem
 from rockgen.verify.problems import check_problem
 
 # The weights of the ranking, in vector instructions. They are rough, which is why its rows are estimates.
@@ -38,7 +39,7 @@ def estimate(problem: Problem, options: Options) -> float:
     with plans_in(read_source(problem), options) as [plan]:
         cost, small = _cost(problem, plan, program), cut_down(problem, plan)
     require_small_problem(small)
-    outcome = check_problem(small, partial(run_program, _compile(small, options)))
+    outcome = check_problem(small, partial(run_problem, small, _compile(small, options)))
     if not outcome.passed:
         raise RockgenError(f"wrong results: {outcome.reasons[0]}")
     return cost
@@ -57,37 +58,25 @@ def cut_down(problem: Problem, plan: Plan) -> Problem:
     tiling = plan.tiling
     rows = shortened(problem.seq_len_q, ceil_div(tiling.block_m, tiling.packed_heads))
     keys = shortened(problem.seq_len_k, (tiling.stages + 2) * tiling.block_n)
-    ends = problem.last_valid_kv_index or problem.prefix_offset
-    groups = min(problem.g, 2 if ends else 1)
-
-    def scaled(values: Sequence[int] | None) -> list[int] | None:
-        if values is None:
-            return None
+    keys = min(round_up(keys, problem.page_size or 1), problem.seq_len_k)
+    groups = min(problem.g, 2 if any(problem.lengths.values()) else 1)
+    changes: dict[str, Any] = {"g": groups, "seq_len_q": rows, "seq_len_k": keys, "num_heads_kv": 1}
+    for name in filter(problem.lengths.get, BOUNDS):
+        values = getattr(problem, name)
         kept = (values[0], values[-1])[-groups:]
-        return [max((value + 1) * keys // problem.seq_len_k - 1, min(value, 0)) for value in kept]
-
-    def narrowed(look_back: int | None) -> int | None:
-        return look_back if look_back is None or keys == problem.seq_len_k else min(look_back, keys * 2 // 3)
-
-    return replace(
-        problem,
-        g=groups,
-        num_heads_q=problem.num_heads_q // problem.num_heads_kv,
-        num_heads_kv=1,
-        seq_len_q=rows,
-        seq_len_k=keys,
-        last_valid_kv_index=scaled(problem.last_valid_kv_index),
-        prefix_offset=scaled(problem.prefix_offset),
-        sliding_window_look_back=narrowed(problem.sliding_window_look_back),
-        causal_look_back=narrowed(problem.causal_look_back),
-    )
+        changes[name] = [max((value + 1) * keys // problem.seq_len_k - 1, min(value, 0)) for value in kept]
+    for name, look_back in problem.spec.masks.look_backs.items() if keys < problem.seq_len_k else ():
+        changes[name] = min(look_back, keys * 2 // 3)
+    for name, total in (("cu_seqlens_q", rows), ("cu_seqlens_k", keys)):
+        changes[name] = problem.lengths[name] and [0, *[total // 3] * (groups - 1), total]
+    return replace(problem, num_heads_q=problem.num_heads_q // problem.num_heads_kv, **changes)
 
 
 def _cost(problem: Problem, plan: Plan, program: Program) -> float:
-    tiling, target, resources = plan.tiling, plan.target, program.report["kernels"][0]
-    tiles = walk_tiles(plan, batch_bounds(plan, {name: getattr(problem, name, None) for name in Bounds._fields}))
-    mean = tiles.total("tiles") * plan.head_groups * plan.value_tiles / plan.workgroups
-    longest = max(walk.tiles for rows in tiles.entries.values() for walks in rows for walk in walks)
+    tiling, target, resources = plan.tiling, plan.target, program.report["kernels"][_main_kernel(program)]
+    walks = list(KeyTiles(plan, problem.lengths).counted())
+    mean = sum(walk.tiles * times for walk, times in walks) * plan.value_tiles / plan.workgroups
+    longest = max((walk.tiles for walk, _ in walks), default=0)
     longest_share = mean if tiling.balanced else ceil_div(longest, tiling.splits)
     rounds = ceil_div(plan.workgroups, target.compute_units)
     steps = max(rounds * mean, longest_share) + rounds * TILES_PER_PROLOGUE + plan.merges * TILES_PER_PROLOGUE
@@ -99,8 +88,14 @@ def _cost(problem: Problem, plan: Plan, program: Program) -> float:
     return steps * _tile_instructions(plan, program) * factor
 
 
+def _main_kernel(program: Program) -> int:
+    """The small kernels before and after the attention's have no LDS."""
+    sizes = [kernel["lds_bytes"] for kernel in program.report["kernels"]]
+    return sizes.index(max(sizes))
+
+
 def _tile_instructions(plan: Plan, program: Program) -> float:
-    tiling, kernel = plan.tiling, program.kernels[0]
+    tiling, kernel = plan.tiling, program.kernels[_main_kernel(program)]
     flops = 2 * tiling.block_m * tiling.block_n * (tiling.block_d * plan.head_dim_chunks + tiling.block_dv)
     try:
         others = census(kernel.assembly, kernel.name).per_mflop * flops / 1e6

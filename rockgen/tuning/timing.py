@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from rockgen.driver import cached_plan
@@ -15,8 +15,8 @@ from rockgen.program import Program
 from rockgen.runtime.device import current_device
 
 if TYPE_CHECKING:
-    from rockgen.bench.timing import Timer
     from rockgen.tuning.checking import Checker
+    from rockgen.tuning.timer import Timer
 
 REPLAYS = 25
 ROUNDS = 5
@@ -57,7 +57,7 @@ def require_torch() -> None:
 
 @cache
 def timer() -> Timer:
-    from rockgen.bench.timing import Timer
+    from rockgen.tuning.timer import Timer
 
     return Timer(REPLAYS)
 
@@ -70,12 +70,7 @@ def checked_graph(problem: Problem, program: Program) -> Any:
         _checkers.clear()
         _checkers[problem] = Checker(problem, "cuda")
     checker = _checkers[problem]
-
-    def call() -> Any:
-        program(*checker.inputs, out=checker.results)
-        return checker.results[0]
-
-    graph, _ = timer().capture(call)
+    graph, _ = timer().capture(partial(checker.run, program))
     checker.poison()
     graph.replay()
     checker.check()

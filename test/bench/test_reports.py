@@ -9,9 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from rockgen import RockgenError
-from rockgen.bench.records import Record, read_records, to_csv
+from rockgen.bench.records import Record, TuningKey, read_records, to_csv
 from rockgen.bench.results import Measurement, Results, Row
-from rockgen.passes.planning.key import TuningKey
 from rockgen.tools.bench_main import main
 
 ROCMLIR = """\

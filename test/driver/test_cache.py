@@ -76,7 +76,7 @@ def test_a_user_with_no_home_gets_no_cache_and_no_error(tmp_path, monkeypatch, m
         import pwd
         pwd.getpwuid = {}.__getitem__
         from rockgen import cache
-        from rockgen.tuning import lookup
+        from rockgen.driver import lookup
         cache.store_note("a", "text")
         print(cache.fetch("a"), cache.fetch_note("a"), len(lookup.tuned_sizes()))
     """

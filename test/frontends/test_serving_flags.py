@@ -36,8 +36,8 @@ def command(tmp_path, capsys, monkeypatch):
     ("flags", "message"),
     [
         ("-dynamic --emit=tosa", "--emit=tosa needs a TOSA graph"),
-        ("-sinks --emit=tiles", "--emit=tiles draws a static kernel"),
-        ("-sinks --emit-tuning-key", "--emit-tuning-key names a static kernel"),
+        ("-linear --emit=tiles", "linear attention has no tiling"),
+        ("-linear --emit-tuning-key", "linear attention has no tiling"),
         ("-sinks -dynamic=false", "-sinks needs a dynamic kernel"),
         ("-sinks model.mlir", "cannot go with the input file"),
         ("-page_size 0", "page_size must be from 1"),

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import rockgen
+from rockgen.driver import lookup
 from rockgen.runtime.device import DeviceError
 from rockgen.runtime.torch_calls import tensor_check
 from rockgen.serving import launch_cache, programs, running
 from rockgen.serving.tracing import Trace
-from rockgen.tuning import lookup
 from support.fake_torch import FakeTorch, RecordingDevice, Tensor
 
 pytest.importorskip("torch_mlir")

@@ -11,24 +11,27 @@ from contextlib import suppress
 import pytest
 
 from rockgen import Problem, RockgenError
+from rockgen.driver.database import HEADER, SHIPPED, VERSION_LINE, Chip, Database, add_row
+from rockgen.driver.lookup import tuned_config
 from rockgen.files import read_text
-from rockgen.passes.planning.key import Variant
-from rockgen.tuning.database import SHIPPED, Database, add_row
-from rockgen.tuning.keys import Chip, parse_key
-from rockgen.tuning.lists import read_problems
-from rockgen.tuning.lookup import tuned_config
-from rockgen.tuning.rows import HEADER, VERSION_LINE
+from rockgen.frontends.tuning_keys import parse_key, read_problems
 
 CHIP = Chip("gfx942", 304, 8)
 SIZES = "-g 2 -seq_len_q 1 -seq_len_k 4096 -head_dim_qk 64 -head_dim_v 32"
-KEY = parse_key(f"-t f16 -transK true {SIZES}")
+
+
+def key_with(flags):
+    return parse_key(f"-t f16 -transK true {SIZES} {flags}")
+
+
+KEY = key_with("")
 CONFIG = "rock:v1:blockN=32,splits=4,balanced=0"
-AUTO = Variant()
+AUTO = "auto-split"
 CELLS = [
     ["# arch", "numCUs", "numChiplets", "testVector", "perfConfig", "TFlops", "tunedFor"],
     [VERSION_LINE],
-    ["gfx942", "304", "8", str(KEY), CONFIG, "1234.5", "auto-split"],
-    ["gfx942", "304", "8", str(KEY._replace(g=3)), "rock:v1:blockN=16", "estimate", "auto-split"],
+    ["gfx942", "304", "8", KEY, CONFIG, "1234.5", "auto-split"],
+    ["gfx942", "304", "8", key_with("-g 3"), "rock:v1:blockN=16", "estimate", "auto-split"],
 ]
 TEXT = "".join("\t".join(row) + "\n" for row in CELLS)
 
@@ -65,11 +68,11 @@ def test_a_database_reads_alike_however_it_was_saved_and_takes_more_rows(databas
     database.write_bytes(SAVED[form])
     for _ in range(2):
         read = Database.read(str(database))
-        [(_, measured)], [(_, estimate)] = (read.matching(CHIP, KEY._replace(g=g)) for g in (2, 3))
+        [(_, measured)], [(_, estimate)] = (read.matching(CHIP, key_with(f"-g {g}")) for g in (2, 3))
         assert (measured.config, measured.tflops, measured.variant) == (CONFIG, 1234.5, AUTO)
         assert (estimate.tflops, estimate.is_estimate) == (None, True)
-        add_row(str(database), CHIP, KEY._replace(g=9), AUTO, "rock:v1:waves=4", 1.5)
-    assert tuned_config(CHIP, KEY._replace(g=9), AUTO) == "rock:v1:waves=4"
+        add_row(str(database), CHIP, key_with("-g 9"), AUTO, "rock:v1:waves=4", 1.5)
+    assert tuned_config(CHIP, key_with("-g 9"), AUTO) == "rock:v1:waves=4"
     assert database.read_text().count("waves=4") == 1
 
 
@@ -86,8 +89,8 @@ def test_rocmlirs_rows_of_every_age_match(database, row):
     others = "gfx942\t304\t8\t-t f32 -transA false -m 1 -n 2 -k 3\tv3:1,2\t1\n" + f"gfx908\t120\t1\t{KEY}\tv1:3\t1\n"
     database.write_text(f"# commit: abc\n{others}{row}\n")
     assert tuned_config(CHIP, KEY, AUTO) == "attn:v1:32,32"
-    for change in ({"sliding_window_look_back": 9}, {"with_attn_bias": True}, {"trans_k": False}, {"dtype": "bf16"}):
-        assert tuned_config(CHIP, KEY._replace(**change), AUTO) is None
+    for change in ("-sliding_window_look_back 9", "-with-attn-bias", "-transK false", "-t bf16", "-dynamic"):
+        assert tuned_config(CHIP, key_with(change), AUTO) is None
     add_row(str(database), CHIP, KEY, AUTO, CONFIG, 2.0)
     assert tuned_config(CHIP, KEY, AUTO) == CONFIG
     assert database.read_text().startswith(f"# commit: abc\n{others}{row}\n{HEADER}\n")
@@ -95,7 +98,7 @@ def test_rocmlirs_rows_of_every_age_match(database, row):
 
 def test_a_window_matches_under_its_old_name_and_only_on_its_chip(database):
     database.write_text(f"gfx942\t304\t8\t-transK true {SIZES} -sliding_window_size 9\t{CONFIG}\t1\n")
-    window = KEY._replace(sliding_window_look_back=9)
+    window = key_with("-sliding_window_look_back 9")
     assert tuned_config(CHIP, window, AUTO) == CONFIG
     assert tuned_config(CHIP, KEY, AUTO) is None
     assert tuned_config(CHIP._replace(compute_units=80), window, AUTO) is None
@@ -106,7 +109,7 @@ def test_an_estimate_never_displaces_a_measurement_and_another_variant_lends_onl
     add_row(str(database), CHIP, KEY, AUTO, CONFIG, 3.0)
     add_row(str(database), CHIP, KEY, AUTO, "rock:v1:waves=2", None)
     assert database.read_text() == f"{HEADER}\n{VERSION_LINE}\ngfx942\t304\t8\t{KEY}\t{CONFIG}\t3\tauto-split\n"
-    assert tuned_config(CHIP, KEY, Variant(fixed_split=True)) == "rock:v1:blockN=32"
+    assert tuned_config(CHIP, KEY, "fixed-split") == "rock:v1:blockN=32"
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,7 @@ def test_an_estimate_never_displaces_a_measurement_and_another_variant_lends_onl
         (TEXT[: TEXT.rindex("-seq_len_k")], ":4: the row lacks its arch or its perfConfig"),
         (TEXT[: TEXT.rindex("6\testimate")], ":4: the file ends in the middle of this row"),
         (TEXT[: TEXT.rindex("-split")], ":4: the file ends in the middle of this row"),
-        (TEXT.replace(str(KEY), "#NAME?"), ":3: a spreadsheet took the flags for a formula"),
+        (TEXT.replace(KEY, "#NAME?"), ":3: a spreadsheet took the flags for a formula"),
         (TEXT.replace("\t", ","), ":3: TFlops must be a number or 'estimate', got 'splits=4'"),
         (TEXT.replace("format 1", "format 2"), ":2: this database has format 2, which needs a later rockgen"),
         ("Dear reader,\n", ":1: a row of a tuning database has the columns arch"),
@@ -129,17 +132,17 @@ def test_a_wrong_database_is_named_with_its_line_and_left_alone(database, caplog
         add_row(str(database), CHIP, KEY, AUTO, CONFIG, 1.0)
     assert f"{database}{message}" in str(error.value)
     assert database.read_text() == text
-    assert tuned_config(CHIP, KEY._replace(g=3), AUTO) in (None, "rock:v1:blockN=16")
+    assert tuned_config(CHIP, key_with("-g 3"), AUTO) in (None, "rock:v1:blockN=16")
     assert f"{database}{message}" in caplog.text
 
 
 def test_writers_at_the_same_time_lose_no_row(database):
     code = f"""
 import sys
-from rockgen.tuning.database import *
+from rockgen.driver.database import *
 sys.stdin.read()
 for g in range(1, 26):
-    add_row({str(database)!r}, {CHIP!r}, TuningKey(g=g, seq_len_q=int(sys.argv[1])), Variant(), "rock:v1:", 1.0)
+    add_row({str(database)!r}, {CHIP!r}, f"-p -g {{g}} -seq_len_q {{sys.argv[1]}}", "auto-split", "rock:v1:", 1.0)
 """
     writers = [subprocess.Popen([sys.executable, "-c", code, rows], stdin=subprocess.PIPE) for rows in "123"]
     for writer in writers:

@@ -1,19 +1,21 @@
 """--emit-tuning-key and --emit-tuning-space."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rockgen.driver.attentions import attentions_in
 from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
 from rockgen.frontends.flags import parse_problem
+from rockgen.frontends.tuning_keys import parse_key, stated_key
 from rockgen.passes.planning.choose import choose_plan
-from rockgen.passes.planning.key import TuningKey
+from rockgen.passes.planning.key import tuning_key
 from rockgen.passes.planning.space import QUICK_SIZE, tuning_space
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.tools.rockgen_main import main
-from rockgen.tuning.attentions import attentions_in
-from rockgen.tuning.keys import parse_key, problem_key
 from support.processes import run_python
 
 SIZES = "-seq_len_q 5 -seq_len_k 96 -head_dim_qk 32 -head_dim_v 16"
@@ -45,12 +47,57 @@ def test_a_key_has_rocmlirs_format(output):
     switches=st.lists(st.booleans(), min_size=6, max_size=6),
     look_backs=st.tuples(st.none() | st.integers(1, 8), st.none() | st.integers(0, 99)),
     splits=st.integers(1, 3),
+    rows=st.integers(1, 2),
 )
-def test_a_keys_problem_gives_the_same_key(dtype, switches, look_backs, splits):
-    key = TuningKey(dtype, *switches[:4], True, True, splits, *look_backs, 6, 3, 2, 1, 9, 7, 5, switches[4], True)
-    key = key._replace(trans_bias=switches[5])
-    assert str(problem_key(parse_problem(str(key)))) == str(key)
-    assert parse_key(str(key)) == key
+def test_a_keys_problem_gives_the_same_key(dtype, switches, look_backs, splits, rows):
+    names = "trans_q", "trans_k", "trans_v", "trans_o", "with_attn_scale", "trans_bias"
+    window, look_back = (-1 if value is None else value for value in look_backs)
+    flags = f"-t {dtype} -causal -return_lse -split_kv {splits} -with-attn-bias -num_heads_q 6 -num_heads_kv 3 -g 2"
+    flags += f" -sliding_window_look_back {window} -causal_look_back {look_back}"
+    flags += f" -seq_len_q {rows} -seq_len_k 9 -head_dim_qk 7 -head_dim_v 5"
+    problem = replace(parse_problem(flags), **dict(zip(names, switches, strict=True)))
+    key = stated_key(problem)
+    assert parse_problem(key) == problem
+    assert parse_key(key) == tuning_key(problem.spec)
+    # One row has no order to transpose, which only the stated key shows.
+    assert (parse_key(key) == key) == (rows > 1 or not (problem.trans_q or problem.trans_o or problem.trans_bias))
+
+
+def test_a_dynamic_key_holds_each_feature_and_gives_itself_back(output):
+    features = [
+        "-dynamic",
+        "-dynamic -split_kv 1",
+        "-dynamic -t i8 -with-attn-scale",
+        "-page_size 16",
+        "-page_size 40 -pool_layout nhd",
+        "-latent_v",
+        "-kv_type e4m3",
+        *(f"-kv_type e4m3fnuz -kv_scale {kind}" for kind in ("tensor", "head", "token")),
+        "-cu_seqlens_q 0,1,5",
+        "-cu_seqlens_q 0,1,5 -cu_seqlens_k 0,90,96",
+        "-bottom_right -causal_look_back 3",
+        "-bias_broadcast batch,row",
+        "-bias_type bool",
+        "-alibi",
+        "-softcap 30",
+        "-sinks",
+        "-block_density 0.1 -block_size 16,32",
+        "-block_density 0.1 -block_lists",
+    ]
+    keys = [stated_key(parse_problem(f"{WINDOW.removeprefix('-arch gfx942')} {flags}")) for flags in features]
+    assert len(set(keys)) == len(features)
+    assert [stated_key(parse_problem(key)) for key in keys] == keys == list(map(parse_key, keys))
+    assert output(f"{WINDOW} -page_size 16 --emit-tuning-key").endswith(
+        "-transBias false -dynamic true -page_size 16\n"
+    )
+
+
+@pytest.mark.parametrize("flags", ["-page_size 16 -kv_type e4m3", "-cu_seqlens_q 0,1,5 -sinks", "-alibi -split_kv 3"])
+def test_a_dynamic_space_starts_with_the_default_and_holds_what_compiles(output, flags):
+    flags = f"{WINDOW} -seq_len_k 4096 {flags}"
+    default, *others = output(f"{flags} --emit-tuning-space=quick").splitlines()
+    planned = [output(f"{flags} --emit=gridwise -perf_config {config}") for config in (default, *others)]
+    assert planned[0] == output(f"{flags} --emit=gridwise") and len(set(planned)) == len(planned) > 3
 
 
 @pytest.mark.parametrize(

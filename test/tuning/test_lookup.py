@@ -1,16 +1,18 @@
 """Compiling with a tuning database."""
 
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rockgen
 from rockgen import driver
+from rockgen.driver.database import SHIPPED, Chip, Database, add_row
+from rockgen.driver.lookup import tuned_config, tuned_sizes
 from rockgen.frontends.flags import parse_problem
-from rockgen.passes.planning.key import Variant
-from rockgen.tuning.database import SHIPPED, Database, add_row
-from rockgen.tuning.keys import Chip, parse_key, problem_key, problem_of, problem_variant
-from rockgen.tuning.lookup import tuned_config, tuned_sizes
+from rockgen.frontends.tuning_keys import keyed_problem, parse_key, stated_key
+from rockgen.passes.planning.key import tuned_for
 from support.processes import run_python
 
 FLAGS = "-transK -seq_len_q 8 -seq_len_k 96 -head_dim_qk 32 -head_dim_v 32 -last_valid_kv_index 70"
@@ -19,7 +21,7 @@ CHIP = Chip.named("gfx942")
 
 
 def tune(database, config, problem=PROBLEM):
-    add_row(str(database), CHIP, problem_key(problem), problem_variant(problem), config, None)
+    add_row(str(database), CHIP, stated_key(problem), tuned_for(problem.spec), config, None)
 
 
 def tiling(source, **options):
@@ -86,11 +88,41 @@ def test_attention_uses_the_row_of_its_shape(database):
     assert "blockN=7 does not fit" in printed and printed.endswith("1.0")
 
 
+def test_attention_prefers_the_row_of_its_features(database):
+    q, pool = np.ones((2, 4, 1, 32), np.float16), np.ones((9, 16, 2, 32), np.float16).swapaxes(1, 2)
+    paged = {"block_table": np.zeros((2, 6), np.int32), "last_valid_kv_index": [70, 3], "arch": "gfx942"}
+
+    def tile_keys(**keywords):
+        program = rockgen.compile_attention(q, pool, pool.copy("K"), **paged, **keywords)
+        return program.report["attentions"][0]["tiling"]["blockN"]
+
+    flags = f"{FLAGS},8 -g 2 -num_heads_q 4 -num_heads_kv 2 -seq_len_q 1"
+    problem = parse_problem(f"{flags} -page_size 16 -pool_layout nhd -softcap 30")
+    tune(database, "rock:v1:blockN=48,keyWaves=1", problem)
+    tune(database, "rock:v1:blockN=80,keyWaves=1", parse_problem(flags))
+    assert tile_keys(softcap=30) == tiling(problem)["blockN"] == 48
+    assert tile_keys() == 80
+    assert tile_keys(softcap=30, split_kv=2) not in (48, 80)
+
+
+def test_a_database_of_the_first_release_opens_whole_and_its_rows_apply(database):
+    text = Path(__file__).with_name("release-2cf6836.tsv").read_text()
+    database.write_text(text)
+    rows = [line.row for line in Database.read(str(database)).lines if line.row]
+    assert len(rows) == 6
+    for row in rows:
+        problem = keyed_problem(row.vector, row.variant)
+        assert (stated_key(problem), tuned_for(problem.spec)) == (row.vector, row.variant)
+        assert "blockN = 48" in driver.emit(problem, "gridwise", arch=row.arch)
+    tune(database, "rock:v1:", parse_problem(f"{FLAGS} -sinks"))
+    assert database.read_text().startswith(text)
+
+
 def test_the_shipped_rows_fit_and_serve_only_their_own_variant(database, caplog):
     for row in (line.row for line in Database.read(SHIPPED).lines if line.row):
         chip, key = Chip(row.arch, row.compute_units, row.chiplets), parse_key(row.vector)
         assert tuned_config(chip, key, row.variant) == row.config
-        assert tuned_config(chip, key, Variant(fixed_split=True)) is None
-        driver.emit(problem_of(key, row.variant), "gridwise", arch=row.arch)
+        assert tuned_config(chip, key, "fixed-split") is None
+        driver.emit(keyed_problem(key, row.variant), "gridwise", arch=row.arch)
     assert "does not fit" not in caplog.text
     assert not tuned_sizes()

@@ -1,10 +1,13 @@
 """The picture of the key tiles, against what the compiled kernel does on the emulator."""
 
+import math
 import re
 
+import numpy as np
 import pytest
 
 import rockgen
+from rockgen.core.views import Layout
 from rockgen.emulator.census import main_loop
 from rockgen.emulator.matrix import matrix_flops
 from rockgen.frontends.flags import parse_problem
@@ -31,6 +34,8 @@ def marks(text):
         ("-transK -seq_len_q 200 -seq_len_k 300 -g 2 -prefix_offset 90,-70 -causal_look_back 170", 1),
         ("-seq_len_q 3 -seq_len_k 400 -g 3 -last_valid_kv_index 399,130,0 -sliding_window_look_back 203", 3),
         ("-transK -seq_len_q 70 -seq_len_k 250 -num_heads_q 6 -num_heads_kv 2 -prefix_offset 100", 1),
+        ("-page_size 16 -seq_len_q 70 -seq_len_k 250 -g 2 -first_valid_kv_index 37,0 -bottom_right", 1),
+        ("-cu_seqlens_q 0,70,70,200 -cu_seqlens_k 0,141,150,400 -bottom_right -causal_look_back 150", 1),
     ],
 )
 def test_the_picture_counts_the_tiles_that_the_kernel_runs(capsys, flags, splits):
@@ -38,7 +43,10 @@ def test_the_picture_counts_the_tiles_that_the_kernel_runs(capsys, flags, splits
     text = picture(capsys, f"{flags} {SIZES}", config)
     whole, masked = map(int, re.search(r"(\d+) whole, / (\d+) masked", text).groups())
     program = rockgen.compile(problem, arch="gfx942", perf_config=config)
-    _, counters = program.emulate(*problem_inputs(problem), sanitize=False)
+    result = problem.arrays["out"]
+    out = [Layout.strided(result.shape, result.strides).read(np.empty(math.prod(result.shape), np.float16))]
+    dynamic = {"out": out, **problem.scalars} if problem.dynamic else {}
+    _, counters = program.emulate(*problem_inputs(problem), sanitize=False, **dynamic)
 
     tile_flops = 2 * ROWS * KEYS * (32 + 32)
     kernel = program.kernels[0]

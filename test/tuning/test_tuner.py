@@ -15,12 +15,12 @@ import pytest
 import rockgen
 from rockgen import RockgenError
 from rockgen.driver import cached_plan
+from rockgen.driver.database import Database
 from rockgen.driver.options import Options
 from rockgen.frontends.flags import parse_problem
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.tools.tune_main import main
-from rockgen.tuning import counting, search
-from rockgen.tuning.database import Database
+from rockgen.tuning import counting, search, timing
 from rockgen.tuning.judges import Counts, Times
 from rockgen.workers import Failure, Workers
 from support import gpu
@@ -51,6 +51,19 @@ def test_without_a_gpu_the_row_is_an_estimate_that_compiling_uses(database, capf
     (tmp_path / "torch_mlir.py").write_text("raise ModuleNotFoundError(name='torch_mlir')")
     run_python(code, PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
     assert rows(database) == [row]
+
+
+def test_a_dynamic_problem_is_tuned_with_its_features(database, capfd, monkeypatch):
+    flags = "-seq_len_k 4000 -head_dim_qk 16 -head_dim_v 16 -page_size 16 -cu_seqlens_q 0,1,3 -first_valid_kv_index 0,9"
+    monkeypatch.setattr(search, "list_space", lambda *_: ["rock:v1:splits=1", "rock:v1:splits=7"])
+    assert main([*flags.split(), "-arch", "gfx942", "-j", "1"]) == 0
+    [row] = rows(database)
+    assert (
+        "-page_size 16" in row.vector
+        and row.variant == "auto-split+lengths"
+        and not capfd.readouterr().err.count("dropped")
+    )
+    assert rockgen.compile(parse_problem(flags), arch="gfx942").report["attentions"][0]["tiling"]["splits"] == 7
 
 
 def test_a_candidate_with_wrong_results_is_refused(monkeypatch):
@@ -146,9 +159,9 @@ def test_a_spent_budget_keeps_the_best_so_far_and_a_later_run_tries_only_the_res
 
 def test_a_writer_killed_at_any_moment_leaves_every_earlier_row(database):
     code = f"""
-from rockgen.tuning.database import *
+from rockgen.driver.database import *
 for g in range(1, 10**6):
-    add_row({str(database)!r}, Chip.named(None), TuningKey(g=g), Variant(), "rock:v1:", 1.0)
+    add_row({str(database)!r}, Chip.named(None), f"-p -g {{g}} -seq_len_k {{g}}", "auto-split", "rock:v1:", 1.0)
     print(g, flush=True)
 """
     for delay in (0, 0.0007, 0.003):
@@ -214,23 +227,29 @@ def test_the_work_counts_the_keys_that_the_reference_keeps(flags):
     [
         "-t bf16 -transQ -transO -with-attn-bias -transBias -prefix_offset=-3,30 -causal_look_back 40",
         "-t i8 -with-attn-scale -last_valid_kv_index 69,3 -return_lse -split_kv 2",
+        "-page_size 10 -kv_type e4m3 -kv_scale tensor -cu_seqlens_q 0,9,70 -bottom_right -sinks -return_lse",
     ],
 )
 def test_the_check_for_large_problems_passes_a_kernel_and_nothing_near_it(flags):
     pytest.importorskip("torch")
     from rockgen.tuning.checking import Checker
 
-    sizes = "-g 2 -num_heads_q 4 -num_heads_kv 2 -seq_len_q 40 -seq_len_k 70 -head_dim_qk 16 -head_dim_v 16"
+    sizes = "-g 2 -num_heads_q 4 -num_heads_kv 2 -seq_len_q 70 -seq_len_k 70 -head_dim_qk 16 -head_dim_v 16"
     problem = parse_problem(f"{sizes} {flags}")
     checker = Checker(problem, "cpu")
     checker.poison()
     with pytest.raises(RockgenError, match="never written"):
         checker.check()
-    rockgen.compile(problem, arch="gfx942").emulate(*checker.inputs, out=checker.results, sanitize=False)
+    checker.run(partial(rockgen.compile(problem, arch="gfx942").emulate, sanitize=False))
     checker.check()
     output = checker.results[0]
-    for head, against in ((4 * problem.splits, "an earlier candidate"), (0, "the reference")):
-        output[head] *= 1.2
+    sampled = {
+        place[1:] for place in zip(*(index.tolist() for index in checker.sampled.where), strict=True) if not place[0]
+    }
+    unsampled = next(row for row in range(40, 70) if (0, row) not in sampled)
+    rows = output[0, 0] if problem.dynamic else output[: problem.splits].transpose(0, 2 if problem.trans_o else 1)
+    for row, against in ((unsampled, "an earlier candidate"), (69, "the reference")):
+        rows[row] *= 1.2
         with pytest.raises(RockgenError, match=against):
             checker.check()
 
@@ -239,8 +258,11 @@ def test_the_check_for_large_problems_passes_a_kernel_and_nothing_near_it(flags)
 def test_on_a_gpu_the_row_is_measured(database, request):
     flags = [*FLAGS.split(), "-arch", gpu.ARCH]
     if request.config.getoption("--compile-ahead"):
+        timing.prepare(PROBLEM, Options(gpu.ARCH), load=False)
         assert main([*flags, "--compile-only"]) == 0
     gpu.cuda_torch()
+    assert timing.microseconds(PROBLEM, Options(gpu.ARCH)) > 0
+    pytest.importorskip("pebble")
     assert main(flags) == 0
     [row] = rows(database)
     assert row.tflops > 0 and not row.is_estimate

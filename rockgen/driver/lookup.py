@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import logging
 import os
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
+from typing import Any
 
+from rockgen.core.extents import evaluate, plain
+from rockgen.core.spec import AttentionSpec, Spec
+from rockgen.driver.database import SHIPPED, SPLIT_CHOICES, Chip, Database, user_path
 from rockgen.driver.options import Options
 from rockgen.driver.source import Source
 from rockgen.errors import RockgenError
 from rockgen.files import read_text
-from rockgen.frontends.problem import Problem
-from rockgen.passes.planning.key import TuningKey, Variant
+from rockgen.frontends.tuning_keys import keyed_problem
+from rockgen.passes.planning.key import has_extras, tuned_for, tuning_key
 from rockgen.runtime.plan import Plan
-from rockgen.tuning.database import SHIPPED, Database, user_path
-from rockgen.tuning.keys import Chip, parse_key, problem_key, problem_variant
 
-_SPLIT_CHOICES = re.compile(r"\b(splits|balanced)\s*=[^,]*,?")
 _log = logging.getLogger("rockgen")
 
 
-def tuned_config(chip: Chip, key: TuningKey, variant: Variant) -> str | None:
+def tuned_config(chip: Chip, key: str, variant: str) -> str | None:
     """The user's row for this variant, else the shipped one, else the tiles of the user's row for another variant.
 
     A measured row beats an estimate, and a later row an earlier one.
@@ -35,11 +35,11 @@ def tuned_config(chip: Chip, key: TuningKey, variant: Variant) -> str | None:
     if fitting := shipped + [row for row in rows if row.variant in (None, variant)]:
         return max(reversed(fitting), key=lambda row: not row.is_estimate).config
     if rows:
-        return _SPLIT_CHOICES.sub("", max(reversed(rows), key=lambda row: not row.is_estimate).config).rstrip(",")
+        return SPLIT_CHOICES.sub("", max(reversed(rows), key=lambda row: not row.is_estimate).config).rstrip(",")
     return None
 
 
-def tuned_sizes() -> frozenset[tuple[int, int, int]]:
+def tuned_sizes() -> frozenset[tuple[int, ...]]:
     """The batch, rows and keys at which a call consults the databases: those of the user's rows.
 
     The shipped rows were measured with static extents, and would cost a growing cache another kernel.
@@ -48,26 +48,42 @@ def tuned_sizes() -> frozenset[tuple[int, int, int]]:
 
 
 @lru_cache(maxsize=1)
-def _sizes(database: Database | None) -> frozenset[tuple[int, int, int]]:
-    keys = []
-    for row in (line.row for line in (database.lines if database else ())):
+def _sizes(database: Database | None) -> frozenset[tuple[int, ...]]:
+    sizes = set()
+    for row in filter(None, (line.row for line in (database.lines if database else ()))):
         with suppress(RockgenError):
-            keys += [parse_key(row.vector)] if row else []
-    return frozenset((key.g, key.seq_len_q, key.seq_len_k) for key in keys)
+            problem = keyed_problem(row.vector)
+            sizes.add(_sizes_at(problem.spec, problem.scalars))
+    return frozenset(sizes)
+
+
+def _sizes_at(spec: AttentionSpec, scalars: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(evaluate(plain(extent), scalars) for extent in (spec.batch, spec.rows, spec.key_count))
+
+
+def _config_for(chip: Chip, spec: Spec, scalars: Mapping[str, Any]) -> str | None:
+    """A dynamic kernel with no row of its own takes that of the static kernel, unless its splits are fixed."""
+    if not isinstance(spec, AttentionSpec) or spec.linear_eps is not None:
+        return None
+    if spec.is_dynamic and not (scalars and _sizes_at(spec, scalars) in tuned_sizes()):
+        return None
+    config = tuned_config(chip, tuning_key(spec, scalars), tuned_for(spec))
+    if config or not spec.is_dynamic or spec.merged_splits:
+        return config
+    return tuned_config(chip, tuning_key(spec.at(scalars)), tuned_for(spec) + "+extras" * has_extras(spec))
 
 
 def tuned_options(source: Source, options: Options) -> Options:
     """The options with what the databases suggest. For a graph this needs MLIR."""
     if options.perf_config is not None or options.tuned:
         return options
-    if isinstance(problem := source.content, Problem):
-        chip = Chip.named(options.arch, options.num_cu, options.num_chiplets)
-        config = tuned_config(chip, problem_key(problem), problem_variant(problem))
+    if (spec := source.spec) is not None:
+        config = _config_for(Chip.named(options.arch, options.num_cu, options.num_chiplets), spec, source.scalars)
         return options if config is None else replace(options, tuned=(("", config),))
     arches = _shipped().arches | (user.arches if (user := _user_database()) else set())
     if options.arch is not None and options.arch not in arches:
         return options
-    from rockgen.tuning.attentions import graph_keys
+    from rockgen.driver.attentions import graph_keys
 
     with suppress(RockgenError):  # The compiler will say what is wrong with the graph.
         return _with_suggestions(options, *graph_keys(source, options))
@@ -77,19 +93,20 @@ def tuned_options(source: Source, options: Options) -> Options:
 def tuned_plan(source: Source, options: Options, plan_for: Callable[[Source, Options], Plan]) -> Plan:
     """`plan_for` fetches or compiles. A graph's keys come from its default program, so a hit needs no MLIR."""
     default = None
-    if isinstance(source.content, Problem) or options.perf_config is not None or options.tuned:
+    if source.spec or options.perf_config is not None or options.tuned:
         tuned = tuned_options(source, options)
     else:
         default = plan_for(source, options)
-        planned: dict[str, int] = next(iter(default.report.get("attentions", ())), {})
-        chip = Chip.named(default.arch, planned.get("numCU"), planned.get("numChiplets"))
-        tuned = _with_suggestions(options, chip, _reported_keys(default))
+        attentions = default.report.get("attentions") or [{}]
+        chip = Chip.named(default.arch, attentions[0].get("numCU"), attentions[0].get("numChiplets"))
+        keys = [(item["tuningKey"], item["tuningVariant"]) for item in attentions if "tuningKey" in item]
+        tuned = _with_suggestions(options, chip, keys)
     if not tuned.tuned:
         return default or plan_for(source, options)
     try:
         return plan_for(source, tuned)
     except RockgenError as error:
-        if isinstance(source.content, Problem):
+        if source.spec:
             # A machine that tuned without a compiler has the program under the name of its configuration.
             with suppress(RockgenError):
                 return plan_for(source, replace(options, perf_config=tuned.tuned[0][1], tuned=()))
@@ -98,15 +115,7 @@ def tuned_plan(source: Source, options: Options, plan_for: Callable[[Source, Opt
         return default
 
 
-def _reported_keys(plan: Plan) -> Iterable[tuple[TuningKey, Variant]]:
-    for attention in plan.report.get("attentions", ()):
-        # A key can name a type that the flags, and so the rows, cannot.
-        with suppress(RockgenError):
-            if variant := Variant.parse(attention.get("tuningVariant", "")):
-                yield parse_key(attention["tuningKey"]), variant
-
-
-def _with_suggestions(options: Options, chip: Chip, keys: Iterable[tuple[TuningKey, Variant]]) -> Options:
+def _with_suggestions(options: Options, chip: Chip, keys: Iterable[tuple[str, str]]) -> Options:
     configs = {f"{variant} {key}": tuned_config(chip, key, variant) for key, variant in keys}
     return replace(options, tuned=tuple((name, config) for name, config in configs.items() if config))
 
