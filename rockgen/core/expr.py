@@ -29,11 +29,12 @@ class Expr:
     A comparison's `value` is its predicate, such as "slt".
     """
 
-    __slots__ = ("_hash", "args", "dtype", "op", "value")
+    __slots__ = ("_hash", "_label", "args", "dtype", "op", "value")
 
     def __init__(self, op: str, dtype: DType, *args: Any, value: Any = None) -> None:
         self.op, self.dtype, self.args, self.value = op, dtype, args, value
-        self._hash = hash((op, dtype.name, args, value))
+        self._label = op, dtype.name, len(args), value.hex() if type(value) is float else value  # -0.0 is not 0.0.
+        self._hash = hash((self._label, args))
 
     def __hash__(self) -> int:
         return self._hash
@@ -41,7 +42,18 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Expr) or self._hash != other._hash:
             return False
-        return (self.op, self.dtype, self.value, self.args) == (other.op, other.dtype, other.value, other.args)
+        if not self.args:
+            return self._label == other._label
+        pairs, seen = [(self, other)], set()
+        while pairs:
+            left, right = pairs.pop()
+            if not (isinstance(left, Expr) and isinstance(right, Expr) and left._label == right._label):
+                if isinstance(left, Expr) or left != right:
+                    return False
+            elif left is not right and (id(left), id(right)) not in seen:
+                seen.add((id(left), id(right)))
+                pairs += zip(left.args, right.args, strict=True)
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The hash of a string differs between processes."""

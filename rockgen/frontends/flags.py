@@ -66,7 +66,7 @@ def problem_from_values(values: Mapping[str, Any], notes: list[str]) -> Problem:
     if "last_valid_kv_index" in given or not (has_window or ends_inside_page):
         return Problem(**given)
     last, groups = given["seq_len_k"] - 1, given.get("g", 1)
-    reason = "a last page that is not full" if ends_inside_page else "a window"
+    reason = "a last page that is not full" if ends_inside_page else "the window"
     require(groups <= _MOST_FILLED_GROUPS, f"with {reason}, g must not exceed {_MOST_FILLED_GROUPS}")
     problem = Problem(**given, last_valid_kv_index=(last,) * max(groups, 0))
     notes.append(f"no -last_valid_kv_index was given for {reason}, so it is seq_len_k - 1 = {last}")

@@ -1,5 +1,4 @@
 import re
-from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -7,7 +6,7 @@ from hypothesis import strategies as st
 
 from rockgen import RockgenError
 from rockgen.frontends.flag_syntax import parse
-from rockgen.frontends.flags import STATIC_FLAGS, flags_of, parse_problem
+from rockgen.frontends.flags import PROBLEM_FLAGS, STATIC_FLAGS, flags_of, parse_problem
 from rockgen.frontends.problem import Problem
 
 SIZES = "-seq_len_q 3 -seq_len_k 8 -head_dim_qk 4 -head_dim_v 5"
@@ -94,15 +93,21 @@ def test_mistakes_are_named(words, message):
         parse_problem(f"{SIZES} {words}")
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(
-    st.lists(
-        st.sampled_from([f"-{flag.name}" for flag in STATIC_FLAGS]) | st.integers().map(str) | st.text(max_size=4),
-        max_size=6,
-    )
-)
-def test_any_words_give_a_clear_error_or_a_problem_that_round_trips(words):
-    problem = None
-    with suppress(RockgenError):
-        problem = parse_problem(" ".join([SIZES, *words]))
-    assert problem is None or parse_problem(" ".join(flags_of(problem))) == problem
+def test_any_words_give_a_clear_error_or_a_problem_that_round_trips():
+    flags = st.sampled_from([f"-{flag.name}" for flag in PROBLEM_FLAGS])
+    values = st.integers(-1, 8).map(str) | st.integers().map(str) | st.text(max_size=4)
+    problems, errors = set(), set()
+
+    @settings(derandomize=True, max_examples=400, deadline=None, database=None)
+    @given(st.lists(flags | values | st.tuples(flags, values).map(" ".join), max_size=4))
+    def check(words):
+        try:
+            problem = parse_problem(" ".join([SIZES, *words]))
+        except RockgenError as error:
+            errors.add(str(error))
+        else:
+            problems.add(problem)
+            assert parse_problem(" ".join(flags_of(problem))) == problem
+
+    check()
+    assert len(problems) >= 10 and len(errors) >= 10

@@ -24,20 +24,20 @@ def assert_folds(graph):
     assert found.has_lse == graph.has_lse
 
 
-@examples(170)
+@examples(200)
 @given(attention_graphs())
 def test_every_spelling_folds(graph):
     assert_folds(graph)
 
 
-@examples(11)
+@examples(15)
 @given(attention_graphs())
 def test_folded_graphs_keep_their_values(graph):
     assert_folds(graph)
     check_values(graph.text, graph.inputs, graph.precision)
 
 
-@examples(17)
+@examples(25)
 @given(attention_graphs(NEAR_MISSES))
 def test_near_misses_keep_their_values(graph):
     only_attention(graph.text)
