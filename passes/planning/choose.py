@@ -7,20 +7,33 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
+from rockgen.core.extents import ceil_div, round_up
 from rockgen.core.spec import AttentionSpec
 from rockgen.errors import Unsupported
+from rockgen.passes.bits import power_at_least
 from rockgen.passes.parameters import is_embedded
 from rockgen.passes.planning.fit import check_fit, check_grid, register_estimate, register_limit
 from rockgen.passes.planning.hopper import WarpgroupPlan, decode_choices, warpgroup_tilings, why_no_warpgroups
-from rockgen.passes.planning.kernel_plan import Plan
-from rockgen.passes.planning.splits import choose_splits
+from rockgen.passes.planning.kernel_plan import LONG_HEAD_DIM, Plan, matrix_pairs
+from rockgen.passes.planning.splits import DECODE_ROWS, choose_splits
 from rockgen.passes.planning.tiling import FIELD_NAMES, PerfConfig, Tiling
-from rockgen.passes.planning.tilings import candidates, streams_keys
-from rockgen.passes.targets import Target
+from rockgen.passes.targets import MatrixInstruction, Target
+from rockgen.passes.targets.target import SIMDS, DirectCopy
+
+Pair = tuple[MatrixInstruction, MatrixInstruction]
+Pipeline = tuple[int, int, bool]  # Keys per tile, stages, and whether loads go straight to LDS.
+
+USUAL_TILE_KEYS = 64
+# A longer tile wastes more at the edges, so it needs a range of this many tiles.
+LONG_RANGE_TILES = 8
+HEAD_DIM_WAVES = (4, 8)  # Eight where registers are short.
+SHORTEST_LATENT = 256
 
 _log = logging.getLogger("rockgen")
 
@@ -138,3 +151,143 @@ def _distance(plan: Plan, reason: Unsupported, choices: dict[str, Any]) -> tuple
         return 0, max(plan.lds_bytes / plan.target.lds_bytes, register_estimate(plan) / register_limit(plan))
     except Unsupported:
         return 0, 0
+
+
+def streams_keys(attention: AttentionSpec, target: Target) -> bool:
+    """Whether this is decode, where splits fill the chip and the tile must see to it that each key is read once."""
+    return target.streams_decode and attention.rows <= DECODE_ROWS
+
+
+def candidates(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
+    """Each has the user's `choices`, and the rest made to suit them."""
+    yield from (replace(tiling, **choices) for tiling in latent_tilings(attention, target))
+    packed = choices.get("packed_heads", attention.shared_heads)
+    pairs = matrix_pairs(attention, target)
+    pairs = [pair for pair in pairs if pair[1].name == choices.get("matrix")] or pairs
+    layouts = dict.fromkeys(
+        (
+            pair,
+            choices.get("waves", max(waves, choices.get("key_waves", 1))),
+            choices.get("key_waves", min(key_waves, choices.get("waves", waves))),
+        )
+        for pair, waves, key_waves in _wave_layouts(attention, target, pairs, packed, choices)
+    )
+    # A given height is best reached with one instruction's rows per wave.
+    ordered = sorted(layouts, key=lambda layout: _height(*layout) != choices.get("block_m"))
+    for value_parts, head_dim_parts in _head_dim_cuts(attention, target):
+        for (qk, pv), waves, key_waves in ordered:
+            key_unit = key_waves * max(16, pv.columns, pv.inner)
+            for block_n, stages, direct in _pipelines(attention, target, pv, key_unit, waves):
+                tiling = Tiling(
+                    block_m=_height((qk, pv), waves, key_waves),
+                    block_n=block_n,
+                    block_d=round_up(ceil_div(attention.head_dim, head_dim_parts), max(32, qk.inner)),
+                    block_dv=round_up(ceil_div(attention.head_dim_v, value_parts), 32),
+                    waves=waves,
+                    key_waves=key_waves,
+                    matrix=pv.name,
+                    stages=stages,
+                    packed_heads=packed,
+                    direct_to_lds=direct,
+                )
+                yield replace(tiling, **choices)
+
+
+def _height(pair: Pair, waves: int, key_waves: int) -> int:
+    return max(waves // key_waves, 1) * pair[1].rows
+
+
+def _head_dim_cuts(attention: AttentionSpec, target: Target) -> list[tuple[int, int]]:
+    """Into how many parts V's and K's head dims are cut. V's repeats the QK product, and K's reloads Q."""
+    sizes = [(512, 576), (256, 576), (256, 256), (128, 256), (256, 128), (128, 128), (128, 64), (64, 64), (32, 32)]
+    if streams_keys(attention, target):
+        sizes = [(values, keys) for values in (512, 256, 128, 64, 32) for keys in (576, 256, 128, 64, 32)]
+    cuts = [(ceil_div(attention.head_dim_v, values), ceil_div(attention.head_dim, keys)) for values, keys in sizes]
+    return list(dict.fromkeys(cuts))
+
+
+def _wave_layouts(
+    attention: AttentionSpec, target: Target, pairs: list[Pair], packed: int, choices: dict[str, Any]
+) -> Iterator[tuple[Pair, int, int]]:
+    """Instructions, waves and key waves. Tall tiles come first, unless rows or workgroups would run short."""
+    rows = attention.rows * packed
+    # With the split count fixed, a sequence gives the same bits in any batch, so the batch must not pick the tile.
+    any_batch = attention.split_count is not None or "splits" in choices
+    groups = attention.heads // packed * (1 if any_batch else attention.batch)
+    narrowest = min(pv.rows for _, pv in pairs)
+    late = []
+    for pair in pairs:
+        for waves in target.wave_counts:
+            block_m = waves * pair[1].rows
+            is_smallest = waves == SIMDS and pair[1].rows == narrowest
+            fills_chip = groups * ceil_div(rows, block_m) >= target.compute_units or (any_batch and waves == SIMDS)
+            if 2 * rows > block_m and (fills_chip or is_smallest or streams_keys(attention, target)):
+                yield pair, waves, 1
+            else:
+                late.append((pair, waves, 1))
+        if pair[1].rows == narrowest:
+            for key_waves in (4, 2):
+                if rows <= SIMDS // key_waves * narrowest:
+                    yield pair, SIMDS, key_waves
+    yield from reversed(late)
+    for pair in reversed(pairs):
+        yield from ((pair, waves, 1) for waves in (2, 1))
+
+
+def _pipelines(
+    attention: AttentionSpec, target: Target, pv: MatrixInstruction, key_unit: int, waves: int
+) -> Iterator[Pipeline]:
+    # A workgroup of four waves shares its unit with another, which fills its waits but needs half of the LDS.
+    is_alone = waves > SIMDS
+    span = min([attention.key_count, *attention.masks.look_backs.values()])
+    sizes = [
+        size for size in target.tile_keys if size <= USUAL_TILE_KEYS or (is_alone and span >= LONG_RANGE_TILES * size)
+    ]
+    # Vector code has an instruction per element, so a short tile keeps it small.
+    for block_n in dict.fromkeys(max(key_unit, size) for size in ((16,) if pv.inner == 1 else sizes)):
+        if target.direct_copy is DirectCopy.BY_WAVE:
+            yield from ((block_n, stages, True) for stages in ((3, 2) if is_alone else (2,)))
+        elif target.direct_copy is DirectCopy.BY_LANE:
+            yield from ((max(block_n, 2 * key_unit), stages, True) for stages in (3, 2))
+        if is_alone:
+            yield block_n, 2, False
+        yield block_n, 1, False
+
+
+def latent_tilings(attention: AttentionSpec, target: Target) -> Iterator[Tiling]:
+    """Best first. Several waves share each row, and each takes its part of both head dims."""
+    is_latent = attention.values_in_keys and attention.head_dim_v >= SHORTEST_LATENT
+    # With a V of its own, a tile is too large for the other targets' LDS.
+    is_decode = target.warpgroups and attention.rows * attention.shared_heads <= 32
+    if not (is_latent or (is_decode and attention.head_dim_v > LONG_HEAD_DIM)):
+        return
+    pairs = matrix_pairs(attention, target)
+    rows = min(pv.rows for _, pv in pairs)
+    block_dv = power_at_least(attention.head_dim_v)
+    is_tall = attention.rows * attention.shared_heads > rows
+    # A byte takes half the LDS, so a tile of the same size holds twice the keys.
+    longest = 64 if attention.keys.dtype.size == 1 else 32
+    # Latent tiles are small enough for two workgroups on a unit. One alone needs a third stage to keep memory busy.
+    stagings = [(2, True), (1, False)] if is_latent else [(3, True), (2, True), (1, False)]
+    pipelines = list(product((longest, longest // 2, 16), stagings))
+    for head_dim_waves in HEAD_DIM_WAVES:
+        shapes = [
+            (round_up(max(attention.head_dim, block_dv), head_dim_waves * max(16, qk.inner)), pv.name)
+            for qk, pv in pairs
+            if pv.rows == rows
+        ]
+        shapes.sort(key=lambda shape: shape[0])
+        for (block_d, matrix), row_waves, pipeline in product(shapes, (2, 1) if is_tall else (1,), pipelines):
+            block_n, (stages, direct) = pipeline
+            yield Tiling(
+                block_m=row_waves * rows,
+                block_n=block_n,
+                block_d=block_d,
+                block_dv=block_dv,
+                waves=row_waves * head_dim_waves,
+                key_waves=1,
+                matrix=matrix,
+                stages=stages,
+                packed_heads=attention.shared_heads,
+                direct_to_lds=direct,
+            )

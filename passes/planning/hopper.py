@@ -8,12 +8,12 @@ from itertools import product
 from typing import Any
 
 from rockgen.core.dtypes import BF16, F16
-from rockgen.core.extents import ceil_div, highest, power_factor, round_up
+from rockgen.core.extents import ceil_div, highest, round_up
 from rockgen.core.spec import BATCH, DEPTH, POSITION, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import power_at_least
-from rockgen.passes.planning.kernel_plan import PAGE_GROUP, Plan, is_key_major
+from rockgen.passes.planning.kernel_plan import Plan, is_key_major, page_group
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
 
@@ -130,11 +130,6 @@ class WarpgroupPlan(Plan):
                 raise Unsupported(f"with warpgroups, {reason}")
         if self.spare_registers < (tiling.block_d // 4 if self.holds_queries else 0):
             raise Unsupported("with warpgroups, this tile does not fit a consumer's registers")
-
-
-def page_group(attention: AttentionSpec) -> int | None:
-    """How many keys from a tile's start lie in one page."""
-    return power_factor(attention.keys.shape[POSITION], PAGE_GROUP) if attention.block_table else None
 
 
 def why_no_warpgroups(attention: AttentionSpec) -> str | None:

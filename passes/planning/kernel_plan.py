@@ -42,6 +42,11 @@ def is_key_major(operand: View) -> bool:
     return inner_key.stride == 1 and inner_element.stride != 1
 
 
+def page_group(attention: AttentionSpec) -> int:
+    """How many keys from a tile's start lie in one page. 0 without pages."""
+    return power_factor(attention.keys.shape[POSITION], PAGE_GROUP) if attention.block_table else 0
+
+
 @dataclass(frozen=True)
 class Plan:
     attention: AttentionSpec
@@ -147,9 +152,7 @@ class Plan:
         """Tiles start at multiples of this, so that operands whose keys are neighbours can load several at once."""
         attention = self.attention
         widths = [operand.vector_width(POSITION) for operand in (attention.keys, attention.values)]
-        if attention.block_table:
-            widths.append(power_factor(attention.keys.shape[POSITION], PAGE_GROUP))
-        return max(widths + [operand.vector_width(KEY) for operand in attention.score_inputs])
+        return max(page_group(attention), *widths, *(operand.vector_width(KEY) for operand in attention.score_inputs))
 
     @property
     def most_tiles(self) -> Extent:

@@ -1,9 +1,8 @@
 """The chips that rockgen compiles for, as records. Importing them loads no MLIR."""
 
 from rockgen.errors import RockgenError
-from rockgen.passes.targets.amd import AMD_TARGETS
+from rockgen.passes.targets.chips import AMD_TARGETS, SM_90A
 from rockgen.passes.targets.matrix_instructions import MatrixInstruction
-from rockgen.passes.targets.nvidia import SM_90A
 from rockgen.passes.targets.target import Erratum, Target
 
 __all__ = ["DEFAULT_TARGET", "TARGETS", "Erratum", "MatrixInstruction", "Target", "UnknownTarget", "lookup"]

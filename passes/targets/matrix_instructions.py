@@ -1,7 +1,7 @@
 """Matrix instructions as records.
 
 Both products of an attention have query rows on one side. The other side's *columns* are keys in the QK product
-and V's head dim in the second. AMD instructions take the rows as their B operand and NVIDIA's as A, so that on both a
+and V's head dim in PV. AMD instructions take the rows as their B operand and NVIDIA's as A, so that on both a
 lane's scores are already the operand that it must supply to the PV product.
 
 The order of the summed index is free as long as both operands agree, so a record says only which lanes share it out.

@@ -4,7 +4,7 @@ import shutil
 
 from torch_mlir import ir
 
-from rockgen.passes import codegen, linker
+from rockgen.passes import codegen
 from rockgen.program.resources import ptx_static_shared_bytes
 from support import small_kernels
 from support.processes import run_python
@@ -19,7 +19,7 @@ def generate(arch):
 def test_the_code_object_is_what_mlirs_own_route_makes_and_flydsl_still_imports(tmp_path):
     script = tmp_path / "llvm" / "bin" / "ld.lld"
     script.parent.mkdir(parents=True)
-    script.write_text("#!/bin/sh\nexec " + " ".join(f'"{word}"' for word in linker.linker_command()) + ' "$@"\n')
+    script.write_text("#!/bin/sh\nexec " + " ".join(f'"{word}"' for word in codegen.linker_command()) + ' "$@"\n')
     script.chmod(0o755)
     code = f"""
         from torch_mlir import ir
@@ -44,10 +44,10 @@ def test_the_code_object_is_what_mlirs_own_route_makes_and_flydsl_still_imports(
 def test_paths_with_spaces(tmp_path, monkeypatch):
     expected, directory = generate("gfx942"), tmp_path / "a b 'c'"
     directory.mkdir()
-    program, *arguments = linker.linker_command()
+    program, *arguments = codegen.linker_command()
     (directory / "linker").write_text(f'#!/bin/sh\nexec "{shutil.which(program)}" "$@"\n')
     (directory / "linker").chmod(0o755)
-    monkeypatch.setattr(linker, "linker_command", lambda: [str(directory / "linker"), *arguments])
+    monkeypatch.setattr(codegen, "linker_command", lambda: [str(directory / "linker"), *arguments])
     monkeypatch.setattr("tempfile.tempdir", str(directory))
     assert generate("gfx942") == expected
     assert expected.binary[:4] == b"\x7fELF" and expected.binary[16:20] == bytes([3, 0, 224, 0])  # ET_DYN, EM_AMDGPU

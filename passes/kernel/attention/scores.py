@@ -129,8 +129,8 @@ class WeightFactors:
     """For graphs that set the probabilities of hidden keys to 0, after those have counted in the sum."""
 
     def __init__(self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns) -> None:
-        factor = work.plan.attention.weight_factor
-        self._factors = factor and ScoreMod(frame, work, rows, keys, replace(work.plan.attention, score=factor))
+        attention = replace(work.plan.attention, score=work.plan.attention.weight_factor)
+        self._factors = ScoreMod(frame, work, rows, keys, attention) if attention.score else None
 
     def applied(self, weights: RegisterTile, qk: RegisterTile, first_key: Val, is_edge: bool) -> RegisterTile:
         if self._factors is None:

@@ -299,3 +299,21 @@ def unravel(number: Val, extents: Sequence[Extent]) -> list[Val]:
         digits.append(number % extent)
         number //= extent
     return digits
+
+
+def struct_type(dtypes: Sequence[DType]) -> ir.Type:
+    """For an instruction's results. One alone needs no struct."""
+    return ir_type(dtypes[0]) if len(dtypes) == 1 else ir.Type.parse(f"!llvm.struct<({', '.join(map(str, dtypes))})>")
+
+
+def unpack(value: ir.Value, dtypes: Sequence[DType]) -> list[Val]:
+    """The parts of a value of struct_type."""
+    if len(dtypes) == 1:
+        return [Val(value, dtypes[0])]
+    positions = (ir.DenseI64ArrayAttr.get([at]) for at in range(len(dtypes)))
+    return [emit("llvm.extractvalue", dtype, value, position=at) for dtype, at in zip(dtypes, positions, strict=True)]
+
+
+def call_many(name: str, dtypes: Sequence[DType], *operands: Val | ir.Value) -> list[Val]:
+    """An intrinsic with several results."""
+    return unpack(intrinsic(name, struct_type(dtypes), *operands).result, dtypes)

@@ -14,6 +14,7 @@ from rockgen.passes.kernel.ir.values import (
     FALSE,
     Val,
     call,
+    call_many,
     constant,
     create,
     emit,
@@ -72,22 +73,11 @@ class AmdGpu(Isa):
         if self.target.wave_size == 32:
             straight = constant(0x76543210), constant(0xFEDCBA98)
             return word, call("amdgcn.permlanex16", I32, word, word, *straight, FALSE, FALSE)
-        both = ir.Type.parse("!llvm.struct<(i32, i32)>")
-        pair = intrinsic(f"amdgcn.permlane{distance}.swap", both, word, word, FALSE, FALSE).result
-        low, high = (emit("llvm.extractvalue", I32, pair, position=ir.DenseI64ArrayAttr.get([at])) for at in (0, 1))
+        low, high = call_many(f"amdgcn.permlane{distance}.swap", [I32, I32], word, word, FALSE, FALSE)
         return low, high
 
-    def exp2(self, value: Val) -> Val:
-        return emit("rocdl.exp2", F32, value)
-
-    def log2(self, value: Val) -> Val:
-        return emit("rocdl.log", F32, value)
-
-    def reciprocal(self, value: Val) -> Val:
-        return emit("rocdl.rcp", F32, value)
-
-    def square_root(self, value: Val) -> Val:
-        return emit("rocdl.sqrt", F32, value)
+    def approximate(self, function: str, value: Val) -> Val:
+        return emit("rocdl.log" if function == "log2" else f"rocdl.{function}", F32, value)
 
     def _widen_native_fp8(self, word: Val) -> list[Val]:
         return [call("amdgcn.cvt.pk.f32.fp8", F32, word, constant(high, I1), length=2) for high in (False, True)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from rockgen.core.dtypes import BF16, F8_FNUZ, F16, F32, FP8_TYPES, I8, I32, DType
 from rockgen.passes.bits import powers
@@ -73,16 +74,17 @@ class Isa(ABC):
         return self.uniform(self.reduce_lanes(value, powers(self.target.wave_size), maximum))
 
     @abstractmethod
-    def exp2(self, value: Val) -> Val: ...
+    def approximate(self, function: Literal["exp2", "log2", "rcp", "sqrt"], value: Val) -> Val:
+        """One instruction on an f32."""
 
-    @abstractmethod
-    def log2(self, value: Val) -> Val: ...
+    def exp2(self, value: Val) -> Val:
+        return self.approximate("exp2", value)
 
-    @abstractmethod
-    def reciprocal(self, value: Val) -> Val: ...
+    def log2(self, value: Val) -> Val:
+        return self.approximate("log2", value)
 
-    @abstractmethod
-    def square_root(self, value: Val) -> Val: ...
+    def reciprocal(self, value: Val) -> Val:
+        return self.approximate("rcp", value)
 
     @abstractmethod
     def pick_bytes(self, low: Val, high: Val, picks: Sequence[int]) -> Val:

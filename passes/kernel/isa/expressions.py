@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from torch_mlir import ir
 
 from rockgen.core.dtypes import F32, F64, I32
-from rockgen.core.expr import Expr
+from rockgen.core.expr import INDICES, Expr
 from rockgen.dialect.conversion import scalar_op
 from rockgen.passes.kernel.ir.values import Val, absolute, call, emit, fma, maximum, select
 from rockgen.passes.kernel.isa.base import Isa
@@ -26,6 +26,8 @@ def evaluate(isa: Isa, expression: Expr, leaves: Mapping[Expr, Val], inputs: Seq
             return inputs[node.value]
         if node.op in _FLOAT_MATH:
             return _FLOAT_MATH[node.op](isa, *(value.to(F32) for value in args)).to(node.dtype)
+        if node.op == "arith.divsi" and node.args[0] in INDICES and _is_positive(node.args[1]):
+            return args[0] // args[1]  # An index is not negative, which LLVM cannot always tell.
         if node.op == "math.absi":
             return maximum(args[0], -args[0])
         if node.op == "math.ctlz":
@@ -35,6 +37,10 @@ def evaluate(isa: Isa, expression: Expr, leaves: Mapping[Expr, Val], inputs: Seq
         return Val(scalar_op(node, [value.value for value in args]), node.dtype)
 
     return expression.fold(leaves, compute)
+
+
+def _is_positive(node: Expr) -> bool:
+    return node.op == "arith.constant" and node.value > 0
 
 
 def _polynomial(x: Val, *coefficients: float) -> Val:
@@ -95,8 +101,8 @@ _FLOAT_MATH: dict[str, Callable[..., Val]] = {
     "math.exp": _exp,
     "math.log": lambda isa, x: _log2(isa, x) * LN_2,
     "math.powf": _power,
-    "math.sqrt": lambda isa, x: isa.square_root(x),
-    "math.rsqrt": lambda isa, x: isa.reciprocal(isa.square_root(x)),
+    "math.sqrt": lambda isa, x: isa.approximate("sqrt", x),
+    "math.rsqrt": lambda isa, x: isa.reciprocal(isa.approximate("sqrt", x)),
     "math.tanh": tanh,
     "math.erf": _erf,
     "math.sin": lambda _, x: _sine(x, 0.0),

@@ -116,30 +116,24 @@ def _declare_lds(target: Target, signature: Signature) -> ir.Attribute | None:
     if not signature.lds_bytes:
         return None
     size, linkage = (0, "external") if target.dynamic_lds else (signature.lds_bytes, "internal")
-    name, array = f"{signature.name}_lds", ir.Type.parse(f"!llvm.array<{size} x i8>")
-    attributes = {
-        "sym_name": ir.StringAttr.get(name),
-        "global_type": ir.TypeAttr.get(array),
-        "linkage": ir.Attribute.parse(f"#llvm.linkage<{linkage}>"),
-        "addr_space": int_attribute(SHARED),
-        "alignment": int_attribute(1024, I64),
-    }
-    create("llvm.mlir.global", attributes=attributes, regions=1)
-    return ir.FlatSymbolRefAttr.get(name)
+    return _declare_global(f"{signature.name}_lds", size, linkage, SHARED, alignment=1024)
 
 
 def _declare_constant(name: str, data: bytes) -> ir.Attribute:
     data += bytes(-len(data) % VECTOR_BYTES)  # LLVM may widen a load up to the alignment.
+    content = {"constant": ir.UnitAttr.get(), "value": ir.StringAttr.get(data)}
+    return _declare_global(name, len(data), "internal", GLOBAL, VECTOR_BYTES, **content)
+
+
+def _declare_global(name: str, size: int, linkage: str, space: int, alignment: int, **content: Any) -> ir.Attribute:
     attributes = {
         "sym_name": ir.StringAttr.get(name),
-        "global_type": ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{len(data)} x i8>")),
-        "linkage": ir.Attribute.parse("#llvm.linkage<internal>"),
-        "addr_space": int_attribute(GLOBAL),
-        "alignment": int_attribute(VECTOR_BYTES, I64),
-        "constant": ir.UnitAttr.get(),
-        "value": ir.StringAttr.get(data),
+        "global_type": ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{size} x i8>")),
+        "linkage": ir.Attribute.parse(f"#llvm.linkage<{linkage}>"),
+        "addr_space": int_attribute(space),
+        "alignment": int_attribute(alignment, I64),
     }
-    create("llvm.mlir.global", attributes=attributes, regions=1)
+    create("llvm.mlir.global", attributes=attributes | content, regions=1)
     return ir.FlatSymbolRefAttr.get(name)
 
 

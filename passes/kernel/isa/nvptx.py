@@ -12,12 +12,14 @@ from rockgen.passes.kernel.ir.values import (
     Val,
     absolute,
     call,
+    call_many,
     constant,
     create,
     emit,
     intrinsic,
-    ir_type,
     select,
+    struct_type,
+    unpack,
     vector,
 )
 from rockgen.passes.kernel.isa.base import Isa, Words
@@ -40,20 +42,8 @@ def ptx(
         constraints.append("~{memory}")
         attributes["has_side_effects"] = ir.UnitAttr.get()
     attributes["constraints"] = ir.StringAttr.get(",".join(constraints))
-    types = [ir_type(dtype) for dtype in dtypes]
-    if len(types) > 1:
-        types = [ir.Type.parse(f"!llvm.struct<({', '.join(map(str, dtypes))})>")]
-    op = create("llvm.inline_asm", types, [*inputs, *updates], attributes)
-    return _fields(op.result, dtypes) if dtypes else []
-
-
-def _fields(value: ir.Value, dtypes: Sequence[DType]) -> list[Val]:
-    if len(dtypes) == 1:
-        return [Val(value, dtypes[0])]
-    return [
-        emit("llvm.extractvalue", dtype, value, position=ir.DenseI64ArrayAttr.get([position]))
-        for position, dtype in enumerate(dtypes)
-    ]
+    op = create("llvm.inline_asm", [struct_type(dtypes)] if dtypes else [], [*inputs, *updates], attributes)
+    return unpack(op.result, dtypes) if dtypes else []
 
 
 def operand_list(start: int, count: int) -> str:
@@ -85,21 +75,9 @@ class Nvptx(Isa):
     def wave_maximum(self, value: Val) -> Val:
         return call("nvvm.redux.sync.max", I32, value, ALL_LANES)
 
-    @staticmethod
-    def _approximate(name: str, value: Val) -> Val:
+    def approximate(self, function: str, value: Val) -> Val:
+        name = {"exp2": "ex2", "log2": "lg2"}.get(function, function)
         return ptx(f"{name}.approx.ftz.f32 $0, $1;", value, results=[F32], pure=True)[0]
-
-    def exp2(self, value: Val) -> Val:
-        return self._approximate("ex2", value)
-
-    def log2(self, value: Val) -> Val:
-        return self._approximate("lg2", value)
-
-    def reciprocal(self, value: Val) -> Val:
-        return self._approximate("rcp", value)
-
-    def square_root(self, value: Val) -> Val:
-        return self._approximate("sqrt", value)
 
     def _widen_native_fp8(self, word: Val) -> list[Val]:
         halves = word.to(I16), (word >> 16).to(I16)
@@ -134,24 +112,15 @@ class Nvptx(Isa):
         result, operand = instruction.op.split(".")[:2]
         suffix = {"f16": f"{result}.{result}"}.get(operand, operand)
         operands = [word.bitcast(F16) if operand == "f16" else word for word in (*a, *b)]
-        struct = ir.Type.parse(f"!llvm.struct<({', '.join([total.dtype.name] * 4)})>")
         name = f"nvvm.mma.m16n8k{instruction.inner}.row.col.{suffix}"
-        return vector(_fields(intrinsic(name, struct, *operands, *total.elements()).result, [total.dtype] * 4))
+        return vector(call_many(name, [total.dtype] * 4, *operands, *total.elements()))
 
     def read_transposed(self, pointer: Pointer) -> Words:
-        struct = ir.Type.parse("!llvm.struct<(i32, i32, i32, i32)>")
-        return _fields(
-            intrinsic("nvvm.ldmatrix.sync.aligned.m8n8.x4.trans.b16", struct, pointer.value).result, [I32] * 4
-        )
+        return call_many("nvvm.ldmatrix.sync.aligned.m8n8.x4.trans.b16", [I32] * 4, pointer.value)
 
     def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val) -> None:
-        size = select(wanted, 16, 0)
-        ptx(
-            "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;",
-            destination.address(I32),
-            source.address(I64),
-            size,
-        )
+        copy, size = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", select(wanted, 16, 0)
+        ptx(copy, destination.address(I32), source.address(I64), size)
 
     def close_copy_group(self) -> None:
         ptx("cp.async.commit_group;")

@@ -115,7 +115,7 @@ def publish_to_async_units() -> None:
     ptx("fence.proxy.async.shared::cta;")
 
 
-STEP = 16  # The inner of one instruction.
+STEP = 16  # The inner dim of one instruction.
 # A descriptor's high word: 1024 bytes from one group of eight lines to the next, and the 128-byte swizzle.
 _DESCRIPTOR_HIGH = 8 * PANEL_ROW_BYTES // 16 | 1 << 30
 
@@ -124,7 +124,7 @@ _DESCRIPTOR_HIGH = 8 * PANEL_ROW_BYTES // 16 | 1 << 30
 class SharedOperand:
     address: Val
     panel_bytes: int
-    transposed: bool = False  # The inner runs across the lines, not along them.
+    transposed: bool = False  # The inner dim runs across the lines, not along them.
 
     @property
     def descriptor(self) -> Val:
@@ -145,7 +145,7 @@ def start_wgmma(
     shape: tuple[int, int],
     totals: Sequence[Val] = (),
 ) -> list[Val]:
-    """`shape` is (columns, inner). Rows in registers have four words a step. Without `totals`, it starts from zero."""
+    """`shape` is (columns, inner dim). Rows in registers have four words a step. `totals` default to zero."""
     width, inner = shape
     count = width // 2
     column_descriptor, first_row = f"${count}", count + 1

@@ -8,7 +8,7 @@ from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Frame, Signature
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter, scheduler_for
 from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop
-from rockgen.passes.kernel.schedules.shared_storage import tma_tiles
+from rockgen.passes.kernel.schedules.tma_staging import tma_tiles
 from rockgen.passes.kernel.schedules.warp_specialized import emit_warp_specialized
 from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan

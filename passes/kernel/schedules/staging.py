@@ -16,9 +16,8 @@ from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, lane_index, select
 from rockgen.passes.kernel.isa.base import Isa, Words
 from rockgen.passes.kernel.isa.frame import Frame
-from rockgen.passes.kernel.tiles.copy_pattern import CopyPattern, wave_copy_tile
 from rockgen.passes.kernel.tiles.gemm import Gemm, TransposingGemm
-from rockgen.passes.kernel.tiles.loader import TileLoader, TileSpan
+from rockgen.passes.kernel.tiles.loader import CopyPattern, TileLoader, TileSpan, wave_copy_tile
 from rockgen.passes.kernel.tiles.register_tile import Accumulator, ColumnOrder, Columns
 from rockgen.passes.kernel.tiles.shared_tile import SharedTile, Stage
 from rockgen.passes.planning.kernel_plan import Plan, is_key_major

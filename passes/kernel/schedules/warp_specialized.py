@@ -23,8 +23,7 @@ from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
 from rockgen.passes.kernel.isa.warpgroups import SharedOperand, Slot, Turns, publish_to_async_units, start_wgmma
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
-from rockgen.passes.kernel.schedules.producer import produce
-from rockgen.passes.kernel.schedules.shared_storage import QoBuffer, SharedStorage
+from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, produce
 from rockgen.passes.kernel.tiles.gemm import Gemm
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
 from rockgen.passes.planning.hopper import REGISTER_SHARES, WARPGROUP_WAVES, WarpgroupPlan

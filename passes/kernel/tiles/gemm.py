@@ -32,16 +32,14 @@ class Gemm:
     wave_inner: LaneMap = ()
     transposed_read: TransposedRead | None = None  # Set when LDS rows run along the columns, not the inner dim.
     stored: DType | None = None  # The type in LDS, where it is not the instruction's.
-    head_dim_waves: int = (
-        1  # Waves that take turns along the inner dim as the lanes do, so that `inner` is all of theirs.
-    )
+    head_dim_waves: int = 1  # They take turns along the inner dim as the lanes do, so `inner` is all of theirs.
 
     @property
     def lds_dtype(self) -> DType:
         return self.stored or self.instruction.dtype
 
     def inner_index(self, group: int, element: int) -> int:
-        """Where a inner group's `element`-th operand lies."""
+        """Where an inner group's `element`-th operand lies."""
         groups = self.instruction.inner_groups * self.head_dim_waves
         return (element // self.run * groups + group) * self.run + element % self.run
 

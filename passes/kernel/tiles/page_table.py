@@ -12,14 +12,13 @@ from dataclasses import dataclass
 from functools import reduce
 
 from rockgen.core.dtypes import F32, I1, I32, I64
-from rockgen.core.extents import power_factor
 from rockgen.core.spec import BATCH, POSITION, AttentionSpec
 from rockgen.passes.kernel.ir.control import loop
 from rockgen.passes.kernel.ir.pointers import Tensor
 from rockgen.passes.kernel.ir.values import FALSE, Val, clamp, constant, emit, int_attribute, minimum, select
 from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
-from rockgen.passes.planning.kernel_plan import PAGE_GROUP
+from rockgen.passes.planning.kernel_plan import page_group
 
 _UNSIGNED_AT_LEAST = 9  # arith's number for the predicate.
 _ENTRIES_IN_FLIGHT = 8  # Per lane.
@@ -41,8 +40,7 @@ class PageTable:
 
     @property
     def group(self) -> int:
-        """From a tile's start, each run of this many keys lies in one page."""
-        return power_factor(self._page_size, PAGE_GROUP)
+        return page_group(self.attention)
 
     def entry(self, key: Val) -> Val:
         """Left as it is loaded, so that nothing waits for it yet."""

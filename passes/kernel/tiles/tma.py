@@ -34,7 +34,7 @@ class TmaTile:
     operand: View
     keys: int
     head_dim: int
-    page_group: int | None  # In a paged cache, the keys of one copy.
+    page_group: int  # In a paged cache, the keys of one copy. Else 0.
 
     @property
     def _key_major(self) -> bool:
