@@ -30,16 +30,15 @@ from rockgen.passes.graph_options import planned_target, target_attributes
 from rockgen.passes.kernel.attention import merge, sparse
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Signature
-from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
 from rockgen.passes.kernel.schedules import scheduled_signature
-from rockgen.passes.kernel.schedules.second_pass import SecondPass
+from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.linear_attention import LinearAttention
 from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
 from rockgen.passes.planning.choose import second_pass_plan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.steps import AttentionKernel, ClearCounter, read_plan, work_attributes
 from rockgen.passes.targets import Target
-from rockgen.passes.workspaces import Workspace, block_table, partial_results, workspace
+from rockgen.passes.workspaces import Workspace, block_table, partial_results, tile_counter, workspace
 
 PLANNED_OPS = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention")
 _ADDRESSING_OPS = ("rock.bound", "rock.view", "rock.place")
@@ -133,7 +132,7 @@ class _Splitter:
         inputs = _in_argument_order(operand.buffer for operand in attention.inputs)
         signature = Signature(name, inputs, _buffers(destination), plan.workgroups, plan.threads, plan.lds_bytes)
         # splitKV promises one kernel and no workspace.
-        if counter := None if "splitKV" in op.attributes else TileCounter.of(plan):
+        if counter := None if "splitKV" in op.attributes else tile_counter(plan):
             clearing = counter.clearing(f"{name}_counter")
             produced = produced | self._launch(op, plan.target, clearing, ClearCounter(counter), {})
         kernel = AttentionKernel(plan, destination, counter)

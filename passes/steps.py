@@ -27,7 +27,7 @@ from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
 from rockgen.passes.kernel.schedules import emit_attention
-from rockgen.passes.kernel.schedules.second_pass import SecondPass
+from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.planning.choose import checked_plan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.tiling import Tiling

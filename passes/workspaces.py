@@ -14,6 +14,8 @@ from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect.signature import tensor_type
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.ir.values import ir_type
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
+from rockgen.passes.planning.hopper import FIXED_ROUNDS, WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 
 
@@ -68,7 +70,14 @@ def _moved(operand: View, buffer: Workspace, start: Extent) -> View:
 
 
 def block_table(attention: AttentionSpec, blocks: SparseBlocks) -> View:
-    """For each block of rows, two lists over the blocks of keys. See kernel/sparse.py."""
+    """For each block of rows, two lists over the blocks of keys. See kernel/attention/sparse.py."""
     batch, heads = attention.batch if blocks.per_batch else 1, attention.heads if blocks.per_head else 1
     row_blocks, key_blocks = ceil_div(attention.rows, blocks.rows), ceil_div(attention.key_count, blocks.keys)
     return workspace(I32, batch, heads, row_blocks, 2, key_blocks + 1)
+
+
+def tile_counter(plan: Plan) -> TileCounter | None:
+    if not (isinstance(plan, WarpgroupPlan) and plan.has_uneven_rounds):
+        return None
+    is_needed = one_if_below(FIXED_ROUNDS * plan.target.compute_units, plan.workgroups)
+    return TileCounter(workspace(I32, is_needed), is_needed)

@@ -22,7 +22,6 @@ from rockgen.passes.kernel.isa.nvptx import ptx
 from rockgen.passes.kernel.isa.warpgroups import Ring, sync_warp
 from rockgen.passes.planning.hopper import FIXED_ROUNDS, WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
-from rockgen.passes.workspaces import workspace
 
 State = TypeVar("State")
 Prefetch = Callable[[Work], None]
@@ -40,13 +39,6 @@ class TileCounter:
 
     count: View
     is_needed: Extent  # 0 in a call with so few tiles that none is drawn. It has no counter and clears none.
-
-    @classmethod
-    def of(cls, plan: Plan) -> TileCounter | None:
-        if not (isinstance(plan, WarpgroupPlan) and plan.has_uneven_rounds):
-            return None
-        is_needed = one_if_below(FIXED_ROUNDS * plan.target.compute_units, plan.workgroups)
-        return cls(workspace(I32, is_needed), is_needed)
 
     def clearing(self, name: str) -> Signature:
         return Signature(name, [], [self.count.buffer], self.is_needed, threads=1)
