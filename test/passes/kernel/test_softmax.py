@@ -61,7 +61,7 @@ def test_a_nan_that_a_row_sees_reaches_its_output(arch):
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 @pytest.mark.parametrize("jump", [4, 9, 10, 11, 12, 88, 89, 200])
 def test_a_maximum_that_jumps_in_a_late_tile(arch, dtype, jump):
-    """Around the largest weights that are taken on trust, that f16 holds, and that f32 holds."""
+    """Around the largest weights that the speculative softmax takes, that f16 holds, and that f32 holds."""
     compiled = in_one_pass(arch, f"-t {dtype} -seq_len_q 70 -return_lse")
     scores = np.zeros(KEYS)
     scores[200], scores[256] = jump, jump - 1
@@ -111,10 +111,10 @@ def test_low_scores_after_a_whole_tile_of_minus_infinity(arch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "trusts"),
+    ("flags", "speculates"),
     [("-seq_len_q 70", True), ("-seq_len_q 64", False), ("-seq_len_q 70 -with-attn-bias", False)],
     ids=["plain", "one-consumer", "bias"],
 )
-def test_which_hopper_kernels_take_their_weights_on_trust(flags, trusts):
+def test_which_hopper_kernels_have_the_speculative_softmax(flags, speculates):
     limit = "0f47000000"  # 2^15
-    assert (limit in in_one_pass(gpu.ARCH, flags).program.kernels[0].assembly) == trusts
+    assert (limit in in_one_pass(gpu.ARCH, flags).program.kernels[0].assembly) == speculates
