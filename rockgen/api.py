@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from inspect import signature
 from typing import Any, Literal
 
 import numpy as np
@@ -10,12 +11,14 @@ import numpy as np
 from rockgen import calls
 from rockgen.core.dtypes import FLOAT_TYPES
 from rockgen.errors import RockgenError
+from rockgen.frontends.call import Call
 from rockgen.frontends.keywords import attention_call, linear_attention_call, merge_call
 from rockgen.program import Program
 from rockgen.runtime import host_arrays
-from rockgen.runtime.arrays import read_array
+from rockgen.runtime.readers import read_array
 
 
+@calls.launching
 def attention(
     q: Any,
     k: Any,
@@ -53,15 +56,14 @@ def attention(
     GPU tensors run on their GPU, and NumPy arrays and CPU tensors on the emulator. Meta tensors only fill the cache.
     With `block_table` [B,pages], k and v are [pool,Hkv,page,D]. Returns o, or (o, lse [B,Hq,Sq] in f32).
     """
-    results = calls.run(attention_call, locals())
-    return tuple(results) if return_lse else results[0]
+    return attention_call(locals(), read_array)
 
 
 def compile_attention(
     q: Any, k: Any, v: Any, *, arch: str | None = None, perf_config: str | None = None, **options: Any
 ) -> Program:
     """Compiles and caches the program that `attention` would run on these arguments, whose elements it never reads."""
-    if unknown := options.keys() - (attention.__kwdefaults__ or {}).keys():
+    if unknown := options.keys() - signature(attention).parameters.keys():
         raise TypeError(f"compile_attention() got an unexpected keyword argument '{min(unknown)}'")
     call = attention_call({"q": q, "k": k, "v": v, **options}, read_array)
     if call.spec is None:
@@ -69,12 +71,13 @@ def compile_attention(
     return calls.compile_call(call, arch, perf_config)
 
 
+@calls.launching
 def linear_attention(q: Any, k: Any, v: Any, *, causal: bool = False, eps: float = 0.0, arch: str | None = None) -> Any:
     """The mean of v under the weights (elu(q) + 1) . (elu(k) + 1), in time linear in the length.
 
     The arrays are those of `attention`. `eps` is added to each row's sum of weights.
     """
-    return calls.run(linear_attention_call, locals())[0]
+    return linear_attention_call(locals(), read_array)
 
 
 def merge_attention(outputs: Any, lses: Any, *, arch: str | None = None) -> tuple[Any, Any]:
@@ -82,9 +85,12 @@ def merge_attention(outputs: Any, lses: Any, *, arch: str | None = None) -> tupl
 
     Each argument is a list of arrays, or one array whose first axis counts the parts.
     """
-    stacks = {"outputs": _stacked("outputs", outputs), "lses": _stacked("lses", lses)}
-    output, lse = calls.run(merge_call, {**stacks, "arch": arch})
-    return output, lse
+    return _merge(_stacked("outputs", outputs), _stacked("lses", lses), arch=arch)
+
+
+@calls.launching
+def _merge(outputs: Any, lses: Any, *, arch: str | None) -> Call:
+    return merge_call(locals(), read_array)
 
 
 def _stacked(name: str, parts: Any) -> Any:

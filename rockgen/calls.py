@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, wraps
+from inspect import signature
+from typing import Any, ParamSpec
 
 import numpy as np
 
-from rockgen import driver
+from rockgen import driver, guards
 from rockgen.core.arrays import HOST, Array
 from rockgen.core.dtypes import DTYPES
 from rockgen.core.spec import Spec
@@ -21,21 +22,50 @@ from rockgen.frontends.call import Call
 from rockgen.passes.targets import DEFAULT_TARGET, TARGETS
 from rockgen.program import Program
 from rockgen.runtime import host_arrays
-from rockgen.runtime.arrays import read_array
-from rockgen.runtime.binding import ArrayInfo, bind, check_addresses
 from rockgen.runtime.device import get_device
+from rockgen.runtime.launcher import Launcher, OnTorch
 from rockgen.runtime.loaded import LoadedPlan
-from rockgen.runtime.torch_calls import stream_getter
 
 _CACHED_PROGRAMS = 1024
+P = ParamSpec("P")
 
 
-def run(describe: Callable[..., Call], keywords: Mapping[str, Any]) -> list[Any]:
-    """`keywords` starts with the required arrays."""
-    arch, perf_config, first = keywords["arch"], keywords.get("perf_config"), next(iter(keywords.values()))
+def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
+    """Makes a function that describes a call run it. A call like an earlier one only passes that one's guards."""
+    families: guards.Families = {}
+    parameters = list(signature(describe).parameters)
+
+    @wraps(describe)
+    def function(*arrays: P.args, **keywords: P.kwargs) -> Any:
+        values = (*arrays, *keywords.values())
+        key = (*keywords, *map(type, values))
+        try:
+            options, groups = families[key]
+            group = groups[options(values)]
+            replays = group.replays
+        except (KeyError, TypeError):
+            replays = []
+        for replay in replays:
+            if (results := replay(values)) is not None:
+                if replay is not replays[0]:
+                    group.replays = [replay, *(other for other in replays if other is not replay)]
+                break
+        else:
+            call, arguments = describe(*arrays, **keywords), dict(zip(parameters, arrays, strict=False)) | keywords
+            results, loaded = run(call, arguments[parameters[0]], keywords)
+            if loaded is not None and (learner := guards.group_of(families, key, values)) is not None:
+                learner.learn(arguments, call, loaded, _tuned_sizes(call))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    function.families = families  # type: ignore[attr-defined]
+    return function
+
+
+def run(call: Call, first: Any, keywords: Mapping[str, Any]) -> tuple[list[Any], LoadedPlan | None]:
+    """`first` is the first array as it was given. Returns the results, and what a replay could launch again."""
+    arch, perf_config = keywords.get("arch"), keywords.get("perf_config")
     # Without an arch, the arrays decide the target.
     options = resolve(DEFAULT_TARGET.name if arch is None else arch, None, perf_config, None, None)
-    call = describe(keywords, read_array)
     if call.device == HOST:
         results = host_results(call)
         if call.spec is not None:
@@ -43,17 +73,20 @@ def run(describe: Callable[..., Call], keywords: Mapping[str, Any]) -> list[Any]
             _program(call, options)(*inputs, out=outputs, **call.scalars)
         if host_arrays.is_torch(first):
             results = [host_arrays.to_torch(result) for result in results]
-        return results if call.results[0].source is None else [keywords["out"], *results[1:]]
+        return results if call.results[0].source is None else [keywords["out"], *results[1:]], None
     if call.device == "meta" and call.spec is not None:
         compile_call(call, arch, perf_config)
     if call.device == "meta" or call.spec is None:
-        return [_tensor_for(result, call.device) for result in call.results]
+        return [_tensor_for(result, call.device) for result in call.results], None
     device = get_device("amd" if sys.modules["torch"].version.hip else "nvidia", first.device.index)
     if arch is None:
         options = resolve(device.arch, None, perf_config, None, None)
     if device.arch in TARGETS:
         options = sized_for(device, options)
-    return _launch(call, first.device, _program(call, options)._dispatcher.load(device.vendor, device.index))
+    launcher = _program(call, options)._launcher
+    loaded = launcher.load(device.vendor, device.index)
+    results = _launch(call, first.device, launcher, loaded)
+    return results, None if any(array.is_list for array in call.inputs) else loaded
 
 
 def compile_call(call: Call, arch: str | None, perf_config: str | None = None) -> Program:
@@ -73,9 +106,13 @@ def _compile(spec: Spec, options: Options) -> Program:
 kept_program = lru_cache(_CACHED_PROGRAMS)(_compile)
 
 
-def _tuned_options(call: Call, options: Options) -> Options:
+def _tuned_sizes(call: Call) -> frozenset[tuple[int, int, int]]:
     """A fixed split promises the same bits in any batch, so no row of a database applies to it."""
-    if not lookup.tuned_sizes() or call.spec.operation != "attention" or call.spec.merged_splits:
+    return lookup.tuned_sizes() if call.spec.operation == "attention" and not call.spec.merged_splits else frozenset()
+
+
+def _tuned_options(call: Call, options: Options) -> Options:
+    if not _tuned_sizes(call):
         return options
     return lookup.tuned_options(driver.Source(call.spec, scalars=call.scalars), options)
 
@@ -87,20 +124,15 @@ def _tensor_for(result: Array, device: Any) -> Any:
     return torch.empty(result.shape, dtype=getattr(torch, DTYPES[result.dtype].array_name), device=device)
 
 
-def _launch(call: Call, place: Any, loaded: LoadedPlan) -> list[Any]:
-    torch, plan = sys.modules["torch"], loaded.plan
-    infos = [ArrayInfo(view.shape, view.strides, view.dtype) for view in call.inputs + call.outputs]
-    binding = bind(plan, infos, call.scalars)
-    lists = [view.name for view in call.inputs if view.is_list]
+def _launch(call: Call, place: Any, launcher: Launcher, loaded: LoadedPlan) -> list[Any]:
+    torch = sys.modules["torch"]
+    lists = [array.name for array in call.inputs if array.is_list]
     if lists and torch.cuda.is_current_stream_capturing():
         raise RockgenError(f"{lists[0]} is a list, which a captured graph cannot copy: pass a tensor on the GPU")
-    inputs = [torch.from_numpy(view.source).to(place) if view.is_list else view.source for view in call.inputs]
+    inputs = [torch.from_numpy(array.source).to(place) if array.is_list else array.source for array in call.inputs]
     results = [_tensor_for(result, place) for result in call.results]
-    addresses = [tensor.data_ptr() for tensor in inputs + results]
-    check_addresses(plan, binding, addresses[: len(inputs) + (call.results[0].source is not None)])
-    # The workspace goes back on return. torch hands it out again on this stream only, so after these kernels.
-    workspace = torch.empty(binding.workspace_bytes, dtype=torch.uint8, device=place)
-    loaded.run(binding, addresses, workspace.data_ptr(), stream_getter()(place.index))
+    pairs = zip(call.inputs + call.outputs, inputs + results, strict=True)
+    launcher.run(OnTorch(loaded), [array._replace(address=tensor.data_ptr()) for array, tensor in pairs], call.scalars)
     return results
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rockgen.aot.drivers import DRIVERS
 from rockgen.errors import RockgenError
 from rockgen.frontends.call import Call
-from rockgen.runtime.binding import ArrayInfo, Binding, bind
+from rockgen.runtime.binding import Binding, bind
 from rockgen.runtime.plan import HostStep, Plan
 from rockgen.version import __version__
 
@@ -63,8 +63,7 @@ def _check_plan(plan: Plan) -> None:
 
 def _bound(plan: Plan, call: Call | None) -> Binding:
     if call is not None:
-        views = [*call.inputs, *call.outputs]
-        return bind(plan, [ArrayInfo(view.shape, view.strides, view.dtype) for view in views], call.scalars)
+        return bind(plan, call.inputs + call.outputs, call.scalars)
     if plan.scalars:
         names = ", ".join(scalar.name for scalar in plan.scalars)
         raise RockgenError(f"{plan.name} has sizes that are known only at run time ({names}); give its flags instead")
@@ -73,7 +72,7 @@ def _bound(plan: Plan, call: Call | None) -> Binding:
 
 def _parameters(plan: Plan) -> list[Parameter]:
     """A saved program may name its buffers anything, so only plain, distinct names are kept."""
-    indices = plan.arguments + plan.results
+    indices = plan.parameters
     names = [plan.buffers[index].name for index in indices]
     taken = {"program", "workspace", "stream", "at", "grid", "block", "parameters", "maps", "words", "values"}
     if len(set(names) - taken) < len(names) or not all(re.fullmatch("[a-z][a-z0-9_]*", name) for name in names):

@@ -7,11 +7,9 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from rockgen.aot.interface import WORKSPACE_ALIGNMENT, Interface
-from rockgen.core.dtypes import DTYPES
 from rockgen.runtime.binding import LaunchNumbers
 from rockgen.runtime.plan import SCALAR_FORMATS, Copy, Launch
 
-_MAP_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32"}
 _WORDS_PER_LINE = 5
 
 
@@ -122,7 +120,7 @@ def _launch(interface: Interface) -> str:
             statements.append(f"TRY(copyBytes({sides}, {binding.nbytes[step.source]}u, stream));")
         elif isinstance(step, Launch):
             kernel = f"program->kernels[{next(kernels)}]"
-            if numbers is not None:
+            if numbers is not None and 0 not in numbers.grid:
                 statements.append(_block("", _kernel_launch(plan.vendor, kernel, step, numbers)))
     return _block(interface.launch_signature, [*statements, f"return {driver.success};"])
 
@@ -148,16 +146,14 @@ def _kernel_launch(vendor: str, kernel: str, launch: Launch, numbers: LaunchNumb
     parameters = [f"&words[{place}]" for place in range(len(values))] + [f"&maps[{place}]" for place in range(count)]
     yield f"void *parameters[] = {_braced(parameters)};"
     for place, (spec, (offset, sizes, strides)) in enumerate(zip(launch.tensor_maps, numbers.tensor_maps, strict=True)):
-        dtype = "CU_TENSOR_MAP_DATA_TYPE_" + _MAP_TYPES.get(spec.dtype, f"UINT{8 * DTYPES[spec.dtype].size}")
-        swizzle = "CU_TENSOR_MAP_SWIZZLE_" + (f"{spec.swizzle}B" if spec.swizzle else "NONE")
         address = f"at[{spec.buffer}] + {offset}u"
         yield _block(
             "",
             [
                 f"static const cuuint64_t sizes[] = {_braced(sizes)}, strides[] = {_braced(strides or [0])};",
                 f"static const cuuint32_t box[] = {_braced(spec.box)};",
-                f"TRY(encodeMap(&maps[{place}], {dtype}, {len(sizes)}, {address}, sizes, strides, box,",
-                f"              {swizzle}));",
+                f"TRY(encodeMap(&maps[{place}], {spec.cuda_type}, {len(sizes)}, {address}, sizes, strides,",
+                f"              box, {spec.cuda_swizzle}));",
             ],
         )
     yield f"TRY(launchKernel({call}, {launch.overlaps_previous:d}, parameters, stream));"

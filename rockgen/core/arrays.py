@@ -21,10 +21,11 @@ class Array(NamedTuple):
     address: int = 0
     device: str | None = None  # None for the values of a list, which go wherever they are needed.
     source: Any = None  # A NumPy array on the host, else the tensor. None for one that is yet to be made.
+    origin: tuple[int | None, ...] | None = None  # For each axis, which one it is of the caller's array, if any.
 
     @classmethod
     def row_major(cls, name: str, shape: Sequence[int], dtype: str) -> Array:
-        return cls(name, tuple(shape), row_major_strides(shape), dtype)
+        return cls(name, tuple(shape), row_major_strides(shape), dtype, origin=tuple(range(len(shape))))
 
     @property
     def itemsize(self) -> int:
@@ -37,8 +38,12 @@ class Array(NamedTuple):
 
     def axes(self, *order: int | None) -> Array:
         """A view with these axes, where None adds one of extent 1."""
-        shape = tuple(1 if axis is None else self.shape[axis] for axis in order)
-        return self._replace(shape=shape, strides=tuple(0 if axis is None else self.strides[axis] for axis in order))
+
+        def picked(items: Sequence[Any], added: int | None) -> tuple[Any, ...]:
+            return tuple(added if axis is None else items[axis] for axis in order)
+
+        origin = None if self.origin is None else picked(self.origin, None)
+        return self._replace(shape=picked(self.shape, 1), strides=picked(self.strides, 0), origin=origin)
 
     def padded(self, rank: int) -> Array:
         return self.axes(*[None] * (rank - len(self.shape)), *range(len(self.shape)))
@@ -50,7 +55,7 @@ class Array(NamedTuple):
         if len(array.shape) > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
             raise RockgenError(f"{self.name} of shape {list(self.shape)} does not broadcast to {axes} = {list(shape)}")
         strides = (stride if size == wanted else 0 for (size, wanted), stride in zip(sizes, array.strides, strict=True))
-        return self._replace(shape=tuple(shape), strides=tuple(strides))
+        return array._replace(shape=tuple(shape), strides=tuple(strides))
 
     def varies_along(self, axis: int) -> bool:
         return self.shape[axis] > 1 and self.strides[axis] != 0

@@ -40,10 +40,10 @@ from rockgen.core.spec import (
     Score,
     SparseBlocks,
 )
-from rockgen.core.views import VECTOR_BYTES, View
+from rockgen.core.views import VECTOR_BYTES, View, row_major_strides
 from rockgen.errors import RockgenError, require
 from rockgen.frontends import scores
-from rockgen.frontends.call import Call, is_key_major, widest_or_one
+from rockgen.frontends.call import Call, is_key_major
 
 MAX_MERGED_SPLITS = 4096
 MAX_LINEAR_HEAD_DIM = 1024  # The state has D * Dv elements per head.
@@ -106,6 +106,8 @@ def linear_attention_call(keywords: Mapping[str, Any], read: Read) -> Call:
         masks=Masks(causal=causal),
         linear_eps=epsilon,
     )
+    for view in (call.spec.queries, call.spec.keys, call.spec.output):
+        call.depends_on(math.prod(view.shape), MAX_EXTENT + 1)
     return call
 
 
@@ -125,7 +127,7 @@ def merge_call(keywords: Mapping[str, Any], read: Read) -> Call:
         return call
 
     def reshaped(array: Array, *shape: int) -> Array:
-        return array._replace(shape=(1, 1, *shape), strides=Array.row_major("", (1, 1, *shape), "").strides)
+        return array._replace(shape=(1, 1, *shape), strides=row_major_strides((1, 1, *shape)), origin=None)
 
     parts, rows = call.extent("parts", count, typical=4), call.extent("rows", total, typical=1024)
     call.spec = MergeSpec(
@@ -285,14 +287,19 @@ class _Attention:
         typical_rows, typical_batch = next((pair for pair in _ROW_CLASSES if own_rows <= pair[0]), _LONG_PREFILL)
         high = typical_rows if not is_packed and own_rows <= _ROW_CLASSES[-1][0] else MAX_EXTENT // self.heads
         batch = self._call.extent("sequences", self.batch, typical_batch)
-        return batch, 1 if high == 1 else self._call.extent("rows", rows, typical_rows, high=high)
+        extent = 1 if high == 1 else self._call.extent("rows", rows, typical_rows, high=high)
+        if not (is_packed and self._splits):
+            self._call.depends_on(ceil_div(extent, batch if is_packed else 1), *(most + 1 for most, _ in _ROW_CLASSES))
+        return batch, extent
 
     def _cache(self, score: Score | None, row_starts: View | None) -> dict[str, Any]:
         """The spec's fields that depend on the keys."""
         call, k, v, batch = self._call, self.k, self.v, self._batch
         inputs = score.inputs if score else ()
         # Such loads move the tiles' borders. With fixed splits, the longest sequence must not do that to the others.
-        key_run = _KEY_RUN if self.keys % _KEY_RUN == 0 and not self._splits else 1
+        has_runs = any(array.strides[KEY:] == (1,) for array in inputs)
+        has_runs = not self._splits and (has_runs or (not self.table and (is_key_major(k) or is_key_major(v))))
+        key_run = _KEY_RUN if has_runs and self.keys % _KEY_RUN == 0 else 1
         table = None
         extents: tuple[Extent, Extent]
         if self.table:
@@ -301,18 +308,24 @@ class _Attention:
             table = call.view(self.table, (batch, pages))
             keys, extents = pages * page, (call.extent("pool", k.shape[BATCH], 1024), page)
         else:
-            if not (is_key_major(k) or is_key_major(v) or any(array.strides[KEY:] == (1,) for array in inputs)):
-                key_run = 1
             keys = call.extent("keys", self.keys, _TYPICAL_KEYS + key_run, factor=key_run)
             extents = 1 if self.key_starts else batch, keys
-        key_starts = row_starts
+        if has_runs:
+            call.depends_on(keys % _KEY_RUN, 1)
+        self._key_count, key_starts = keys, row_starts
         if self.key_starts is not self.row_starts:
             key_starts = self.key_starts and call.view(self.key_starts, (batch + 1,))
         cache_run = VECTOR_BYTES if table else key_run
         stored = call.cache(k, *extents, cache_run)
+        if _is_start_of(v, k):
+            values = stored.narrowed(v.shape[DEPTH])
+            call.seen.append((v, values.shape, values.strides))
+        else:
+            values = call.cache(v, *extents, cache_run)
+            call.is_unique |= v.address == k.address
         return {
             "keys": stored,
-            "values": stored.narrowed(v.shape[DEPTH]) if _is_start_of(v, k) else call.cache(v, *extents, cache_run),
+            "values": values,
             "block_table": table,
             "checks_pages": table is not None,
             "cu_seqlens_k": key_starts,
@@ -325,8 +338,9 @@ class _Attention:
     def _no_cache(self) -> dict[str, Any]:
         """With no key, a kernel that reads none still writes each row's zeros and its LSE."""
         keys, views = self._call.extent("keys", 0, typical=1, low=0, high=1), {}
+        self._key_count = keys
         for name, array in (("keys", self.k), ("values", self.v)):
-            empty = array._replace(shape=(self.batch, 1, 0, array.shape[DEPTH]), strides=(0,) * 4)
+            empty = array._replace(shape=(self.batch, 1, 0, array.shape[DEPTH]), strides=(0,) * 4, origin=None)
             views[name] = self._call.view(empty, (self._batch, 1, keys, array.shape[DEPTH]), zeros=range(4))
         return views
 
@@ -335,7 +349,7 @@ class _Attention:
             return self._call.view(array.axes(0, 1, None, None), (self._batch, self.heads, 1, 1))
         shape = 1 if self.row_starts else self._batch, self.heads, self._rows, keys
         if array.is_contiguous_along(KEY):
-            return self._call.view(array, shape, inner=KEY, width=widest_or_one(array, KEY, key_run))
+            return self._call.view(array, shape, inner=KEY, run=key_run)
         return self._call.view(array, shape, zeros=[KEY] if array.strides[KEY] == 0 else [])
 
     def _scale(self, name: str, cache: Array, entries: Extent, positions: Extent) -> View | Extent | None:
@@ -384,6 +398,9 @@ class _Attention:
         if _is_integer(value):
             known = [int(value)]
             bound = Bound(self._call.scalar(symbol(name), max(low, min(known[0], high))))
+            if name == "last_valid_kv_index":
+                self._call.depends_on(bound.value, 0)
+                self._call.depends_on(self._key_count - bound.value, 1)
         else:
             array = self._read(name, value, INDEX_TYPES, True)
             known = array.source.ravel().tolist() if array.is_list else []

@@ -14,7 +14,7 @@ from rockgen.program import saved
 from rockgen.runtime.plan import Buffer, Kernel, Plan
 
 if TYPE_CHECKING:
-    from rockgen.runtime.dispatch import Dispatcher
+    from rockgen.runtime.launcher import Launcher
 
 __all__ = ["Buffer", "Kernel", "Program", "load"]
 
@@ -31,13 +31,18 @@ class Program:
         Returns one array or a tuple, of the inputs' kind. `out` gives the arrays to fill, and `stream` a stream other
         than the current one.
         """
-        results = self._dispatcher.call(inputs, out, stream, scalars)
+        results = self._launcher.call(inputs, out, stream, scalars)
         return results[0] if len(results) == 1 else tuple(results)
 
     def emulate(self, *inputs: Any, out: Any = None, sanitize: bool = True, **scalars: float) -> tuple[Any, Any]:
         """Runs on the emulator. Returns what a call returns, and the sum of the kernels' counters."""
-        results, counters = self._dispatcher.emulate(inputs, out, scalars, sanitize)
-        return results[0] if len(results) == 1 else tuple(results), counters
+        from rockgen.runtime.launcher import OnEmulator
+
+        if not self.plan.can_emulate:
+            raise RockgenError(f"the emulator runs AMD kernels only, and this program is for {self.arch}")
+        emulator = OnEmulator(sanitize=sanitize, hazards=sanitize)
+        results = self._launcher.call(inputs, out, None, scalars, emulator)
+        return results[0] if len(results) == 1 else tuple(results), emulator.counters
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, saved.encode(self.plan))
@@ -76,10 +81,10 @@ class Program:
         return report
 
     @cached_property
-    def _dispatcher(self) -> Dispatcher:
-        from rockgen.runtime.dispatch import Dispatcher
+    def _launcher(self) -> Launcher:
+        from rockgen.runtime.launcher import Launcher
 
-        return Dispatcher(self.plan)
+        return Launcher(self.plan)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or another process, gets the plan without what is loaded on this one's GPUs."""

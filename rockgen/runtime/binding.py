@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from rockgen.core.arrays import Array
 from rockgen.core.dtypes import DTYPES
-from rockgen.core.extents import Plain, evaluate
+from rockgen.core.extents import Extent, Plain, evaluate, round_up, smallest
 from rockgen.core.views import row_major_strides
 from rockgen.errors import RockgenError
 from rockgen.runtime.plan import Buffer, Launch, Plan
 
 _WORKSPACE_ALIGNMENT = 256
-_SCALAR_LIMITS = {"i32": 2**31, "i64": 2**63}
-
-_Evaluate = Callable[[Plain, Mapping[str, Any]], Any]
-
-
-class ArrayInfo(NamedTuple):
-    """`strides` counts elements, and `dtype` is spelt as in MLIR."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: str
 
 
 class LaunchNumbers(NamedTuple):
@@ -35,7 +25,7 @@ class LaunchNumbers(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """The first three have an entry per buffer, and `launches` one per step: None where nothing is launched."""
+    """The first three have an entry per buffer, and `launches` one per step: None for one that is no launch."""
 
     shapes: list[tuple[int, ...]]
     strides: list[tuple[int, ...]]
@@ -45,6 +35,12 @@ class Binding(NamedTuple):
     workspace_offsets: list[int]
     """The place of each workspace buffer in one allocation."""
     workspace_bytes: int
+    scalars: Mapping[str, Any]
+
+    def launched(self, plan: Plan) -> list[tuple[Launch, LaunchNumbers]]:
+        """The launches whose grid is not empty."""
+        pairs = zip(plan.steps, self.launches, strict=True)
+        return [(step, item) for step, item in pairs if isinstance(step, Launch) and item and 0 not in item.grid]
 
 
 def check_counts(plan: Plan, inputs: Sequence[Any], out: Any) -> list[Any] | None:
@@ -60,20 +56,27 @@ def check_counts(plan: Plan, inputs: Sequence[Any], out: Any) -> list[Any] | Non
     return outputs
 
 
-def bind(plan: Plan, arrays: Sequence[ArrayInfo], keywords: Mapping[str, Any]) -> Binding:
+def bind(plan: Plan, arrays: Sequence[Array], keywords: Mapping[str, Any]) -> Binding:
     """`arrays` describes the inputs, and then the outputs if the caller gave them."""
-    given = [(plan.buffers[index], array) for index, array in zip(plan.arguments + plan.results, arrays, strict=False)]
+    given = [(plan.buffers[index], array) for index, array in zip(plan.parameters, arrays, strict=False)]
     binding = measure(plan, _read_scalars(plan, given, keywords))
-    for index, (buffer, array) in zip(plan.arguments + plan.results, given, strict=False):
+    for number, low, high, complaint in limits(plan, binding):
+        if not low <= number <= high:
+            raise RockgenError(complaint.replace("{}", str(number)))
+    for index, (buffer, array) in zip(plan.parameters, given, strict=False):
         _check_array(buffer, array, binding.shapes[index], binding.strides[index])
     return binding
 
 
-def measure(plan: Plan, given: Mapping[str, Any], evaluate: _Evaluate = evaluate) -> Binding:
-    """From the plan's scalars. They may be traced integers, which nothing here converts."""
+def measure(plan: Plan, given: Mapping[str, Extent]) -> Binding:
+    """From the plan's scalars. Where those are symbols, the numbers are expressions in them."""
 
     def values(extents: Sequence[Plain]) -> tuple[int, ...]:
         return tuple([extent if type(extent) is int else evaluate(extent, scalars) for extent in extents])
+
+    def numbers_of(launch: Launch) -> LaunchNumbers:
+        maps = ((values([map_.offset])[0], values(map_.sizes), values(map_.strides)) for map_ in launch.tensor_maps)
+        return LaunchNumbers(values(launch.kernel.grid), values([value for _, value in launch.scalars]), tuple(maps))
 
     try:
         derived = {scalar.name: evaluate(scalar.value, given) for scalar in plan.scalars if scalar.value is not None}
@@ -83,24 +86,43 @@ def measure(plan: Plan, given: Mapping[str, Any], evaluate: _Evaluate = evaluate
             row_major_strides(shape) if buffer.strides is None else values(buffer.strides)
             for buffer, shape in zip(plan.buffers, shapes, strict=True)
         ]
-        launches = [_launch_numbers(step, values) if isinstance(step, Launch) else None for step in plan.steps]
+        launches = [numbers_of(step) if isinstance(step, Launch) else None for step in plan.steps]
     except ZeroDivisionError:
         raise RockgenError(f"{plan.name} cannot run with {given}: a size divides by zero") from None
-    _check_grids(plan, launches)
     nbytes = []
     for buffer, shape, steps in zip(plan.buffers, shapes, strides, strict=True):
-        if any(number < 0 for number in shape + steps):
-            raise RockgenError(f"{buffer.name} would have a negative extent or stride: {list(shape)}, {list(steps)}")
         last = sum((extent - 1) * step for extent, step in zip(shape, steps, strict=True))
-        nbytes.append(0 if 0 in shape else (last + 1) * DTYPES[buffer.dtype].size)
+        span = prod(shape) if buffer.strides is None else (last + 1) * smallest(1, *shape)
+        nbytes.append(span * DTYPES[buffer.dtype].size)
     offsets, total = [], 0
     for index in plan.workspaces:
         offsets.append(total)
-        total += nbytes[index] + -nbytes[index] % _WORKSPACE_ALIGNMENT
-    return Binding(shapes, strides, nbytes, launches, offsets, total)
+        total += round_up(nbytes[index], _WORKSPACE_ALIGNMENT)
+    return Binding(shapes, strides, nbytes, launches, offsets, total, scalars)
 
 
-def _read_scalars(plan: Plan, given: list[tuple[Buffer, ArrayInfo]], keywords: Mapping[str, Any]) -> dict[str, Any]:
+def limits(plan: Plan, binding: Binding) -> Iterator[tuple[Extent, int, int, str]]:
+    """Each number that has a range, its ends, and the complaint about a value outside them."""
+    for buffer, shape, strides in zip(plan.buffers, binding.shapes, binding.strides, strict=True):
+        complaint = f"{buffer.name} would have a negative extent or stride, or one past 64 bits: {{}}"
+        yield from ((number, 0, _integers("i64")[1], complaint) for number in shape + strides)
+    for step, launch in binding.launched(plan):
+        # HIP counts a grid in threads, in 32 bits.
+        name, most = step.kernel.name, 2**31 - 1 if plan.vendor == "nvidia" else (2**32 - 1) // step.kernel.block[0]
+        advice = "split the batch over several calls"
+        yield launch.grid[0], 0, most, f"{name} needs {{}} workgroups, past the limit of {most}; {advice}"
+        for number, (dtype, _) in zip(launch.scalars, step.scalars, strict=True):
+            if dtype != "f32":
+                yield number, *_integers(dtype), f"a parameter of {name} must fit in an {dtype}, got {{}}"
+
+
+def _integers(dtype: str) -> tuple[int, int]:
+    """The least and the greatest."""
+    half = 1 << DTYPES[dtype].bits - 1
+    return -half, half - 1
+
+
+def _read_scalars(plan: Plan, given: list[tuple[Buffer, Array]], keywords: Mapping[str, Any]) -> dict[str, Any]:
     types = {scalar.name: scalar.dtype for scalar in plan.scalars if scalar.value is None}
     for name in keywords.keys() - types.keys():
         raise RockgenError(f"{plan.name} has no parameter '{name}'")
@@ -139,36 +161,13 @@ def _checked_scalar(name: str, value: Any, dtype: str) -> Any:
             raise RockgenError(f"{name} must fit in an f32") from None
     if not isinstance(value, int) and isinstance(value, numbers.Integral):
         value = int(value)
-    if not isinstance(value, int) or not -_SCALAR_LIMITS[dtype] <= value < _SCALAR_LIMITS[dtype]:
+    low, high = _integers(dtype)
+    if not isinstance(value, int) or not low <= value <= high:
         raise RockgenError(f"{name} must fit in an {dtype}, got {value!r}")
     return value
 
 
-def _launch_numbers(launch: Launch, values: Callable[[Sequence[Plain]], tuple[int, ...]]) -> LaunchNumbers | None:
-    if 0 in (grid := values(launch.kernel.grid)):
-        return None
-    name = f"a parameter of {launch.kernel.name}"
-    scalars = zip(values([extent for _, extent in launch.scalars]), launch.scalars, strict=True)
-    return LaunchNumbers(
-        grid,
-        tuple(_checked_scalar(name, value, dtype) for value, (dtype, _) in scalars),
-        tuple((values([map_.offset])[0], values(map_.sizes), values(map_.strides)) for map_ in launch.tensor_maps),
-    )
-
-
-def _check_grids(plan: Plan, launches: list[LaunchNumbers | None]) -> None:
-    for step, launch in zip(plan.steps, launches, strict=True):
-        if isinstance(step, Launch) and launch is not None:
-            # HIP counts a grid in threads, in 32 bits.
-            limit = 2**31 - 1 if plan.vendor == "nvidia" else (2**32 - 1) // step.kernel.block[0]
-            if launch.grid[0] > limit:
-                raise RockgenError(
-                    f"{step.kernel.name} needs {launch.grid[0]} workgroups, past the limit of {limit}; "
-                    "split the batch over several calls"
-                )
-
-
-def _check_array(buffer: Buffer, array: ArrayInfo, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+def _check_array(buffer: Buffer, array: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
     if array.dtype != buffer.dtype:
         raise RockgenError(f"{buffer.name} must have type {buffer.dtype}, got {array.dtype}")
     if array.shape != shape and (buffer.strides is not None or not _is_plain_reshape(array.shape, shape)):
@@ -189,7 +188,7 @@ def _is_plain_reshape(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 
 def check_addresses(plan: Plan, binding: Binding, addresses: Sequence[int]) -> None:
     """`addresses` is as `arrays` was. An output must not share memory with anything else."""
-    indices = plan.arguments + plan.results
+    indices = plan.parameters
     for position, (index, address) in enumerate(zip(indices, addresses, strict=False)):
         buffer = plan.buffers[index]
         if address % buffer.alignment:

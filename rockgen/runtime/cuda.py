@@ -12,13 +12,10 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from rockgen.core.dtypes import DTYPES
 from rockgen.runtime.device import Device, DeviceError, LoadedKernel
 from rockgen.runtime.plan import TENSOR_MAP_BYTES, Launch, TensorMap
 
 _LOG_BYTES = 4096
-_SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
-_MAP_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32"}
 
 
 def _call(name: str, *arguments: Any) -> Any:
@@ -132,10 +129,9 @@ class CudaDevice(Device):
         return address
 
     def encode_tensor_map(self, spec: TensorMap, address: int, sizes: Sequence[int], strides: Sequence[int]) -> bytes:
-        dtype = _MAP_TYPES.get(spec.dtype, f"UINT{8 * DTYPES[spec.dtype].size}")
         encoded = _call(
             "cuTensorMapEncodeTiled",
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype}"),
+            getattr(driver.CUtensorMapDataType, spec.cuda_type),
             len(sizes),
             address,
             [driver.cuuint64_t(size) for size in sizes],
@@ -143,7 +139,7 @@ class CudaDevice(Device):
             [driver.cuuint32_t(size) for size in spec.box],
             [driver.cuuint32_t(1) for _ in sizes],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[spec.swizzle]}"),
+            getattr(driver.CUtensorMapSwizzle, spec.cuda_swizzle),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             # Elements out of bounds read as zero.
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,

@@ -6,14 +6,14 @@ import ctypes
 import weakref
 from contextlib import suppress
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from rockgen.core.arrays import Array
 from rockgen.core.dtypes import DTYPES
 from rockgen.core.views import row_major_strides
 from rockgen.errors import RockgenError
-from rockgen.runtime.binding import ArrayInfo
 from rockgen.runtime.device import Device, DeviceError
 
 CPU, CUDA, ROCM, CUDA_MANAGED = 1, 2, 10, 13
@@ -43,20 +43,13 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class Borrowed(NamedTuple):
-    info: ArrayInfo
-    address: int
-    capsule: object
-    """Left unconsumed, so that dropping it gives the array back."""
-
-
 def _stream_number(vendor: str, stream: int) -> int:
     """DLPack calls CUDA's default stream 1, and HIP's 0."""
     return 1 if stream == 0 and vendor == "nvidia" else stream
 
 
-def borrow(array: Any, name: str, vendor: str, stream: int) -> Borrowed:
-    """The array's producer makes `stream` wait for whatever still writes it."""
+def borrow(name: str, array: Any, vendor: str, stream: int) -> Array:
+    """The producer makes `stream` wait for whatever still writes the array. Dropping the result gives it back."""
     try:
         capsule = array.__dlpack__(stream=_stream_number(vendor, stream))
         tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
@@ -65,7 +58,7 @@ def borrow(array: Any, name: str, vendor: str, stream: int) -> Borrowed:
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major_strides(shape)
     dtype = _BY_CODE.get((tensor.code, tensor.bits * tensor.lanes), f"DLPack type {tensor.code}:{tensor.bits}")
-    return Borrowed(ArrayInfo(shape, strides, dtype), (tensor.data or 0) + tensor.byte_offset, capsule)
+    return Array(name, shape, strides, dtype, (tensor.data or 0) + tensor.byte_offset, vendor, capsule)
 
 
 class DeviceArray:

@@ -36,21 +36,14 @@ def poison(array: np.ndarray) -> None:
     array.view(f"int{8 * array.itemsize}")[...] = -1
 
 
-def require_little_work(plan: Plan, binding: Binding, inputs: Sequence[np.ndarray], scalars: Any) -> None:
-    from rockgen.emulator import workload
-
-    workload.require_little_work(plan, binding, inputs, scalars)
-
-
-def run(plan: Plan, binding: Binding, given: dict[int, np.ndarray], host_steps: HostSteps, **checks: bool) -> Any:
+def run(plan: Plan, binding: Binding, given: Sequence[np.ndarray], host_steps: HostSteps, **checks: bool) -> Any:
     """`given` holds the arguments and the results. Returns the summed counters, or None if no kernel ran.
 
     `checks` are the sanitizer's switches of a launch.
     """
-    arrays = dict(given)
+    arrays = dict(zip(plan.parameters, given, strict=True))
     for index in plan.workspaces:
         arrays[index] = aligned_empty(binding.shapes[index], plan.buffers[index].dtype)
-    for index in [*plan.workspaces, *plan.results]:
         poison(arrays[index])
     for index, data in plan.constants:
         arrays[index] = aligned_empty(binding.shapes[index], plan.buffers[index].dtype)
@@ -63,7 +56,7 @@ def run(plan: Plan, binding: Binding, given: dict[int, np.ndarray], host_steps: 
             results = host_steps.compile(step)([arrays[index] for index in step.inputs])
             for index, result in zip(step.outputs, results, strict=True):
                 arrays[index][...] = result.reshape(arrays[index].shape)
-        elif numbers is not None:
+        elif numbers is not None and 0 not in numbers.grid:
             counters = _launch(plan, binding, step, numbers, arrays, **checks)
             total = counters if total is None else total + counters
     return total

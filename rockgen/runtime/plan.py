@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from rockgen.core.dtypes import DTYPES, FLOAT_TYPES
 from rockgen.core.extents import Plain
 
 SCALAR_FORMATS = {"i32": "i", "i64": "q", "f32": "f"}
@@ -59,6 +60,17 @@ class TensorMap:
     strides: tuple[Plain, ...]
     box: tuple[int, ...]
     swizzle: int
+
+    @property
+    def cuda_type(self) -> str:
+        dtype = DTYPES[self.dtype]
+        return "CU_TENSOR_MAP_DATA_TYPE_" + (
+            dtype.array_name.upper() if dtype in FLOAT_TYPES else f"UINT{8 * dtype.size}"
+        )
+
+    @property
+    def cuda_swizzle(self) -> str:
+        return "CU_TENSOR_MAP_SWIZZLE_" + (f"{self.swizzle}B" if self.swizzle else "NONE")
 
 
 @dataclass(frozen=True)
@@ -119,6 +131,10 @@ class Plan:
     report: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
+    def parameters(self) -> tuple[int, ...]:
+        return self.arguments + self.results
+
+    @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
@@ -130,3 +146,7 @@ class Plan:
     @property
     def vendor(self) -> str:
         return "nvidia" if self.arch.startswith("sm_") else "amd"
+
+    @property
+    def can_emulate(self) -> bool:
+        return self.vendor == "amd" or not self.launches

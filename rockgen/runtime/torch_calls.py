@@ -1,70 +1,92 @@
-"""The quickest ways to torch's stream and allocator. Private calls, as Inductor makes them, save microseconds."""
+"""Launches with torch's stream and allocator. Private calls, as Inductor makes them, save microseconds."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from functools import reduce
+from operator import attrgetter
+from typing import Any
+
+from rockgen.core.dtypes import DTYPES
+from rockgen.core.views import row_major_strides
+from rockgen.runtime.device import DeviceError
+from rockgen.runtime.loaded import LoadedPlan
+
+ResultLayout = tuple[tuple[int, ...], tuple[int, ...], Any]  # The shape, the strides and torch's type.
+
+_kind = attrgetter("dtype", "device", "requires_grad", "layout", "is_nested")
 
 
-class TorchCalls(NamedTuple):
-    """Memory is allocated on the current device."""
+class TorchLaunch:
+    def __init__(self, loaded: LoadedPlan) -> None:
+        torch = sys.modules["torch"]
+        self._cuda = cuda = torch.cuda
+        self._device, self._index, self._queue = loaded.device, loaded.device.index, loaded.queue
+        self._current_device = _private("_cuda_getDevice") or cuda.current_device
+        self._stream = _private("_cuda_getCurrentRawStream") or (lambda index: cuda.current_stream(index).cuda_stream)
+        self._empty = _private("_dynamo.guards._empty_strided_cuda") or (
+            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+        )
+        self._allocate = _private("_cuda_cudaCachingAllocator_raw_alloc") or (
+            lambda size, stream: cuda.caching_allocator_alloc(size, None, stream)
+        )
+        self._release = _private("_cuda_cudaCachingAllocator_raw_delete") or cuda.caching_allocator_delete
 
-    current_device: Callable[[], int]
-    on_device: Callable[[int], Any]
-    current_stream: Callable[[int], int]
-    is_grad_enabled: Callable[[], bool]
-    dtype: Callable[[str], Any]
-    empty: Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
-    """Takes the shape, the strides and the type."""
-    allocate: Callable[[int, int], int]
-    """Takes the bytes and the stream. After `release`, torch hands them out again on that stream only."""
-    release: Callable[[int], None]
+    def launch(self, numbers: Sequence[Any], addresses: list[int], layouts: Sequence[ResultLayout]) -> list[Any]:
+        """Makes the results that `layouts` describes, and adds their addresses. `numbers` is as LoadedPlan has it."""
+        if self._current_device() != self._index:
+            with self._cuda.device(self._index):
+                return self.launch(numbers, addresses, layouts)
+        made = []
+        for layout in layouts:
+            made.append(tensor := self._empty(*layout))
+            addresses.append(tensor.data_ptr())
+        stream = self._stream(self._index)
+        workspace = self._allocate(numbers[0], stream) if numbers[0] else 0
+        try:
+            self._queue(numbers, addresses, workspace, stream)
+        except DeviceError:
+            # torch gives a new thread its context only when it needs one itself.
+            if (previous := self._device.enter()) is None:
+                raise
+            try:
+                self._queue(numbers, addresses, workspace, stream)
+            finally:
+                self._device.leave(previous)
+        finally:
+            if workspace:  # torch hands it out again on this stream only, so after these kernels.
+                self._release(workspace)
+        return made
+
+
+def result_layouts(results: Iterable[tuple[tuple[Any, ...], str]]) -> list[ResultLayout]:
+    """Takes the shape and the type of each."""
+    torch = sys.modules["torch"]
+    return [(shape, row_major_strides(shape), getattr(torch, DTYPES[dtype].array_name)) for shape, dtype in results]
+
+
+def tensor_check(tensors: Sequence[Any], layouts: Sequence[Sequence[list[int | None]]]) -> Callable[..., bool]:
+    """One call that tells whether other tensors have these types, devices, needs for a gradient, and layouts.
+
+    A layout is a shape and strides, where None admits any value.
+    """
+    shapes, strides = map(list, zip(*layouts, strict=True))
+    # Not every torch has this call, and it refuses a tensor that comes twice.
+    with suppress(TypeError):
+        guards = _private("_dynamo.guards.TensorGuards")
+        check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
+        if check(*tensors):
+            return check
+    kinds = list(map(_kind, tensors))
+
+    def fits(tensor: Any, shape: list[int | None], steps: list[int | None]) -> bool:
+        pairs = zip(shape + steps, (*tensor.shape, *tensor.stride()), strict=True)
+        return len(tensor.shape) == len(shape) and all(wanted in (None, found) for wanted, found in pairs)
+
+    return lambda *others: list(map(_kind, others)) == kinds and all(map(fits, others, shapes, strides))
 
 
 def _private(path: str) -> Any:
     return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), sys.modules["torch"]._C)
-
-
-def tensor_check(tensors: Sequence[Any], layouts: Sequence[Sequence[list[int | None]]]) -> Callable[..., bool] | None:
-    """One call that tells whether other tensors have these types, devices, needs for a gradient, and layouts.
-
-    A layout is a shape and strides, where None admits any value. The result is None if this torch has no such call, or
-    if a tensor comes twice, which the call refuses.
-    """
-    shapes, strides = map(list, zip(*layouts, strict=True))
-    with suppress(TypeError):
-        guards = _private("_dynamo.guards.TensorGuards")
-        check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
-        return check if check(*tensors) else None
-    return None
-
-
-def stream_getter() -> Callable[[int], int]:
-    """The call that takes a GPU's index, and gives the handle of its current stream."""
-    cuda = sys.modules["torch"].cuda
-    return _private("_cuda_getCurrentRawStream") or (lambda index: cuda.current_stream(index).cuda_stream)
-
-
-def torch_calls() -> TorchCalls:
-    torch = sys.modules["torch"]
-    cuda = torch.cuda
-
-    def private(path: str, public: Callable[..., Any]) -> Any:
-        return _private(path) or public
-
-    return TorchCalls(
-        private("_cuda_getDevice", cuda.current_device),
-        cuda.device,
-        stream_getter(),
-        torch.is_grad_enabled,
-        partial(getattr, torch),
-        private(
-            "_dynamo.guards._empty_strided_cuda",
-            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
-        ),
-        private("_cuda_cudaCachingAllocator_raw_alloc", lambda size, on: cuda.caching_allocator_alloc(size, None, on)),
-        private("_cuda_cudaCachingAllocator_raw_delete", cuda.caching_allocator_delete),
-    )

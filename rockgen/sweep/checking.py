@@ -8,7 +8,6 @@ from rockgen import driver
 from rockgen.emulator import EmulatorError
 from rockgen.errors import RockgenError
 from rockgen.runtime.device import DeviceError
-from rockgen.sweep.amd_gpu import OnAmdGpu
 from rockgen.sweep.sample import Sample
 from rockgen.sweep.workers import Failure, Place
 from rockgen.verify.data import DataOptions
@@ -22,11 +21,9 @@ def check(sample: Sample, place: Place) -> Failure | None:
         return Failure("host ops", f"left outside the kernels: {', '.join(host_ops)}")
     if place is Place.NOWHERE:
         return None
-    if place is Place.GPU and program.plan.vendor == "amd":
-        program = OnAmdGpu(program.plan)
     problem, data = sample.problem, DataOptions(**sample.data)
     try:
-        outcome = check_problem(problem, partial(run_problem, problem, program), data)
+        outcome = check_problem(problem, partial(run_problem, problem, program, on_gpu=place is Place.GPU), data)
     except RockgenError as error:
         kind = "sanitizer" if isinstance(error, EmulatorError) else "GPU" if isinstance(error, DeviceError) else "run"
         return Failure(kind, str(error))

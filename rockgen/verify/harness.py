@@ -14,6 +14,7 @@ from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.program import Program
 from rockgen.runtime.host_arrays import aligned_empty
+from rockgen.runtime.launcher import OnEmulator, RoundTrip
 from rockgen.verify.data import scalars_of, static_spec
 from rockgen.verify.floats import numpy_type
 
@@ -25,20 +26,23 @@ _SLOW_MULTIPLY_ADDS = 2**34
 _ADVICE = "check a smaller problem of the same kind, or leave out -pv and -ph to compile it only"
 
 
-def run_program(program: Program, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """AMD kernels run on the emulator, which poisons results and workspaces first. NVIDIA kernels need a GPU."""
-    results = program.emulate(*inputs)[0] if program.plan.vendor == "amd" else program(*inputs)
-    return list(results) if isinstance(results, tuple) else [results]
+def run_program(
+    program: Program, inputs: Sequence[np.ndarray], out: Any = None, on_gpu: bool = False, **scalars: float
+) -> list[np.ndarray]:
+    """Results and workspaces start poisoned. AMD kernels run on the emulator, unless `on_gpu`."""
+    host = OnEmulator(hazards=True) if program.plan.can_emulate and not on_gpu else RoundTrip()
+    return program._launcher.call(inputs, out, None, scalars, host)
 
 
-def run_problem(problem: Problem, program: Program, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def run_problem(
+    problem: Problem, program: Program, inputs: Sequence[np.ndarray], on_gpu: bool = False
+) -> list[np.ndarray]:
     """A dynamic program gets the problem's sizes, and results that are laid out as its flags say."""
     if not problem.dynamic:
-        return run_program(program, inputs)
+        return run_program(program, inputs, on_gpu=on_gpu)
     views = [view.without_axis(SPLIT) for view in static_spec(problem).results]
     results = [view.layout.read(aligned_empty((view.layout.span,), view.dtype.name)) for view in views]
-    (program.emulate if program.plan.vendor == "amd" else program)(*inputs, out=results, **scalars_of(problem))
-    return results
+    return run_program(program, inputs, results, on_gpu, **scalars_of(problem))
 
 
 def require_same_results(run_once: Callable[[], Sequence[np.ndarray]], count: int) -> None:

@@ -8,7 +8,7 @@ from rockgen.core.dtypes import F16, F32
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, ROW_INDEX, load, product
 from rockgen.core.spec import Score
 from rockgen.frontends.keywords import attention_call
-from rockgen.runtime.arrays import read_array
+from rockgen.runtime.readers import read_array
 
 BATCH, HEADS, HEAD_DIM = 2, 2, 32
 
@@ -33,12 +33,10 @@ def test_one_program_computes_it_at_any_size(chip):
         shapes = [(BATCH, HEADS, length, HEAD_DIM) for length in (rows, keys, keys)] + [(BATCH, 1, rows, keys)]
         arrays = q, k, v, gains = [random.standard_normal(shape).astype(np.float16) for shape in shapes]
 
-        def describe(keywords, read, gains=gains):
-            call = attention_call(keywords, read, Score(expression(), (read_array("gains", gains, [F16]),)))
-            specs.add(call.spec)
-            return call
-
-        (output,) = calls.run(describe, {"q": q, "k": k, "v": v, "last_valid_kv_index": keys - 7, "arch": chip})
+        keywords = {"q": q, "k": k, "v": v, "last_valid_kv_index": keys - 7, "arch": chip}
+        call = attention_call(keywords, read_array, Score(expression(), (read_array("gains", gains, [F16]),)))
+        specs.add(call.spec)
+        (output,), _ = calls.run(call, q, keywords)
         wanted = written_out(*(array.astype(np.float64) for array in arrays), keys - 7)
         np.testing.assert_allclose(output, wanted, atol=4e-3)
     (spec,) = specs

@@ -2,17 +2,19 @@
 
 import random
 import sys
+from functools import cache
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import rockgen
+from rockgen import calls
+from rockgen.core.extents import plain
 from rockgen.driver import lookup
 from rockgen.runtime.device import DeviceError
+from rockgen.runtime.plan import Buffer, Kernel, Launch, Plan, Scalar
 from rockgen.runtime.torch_calls import tensor_check
-from rockgen.serving import launch_cache, programs, running
-from rockgen.serving.tracing import Trace
 from support.fake_torch import FakeTorch, RecordingDevice, Tensor
 
 pytest.importorskip("torch_mlir")
@@ -35,10 +37,10 @@ class Calls:
     def __call__(self, *arguments, function=None, **options):
         """Makes the call with the cache and without it."""
         function = function or rockgen.attention
-        with mock.patch.object(running, "_launch", wraps=running._launch) as slow:
+        with mock.patch.object(calls, "_launch", wraps=calls._launch) as slow:
             found = self.outcome(function, arguments, options)
         self.described += slow.call_count
-        with mock.patch.multiple(launch_cache, _families={}, latest=launch_cache._no_replay):
+        with mock.patch.dict(function.families, clear=True):
             assert found == self.outcome(function, arguments, options)
         return found
 
@@ -54,14 +56,14 @@ def call(monkeypatch):
     torch = FakeTorch()
     rockgen.compile_attention(*np.zeros((3, 1, 1, 1, 16), np.float16))  # The compiler must not import the fake.
     monkeypatch.setitem(sys.modules, "torch", torch)
-    monkeypatch.setattr(launch_cache, "_families", {})
-    monkeypatch.setattr(launch_cache, "latest", launch_cache._no_replay)
-    for module in ("rockgen.serving.running", "rockgen.runtime.dispatch"):
+    for module in ("rockgen.calls", "rockgen.runtime.launcher"):
         monkeypatch.setattr(
             f"{module}.get_device", lambda _, at: RecordingDevice(at, lambda x: torch.launches.append(x))
         )
     yield Calls(torch)
-    programs.kept_program.cache_clear()
+    calls.kept_program.cache_clear()
+    for function in (rockgen.attention, rockgen.linear_attention):
+        function.families.clear()
 
 
 def decode(keys, batch=2):
@@ -205,22 +207,55 @@ def test_torchs_own_check_refuses_all_that_ours_does():
     assert not check(q.mT.contiguous().mT, k) and not check(q, k.numpy())
 
 
-def test_a_trace_admits_only_numbers_that_take_its_path():
-    def work(x, y):
-        if x % 4 == 0 or not y or (x, 1) == (y, 1):
-            return 3 - x
-        return (
-            max(x, 2) * -y // 3 if -2 <= y < x and x != 5 else 7 % (x * x + 1) + y // 2 if x > 1.5 else [0, x][y >= 3]
-        )
+LAYOUTS = {
+    "dense": lambda b, h, s, pad: Tensor(b, h, s, 64),
+    "padded": lambda b, h, s, pad: Tensor(b, h, s, 64, strides=(h * s * (64 + pad), s * (64 + pad), 64 + pad, 1)),
+    "key-major": lambda b, h, s, pad: Tensor(b, h, s, 64, strides=(h * 64 * (s + pad), 64 * (s + pad), 1, s + pad)),
+}
 
-    pairs = [(x, y) for x in range(-3, 8) for y in range(-3, 8)]
-    for pair in pairs:
-        trace = Trace()
-        result = trace.spell(work(*map(trace.input, "xy", pair)))
-        assignments, conditions = trace.finish([result])
-        code = compile(
-            "\n".join([*assignments, f"found = {result} if {' and '.join(conditions)} else None"]), "", "exec"
-        )
-        for x, y in pairs:
-            exec(code, names := {"x": x, "y": y})
-            assert names["found"] == work(x, y) or (names["found"] is None and (x, y) != pair)
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_neighbours_of_a_call(call, monkeypatch, seed):
+    """One program stands for all, under the spec's name, so that hundreds of specs cost no compiler."""
+    monkeypatch.setattr(calls, "kept_program", cache(program_of_scalars))
+    dice = random.Random(seed)
+    cache_of = LAYOUTS[list(LAYOUTS)[seed % 3]]
+    choices = {
+        "batch": [1, 2, 3, 5],
+        "rows": [1, 2, 4, 5, 16, 17, 128, 129, 300],
+        "keys": [1, 7, 8, 64, 65, 128, 136, 300],
+        "pad": [0, 0, 1, 2, 4, 8, 1 << 20],
+        "last": [0, 6, 64, -1],
+        "slip": [0, 0, 0, 0, 1],
+    }
+    now, hits = {name: dice.choice(values) for name, values in choices.items()}, 0
+    for _ in range(400):
+        name = dice.choice(list(choices))
+        now[name] = dice.choice(choices[name])
+        batch, rows, keys, pad, last, slip = now.values()
+        options = [
+            {"last_valid_kv_index": last},
+            {"bias": Tensor(batch, 1, rows, keys + slip), "return_lse": True},
+            {"out": Tensor(batch, 4, rows, 64, strides=(256 * (rows - slip), 64 * rows, 64, 1))},
+            {"k_scale": Tensor(batch + slip, 2, dtype="float32", strides=(0, 1))},
+            {"block_mask": Tensor(batch, 1, -(-rows // 128), -(-keys // 128) + slip, dtype="bool")},
+            {"alibi_slopes": Tensor(batch + slip, 4, dtype="float32")},
+        ][seed]
+        before = call.described
+        found = call(Tensor(batch, 4, rows, 64), *(cache_of(batch, 2, keys, pad) for _ in "kv"), **options)
+        hits += bool(found[1]) and call.described == before
+    assert hits > 20
+
+
+def program_of_scalars(spec, _):
+    """Its one launch takes every pointer and every scalar of the spec."""
+    views = {view.buffer: view for view in spec.inputs} | {view.buffer: view.without_axis(2) for view in spec.results}
+    buffers = [
+        Buffer(name, tuple(map(plain, view.shape)), view.dtype.name, tuple(map(plain, view.strides)), view.alignment)
+        for name, view in views.items()
+    ]
+    places, count = tuple(range(len(buffers))), len(spec.results)
+    scalars = tuple(Scalar(symbol.value.name, symbol.dtype.name) for symbol in spec.symbols)
+    kernel = Kernel("k", spec.key.encode(), "", (1, 1, 1), (64, 1, 1), 0)
+    launch = Launch(kernel, places[:-count], places[-count:], tuple((item.dtype, item.name) for item in scalars))
+    return rockgen.Program(Plan("p", "sm_90a", tuple(buffers), launch.inputs, launch.outputs, (launch,), (), scalars))

@@ -6,7 +6,7 @@ import numpy as np
 import rockgen
 from rockgen import calls
 from rockgen.frontends.keywords import attention_call
-from rockgen.runtime.arrays import read_array
+from rockgen.runtime.readers import read_array
 from rockgen.verify.reference import Reference, attend
 
 BF16, OCP, FNUZ = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz

@@ -69,7 +69,7 @@ def test_a_dynamic_call_that_draws_nothing_has_no_counter(batch, launches):
     request = call_of(q, q, q, causal=True, split_kv=1)
     plan = rockgen.compile_attention(q, q, q, causal=True, split_kv=1, arch=gpu.ARCH, perf_config="warpgroups=1").plan
     binding = measure(plan, request.scalars)
-    assert sum(numbers is not None for numbers in binding.launches) == launches
+    assert len(binding.launched(plan)) == launches
     assert bool(binding.workspace_bytes) == (launches == 2)
 
 
