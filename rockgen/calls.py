@@ -83,7 +83,7 @@ def run(call: Call, first: Any, keywords: Mapping[str, Any]) -> tuple[list[Any],
         options = resolve(device.arch, None, perf_config, None, None)
     if device.arch in TARGETS:
         options = sized_for(device, options)
-    launcher = _program(call, options)._launcher
+    launcher = _program(call, options).launcher
     loaded = launcher.load(device.vendor, device.index)
     results = _launch(call, first.device, launcher, loaded)
     return results, None if any(array.is_list for array in call.inputs) else loaded

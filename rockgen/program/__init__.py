@@ -31,7 +31,7 @@ class Program:
         Returns one array or a tuple, of the inputs' kind. `out` gives the arrays to fill, and `stream` a stream other
         than the current one.
         """
-        results = self._launcher.call(inputs, out, stream, scalars)
+        results = self.launcher.call(inputs, out, stream, scalars)
         return results[0] if len(results) == 1 else tuple(results)
 
     def emulate(self, *inputs: Any, out: Any = None, sanitize: bool = True, **scalars: float) -> tuple[Any, Any]:
@@ -41,7 +41,7 @@ class Program:
         if not self.plan.can_emulate:
             raise RockgenError(f"the emulator runs AMD kernels only, and this program is for {self.arch}")
         emulator = OnEmulator(sanitize=sanitize, hazards=sanitize)
-        results = self._launcher.call(inputs, out, None, scalars, emulator)
+        results = self.launcher.call(inputs, out, None, scalars, emulator)
         return results[0] if len(results) == 1 else tuple(results), emulator.counters
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -81,7 +81,7 @@ class Program:
         return report
 
     @cached_property
-    def _launcher(self) -> Launcher:
+    def launcher(self) -> Launcher:
         from rockgen.runtime.launcher import Launcher
 
         return Launcher(self.plan)

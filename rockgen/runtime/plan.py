@@ -64,9 +64,8 @@ class TensorMap:
     @property
     def cuda_type(self) -> str:
         dtype = DTYPES[self.dtype]
-        return "CU_TENSOR_MAP_DATA_TYPE_" + (
-            dtype.array_name.upper() if dtype in FLOAT_TYPES else f"UINT{8 * dtype.size}"
-        )
+        name = dtype.array_name.upper() if dtype in FLOAT_TYPES else f"UINT{8 * dtype.size}"
+        return f"CU_TENSOR_MAP_DATA_TYPE_{name}"
 
     @property
     def cuda_swizzle(self) -> str:

@@ -14,7 +14,7 @@ from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.program import Program
 from rockgen.runtime.host_arrays import aligned_empty
-from rockgen.runtime.launcher import OnEmulator, RoundTrip
+from rockgen.runtime.launcher import RoundTrip
 from rockgen.verify.data import scalars_of, static_spec
 from rockgen.verify.floats import numpy_type
 
@@ -30,8 +30,13 @@ def run_program(
     program: Program, inputs: Sequence[np.ndarray], out: Any = None, on_gpu: bool = False, **scalars: float
 ) -> list[np.ndarray]:
     """Results and workspaces start poisoned. AMD kernels run on the emulator, unless `on_gpu`."""
-    host = OnEmulator(hazards=True) if program.plan.can_emulate and not on_gpu else RoundTrip()
-    return program._launcher.call(inputs, out, None, scalars, host)
+    if program.plan.vendor != "amd":
+        results = program(*inputs, out=out, **scalars)
+    elif on_gpu:
+        return program.launcher.call(inputs, out, None, scalars, RoundTrip())
+    else:
+        results = program.emulate(*inputs, out=out, **scalars)[0]
+    return list(results) if isinstance(results, tuple) else [results]
 
 
 def run_problem(

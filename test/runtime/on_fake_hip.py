@@ -66,7 +66,7 @@ def test_a_hip_that_cannot_count_chiplets_is_left_with_no_error():
 @pytest.mark.parametrize("flags", [{"last_valid_kv_index": [70]}, {"page_size": 16, "return_lse": True}])
 def test_a_sweeps_sample_runs_on_the_gpu(flags):
     sample = Sample("gfx942", {"p": True, "seq_len_q": 1, "seq_len_k": 200} | flags)
-    driver.know(rockgen.compile(checking.source(sample), arch="gfx942"))
+    driver.know(rockgen.compile(sample.problem, arch="gfx942"))
     driver.calls.clear()
     assert checking.check(sample, Place.GPU) is None
     assert "ModuleLaunchKernel" in driver.names()
