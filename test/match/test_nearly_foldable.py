@@ -55,7 +55,7 @@ class Draw:
         if kind == "causal":
             return j > i, key > row
         if kind == "stored band":
-            table = (key > row + self.pick(0, -1, 2)) | (key < row - self.pick(3, 99))
+            table = (key > row + self.pick(0, -(self.rows > 1), 2)) | (key < row - self.pick(3, 99))
             return self.f.const(table, "i8").cast("i1"), table
         if kind == "blocks":
             return j.map("intdiv", 16).equals(1) & (i < 16), (key // 16 == 1) & (row < 16)
