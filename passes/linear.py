@@ -134,7 +134,8 @@ class LinearAttention:
         return replace(attention, sinks=self.sinks, split_count=1, known_product=replace(self.queries, layout=repeated))
 
     def _plan(self, attention: Attention, **choices: Any) -> Plan:
-        plan = replace(choose_plan(attention.typical(), self.target, PerfConfig(choices)), attention=attention)
+        plan = choose_plan(attention.typical(), self.target, PerfConfig(choices), keeps_signature=False)
+        plan = replace(plan, attention=attention)
         return splits_at_launch(plan, choices) if attention.is_dynamic else plan
 
 

@@ -21,11 +21,12 @@ SECOND_PASS_SPARE_REGISTERS = 32
 _SPLIT_CHOICES = {"splits", "balanced"}
 
 
-def choose_plan(attention: Attention, target: Target, config: PerfConfig) -> Plan:
+def choose_plan(attention: Attention, target: Target, config: PerfConfig, keeps_signature: bool = True) -> Plan:
     wanted = config.choices.get("warpgroups")
     is_tall = attention.rows * attention.shared_heads >= WARPGROUP_MIN_ROWS
     # TMA would need a constant K or V as a parameter, since the host encodes its address.
-    suits = is_tall and not any(is_embedded(operand.buffer) for operand in (attention.keys, attention.values))
+    has_constant = any(is_embedded(operand.buffer) for operand in (attention.keys, attention.values))
+    suits = is_tall and not (keeps_signature and has_constant)
     if wanted or (wanted is None and target.warpgroups and suits and not why_no_warpgroups(attention)):
         try:
             return _choose_warpgroups(attention, target, config.choices)

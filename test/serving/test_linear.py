@@ -87,6 +87,12 @@ def test_a_later_key_does_not_reach_a_causal_row(arch, poison):
     assert np.isnan(found[:, :, 150:]).all()
 
 
+def test_both_steps_use_the_pipeline_on_hopper():
+    request = describe_linear_attention(LinearArguments(*arrays(np.float16, 1, 1, 1, 256, 256, 128, 128)))
+    steps = compile_call(request.call, "sm_90a").plan.launches
+    assert [step.kernel.name.rsplit("_", 1)[1] for step in steps if step.tensor_maps] == ["state", "apply"]
+
+
 @pytest.mark.parametrize(("rows", "causal"), [(1, False), (2**19, False), (2**19, True)])
 def test_too_much_work_for_the_emulator_is_refused(rows, causal):
     k = np.broadcast_to(np.zeros(1024, np.float16), (1, 1, 2**19, 1024))
