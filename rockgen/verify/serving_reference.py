@@ -91,7 +91,8 @@ class _Head:
         return int(self._own(value[:, None] if value.ndim == 1 else value))
 
     def _read(self, cache: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        owner, positions = self.key_owner, self.positions
+        owner: int | np.ndarray = self.key_owner
+        positions = self.positions
         if self.call.table is not None:
             owner, positions = np.where(self.is_past_pool, 0, self.pages), self.key % cache.shape[2]
         where = owner, self.head * cache.shape[1] // self.call.heads, positions
