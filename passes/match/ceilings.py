@@ -53,8 +53,12 @@ class _Intervals:
         if node.type == "i1":
             return (yield from self._truth(node))
         if not node.is_float:
-            span = self._integers.of(node)
-            return Interval() if node.is_runtime and span == limits(node.type) else Interval(*map(float, span))
+            low, high = self._integers.of(node)
+            return (
+                Interval()
+                if node.is_runtime and (low, high) == limits(node.type)
+                else Interval(float(low), float(high))
+            )
         if node.op == "score":
             return self._product
         if node.op == "load":

@@ -40,7 +40,9 @@ def match(subgraph: Subgraph) -> dict[str, Any]:
             reader, attention = _Reader(modules.functions(module)[0], numbers), Attention.read_from(found[0])
             # The dynamic kernels never look at a key that their bounds hide, so its mask must be in the score.
             recipe = reader.recipe(found[0], attention.over_all_keys() if attention.hidden else attention)
-            if subgraph.constants or not (attention.hidden or scores.prefers_own_kernel(recipe)):
+            # Where they would read a bias only for that, a kernel of its own skips the hidden tiles instead.
+            skips_tiles = attention.hidden and not attention.score_inputs
+            if subgraph.constants or not (skips_tiles or scores.prefers_own_kernel(recipe)):
                 return recipe
             return recipe | {"tosa": tosa, "own_bounds": reader.bounds(attention)}
         except Unsupported as refusal:
