@@ -28,13 +28,12 @@ from torch_mlir import ir
 
 from rockgen import dialect
 from rockgen.passes.diagnostics import NOT_TAKEN
-from rockgen.passes.match.cleanup import dead_ops
 from rockgen.passes.match.evaluate import ELEMENTWISE
+from rockgen.passes.match.graph_ops import REDUCTIONS, VIEWS, dead_ops
 from rockgen.passes.match.matcher import Matcher, Refusal, furthest
 from rockgen.passes.match.products import PRODUCTS, Product
 from rockgen.passes.match.rewrite import rewrite
 from rockgen.passes.match.tensors import Graph
-from rockgen.passes.match.views import REDUCTIONS, VIEWS
 
 _KEEPS_EXPONENTIAL = frozenset([*ELEMENTWISE, *VIEWS, "tosa.gather"]) - frozenset(REDUCTIONS)
 

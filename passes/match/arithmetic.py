@@ -1,16 +1,22 @@
-"""What each elementwise op computes, on NumPy values. Floats are f32 unless a cast narrows them."""
+"""What each elementwise op computes, on NumPy values and on ranges. Floats are f32 unless a cast narrows them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import numpy as np
 
+from rockgen.core.dtypes import DTYPES
 from rockgen.passes.match.index import Axis, Index
-from rockgen.passes.match.nodes import Node, postorder
-from rockgen.passes.match.tensors import FLOAT_BITS, INTEGER_BITS, round_to_bf16
+from rockgen.passes.match.nodes import Node, postorder, recurse
+from rockgen.passes.match.tensors import round_to_bf16
+
+Span = tuple[int, int]
+_UNBOUNDED = (-(2**80), 2**80)
+# Floats hold every integer up to these.
+_EXACT = {"bf16": 2**8, "f16": 2**11, "f32": 2**24, "f64": 2**24}
 
 
 def _unsigned(values: np.ndarray) -> np.ndarray:
@@ -61,7 +67,7 @@ _F32_MAX = float(np.finfo(np.float32).max)
 
 
 def limits(type_: str) -> tuple[int, int]:
-    bits = INTEGER_BITS[type_]
+    bits = DTYPES[type_].bits
     return (0, 1) if bits == 1 else (-(1 << bits - 1), (1 << bits - 1) - 1)
 
 
@@ -69,8 +75,7 @@ def as_type(values: Any, type_: str) -> np.ndarray:
     array = np.asarray(values)
     if type_ == "f64":  # A finite masked value must stay finite.
         array = np.where(np.isinf(array), array, np.clip(array, -_F32_MAX, _F32_MAX))
-    dtype = "f4" if type_ in FLOAT_BITS else "?" if type_ == "i1" else f"i{INTEGER_BITS[type_] // 8}"
-    return array.astype(dtype, copy=False)
+    return array.astype(np.float32 if DTYPES[type_].is_float else DTYPES[type_].numpy, copy=False)
 
 
 def compute(op: str, type_: str, *args: np.ndarray) -> np.ndarray:
@@ -83,7 +88,7 @@ def _cast(values: np.ndarray, type_: str) -> np.ndarray:
         return values.astype(np.float16)
     if type_ == "bf16":
         return round_to_bf16(values)
-    if values.dtype.kind == "f" and type_ in INTEGER_BITS and type_ != "i1":
+    if values.dtype.kind == "f" and not DTYPES[type_].is_float and type_ != "i1":
         low, high = limits(type_)
         return np.where(values >= high + 1, high, np.rint(np.maximum(values, low)).astype(np.int64))
     return values
@@ -114,3 +119,69 @@ def constant_array(root: Node, axes: Sequence[Axis]) -> np.ndarray:
         else:
             arrays[node] = compute(node.op, node.type, *(arrays[arg] for arg in node.args))
     return arrays[root]
+
+
+class Ranges:
+    """Run-time integers of 32 bits or more are taken to lie within `reach` of zero, or anywhere if that is None."""
+
+    def __init__(self, reach: int | None = None) -> None:
+        self._reach = reach
+        self._exact: dict[Node, Span] = {}
+
+    def of(self, node: Node) -> Span:
+        return self._held(node, recurse(self._step, node, self._exact))
+
+    def is_exact(self, node: Node) -> bool:
+        """Whether the node's own op neither wraps around nor rounds."""
+        return _fits(recurse(self._step, node, self._exact), node)
+
+    def _held(self, node: Node, span: Span) -> Span:
+        return span if _fits(span, node) else _UNBOUNDED if node.is_float else limits(node.type)
+
+    def _step(self, node: Node) -> Generator[Node, Span, Span]:
+        if node.constant is not None:
+            return (int(node.constant),) * 2 if float(node.constant).is_integer() else _UNBOUNDED
+        if node.op == "index":
+            return node.index.range
+        if node.op == "load" and not node.is_float:
+            if not node.is_runtime:
+                return int(node.value.min()), int(node.value.max())
+            return (-self._reach, self._reach) if self._reach and DTYPES[node.type].bits >= 32 else limits(node.type)
+        spans = []
+        for arg in node.args[node.op == "select" :]:
+            spans.append(self._held(arg, (yield arg)))
+        return _UNBOUNDED if not spans or _UNBOUNDED in spans else _of_op(node.op, spans[0], spans[-1])
+
+
+def _of_op(op: str, left: Span, right: Span) -> Span:
+    low, high = left
+    match op:
+        case "cast":
+            return left
+        case "negate":
+            return -high, -low
+        case "abs":
+            return max(low, -high, 0), max(high, -low)
+        case "add":
+            return low + right[0], high + right[1]
+        case "sub":
+            return low - right[1], high - right[0]
+        case "mul":
+            corners = [first * second for first in left for second in right]
+            return min(corners), max(corners)
+        case "intdiv" | "arithmetic_right_shift" if right[0] > 0:
+            return min(low, 0), max(high, 0)
+        case "and" if max(low, right[0]) >= 0:
+            return 0, min(span[1] for span in (left, right) if span[0] >= 0)
+        case "maximum":
+            return max(low, right[0]), max(high, right[1])
+        case "minimum":
+            return min(low, right[0]), min(high, right[1])
+        case "select":
+            return min(low, right[0]), max(high, right[1])
+    return _UNBOUNDED
+
+
+def _fits(span: Span, node: Node) -> bool:
+    low, high = (-_EXACT[node.type], _EXACT[node.type]) if node.is_float else limits(node.type)
+    return low <= span[0] and span[1] <= high

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
 
+from rockgen.passes.match.graph_ops import Element
 from rockgen.passes.match.index import Axis, Digit, Index, unflatten
 from rockgen.passes.match.nodes import Node, postorder
 from rockgen.passes.match.products import Operand
-from rockgen.passes.match.views import Element
 
 Digits = tuple[Digit, ...]
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rockgen.passes.match.arithmetic import as_type, compute, limits
+from rockgen.passes.match.arithmetic import Ranges, as_type, compute, limits
 from rockgen.passes.match.constants import MASKED
 from rockgen.passes.match.nodes import Node, recurse
-from rockgen.passes.match.ranges import Ranges
 
 # An added constant hides a key from here down: a score that outweighed it would have no fractional bits in this type.
 ADDED_MASK = {"f16": MASKED, "bf16": MASKED, "f32": -(2.0**24), "f64": -(2.0**53)}

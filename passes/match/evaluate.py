@@ -6,14 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Generator
 
 from rockgen.passes.match.arithmetic import FUNCTIONS
-from rockgen.passes.match.constants import Pattern, Splat, recognise
+from rockgen.passes.match.constants import Pattern, Precomputer, Splat, recognise
+from rockgen.passes.match.graph_ops import Element, along_axis, broadcast_position, is_within, source_of
 from rockgen.passes.match.index import Axis, Index, flatten, unflatten
 from rockgen.passes.match.nodes import Node, const, index_value, load, postorder, recurse
 from rockgen.passes.match.pages import Pages, read_through_table
-from rockgen.passes.match.precompute import Precomputer
 from rockgen.passes.match.simplify import apply, as_index, select, substitute
-from rockgen.passes.match.tensors import INTEGER_BITS, Tensor
-from rockgen.passes.match.views import Element, along_axis, broadcast_position, is_within, source_of
+from rockgen.passes.match.tensors import Tensor
 
 ELEMENTWISE = {f"tosa.{name}": name for name in (*FUNCTIONS, "cast", "clamp")} | {
     f"tosa.{kind}_{name}": name for kind in ("logical", "bitwise") for name in ("and", "or", "xor", "not")
@@ -70,7 +69,7 @@ class Evaluator:
                 node = yield source
         elif source := source_of(tensor, position):
             node = yield source
-        elif tensor.producer == "tosa.reduce_sum" and tensor.type in INTEGER_BITS:
+        elif tensor.producer == "tosa.reduce_sum" and not tensor.dtype.is_float:
             node = yield from _short_sum(tensor, position)
         if node is None and not tensor.is_constant:
             if tensor.content is None:

@@ -11,17 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from rockgen.core.dtypes import INT32_MAX
 from rockgen.passes.match.axes import Space
-from rockgen.passes.match.blocks import Blocks, blocks_of
-from rockgen.passes.match.bounds import Bound, bounds_of, from_indices, stored_blocks, why_no_bounds
+from rockgen.passes.match.bounds import Blocks, Bound, blocks_of, bounds_of, from_indices, stored_blocks, why_no_bounds
 from rockgen.passes.match.ceilings import LOWEST, Interval, interval_of
+from rockgen.passes.match.conditions import HIGHEST_HIDDEN, Condition, conjuncts, facts, find_masks
 from rockgen.passes.match.index import Index
-from rockgen.passes.match.linear import Linear, Lineariser
-from rockgen.passes.match.masks import HIGHEST_HIDDEN, Condition, conjuncts, facts, find_masks
+from rockgen.passes.match.inequalities import Linear, Lineariser
 from rockgen.passes.match.nodes import Node, const, postorder
 from rockgen.passes.match.simplify import COMPARISONS, apply, fits, negation, rebuild, select
 
-_INT32_MAX = 2**31 - 1
 _OUTWEIGHED = (
     "a score can outweigh the mask: an added constant hides a key from -10000 down in f16 and bf16, "
     "and from -2^24 down in f32"
@@ -245,7 +244,7 @@ class _Folder:
             if (
                 lower in found
                 and upper + lower == Index(length - 1)
-                and self._keys <= length * split.extent <= _INT32_MAX
+                and self._keys <= length * split.extent <= INT32_MAX
             ):
                 self._folded.split_length = length
                 return [found[lower], found[upper]]
@@ -275,7 +274,7 @@ class _Folder:
 
         moving = [bound for bound in lowers if bound.follows_row or has_one_row]
         moving = [bound for bound in moving if all(bound.is_narrowed == upper.is_narrowed for upper in offsets)]
-        anchor, distances = self._anchor(offsets, moving, 0, _INT32_MAX) if len(offsets) == 1 else (None, {})
+        anchor, distances = self._anchor(offsets, moving, 0, INT32_MAX) if len(offsets) == 1 else (None, {})
         if anchor is not None:
             folded.causal_look_back = min(distances.values())
         folded.last_valid, folded.offsets = [bound.value for bound in lasts], [bound.value for bound in offsets]
@@ -344,7 +343,7 @@ class _Folder:
         value = self._linear.expand(lower.value)
         if len(value.terms) == 1 and not value.index.terms and (not lower.follows_row or self._space.row.extent == 1):
             node, factor = value.terms[0]
-            if node.op == "minimum" and node.args[1].constant is not None and node.args[1].constant >= _INT32_MAX:
+            if node.op == "minimum" and node.args[1].constant is not None and node.args[1].constant >= INT32_MAX:
                 node = node.args[0]  # A clamp has both ends.
             floor = node.args[1].constant if (node.op, factor) == ("maximum", 1) else None
             if floor is not None and floor + value.index.offset <= 0:

@@ -10,18 +10,17 @@ from typing import Any
 
 from rockgen.core.views import Layout
 from rockgen.passes.match.axes import Frame, Readings, Space
-from rockgen.passes.match.candidates import score_candidates, without_zeroing
 from rockgen.passes.match.evaluate import Evaluator
 from rockgen.passes.match.folding import Folded, Scores, fold_masks
+from rockgen.passes.match.graph_ops import Element
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.nodes import Node, const, load, operation, postorder
+from rockgen.passes.match.outputs import EarlyUsers, Results
 from rockgen.passes.match.pages import Pages
 from rockgen.passes.match.products import Operand, Product, trace_operand
-from rockgen.passes.match.results import EarlyUsers, Results
 from rockgen.passes.match.simplify import apply, rebuild, substitute
-from rockgen.passes.match.softmax import Softmax
+from rockgen.passes.match.softmax_proof import Softmax, score_candidates, without_zeroing
 from rockgen.passes.match.tensors import Tensor
-from rockgen.passes.match.views import Element
 
 Strided = tuple[Tensor, Layout]
 _MAX_EXTENT = 2**31 - 1

@@ -8,8 +8,9 @@ from collections.abc import Callable, Generator, Hashable, Iterator
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from rockgen.core.dtypes import DTYPES
 from rockgen.passes.match.index import Axis, Index
-from rockgen.passes.match.tensors import FLOAT_BITS, Tensor
+from rockgen.passes.match.tensors import Tensor
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Result = TypeVar("_Result")
@@ -42,7 +43,7 @@ class Node:
 
     @property
     def is_float(self) -> bool:
-        return self.type in FLOAT_BITS
+        return DTYPES[self.type].is_float
 
     @property
     def constant(self) -> Any:
@@ -83,7 +84,7 @@ def operation(op: str, type_: str, *args: Node) -> Node:
 
 
 def const(value: Any, type_: str) -> Node:
-    value = float(value) if type_ in FLOAT_BITS else bool(value) if type_ == "i1" else int(value)
+    value = float(value) if DTYPES[type_].is_float else bool(value) if type_ == "i1" else int(value)
     return _intern(("const", type_, repr(value)), "const", type_, (), value, _NOWHERE, None)
 
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from rockgen.core.dtypes import INT32_MAX
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.nodes import Node, index_value, postorder
 from rockgen.passes.match.simplify import as_index, rebuild
-
-_INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def read_through_table(chosen: Node, count: int) -> tuple[Pages, Index] | None:
         row, unclamped = row_at(pages), first + pages * stride
         return row == first + nearest * stride or (row == unclamped and (nearest > 0 or first.range[0] < stride))
 
-    far = Axis("far", max(_INT32_MAX // stride - 2 * pool.extent, 2))
+    far = Axis("far", max(INT32_MAX // stride - 2 * pool.extent, 2))
     wraps = row_at(pool.index - pool.extent) == inside
     if clamps_or_leaves(far.index + pool.extent, pool.extent - 1) and (
         wraps or clamps_or_leaves(far.index * -1 - 1, 0)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from math import prod
 
 from rockgen.passes.match.evaluate import MAX_NESTING, Evaluator, elementwise_inputs
+from rockgen.passes.match.graph_ops import Element, along_axis, broadcast_position
 from rockgen.passes.match.index import Axis, Index, flatten, unflatten
 from rockgen.passes.match.nodes import Node
 from rockgen.passes.match.pages import Pages
-from rockgen.passes.match.tensors import FLOAT_BITS, KERNEL_FLOATS, Tensor
-from rockgen.passes.match.views import Element, along_axis, broadcast_position
+from rockgen.passes.match.tensors import KERNEL_FLOATS, Tensor
 
 _MATMULS = ("tosa.matmul", "tosa.matmul_t")
 PRODUCTS = (*_MATMULS, "tosa.reduce_sum")
@@ -30,14 +30,10 @@ class Product:
     def of(cls, tensor: Tensor) -> Product | None:
         if tensor.producer == "tosa.reduce_sum" and (inputs := tensor.inputs()):
             summed = inputs[0]
-            while summed.producer == "tosa.cast" and (inner := summed.inputs()) and inner[0].type in FLOAT_BITS:
+            while summed.producer == "tosa.cast" and (inner := summed.inputs()) and inner[0].dtype.is_float:
                 summed = inner[0]
             factors = elementwise_inputs(summed) if summed.producer == "tosa.mul" else None
-            if (
-                factors
-                and tensor.type in FLOAT_BITS
-                and all(len(factor.shape) == len(tensor.shape) for factor in factors)
-            ):
+            if factors and tensor.dtype.is_float and all(len(factor.shape) == len(tensor.shape) for factor in factors):
                 return cls(tensor, (factors[0], factors[1]), summed.size // tensor.size, summed)
         elif tensor.producer in _MATMULS and (inputs := tensor.inputs()) and len(tensor.shape) == 3:
             left, right, *rest = inputs
@@ -111,10 +107,10 @@ def trace_operand(
             best = Operand(tensor, position, factors, pages, trail=trail)
         if tensor.producer == "tosa.cast":
             inputs = tensor.inputs()
-            is_float = inputs and inputs[0].type in FLOAT_BITS and tensor.type in FLOAT_BITS
+            is_float = inputs and inputs[0].dtype.is_float and tensor.dtype.is_float
             step = (inputs[0], position) if inputs and is_float else None
         elif tensor.producer in ("tosa.mul", "tosa.add"):
-            step, found = _without_factor(evaluate, tensor, position, fixed if tensor.type in FLOAT_BITS else None)
+            step, found = _without_factor(evaluate, tensor, position, fixed if tensor.dtype.is_float else None)
             factors += found
         elif (step := evaluate.source_of(tensor, position)) is None and paged and pages is None:
             step, pages = evaluate.paged_source_of(tensor, position)

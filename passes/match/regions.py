@@ -8,11 +8,11 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, math
 
+from rockgen.core.dtypes import DTYPES
 from rockgen.passes.match.arithmetic import as_type, limits
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.nodes import Node, postorder
 from rockgen.passes.match.simplify import fits
-from rockgen.passes.match.tensors import FLOAT_BITS, INTEGER_BITS
 
 _ON_FLOATS = {
     "add": arith.addf,
@@ -91,9 +91,9 @@ def _operation(node: Node, args: list[ir.Value]) -> ir.Value:
 
 
 def _cast(value: ir.Value, from_float: bool, type_: str) -> ir.Value:
-    if type_ in FLOAT_BITS:
+    if DTYPES[type_].is_float:
         value = value if from_float else arith.sitofp(ir.F32Type.get(), value)
-        return _to_f32(arith.truncf(ir.Type.parse(type_), value)) if FLOAT_BITS[type_] < 32 else value
+        return _to_f32(arith.truncf(ir.Type.parse(type_), value)) if DTYPES[type_].bits < 32 else value
     if not from_float:
         return _resize(value, type_)
     # TOSA rounds to nearest and saturates. The largest integer may be no f32, so it is selected.
@@ -109,12 +109,12 @@ def _to_f32(value: ir.Value) -> ir.Value:
 
 
 def _resize(value: ir.Value, type_: str) -> ir.Value:
-    bits, wanted = value.type.width, INTEGER_BITS[type_]
+    bits, wanted = value.type.width, DTYPES[type_].bits
     return value if bits == wanted else (arith.extsi if bits < wanted else arith.trunci)(ir.Type.parse(type_), value)
 
 
 def _constant(value: float, type_: str) -> ir.Value:
-    if type_ in FLOAT_BITS:
+    if DTYPES[type_].is_float:
         return arith.constant(ir.F32Type.get(), float(as_type(np.float64(value), type_)))
     return arith.constant(ir.Type.parse(type_), int(bool(value) if type_ == "i1" else value))
 

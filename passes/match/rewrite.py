@@ -14,14 +14,13 @@ from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.views import Layout
 from rockgen.dialect import AttentionOp, BoundOp, PlaceOp, ViewOp, YieldOp
 from rockgen.passes.graph_options import inherit_perf_config
-from rockgen.passes.match.arithmetic import constant_array, limits
+from rockgen.passes.match.arithmetic import Ranges, constant_array, limits
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.index import Axis, Index
-from rockgen.passes.match.linear import MAX_FACTORS, Linear
+from rockgen.passes.match.inequalities import MAX_FACTORS, Linear
 from rockgen.passes.match.matcher import Attention, Strided
 from rockgen.passes.match.nodes import Node, const, index_value, operation, postorder
 from rockgen.passes.match.products import Operand
-from rockgen.passes.match.ranges import Ranges
 from rockgen.passes.match.regions import emit_expressions
 from rockgen.passes.match.simplify import apply, fits, rebuild, without_row_trace
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 
+from rockgen.core.dtypes import DTYPES
 from rockgen.passes.match.arithmetic import as_type, compute, limits
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.nodes import Node, const, index_value, load, operation, postorder
-from rockgen.passes.match.tensors import FLOAT_BITS, INTEGER_BITS
 
 _MAX_CHOICES = 16
 COMPARISONS = ("equal", "greater", "greater_equal")
@@ -144,14 +144,14 @@ def _cast(node: Node, type_: str) -> Node:
         return lifted
     if type_ == "i1":
         return negation(apply("equal", "i1", node, const(0, node.type)))
-    if node.is_float and type_ in FLOAT_BITS:
+    if node.is_float and DTYPES[type_].is_float:
         # Scores stay in f32 even where the graph rounds them.
-        if node.is_computed or node.type == type_ or FLOAT_BITS[type_] >= 32:
+        if node.is_computed or node.type == type_ or DTYPES[type_].bits >= 32:
             return node
-    elif type_ in FLOAT_BITS and node.is_computed:
+    elif DTYPES[type_].is_float and node.is_computed:
         # Only an integer product is rounded, and not scores that have been through integers.
         type_ = "f32" if any(inner.is_float and inner.is_computed for inner in postorder(node)) else type_
-    elif node.op == "cast" and node.args[0].type == type_ and INTEGER_BITS.get(node.type, 0) > INTEGER_BITS[type_]:
+    elif node.op == "cast" and node.args[0].type == type_ and _is_wider_integer(node.type, type_):
         return node.args[0]
     return operation("cast", type_, node)
 
@@ -179,7 +179,7 @@ def _drop_identity(op: str, args: tuple[Node, ...]) -> Node | None:
 
 def _on_indices(op: str, type_: str, args: tuple[Node, ...]) -> Node | None:
     left, right = as_index(args[0]), as_index(args[-1])
-    if left is None or right is None or all(arg.op == "const" for arg in args) or INTEGER_BITS.get(type_, 1) == 1:
+    if left is None or right is None or all(arg.op == "const" for arg in args) or not _is_wider_integer(type_, "i1"):
         return None
     adds_row = any(arg.op == "index" and (arg.value or (arg.is_unit_range and op in ("add", "sub"))) for arg in args)
     if op in ("add", "sub"):
@@ -197,3 +197,7 @@ def _on_indices(op: str, type_: str, args: tuple[Node, ...]) -> Node | None:
     else:
         return None
     return index_value(result, type_, adds_row) if fits(result.range, type_) else None
+
+
+def _is_wider_integer(type_: str, other: str) -> bool:
+    return not DTYPES[type_].is_float and DTYPES[type_].bits > DTYPES[other].bits

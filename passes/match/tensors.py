@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-FLOAT_BITS = {"f16": 16, "bf16": 16, "f32": 32, "f64": 64}
-INTEGER_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64}
-KERNEL_FLOATS = ("f16", "bf16", "f32")
-_STORAGE = {"i1": "?", "i8": "i1", "i16": "<i2", "i32": "<i4", "i64": "<i8"}
-_STORAGE |= {"f16": "<f2", "bf16": "<u2", "f32": "<f4", "f64": "<f8"}
+from rockgen.core.dtypes import BF16, DTYPES, FLOAT_TYPES, FP8_TYPES, KERNEL_TYPES
+
+KERNEL_FLOATS = tuple(dtype.name for dtype in FLOAT_TYPES)
+_COMPUTED = {dtype.name for dtype in KERNEL_TYPES if dtype not in FP8_TYPES}
 _CONTENT_ATTRIBUTE = {"tosa.const": "values", "tosa.const_shape": "values", "arith.constant": "value"}
 
 
@@ -26,6 +25,7 @@ class Tensor:
         self.shape: tuple[int, ...] = tuple(value.type.shape)
         self.size = prod(self.shape)
         self.type = str(value.type.element_type)
+        self.dtype = DTYPES[self.type]
         self.op: Any = value.owner.operation if isinstance(value, ir.OpResult) else None
         self.producer: str = self.op.name if self.op is not None else ""
 
@@ -70,10 +70,10 @@ class Tensor:
         is_resource = "dense_resource<" in text
         if blob := re.search(r'"0x([0-9A-Fa-f]*)"', text):
             data = bytes.fromhex(blob[1])[4 if is_resource else 0 :]  # A resource starts with its alignment.
-            if len(data) != self.size * np.dtype(_STORAGE[self.type]).itemsize:
+            if len(data) != self.size * self.dtype.size:
                 return None
-            stored = np.frombuffer(data, _STORAGE[self.type])
-            return _from_bf16_bits(stored) if self.type == "bf16" else stored
+            stored = np.frombuffer(data, self.dtype.numpy)
+            return stored.astype(np.float32) if self.type == "bf16" else stored
         if listed := re.search(r"dense<(\[.*\])>", text):
             words = re.findall(r"[^\[\], ]+", listed[1])
             values = [_from_bf16_bits(np.array(int(word, 16))) if "x" in word else float(word) for word in words]
@@ -86,9 +86,7 @@ def _from_bf16_bits(bits: np.ndarray) -> np.ndarray:
 
 
 def round_to_bf16(values: np.ndarray) -> np.ndarray:
-    single = np.asarray(values, np.float32)
-    bits = single.view(np.uint32).astype(np.uint64)
-    return np.where(np.isnan(single), single, _from_bf16_bits((bits + 0x7FFF + (bits >> 16 & 1)) >> 16))
+    return np.asarray(values, np.float32).astype(BF16.numpy).astype(np.float32)
 
 
 class Graph:
@@ -106,4 +104,4 @@ class Graph:
 def _is_usable(type_: ir.Type) -> bool:
     if not isinstance(type_, ir.RankedTensorType) or type_.encoding is not None:
         return False
-    return str(type_.element_type) in _STORAGE and all(size > 0 for size in type_.shape)
+    return str(type_.element_type) in _COMPUTED and all(size > 0 for size in type_.shape)

@@ -69,7 +69,7 @@ def _counted(problem: Problem, options: Options) -> Record:
     record.registers, record.spills, record.lds_bytes = kernel["registers"], kernel["spills"], kernel["lds_bytes"]
     if program.plan.vendor == "amd":
         from rockgen.emulator.census import census
-        from rockgen.emulator.errors import EmulatorError
+        from rockgen.emulator.faults import EmulatorError
 
         with suppress(EmulatorError):  # It has no loop with a matrix instruction.
             record.census = census(program.kernels[0].assembly, kernel["name"]).per_mflop

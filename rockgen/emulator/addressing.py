@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rockgen.emulator.bytewise import expand, gather, scatter
-from rockgen.emulator.errors import EmulatorError, Fault, first_lane
+from rockgen.emulator.faults import EmulatorError, Fault, first_lane
 from rockgen.emulator.machine import Machine, Reader, join_words
+from rockgen.emulator.memory import expand, gather, scatter
 from rockgen.emulator.numerics import I64, U32, Array
 from rockgen.emulator.operands import Decoder, Operand
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from rockgen.emulator.errors import EmulatorError
+from rockgen.emulator.faults import EmulatorError
 from rockgen.emulator.targets import Target, find_target
 
 _COMMENT = re.compile(r";|//")

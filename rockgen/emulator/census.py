@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rockgen.emulator.assembly import Instruction, KernelText, parse_kernel, parse_kernels
 from rockgen.emulator.control_flow import analyse
-from rockgen.emulator.errors import EmulatorError
+from rockgen.emulator.faults import EmulatorError
 from rockgen.emulator.instructions import kind_of
 from rockgen.emulator.matrix import is_matrix, matrix_flops
 

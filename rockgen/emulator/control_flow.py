@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from rockgen.emulator.assembly import KernelText
-from rockgen.emulator.errors import EmulatorError
+from rockgen.emulator.faults import EmulatorError
 
 BARRIERS = ("s_barrier", "s_barrier_wait")
 EXITS = ("s_endpgm", "s_trap")

@@ -8,12 +8,11 @@ import numpy as np
 
 from rockgen.emulator.assembly import Instruction, KernelText
 from rockgen.emulator.control_flow import BARRIERS, EXITS, is_branch
-from rockgen.emulator.errors import EmulatorError, Fault
-from rockgen.emulator.global_access import build_global_access
+from rockgen.emulator.faults import EmulatorError, Fault
 from rockgen.emulator.lanes import build_lane_move
-from rockgen.emulator.lds_access import build_lds_access
 from rockgen.emulator.machine import EXEC, SCC, VCC, Machine, Step
 from rockgen.emulator.matrix import build_matrix, is_matrix
+from rockgen.emulator.memory_instructions import build_global_access, build_lds_access
 from rockgen.emulator.operands import Decoder, Syntax
 from rockgen.emulator.packed import build_packed
 from rockgen.emulator.scalar import build_scalar

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from rockgen.emulator.errors import EmulatorError, Fault, first_lane
+from rockgen.emulator.faults import EmulatorError, Fault, first_lane
 from rockgen.emulator.machine import Machine, Reader, Step, Writer, join_words
 from rockgen.emulator.numerics import U32, Array, select
 from rockgen.emulator.operands import Decoder, parse_integer

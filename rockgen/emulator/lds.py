@@ -2,17 +2,28 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 
 from rockgen.emulator.assembly import Instruction
-from rockgen.emulator.bytewise import expand, gather, scatter
-from rockgen.emulator.errors import Fault, first_lane
+from rockgen.emulator.faults import Fault, first_lane
 from rockgen.emulator.lds_patterns import IDLE, Pattern, Patterns
 from rockgen.emulator.lds_races import RaceDetector, Visit
-from rockgen.emulator.machine import Machine
+from rockgen.emulator.memory import expand, gather, scatter
 from rockgen.emulator.numerics import GARBAGE, U8, U32, Array
 from rockgen.emulator.waits import Outstanding, Queue, by_all, wave_bits
+
+
+class RunningWaves(Protocol):
+    """The part of a Machine that says who makes an access."""
+
+    waves: Array
+    rows: slice | Array
+    count: int
+    lanes: int
+    active: Array | None
+    outstanding: Outstanding
 
 
 class Lds:
@@ -28,7 +39,7 @@ class Lds:
         self.conflicts: Counter[int] = Counter()  # by line
 
     def read(
-        self, m: Machine, instruction: Instruction, addresses: Array, size: int
+        self, m: RunningWaves, instruction: Instruction, addresses: Array, size: int
     ) -> tuple[Array, tuple[Visit, ...]]:
         visits = self._visit(m, instruction, addresses, size, False, False)
         offsets = addresses + self.bases[m.rows]
@@ -39,7 +50,7 @@ class Lds:
         return expand(gather(self.data, offsets[m.active], size), m.active), visits
 
     def write(
-        self, m: Machine, instruction: Instruction, addresses: Array, data: Array, direct: bool = False
+        self, m: RunningWaves, instruction: Instruction, addresses: Array, data: Array, direct: bool = False
     ) -> tuple[Visit, ...]:
         visits = self._visit(m, instruction, addresses, data.shape[2], True, direct)
         offsets = addresses + self.bases[m.rows]
@@ -51,7 +62,7 @@ class Lds:
             self._check_agreement(m, addresses, offsets, data)
         return visits
 
-    def _check_agreement(self, m: Machine, addresses: Array, offsets: Array, data: Array) -> None:
+    def _check_agreement(self, m: RunningWaves, addresses: Array, offsets: Array, data: Array) -> None:
         """Waves may write the same bytes in one instruction if they write the same values."""
         active = np.ones(offsets.shape, bool) if m.active is None else m.active
         lost = (gather(self.data, offsets * active, data.shape[2]) != data).any(axis=2) & active
@@ -61,7 +72,7 @@ class Lds:
             raise Fault(message, row=row, lane=lane)
 
     def _visit(
-        self, m: Machine, instruction: Instruction, addresses: Array, size: int, write: bool, direct: bool
+        self, m: RunningWaves, instruction: Instruction, addresses: Array, size: int, write: bool, direct: bool
     ) -> tuple[Visit, ...]:
         if int((addresses if m.active is None else addresses * m.active).max()) + size > self.size:
             outside = (addresses.astype(int) + size > self.size) & (True if m.active is None else m.active)
@@ -86,7 +97,7 @@ class Lds:
                 m.outstanding.after_signal |= by_all(visits)
         return tuple(visits)
 
-    def _by_pattern(self, m: Machine, addresses: Array) -> list[tuple[list[int], Array]]:
+    def _by_pattern(self, m: RunningWaves, addresses: Array) -> list[tuple[list[int], Array]]:
         """Sorts the running workgroups by their [wave, lane] addresses."""
         groups = self.all_groups
         if m.count < len(self.bases):

@@ -6,7 +6,7 @@ An access that was not waited for when its wave reached a barrier is still under
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rockgen.emulator.errors import Fault
+from rockgen.emulator.faults import Fault
 from rockgen.emulator.lds_patterns import Pattern
 from rockgen.emulator.numerics import Array
 

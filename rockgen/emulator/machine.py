@@ -1,16 +1,13 @@
 """The registers of a batch of waves, and which of those waves are running."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rockgen.emulator.lds import Lds
+from rockgen.emulator.memory import Bus
 from rockgen.emulator.numerics import F32, GARBAGE, I32, U8, U32, U64, Array, select
 from rockgen.emulator.waits import Outstanding
-
-if TYPE_CHECKING:
-    from rockgen.emulator.lds import Lds
-    from rockgen.emulator.memory import Bus
 
 # Scalar registers past s105, numbered as instructions encode them where they can.
 VCC, TTMP, M0, EXEC, SCC, FLAT_SCRATCH = 106, 108, 124, 126, 128, 130
@@ -23,7 +20,7 @@ class Machine:
     An instruction acts on the waves `rows` at once.
     """
 
-    def __init__(self, waves: int, lanes: int, registers: int, scratch_bytes: int, bus: "Bus", lds: "Lds") -> None:
+    def __init__(self, waves: int, lanes: int, registers: int, scratch_bytes: int, bus: Bus, lds: Lds) -> None:
         self.lanes, self.bus, self.lds = lanes, bus, lds
         self.lane_ids = np.arange(lanes, dtype=U32)[None, :]
         self.v = np.full((registers, waves, lanes), GARBAGE, U32)

@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from rockgen.emulator.errors import EmulatorError, Fault, first_lane
+from rockgen.emulator.faults import EmulatorError, Fault, first_lane
 from rockgen.emulator.machine import Machine, Reader, Step
 from rockgen.emulator.numerics import F32, I32, U32, Array, value_table
 from rockgen.emulator.operands import Decoder, Operand, constant_bits

@@ -14,7 +14,7 @@ import numpy as np
 
 from rockgen.emulator import numerics
 from rockgen.emulator.assembly import Instruction, KernelText
-from rockgen.emulator.errors import EmulatorError
+from rockgen.emulator.faults import EmulatorError
 from rockgen.emulator.machine import (
     EXEC,
     FLAT_SCRATCH,

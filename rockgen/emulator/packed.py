@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from rockgen.emulator import numerics
-from rockgen.emulator.errors import EmulatorError
+from rockgen.emulator.faults import EmulatorError
 from rockgen.emulator.machine import Machine, Reader, Step
 from rockgen.emulator.numerics import F32, F64, I64, U32, Array, fma
 from rockgen.emulator.operands import Decoder, Operand, then, to_bits

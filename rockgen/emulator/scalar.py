@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from rockgen.emulator import operations as ops
-from rockgen.emulator.errors import EmulatorError
+from rockgen.emulator.faults import EmulatorError
 from rockgen.emulator.machine import EXEC, SCC, Step
 from rockgen.emulator.numerics import I64, Array, from_f16, sign_extend
 from rockgen.emulator.operands import Decoder, Operand

@@ -9,7 +9,7 @@ import numpy as np
 
 from rockgen.emulator.assembly import Instruction
 from rockgen.emulator.control_flow import BARRIERS, ControlFlow
-from rockgen.emulator.errors import Fault
+from rockgen.emulator.faults import Fault
 from rockgen.emulator.instructions import CONDITIONS, Decoded
 from rockgen.emulator.machine import SCC, Machine
 from rockgen.emulator.numerics import Array

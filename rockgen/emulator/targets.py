@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from rockgen.emulator.errors import EmulatorError
+from rockgen.emulator.faults import EmulatorError
 
 Phases = tuple[tuple[int, ...], ...]
 

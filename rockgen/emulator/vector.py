@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rockgen.emulator.errors import EmulatorError
+from rockgen.emulator.faults import EmulatorError
 from rockgen.emulator.lanes import Dpp
 from rockgen.emulator.machine import EXEC, VCC, Machine, Reader, Step, Writer
 from rockgen.emulator.numerics import I64, LARGEST_F16, U32, Array, sign_extend

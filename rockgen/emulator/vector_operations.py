@@ -5,12 +5,66 @@ In signatures, `mask` is a scalar operand with a bit per lane, and `b32` and `b1
 
 import numpy as np
 
-from rockgen.emulator import division, numerics
+from rockgen.emulator import numerics
 from rockgen.emulator import operations as ops
-from rockgen.emulator.numerics import F32, F64, I32, I64, U32, U64, Array, flush, fma, select, sign_extend, to_integer
+from rockgen.emulator.numerics import (
+    F32,
+    F64,
+    I32,
+    I64,
+    U32,
+    U64,
+    Array,
+    flush,
+    fma,
+    fma_f64,
+    select,
+    sign_extend,
+    to_integer,
+)
 from rockgen.emulator.operations import Function, Table
 
 VECTOR = Table()
+
+
+def _exponent(a: Array) -> Array:
+    """Biased."""
+    info = np.finfo(a.dtype)
+    return ((a.view(f"u{a.itemsize}") >> info.nmant) & (2**info.nexp - 1)).astype(I32)
+
+
+def _division_scale(value: Array, denominator: Array, numerator: Array) -> tuple[Array, Array]:
+    """Scales an operand by 2**64 (in f64, 2**128) either way, so that no step of the refinement is denormal."""
+    is_single, tiny = value.dtype == F32, np.finfo(value.dtype).smallest_normal
+    wide, step, far_apart, small = (F64, 2.0**64, 96, 23) if is_single else (np.longdouble, 2.0**128, 768, 53)
+    small_reciprocal = np.abs(np.reciprocal(denominator.astype(wide))) < tiny
+    small_quotient = np.abs(numerator.astype(wide) / denominator) < tiny
+    up, down = value * step, value / step
+    cases = [
+        ((numerator == 0) | (denominator == 0), F32(np.nan), False),
+        (_exponent(numerator) - _exponent(denominator) >= far_apart, np.where(value == denominator, up, value), True),
+        (np.abs(denominator) < tiny, up, False),
+        (small_reciprocal & small_quotient, np.where(value == denominator, down, value), True),
+        (small_reciprocal, down, False),
+        (small_quotient, np.where(value == numerator, up, value), True),
+        (_exponent(numerator) <= small, up, False),
+    ]
+    scaled, flag = value, np.zeros((1, 1), bool)
+    for condition, result, rescale in reversed(cases):
+        scaled, flag = np.where(condition, result, scaled), np.where(condition, rescale, flag)
+    return scaled, flag
+
+
+def _division_last_step(a: Array, b: Array, c: Array, rescale: Array) -> Array:
+    total, step, bias = (fma(a, b, c), 2.0**64, 127) if a.dtype == F32 else (fma_f64(a, b, c), 2.0**128, 1023)
+    return total * np.where(rescale, np.where(_exponent(c) > bias, step, 1 / step), 1.0)
+
+
+def _division_fix_up(quotient: Array, denominator: Array, numerator: Array) -> Array:
+    """Gives the sign to `quotient`, and replaces it where an operand is special or the result out of range."""
+    exact = numerator / denominator
+    special = ~np.isfinite(exact) | (exact == 0)
+    return np.where(special, exact, np.copysign(quotient, exact))
 
 
 def _same(a: Array) -> Array:
@@ -210,7 +264,7 @@ for _kind, _normal in (("f16", 2.0**-14), ("f32", 2.0**-126), ("f64", 2.0**-1022
         VECTOR.define(f"{_whole} <- {_kind}", **{f"v_cvt_{_whole}_{_kind}": lambda a, to=_dtype: to_integer(a, to)})
 for _kind, _below_one in (("f16", 1 - 2.0**-11), ("f32", 1 - 2.0**-24)):
     _define(_kind, 1, fract=lambda a, limit=_below_one: np.minimum(a - np.floor(a), limit))
-    _define(_kind, 3, fma=fma, fmaak=fma, fmamk=fma, med3=_median, div_fixup=division.fix_up)
+    _define(_kind, 3, fma=fma, fmaak=fma, fmamk=fma, med3=_median, div_fixup=_division_fix_up)
     VECTOR.define(f"{_kind} <- {_kind} {_kind} {_kind}", True, **{f"v_fmac_{_kind}": fma})
 for _kind in ("u16", "i16", "u32", "i32", "u64", "i64"):
     VECTOR.define(f"mask <- {_kind} {_kind}", **{f"v_cmp_{n}_{_kind}": f for n, f in ops.INTEGER_COMPARISONS.items()})
@@ -229,10 +283,10 @@ _define("f32", 2, mul_legacy=lambda a, b: np.where((a == 0) | (b == 0), F32(0), 
 _define("f32", 3, mad=_multiply_add, madak=_multiply_add, madmk=_multiply_add)
 VECTOR.define("f32 <- f32 f32 f32", True, v_mac_f32=_multiply_add)
 for _kind in ("f32", "f64"):
-    VECTOR.define(f"{_kind} mask <- {_kind} {_kind} {_kind}", **{f"v_div_scale_{_kind}": division.scale})
-    VECTOR.define(f"{_kind} <- {_kind} {_kind} {_kind} mask", **{f"v_div_fmas_{_kind}": division.last_step})
+    VECTOR.define(f"{_kind} mask <- {_kind} {_kind} {_kind}", **{f"v_div_scale_{_kind}": _division_scale})
+    VECTOR.define(f"{_kind} <- {_kind} {_kind} {_kind} mask", **{f"v_div_fmas_{_kind}": _division_last_step})
 _define("f64", 1, fract=lambda a: np.minimum(a - np.floor(a), 1 - 2.0**-53))
-_define("f64", 3, fma=numerics.fma_f64, div_fixup=division.fix_up)
+_define("f64", 3, fma=numerics.fma_f64, div_fixup=_division_fix_up)
 VECTOR.define("f64 <- f64 f64 f64", True, v_fmac_f64=numerics.fma_f64)
 VECTOR.define(
     "f32 <- u32", **{f"v_cvt_f32_ubyte{n}": lambda a, n=n: ((a >> 8 * n) & 255).astype(F32) for n in range(4)}

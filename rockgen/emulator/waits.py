@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rockgen.emulator.assembly import Instruction
-from rockgen.emulator.errors import EmulatorError
+from rockgen.emulator.faults import EmulatorError
 
 if TYPE_CHECKING:
     from rockgen.emulator.lds_races import Visit

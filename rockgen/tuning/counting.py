@@ -14,7 +14,7 @@ from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
 from rockgen.emulator.assembly import parse_kernel
 from rockgen.emulator.census import census
-from rockgen.emulator.errors import EmulatorError
+from rockgen.emulator.faults import EmulatorError
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.passes.planning.kernel_plan import Plan

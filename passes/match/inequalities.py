@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rockgen.passes.match.arithmetic import constant_array, index_array
+from rockgen.passes.match.arithmetic import Ranges, Span, constant_array, index_array
 from rockgen.passes.match.axes import Space
+from rockgen.passes.match.conditions import Condition, conjuncts
 from rockgen.passes.match.index import Index
-from rockgen.passes.match.masks import Condition, conjuncts
 from rockgen.passes.match.nodes import Node, recurse
-from rockgen.passes.match.ranges import Ranges, Span
 from rockgen.passes.match.simplify import COMPARISONS, apply
 
 _MAX_TERMS = 16

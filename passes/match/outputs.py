@@ -9,13 +9,12 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.passes.match.cleanup import is_pure
 from rockgen.passes.match.evaluate import ELEMENTWISE, MAX_NESTING, Evaluator
+from rockgen.passes.match.graph_ops import REDUCTIONS, Element, is_pure, position_in_user
 from rockgen.passes.match.index import Axis, Index, flatten, unflatten
 from rockgen.passes.match.nodes import Node
-from rockgen.passes.match.softmax import Softmax
+from rockgen.passes.match.softmax_proof import Softmax
 from rockgen.passes.match.tensors import KERNEL_FLOATS, Tensor
-from rockgen.passes.match.views import REDUCTIONS, Element, position_in_user
 
 _ON_OUTPUT = ("tosa.cast", "tosa.mul", "tosa.select")
 

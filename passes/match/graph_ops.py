@@ -1,6 +1,10 @@
-"""Ops that only move elements: where an element of the result comes from, and where one of the operand goes."""
+"""Ops that only move elements, with where each element comes from and goes, and ops that are dead."""
 
 from __future__ import annotations
+
+from typing import Any
+
+from torch_mlir import ir
 
 from rockgen.passes.match.index import Index, flatten, unflatten
 from rockgen.passes.match.tensors import Tensor
@@ -11,6 +15,7 @@ RESHAPES = ("tosa.reshape", "tosa.identity", "tensor.expand_shape", "tensor.coll
 REDUCTIONS = tuple(f"tosa.reduce_{name}" for name in ("max", "min", "sum", "product", "all", "any"))
 _SELECTIONS = ("tosa.slice", "tensor.extract_slice", "tosa.tile", "tosa.concat", "tosa.pad", *REDUCTIONS)
 VIEWS = (*RESHAPES, *_SELECTIONS, "tosa.transpose", "tosa.reverse")
+_WITH_EFFECTS = ("tosa.custom", "tosa.variable", "tosa.yield", "tosa.assert")
 
 
 def source_of(tensor: Tensor, position: Index) -> Element | None:
@@ -106,3 +111,21 @@ def _part_of_concat(tensor: Tensor, coordinates: list[Index]) -> Element | None:
             return part, flatten(coordinates, part.shape)
         coordinates[axis] -= part.shape[axis]
     return None
+
+
+def is_pure(op: Any) -> bool:
+    """Only TOSA's value ops, tensor views and constants count: any other op may have an effect."""
+    name = op.name
+    if name.startswith("tosa."):
+        return not name.startswith(_WITH_EFFECTS) and not op.regions
+    return name in VIEWS or name == "arith.constant"
+
+
+def dead_ops(block: ir.Block) -> list[Any]:
+    """The ops whose results reach nothing with an effect, users first."""
+    dead: dict[Any, None] = {}
+    for view in reversed(list(block.operations)):
+        op = view.operation
+        if is_pure(op) and all(use.owner.operation in dead for result in op.results for use in result.uses):
+            dead[op] = None
+    return list(dead)
