@@ -88,8 +88,8 @@ def test_a_later_key_does_not_reach_a_causal_row(arch, poison):
 
 
 def test_both_steps_use_the_pipeline_on_hopper():
-    request = describe_linear_attention(LinearArguments(*arrays(np.float16, 1, 1, 1, 256, 256, 128, 128)))
-    steps = compile_call(request.call, "sm_90a").plan.launches
+    q, k, v = arrays(np.float16, 1, 1, 1, 256, 256, 128, 128)
+    steps = compile_call(call_of(q, k, v, describe=linear_attention_call), "sm_90a").plan.launches
     assert [step.kernel.name.rsplit("_", 1)[1] for step in steps if step.tensor_maps] == ["state", "apply"]
 
 
