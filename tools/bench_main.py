@@ -3,31 +3,55 @@
 from __future__ import annotations
 
 import argparse
+import json
+import math
+import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rockgen import cache
-from rockgen.bench import chart, preparing, tables
+from rockgen.bench import goals, tables
+from rockgen.bench.charts import speed_chart
 from rockgen.bench.page import page
-from rockgen.bench.preparing import Candidate
-from rockgen.bench.records import from_results, is_json, parse_records, to_csv
-from rockgen.bench.results import OURS, PEERS, Results
-from rockgen.bench.shapes import SHAPES, Shape, select, select_shapes
+from rockgen.bench.records import Record, from_results, is_json, pair_up, parse_records, read_records, to_csv
+from rockgen.bench.results import FORMAT, OURS, OUT_OF_TIME, PEERS, WRONG_OUTPUT, Measurement, Results
+from rockgen.bench.shapes import SHAPES, select, select_shapes
+from rockgen.bench.trials import Trial, compile_all, in_parallel, warm_up_jobs
 from rockgen.driver.options import resolve
-from rockgen.errors import RockgenError
+from rockgen.errors import RockgenError, require
 from rockgen.files import read_text
-from rockgen.passes.targets import lookup
-from rockgen.tools import bench_reports, bench_serving, bench_torch
-from rockgen.tools.bench_outputs import check_paths, print_table, reporting
-from rockgen.tools.console import run_command, write_output
+from rockgen.frontends.tuning_keys import read_problems
+from rockgen.passes.targets import DEFAULT_TARGET, TARGETS, lookup
+from rockgen.runtime.device import find_device
+from rockgen.tools.console import STDIN_NAME, note, read_input, run_command, write_output
 from rockgen.version import __version__
+from rockgen.workers import Job, default_count
+
+if TYPE_CHECKING:
+    from rockgen.bench.runner import Runner
 
 NAME = "rockgen-bench"
 T = TypeVar("T")
+
+_STDOUT = "-"
+_USUAL_ARCH = "sm_90a"
+_OF_THE_SHAPES = ("chart", "csv", "html", "count", "perf_config", "perf_configs")
+# By mode, the options that it has no use for.
+_CLASHES = {
+    "serving": ("show", "compare", "problems", "modules", "model", *_OF_THE_SHAPES),
+    "problems": ("compare", "show", "json", "modules", "model", "chart", "perf_configs"),
+    "compare": ("show", "json", "modules", "model", "chart", "csv"),
+    "show": ("json", "modules", "model"),
+    "modules": (*_OF_THE_SHAPES, "budget"),
+    "model": (*_OF_THE_SHAPES, "budget"),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,15 +78,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--serving", action="store_true", help="time rockgen.attention against its goals; --shapes then picks goals")
     add("--repeats", type=_positive, default=25, metavar="N", help="replays whose median is taken (25)")
     add("--budget", type=_positive, metavar="SECONDS", help="start no measurement after this long")
-    add("--json", metavar="FILE", help="write the results, again after each shape")
+    add("--json", metavar="FILE", help="write the results, again after each measurement")
     add("--chart", metavar="FILE", help="draw the results as SVG")
     add(
         "--show", metavar="FILE", help="print the JSON or CSV of an earlier run, and write its reports, without running"
     )
-    bench_reports.add_arguments(parser)
     add("--modules", nargs="?", const="*", metavar="GLOBS", help="time PyTorch modules: eager, Inductor and ours")
     add("--model", action="store_true", help="time a Mistral-shaped Transformers model beside its sdpa attention")
     add("--version", action="version", version=f"{NAME} {__version__}")
+    add = parser.add_argument_group("lists and reports").add_argument
+    add("--problems", metavar="LIST", help="run rockgen alone on these, one problem's flags a line, not on the shapes")
+    add("--csv", metavar="FILE", help="write the results with the column names of rocMLIR's reports")
+    add("--html", metavar="FILE", help="write one self-contained page with a roofline")
+    add("--compare", nargs=2, metavar=("BEFORE", "AFTER"), help="compare two runs, each CSV or JSON, and stop")
     return parser
 
 
@@ -72,13 +100,61 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _candidates(options: argparse.Namespace, shapes: Sequence[Shape]) -> list[Candidate]:
-    lines = [*options.perf_config, *(read_text(options.perf_configs).splitlines() if options.perf_configs else ())]
-    found = [Candidate(shape) for shape in shapes]
-    for line in filter(None, (line.partition("#")[0].strip() for line in lines)):
-        globs, _, config = line.rpartition("@")
-        found += [Candidate(shape, config.strip() or None) for shape in select_shapes(globs or "*") if shape in shapes]
-    return list(dict.fromkeys(found))
+def _check_options(options: Namespace) -> None:
+    for mode in (mode for mode in _CLASHES if getattr(options, mode)):
+        for other in _CLASHES[mode]:
+            require(not getattr(options, other), f"--{mode} cannot go with --{other.replace('_', '-')}")
+        require(mode not in ("show", "compare") or options.shapes == "*", f"--{mode} takes whole runs, and no --shapes")
+    if (options.chart or options.html) and find_spec("matplotlib") is None:
+        raise RockgenError("--chart and --html need matplotlib: install it, or rockgen's bench extra")
+
+
+def _outputs(options: Namespace) -> dict[str, str]:
+    return {f"--{name}": path for name in ("json", "chart", "csv", "html") if (path := getattr(options, name))}
+
+
+def _check_paths(options: Namespace) -> None:
+    """Fails now, rather than after minutes of measuring."""
+    read = (options.problems, options.show, options.perf_configs, *(options.compare or ()))
+    inputs = {os.path.realpath(path) for path in read if path}
+    taken: dict[str, str] = {}
+    for flag, path in _outputs(options).items():
+        place = path if path == _STDOUT else os.path.realpath(path)
+        if place in inputs:
+            raise RockgenError(f"the output would overwrite the input file {path!r}")
+        if place != os.devnull and taken.setdefault(place, flag) != flag:
+            raise RockgenError(f"{taken[place]} and {flag} both write to {path!r}")
+        if path == _STDOUT:
+            continue
+        # Unlike Path's, these tests raise nothing for a name that is too long or may not be searched.
+        if os.path.isdir(place):  # noqa: PTH112
+            raise RockgenError(f"cannot write {path}: it is a directory")
+        if not os.path.isdir(os.path.dirname(path) or "."):  # noqa: PTH112, PTH120
+            raise RockgenError(f"cannot write {path}: its directory does not exist")
+
+
+def _print_table(options: Namespace, text: str) -> None:
+    if _STDOUT not in _outputs(options).values():
+        write_output(text)
+
+
+@contextmanager
+def reporting(
+    options: Namespace, describe: Callable[[], str], files: Mapping[str | None, Callable[[], str]]
+) -> Iterator[Callable[[], None]]:
+    """Yields what writes `files` again as a run goes on. Stdout is written once, however the run ends."""
+
+    def save() -> None:
+        for path, content in files.items():
+            if path and path != _STDOUT:
+                write_output(content(), path)
+
+    try:
+        yield save
+    finally:
+        _print_table(options, describe())
+        if _STDOUT in files:
+            write_output(files[_STDOUT]())
 
 
 def _progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
@@ -89,16 +165,133 @@ def _progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
     return iter(track(items, label, total, console=console, transient=True, disable=not console.is_terminal))
 
 
-def _compile_only(candidates: Sequence[Candidate], arch: str) -> int:
-    failed = 0
-    for candidate, failure in _progress(preparing.compile_all(candidates, arch), len(candidates), "compiling"):
-        print(f"{candidate}: {f'skipped: {failure}' if failure else 'compiled'}", file=sys.stderr)
+def _peers(options: Namespace, names: Iterable[str]) -> list[str]:
+    return [] if options.peers == "none" else select(names, options.peers, "peer")
+
+
+def _deadline(options: Namespace) -> float:
+    return time.monotonic() + (options.budget or math.inf)
+
+
+def _require_gpu() -> None:
+    advice = "--compile-only fills the cache for a machine that has one, and --count counts the AMD kernels"
+    try:
+        import torch
+    except ImportError:
+        raise RockgenError(f"timing needs torch and a GPU; {advice}") from None
+    if not torch.cuda.is_available():
+        raise RockgenError(f"timing needs a GPU that torch can use; {advice}")
+
+
+def _start(options: Namespace, warm_up: Mapping[Any, Job]) -> Runner:
+    deadline = _deadline(options)
+    _require_gpu()
+    from rockgen.bench.runner import Runner
+
+    if min(len(warm_up), default_count()) > 1:
+        list(_progress(in_parallel(warm_up, deadline), len(warm_up), "compiling"))
+    return Runner(options.arch, options.repeats, deadline)
+
+
+def _measure(runner: Runner, trials: Sequence[Trial], save: Callable[[], None]) -> list[Measurement]:
+    """Returns our own measurements."""
+    ours = []
+    for number, (trial, item) in enumerate(zip(trials, runner.run(trials), strict=True), 1):
+        outcome = item.failure or (f"{item.microseconds:.1f}" if item.microseconds else "not applicable")
+        print(f"[{number}/{len(trials)}] {trial}: {outcome}", file=sys.stderr)
+        ours += [item] * trial.is_ours
+        save()
+    return ours
+
+
+def _compile_only(options: Namespace, trials: Sequence[Trial]) -> int:
+    ours, arch, failed = [trial for trial in trials if trial.is_ours], options.arch or _USUAL_ARCH, 0
+    for trial, failure in _progress(compile_all(ours, arch), len(ours), "compiling"):
+        print(f"{trial}: {f'skipped: {failure.reason}' if failure else 'compiled'}", file=sys.stderr)
         failed += failure is not None
-    write_output(f"{len(candidates) - failed} of {len(candidates)} programs for {arch} are in {cache.directory()}\n")
-    return int(failed == len(candidates))
+    write_output(f"{len(ours) - failed} of {len(ours)} programs for {arch} are in {cache.directory()}\n")
+    return int(failed == len(ours))
 
 
-def _counts_instead(options: argparse.Namespace) -> bool:
+def _shape_trials(options: Namespace) -> list[Trial]:
+    configs, peers = {shape: [""] for shape in select_shapes(options.shapes)}, _peers(options, PEERS)
+    require(peers or not options.chart, "--chart compares with the peers, so it cannot go with --peers none")
+    lines = [*options.perf_config, *(read_text(options.perf_configs).splitlines() if options.perf_configs else ())]
+    for line in filter(None, (line.partition("#")[0].strip() for line in lines)):
+        globs, _, config = line.rpartition("@")
+        for shape in configs.keys() & select_shapes(globs or "*"):
+            configs[shape].append(config.strip())
+    trials = []
+    for shape, own in configs.items():
+        trials += [Trial(shape, OURS, config or None) for config in dict.fromkeys(own)]
+        trials += [Trial(shape, peer) for peer in peers]
+    return trials
+
+
+def _shapes(options: Namespace) -> int:
+    trials = _shape_trials(options)
+    if options.compile_only:
+        return _compile_only(options, trials)
+    runner = _start(options, warm_up_jobs(trials, options.arch))
+    results = runner.results
+    files = {options.json: results.to_json, options.csv: lambda: to_csv(list(from_results(results)))}
+    try:
+        with reporting(options, partial(tables.describe, results), files) as save:
+            ours = _measure(runner, trials, save)
+    finally:
+        if options.html:
+            write_output(page(list(from_results(results))), options.html)
+    if options.chart:
+        write_output(speed_chart(results), options.chart)
+    is_wrong = any((item.failure or "").startswith(WRONG_OUTPUT) for item in ours)
+    return int(is_wrong or not any(item.microseconds for item in ours))
+
+
+def _serving(options: Namespace) -> int:
+    """A missed goal is reported. Only a kernel of ours that fails makes the exit status 1."""
+    named, peers = {goal.name: goal for goal in goals.all_goals()}, _peers(options, ["flex"])
+    chosen = [named[name] for name in select(named, options.shapes, "goal") if peers or not name.endswith("-flex")]
+    trials = goals.trials_of(chosen)
+    if options.compile_only:
+        return _compile_only(options, trials)
+    runner = _start(options, warm_up_jobs(trials, options.arch))
+    files = {options.json: partial(goals.to_json, chosen, runner.results)}
+    with reporting(options, partial(goals.describe, chosen, runner.results), files) as save:
+        tried = [item for item in _measure(runner, trials, save) if item.failure != OUT_OF_TIME]
+    return int(not tried or any(item.failure for item in tried))
+
+
+def _torch(options: Namespace) -> int:
+    for package in ["torch", *["transformers"] * options.model]:
+        require(find_spec(package), f"this benchmark needs {package}, which is not installed")
+    from rockgen.bench import model, torch_modules
+
+    names = select(torch_modules.SUITE, options.modules, "module") if options.modules else []
+    if options.compile_only:
+        arch = options.arch or _USUAL_ARCH
+        torch_modules.compile_ahead(names, arch)
+        if options.model:
+            model.compile_ahead(arch)
+        write_output(f"the kernels for {arch} are in {cache.directory()}\n")
+        return 0
+    runner = _start(options, {name: partial(torch_modules.compile_with_inductor, name) for name in names})
+    machine = {"format": FORMAT, "device": runner.results.device, "torch": runner.results.versions["torch"]}
+    rows: dict[str, list[dict[str, Any]]] = {"modules": [], "model": []}
+    runs = {"modules": torch_modules.measure(names, runner), "model": model.measure() if options.model else iter(())}
+
+    def describe() -> str:
+        heading = f"{machine['device']} (torch {machine['torch']})"
+        return tables.document(heading, torch_modules.describe(rows["modules"]), model.describe(rows["model"]))
+
+    with reporting(options, describe, {options.json: lambda: json.dumps(machine | rows, indent=1) + "\n"}) as save:
+        for part, row in ((part, row) for part, run in runs.items() for row in run):
+            rows[part].append(row)
+            print(f"{row['name']}: done", file=sys.stderr)
+            save()
+    return int(any(OURS in row["failures"] for row in rows["modules"] + rows["model"]))
+
+
+def _counts_instead(options: Namespace) -> bool:
     """Without a GPU to time them on, AMD's kernels are counted, unless an option asks for times."""
     if options.count:
         return True
@@ -115,7 +308,7 @@ def _counts_instead(options: argparse.Namespace) -> bool:
     return not torch.cuda.is_available() or (options.arch is not None and not torch.version.hip)
 
 
-def _count(options: argparse.Namespace) -> int:
+def _count(options: Namespace) -> int:
     from rockgen.bench import amd_report
 
     if options.compile_only or options.chart or options.shapes != "*" or options.perf_configs:
@@ -124,115 +317,90 @@ def _count(options: argparse.Namespace) -> int:
         )
     if options.csv or options.html:
         raise RockgenError("with --count, --csv and --html need a list of --problems")
-    with_triton = options.peers != "none" and bool(select(["triton"], options.peers, "peer"))
+    with_triton = bool(_peers(options, ["triton"]))
     targets = amd_report.targets_to_count(options.arch)
     report = amd_report.Report()
     for target in _progress(targets, len(targets), "counting"):
         report.add(target, options.perf_config, with_triton)
-    print_table(options, report.describe())
+    _print_table(options, report.describe())
     if options.json:
         write_output(report.to_json(), options.json)
     return 0
 
 
-def _require_gpu() -> None:
-    advice = "--compile-only fills the cache for a machine that has one, and --count counts the AMD kernels"
+def _problems(options: Namespace) -> int:
+    from rockgen.bench.problem_lists import run_list
+
+    if len(options.perf_config) > 1 or options.shapes != "*":
+        raise RockgenError("--problems takes one --perf-config at most, and no --shapes")
+    name = STDIN_NAME if options.problems == "-" else options.problems
+    if not isinstance(text := read_input(options.problems), str):
+        raise RockgenError(f"{name}:1: this is MLIR bytecode, not a list of problems")
+    problems = read_problems(text, name)
+    arch = options.arch or (_USUAL_ARCH if options.compile_only else None)
+    compiling = resolve(arch, None, next(iter(options.perf_config), None), None, None)
+    target = TARGETS[compiling.arch or DEFAULT_TARGET.name]
+    device = None if options.count or options.compile_only else find_device(target.vendor)
+    repeats = options.repeats if device and device.arch == target.name else None
+    if not repeats:
+        note(f"nothing is run or timed: the kernels are compiled for {target.name}, and their resources counted")
+
+    found: dict[int, Record] = {}
     try:
-        import torch
-    except ImportError:
-        raise RockgenError(f"timing needs torch and a GPU; {advice}") from None
-    if not torch.cuda.is_available():
-        raise RockgenError(f"timing needs a GPU that torch can use; {advice}")
-
-
-def _measure(options: argparse.Namespace, shapes: list[Shape], candidates: list[Candidate], peers: list[str]) -> int:
-    if options.chart and not peers:
-        raise RockgenError("--chart compares with the peers, so it cannot go with --peers none")
-    deadline = options.budget and time.monotonic() + options.budget
-    _require_gpu()
-    from rockgen.bench.running import WRONG_OUTPUT, Bench
-
-    flex_shapes = shapes if "flex" in peers else []
-    warming = preparing.warm_up(candidates, flex_shapes, options.arch)
-    for _ in _progress(warming, len(candidates) + len(flex_shapes), "compiling"):
-        if deadline and time.monotonic() > deadline:
-            break
-    bench = Bench(options.arch, options.repeats, deadline)
-    files = {
-        options.json: bench.results.to_json,
-        options.csv: lambda: to_csv(list(from_results(bench.results))),
-        options.html: lambda: page(list(from_results(bench.results))),
-    }
-    with reporting(options, partial(tables.describe, bench.results), files) as save:
-        for number, shape in enumerate(shapes, 1):
-            ours = [candidate for candidate in candidates if candidate.shape == shape]
-            label = f"[{number}/{len(shapes)}] {shape.name}"
-            times = list(_progress(bench.run(shape, ours, peers), len(ours) + len(peers), label))
-            best = ", ".join(
-                f"{m.contender} {m.microseconds:.1f}" for m in times if m.microseconds and not m.perf_config
-            )
-            print(f"{label}: {best or 'nothing ran'}", file=sys.stderr)
-            save()
-    if options.chart:
-        write_output(chart.draw(bench.results), options.chart)
-    measured = [item for row in bench.results.rows for item in row.measurements if item.contender == OURS]
-    is_wrong = any((item.failure or "").startswith(WRONG_OUTPUT) for item in measured)
-    return int(is_wrong or not any(item.microseconds for item in measured))
-
-
-def _serving(options: argparse.Namespace) -> int:
-    goals = bench_serving.chosen_goals(options)
-    if options.arch is not None:
-        options.arch = resolve(options.arch, None, None, None, None).arch
+        for place, record in run_list(problems, replace(compiling, arch=target.name), repeats, _deadline(options)):
+            found[place] = record
+            print(f"[{len(found)}/{len(problems)}] {record.name}", file=sys.stderr)
+    finally:
+        if found:
+            _show_records(options, [found[place] for place in sorted(found)])
+    if len(found) < len(problems):
+        note(f"the budget was spent after {len(found)} of {len(problems)} problems")
     if options.compile_only:
-        return _compile_only(bench_serving.own_trials(goals), options.arch or "sm_90a")
-    _require_gpu()
-    return bench_serving.measure(options, goals)
+        note(f"the programs are in {cache.directory()}")
+    return int(not found or any(record.failure for record in found.values()))
 
 
-def _show(options: argparse.Namespace) -> int:
+def _show_records(options: Namespace, records: Sequence[Record], table: str = "") -> None:
+    _print_table(options, table or tables.markdown_table(tables.records_table(records)) + "\n")
+    if options.csv:
+        write_output(to_csv(records), options.csv)
+    if options.html:
+        write_output(page(records), options.html)
+
+
+def _show(options: Namespace) -> int:
     if not is_json(text := read_text(options.show)):
-        if options.chart:
-            raise RockgenError(f"--chart needs the JSON of a run, which {options.show} is not")
-        bench_reports.show(options, parse_records(text, options.show))
+        require(not options.chart, f"--chart needs the JSON of a run, which {options.show} is not")
+        _show_records(options, parse_records(text, options.show))
         return 0
     results = Results.parse(text, options.show)
-    print_table(options, tables.describe(results))
-    bench_reports.write_reports(options, list(from_results(results)))
+    _show_records(options, list(from_results(results)), tables.describe(results))
     if options.chart:
-        write_output(chart.draw(results), options.chart)
+        write_output(speed_chart(results), options.chart)
+    return 0
+
+
+def _compare(options: Namespace) -> int:
+    before, after = map(read_records, options.compare)
+    pairs = pair_up(before, after)
+    table = tables.markdown_table(tables.comparison_table(pairs))
+    _print_table(options, tables.document(table, tables.comparison_summary(pairs)))
+    if options.html:
+        write_output(page(after, before), options.html)
     return 0
 
 
 def _run(arguments: Sequence[str]) -> int:
     options = _parser().parse_args(arguments)
-    check_paths(options)
-    bench_reports.check_arguments(options)
-    with cache.as_product() if options.compile_only else nullcontext():
-        return _dispatch(options)
-
-
-def _dispatch(options: argparse.Namespace) -> int:
-    if options.serving:
-        return _serving(options)
-    if options.compare:
-        return bench_reports.compare(options)
-    if options.modules or options.model:
-        return bench_torch.run(options, _require_gpu)
-    if options.problems:
-        return bench_reports.run_problems(options)
-    if options.show:
-        return _show(options)
-    if options.arch is not None:
+    _check_paths(options)
+    _check_options(options)
+    if options.arch is not None and not options.problems:
         options.arch = resolve(options.arch, None, None, None, None).arch
-    if _counts_instead(options):
-        return _count(options)
-    shapes = select_shapes(options.shapes)
-    peers = [] if options.peers == "none" else select(list(PEERS), options.peers, "peer")
-    candidates = _candidates(options, shapes)
-    if options.compile_only:
-        return _compile_only(candidates, options.arch or "sm_90a")
-    return _measure(options, shapes, candidates, peers)
+    modes = {"serving": _serving, "modules": _torch, "model": _torch}
+    modes |= {"problems": _problems, "show": _show, "compare": _compare}
+    chosen = next((run for name, run in modes.items() if getattr(options, name)), None)
+    with cache.as_product() if options.compile_only else nullcontext():
+        return (chosen or (_count if _counts_instead(options) else _shapes))(options)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,32 +8,44 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 import rockgen
-from rockgen.bench.amd_assembly import LoopCounts, count_loop
 from rockgen.bench.results import OURS
-from rockgen.bench.shapes import Shape
+from rockgen.bench.shapes import RAGGED, Shape
 from rockgen.core.extents import ceil_div
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.emulator import Counters, Memory, decode
-from rockgen.emulator.census import main_loop
+from rockgen.emulator.census import Loop, census, main_loop
+from rockgen.emulator.instructions import kind_of
+from rockgen.emulator.targets import find_target
+from rockgen.emulator.waits import Queue, is_wait, parse_wait
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
+from rockgen.program.resources import amd_resources
 from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.verify.data import problem_inputs
 
-PREFILL = Problem(
-    dtype="f16", g=4, num_heads_q=32, num_heads_kv=32, seq_len_q=4096, seq_len_k=4096, head_dim_qk=128, head_dim_v=128,
-    trans_k=True,
-)  # fmt: skip
+PREFILL = replace(Shape.of("prefill", (4, 32, 32, 4096, 4096, 128)).problem, dtype="f16", scale=None)
 # Bank conflicts are counted on one workgroup with this many keys.
 EMULATED_KEYS = 512
 # Small enough to emulate, and large enough to fill every chip.
 DECODE_SHAPES = (
-    Shape("dense", 1, 8, 2, 1, 20480, 128),
-    Shape("ragged", 8, 8, 2, 1, 5000, 128, ragged=True),
-    Shape("window", 8, 16, 4, 1, 8000, 64, ragged=True, look_back=1299),
+    Shape.of("dense", (1, 8, 2, 1, 20480, 128)),
+    Shape.of("ragged", (8, 8, 2, 1, 5000, 128), RAGGED),
+    Shape.of("window", (8, 16, 4, 1, 8000, 64), f"{RAGGED} -sliding_window_look_back 1299"),
 )
+
+
+@dataclass(frozen=True)
+class LoopCounts:
+    census: float
+    registers: int
+    spills: int
+    scratch_bytes: int
+    lds_bytes: int
+    waves_per_simd: float
+    overlap: float
+    """The share of the matrix instructions that issue while loads from memory are under way."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +75,7 @@ class DecodeCounts:
         cls, target: Target, contender: str, shape: Shape, tile_keys: int, counters: Counters, cache: Sequence[str]
     ) -> DecodeCounts:
         """`cache` names the arguments that hold K and V."""
-        seen = (last + 1 if shape.look_back is None else min(last, shape.look_back) + 1 for last in shape.last_valid)
+        sequences = shape.spec.sequences(shape.problem.lengths).elements()
         return cls(
             target.name,
             contender,
@@ -73,9 +85,41 @@ class DecodeCounts:
             sum(counters.load_widths[name][VECTOR_BYTES] for name in cache),
             counters.busy_workgroups,
             target.compute_units,
-            shape.heads_kv * sum(ceil_div(keys, tile_keys) for keys in seen),
+            shape.spec.kv_heads * sum(ceil_div(entry.visible().key_count(), tile_keys) for entry in sequences),
             counters.lds_bank_conflicts,
         )
+
+
+def count_loop(target: Target, assembly: str, name: str, threads: int, dynamic_lds: int = 0) -> LoopCounts:
+    counted, used = census(assembly, name), amd_resources(assembly, name)
+    lds_bytes = used["lds_bytes"] + dynamic_lds
+    return LoopCounts(
+        counted.per_mflop,
+        used["registers"],
+        used["spills"],
+        used["scratch_bytes"],
+        lds_bytes,
+        target.waves_per_simd(threads // target.wave_size, used["registers"], lds_bytes),
+        share_under_way(target, counted.loop, Queue.VECTOR),
+    )
+
+
+def share_under_way(target: Target, loop: Loop, queue: Queue) -> float:
+    """The share of the loop's matrix instructions that issue while `queue` holds operations not yet waited for."""
+    generation, issuing = find_target(target.name).generation, "vmem" if queue == Queue.VECTOR else "lds"
+    outstanding, covered = 0, []
+    # The first pass only fills the queue for the second.
+    for instruction in loop.instructions * 2:
+        kind = kind_of(instruction.mnemonic)
+        if is_wait(instruction.mnemonic):
+            limits = [count for waited, count in parse_wait(instruction, generation) if waited == queue]
+            outstanding = min([outstanding, *limits])
+        elif kind == issuing:
+            outstanding += 1
+        elif kind == "matrix":
+            covered.append(outstanding > 0)
+    steady = covered[len(covered) // 2 :]
+    return sum(steady) / len(steady)
 
 
 def conflicts_in_loop(counters: Counters, assembly: str, name: str) -> int:
@@ -107,9 +151,8 @@ def describe_tile(rows: int, keys: int, waves: int, stages: int) -> str:
     return f"{rows}x{keys}, {waves} waves, {stages} stage{'s' * (stages > 1)}"
 
 
-def count_decode(target: Target, shape: Shape, problem: Problem | None = None) -> DecodeCounts:
-    """`problem` is the shape in another type or layout."""
-    problem = problem or shape.problem()
+def count_decode(target: Target, shape: Shape) -> DecodeCounts:
+    problem = shape.problem
     program = rockgen.compile(problem, arch=target.name)
     cache = [buffer.name for buffer in program.arguments[1:3]]
     return DecodeCounts.of(target, OURS, shape, tiling_of(program).block_n, emulate_attention(program, problem), cache)

@@ -6,18 +6,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rockgen.bench.amd_assembly import count_loop
 from rockgen.bench.amd_counts import (
     EMULATED_KEYS,
     PREFILL,
     DecodeCounts,
     PrefillCounts,
     conflicts_in_loop,
+    count_loop,
     describe_tile,
 )
 from rockgen.bench.shapes import Shape
 from rockgen.bench.triton_kernels import TritonKernel, flash_attention
 from rockgen.emulator import Counters, Memory, decode
+from rockgen.frontends.problem import Problem
 from rockgen.passes.targets import Target
 
 TRITON = "Triton"
@@ -30,11 +31,11 @@ class Configuration:
     waves: int
     stages: int
 
-    def compile(self, target: Target, dtype: str, shape: Shape) -> TritonKernel:
+    def compile(self, target: Target, problem: Problem) -> TritonKernel:
         return flash_attention(
-            target.name, dtype, batch=shape.batch, heads_q=shape.heads_q, heads_kv=shape.heads_kv, seq_q=shape.rows,
-            seq_k=shape.keys, head_dim=shape.head_dim, tile=(self.rows, self.keys), warps=self.waves,
-            stages=self.stages, waves_per_eu=2, enable_fp_fusion=True,
+            target.name, problem.dtype, batch=problem.g, heads_q=problem.num_heads_q, heads_kv=problem.num_heads_kv,
+            seq_q=problem.seq_len_q, seq_k=problem.seq_len_k, head_dim=problem.head_dim_qk, tile=(self.rows, self.keys),
+            warps=self.waves, stages=self.stages, waves_per_eu=2, enable_fp_fusion=True,
         )  # fmt: skip
 
 
@@ -48,14 +49,9 @@ DECODE_CONFIGURATION = Configuration(16, 128, 4, 1)
 
 def count_prefill(target: Target) -> list[PrefillCounts]:
     """The configuration with the lowest census that fits LDS and, if that one spills, the lowest that does not."""
-    problem = PREFILL
-    shape = Shape(
-        "", problem.g, problem.num_heads_q, problem.num_heads_kv, problem.seq_len_q, problem.seq_len_k,
-        problem.head_dim_qk,
-    )  # fmt: skip
     loops = {}
     for sizes in PREFILL_CONFIGURATIONS[target.wave_size]:
-        kernel = Configuration(*sizes).compile(target, "f16", shape)
+        kernel = Configuration(*sizes).compile(target, PREFILL)
         if kernel.dynamic_lds <= target.lds_bytes:
             loops[sizes] = count_loop(target, kernel.assembly, kernel.name, kernel.block[0], kernel.dynamic_lds)
     ranked = sorted(loops, key=lambda sizes: loops[sizes].census)
@@ -69,24 +65,22 @@ def count_prefill(target: Target) -> list[PrefillCounts]:
 
 
 def _conflicts(target: Target, configuration: Configuration) -> int:
-    small = Shape("", 1, 1, 1, configuration.rows, EMULATED_KEYS, PREFILL.head_dim_qk)
-    kernel = configuration.compile(target, "f16", small)
+    small = replace(PREFILL, g=1, num_heads_q=1, num_heads_kv=1, seq_len_q=configuration.rows, seq_len_k=EMULATED_KEYS)
+    kernel = configuration.compile(target, small)
     return conflicts_in_loop(_emulate(kernel, small), kernel.assembly, kernel.name)
 
 
 def count_decode(target: Target, shape: Shape) -> DecodeCounts:
     """For a shape with no mask. A KV head's query heads become the rows, but this kernel cannot split the keys."""
-    packed = replace(shape, heads_q=shape.heads_kv, rows=shape.heads_q // shape.heads_kv)
-    counters = _emulate(DECODE_CONFIGURATION.compile(target, "bf16", packed), packed)
+    packed = replace(shape.problem, num_heads_q=shape.spec.kv_heads, seq_len_q=shape.spec.shared_heads)
+    counters = _emulate(DECODE_CONFIGURATION.compile(target, packed), packed)
     return DecodeCounts.of(target, TRITON, shape, DECODE_CONFIGURATION.keys, counters, "kv")
 
 
-def _emulate(kernel: TritonKernel, shape: Shape) -> Counters:
+def _emulate(kernel: TritonKernel, problem: Problem) -> Counters:
     """On zeros: the kernel's path does not depend on its data."""
-    queries, cache = (shape.heads_q, shape.rows), (shape.heads_kv, shape.keys)
-    sizes = {"q": queries, "k": cache, "v": cache, "o": queries}
-    arrays = {name: np.zeros((shape.batch, *size, shape.head_dim), np.uint16) for name, size in sizes.items()}
+    arrays = {name: np.zeros(array.shape, np.uint16) for name, array in problem.arrays.items()}
     memory = Memory()
-    addresses = [memory.map(name, array, writable=name == "o") for name, array in arrays.items()]
+    addresses = [memory.map(name, array, writable=name == "out") for name, array in arrays.items()]
     decoded, arguments = decode(kernel.assembly), kernel.arguments(addresses)
     return decoded.launch(memory, arguments, kernel.grid, kernel.block, kernel.dynamic_lds, sanitize=False)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from rockgen.bench.amd_counts import DECODE_SHAPES, DecodeCounts, PrefillCounts, count_decode, count_prefill
-from rockgen.bench.tables import markdown_table
+from rockgen.bench.tables import document, markdown_table
 from rockgen.errors import RockgenError
 from rockgen.passes.targets import Target, lookup
 from rockgen.version import __version__
@@ -40,21 +40,22 @@ class Report:
 
             self.versions["Triton"] = importlib.import_module("triton").__version__
             self.prefill += amd_peer.count_prefill(target)
-            self.decode += [amd_peer.count_decode(target, shape) for shape in DECODE_SHAPES if not shape.is_masked]
+            self.decode += [
+                amd_peer.count_decode(target, shape) for shape in DECODE_SHAPES if not shape.spec.masks.given
+            ]
 
     def to_json(self) -> str:
         return json.dumps({"counts_format": FORMAT, **asdict(self)}, indent=1) + "\n"
 
     def describe(self) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        sections = (
+        return document(
             f"Counts, not times: from the assembly and the emulator ({versions}).",
             "Prefill's main loop. The census is of vector, LDS and memory instructions per MFLOP of matrix work.",
             self._prefill_table(),
             "Decode's reads of K and V, and its workgroups.",
             self._decode_table(),
         )
-        return "\n\n".join(sections) + "\n"
 
     def _prefill_table(self) -> str:
         lines = [

@@ -5,29 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from rockgen.bench import roofline
-from rockgen.bench.comparing import Pair, Table, comparison_table, pair_up, records_table, summary
-from rockgen.bench.records import Record
+from rockgen.bench.charts import roofline
+from rockgen.bench.records import Pair, Record, pair_up
+from rockgen.bench.tables import Table, comparison_summary, comparison_table, records_table
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1f2328; --faint: #59636e; --rule: #d8dee4; --paper: #fff;
-  --point: #2f6fde; --loss: #b3510a; --win: #1a7f37; }
+  --loss: #b3510a; --win: #1a7f37; }
 @media (prefers-color-scheme: dark) { :root { --ink: #e6edf3; --faint: #9aa4af; --rule: #30363d; --paper: #0d1117;
-  --point: #6ea8ff; --loss: #f0a060; --win: #56d364; } }
+  --loss: #f0a060; --win: #56d364; } }
 body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--paper);
   max-width: 940px; margin: 2rem auto; padding: 0 1rem; }
 h1 { font-size: 1.5rem; margin-bottom: 0; } h2 { font-size: 1.1rem; margin: 2rem 0 0.25rem; }
 p { color: var(--faint); margin: 0.25rem 0 0.75rem; } summary { margin-top: 2rem; cursor: pointer; }
-.wide { overflow-x: auto; } svg { min-width: 640px; }
+.wide { overflow-x: auto; } svg { width: 100%; height: auto; min-width: 640px; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { padding: 0.3rem 0.6rem; border-bottom: 1px solid var(--rule); text-align: right; }
 th { font-weight: 600; } td:first-child { color: var(--faint); } .text { text-align: left; }
 td.text, th.text { padding-left: 1.2rem; }
 .slower { color: var(--loss); } .faster { color: var(--win); }
-text { font-size: 13px; fill: var(--ink); } text.faint { fill: var(--faint); } text.label { font-size: 11px; }
-polyline { fill: none; } .grid { stroke: var(--rule); } .shift { stroke: var(--faint); }
-.roof { stroke: var(--ink); stroke-width: 2; }
-.after { fill: var(--point); stroke: var(--paper); } .before { fill: var(--paper); stroke: var(--faint); }
 """
 _TEXT_COLUMNS = ("problem", "best peer", "failure", "note", "configuration")
 
@@ -38,8 +34,8 @@ def page(records: Sequence[Record], earlier: Sequence[Record] | None = None) -> 
     title = escape("Attention" + f" on {chips}" * bool(chips) + ", against an earlier run" * (earlier is not None))
     parts = [f"<h1>{title}</h1>"]
     if earlier is not None:
-        parts.append(f"<p>{escape(summary(pairs))}</p>")
-    if chart := roofline.draw(pairs):
+        parts.append(f"<p>{escape(comparison_summary(pairs))}</p>")
+    if chart := roofline(pairs):
         caption = "Operations and bytes count visible keys only, and each byte once."
         caption += " The ceilings were measured in the same run." * any(record.read_terabytes for record in records)
         caption += " Hollow points are the earlier run." * (earlier is not None)

@@ -1,4 +1,4 @@
-"""A run as one record per problem, and as CSV with the column names of rocMLIR's reports."""
+"""A run as one record per problem: read from CSV or JSON, paired with another run's, and written as rocMLIR's CSV."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from collections import namedtuple
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from rockgen.bench.results import OURS, PEERS, Results
 from rockgen.bench.shapes import SHAPES
+from rockgen.core.masks import RULES
 from rockgen.errors import RockgenError
 from rockgen.files import read_text
 from rockgen.frontends.flag_syntax import BOOLEANS
@@ -43,11 +44,12 @@ _KEY_COLUMNS = {
     "NumHeadsKV": "num_heads_kv",
     "HeadDimQK": "head_dim_qk",
     "HeadDimV": "head_dim_v",
-    "CausalLookBack": "causal_look_back",
 }
+_LOOK_BACKS = [name for name, rule in RULES.items() if rule.kind is int]
+_KEY_COLUMNS |= {name.title().replace("_", ""): name for name in _LOOK_BACKS}
 SIZES = ("seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v")
 _DEFAULTS = [1 if name in (*SIZES, "split_kv") else getattr(Problem, name) for name in _KEY_COLUMNS.values()]
-TuningKey = namedtuple("TuningKey", _KEY_COLUMNS.values(), defaults=_DEFAULTS)  # type: ignore[misc]
+Key = namedtuple("Key", _KEY_COLUMNS.values(), defaults=_DEFAULTS)  # type: ignore[misc]
 _MISSING = ("", "nan", "n/a", "#n/a", "none", "null")
 
 
@@ -59,7 +61,7 @@ def _column(name: str, default: Any = None) -> Any:
 class Record:
     """None is what was not measured. A column is never renamed, and one that a file lacks reads as missing."""
 
-    key: TuningKey | None
+    key: Key | None
     chip: str = _column("Chip", "")
     compute_units: int | None = _column("numCU")
     chiplets: int | None = _column("numChiplets")
@@ -87,46 +89,39 @@ class Record:
 _FIELDS = {item.metadata["column"]: item for item in fields(Record) if item.metadata}
 _KEY_NAMES, _OWN_NAMES = list(_KEY_COLUMNS), list(_FIELDS)
 # rocMLIR's come first, in its order.
-COLUMNS = [_KEY_NAMES[0], *_OWN_NAMES[:3], *_KEY_NAMES[1:-1], *_OWN_NAMES[3:5], _KEY_NAMES[-1], *_OWN_NAMES[5:]]
+_THEIRS = [_KEY_NAMES[0], *_OWN_NAMES[:3], *_KEY_NAMES[1 : _KEY_NAMES.index("HeadDimV") + 1], *_OWN_NAMES[3:5]]
+COLUMNS = list(dict.fromkeys([*_THEIRS, *_KEY_NAMES, *_OWN_NAMES]))
 
 
-def problem_key(problem: Problem) -> TuningKey:
-    return TuningKey(*(getattr(problem, name) for name in TuningKey._fields))._replace(split_kv=problem.splits)
+def problem_key(problem: Problem) -> Key:
+    return Key(*(getattr(problem, name) for name in Key._fields))._replace(split_kv=problem.splits)
 
 
-def canonical(key: TuningKey) -> object:
-    """Without the transposes that move no element."""
-    with suppress(RockgenError):
-        return parse_key(spell({FLAGS[name].name: value for name, value in key._asdict().items()}))
-    return key
-
-
-def name_of(key: TuningKey) -> str:
+def name_of(key: Key) -> str:
     heads = f"{key.num_heads_q}" + f"/{key.num_heads_kv}" * (key.num_heads_kv != key.num_heads_q)
     depth = f"{key.head_dim_qk}" + f"/{key.head_dim_v}" * (key.head_dim_v != key.head_dim_qk)
     words = [key.dtype, f"B{key.g}", f"H{heads}", f"{key.seq_len_q}x{key.seq_len_k}", f"D{depth}"]
     words += [column for column, name in _KEY_COLUMNS.items() if getattr(key, name) is True]
-    words += [f"L{key.sliding_window_look_back}"] * (key.sliding_window_look_back is not None)
-    words += [f"C{key.causal_look_back}"] * (key.causal_look_back is not None)
+    for name in (name for name in _LOOK_BACKS if getattr(key, name) is not None):
+        words.append(f"{'C' if RULES[name].needs == 'causal' else 'L'}{getattr(key, name)}")
     return " ".join(words + [f"S{key.split_kv}"] * (key.split_kv > 1))
 
 
 def from_results(results: Results) -> Iterator[Record]:
     shapes = {shape.name: shape for shape in SHAPES}
     for row in results.rows:
-        problem = shapes[row.shape].problem() if row.shape in shapes else None
+        shape = shapes.get(row.shape)
+        moved = shape.spec.bytes_moved(shape.problem.lengths) if shape and not row.is_decode else row.cache_bytes
         for item in (item for item in row.measurements if item.contender == OURS):
             record = Record(
-                problem_key(problem) if problem else None,
+                problem_key(shape.problem) if shape else None,
                 chip=str(results.arch),
                 compute_units=results.compute_units,
                 chiplets=results.chiplets,
                 config=item.perf_config or config_of(item.tiling),
                 name=f"{row.shape} {item.perf_config or ''}".strip(),
                 flops=row.flops,
-                bytes_moved=row.cache_bytes
-                if row.is_decode or problem is None
-                else problem.spec.bytes_moved(problem.lengths),
+                bytes_moved=moved,
                 device=str(results.device),
                 read_terabytes=results.read_bandwidth / 1e12,
                 matmul_tflops=results.matmul_rate and results.matmul_rate / 1e12,
@@ -137,6 +132,46 @@ def from_results(results: Results) -> Iterator[Record]:
             if best := row.best_peer:
                 record.peer_microseconds, record.peer = best[0], PEERS[best[1]]
             yield record
+
+
+class Pair(NamedTuple):
+    before: Record | None
+    after: Record | None
+
+    @property
+    def speed_up(self) -> float | None:
+        """By time where both runs have it, since programs differ in which operations they count."""
+        if self.before is None or self.after is None:
+            return None
+        if self.before.microseconds and self.after.microseconds:
+            return self.before.microseconds / self.after.microseconds
+        return self.after.tflops / self.before.tflops if self.before.tflops and self.after.tflops else None
+
+
+def pair_up(before: Sequence[Record], after: Sequence[Record]) -> list[Pair]:
+    """By problem and name, then by problem alone. What only one run has comes with None."""
+    partners: dict[int, Record] = {}
+    left = list(before)
+    for by_name in (True, False):
+        waiting: dict[object, list[Record]] = {}
+        for record in left:
+            waiting.setdefault(_identity(record, by_name), []).append(record)
+        for place, record in enumerate(after):
+            if place not in partners and (found := waiting.get(_identity(record, by_name))):
+                partners[place] = found.pop(0)
+        left = [record for records in waiting.values() for record in records]
+    return [Pair(partners.get(place), record) for place, record in enumerate(after)] + [Pair(x, None) for x in left]
+
+
+def _identity(record: Record, by_name: bool) -> object:
+    return record.key and _canonical(record.key), record.name if by_name or record.key is None else ""
+
+
+def _canonical(key: Key) -> object:
+    """Without the transposes that move no element."""
+    with suppress(RockgenError):
+        return parse_key(spell({FLAGS[name].name: value for name, value in key._asdict().items()}))
+    return key
 
 
 def config_of(tiling: Mapping[str, Any] | None) -> str:
@@ -206,7 +241,7 @@ def _record(cells: Mapping[str, str], separator: str) -> Record:
         return "" if (cell := cells.get(column.lower(), "")).lower() in _MISSING else cell
 
     values = {name: _key_value(column, given(column)) for column, name in _KEY_COLUMNS.items() if given(column)}
-    record = Record(TuningKey(**values) if all(name in values for name in SIZES) else None)
+    record = Record(Key(**values) if all(name in values for name in SIZES) else None)
     for column, item in _FIELDS.items():
         if not (cell := given(column)):
             continue
@@ -226,15 +261,13 @@ def _record(cells: Mapping[str, str], separator: str) -> Record:
             problem = problem_from_values(
                 {name: value for name, value in record.key._asdict().items() if value is not None}, []
             )
-            record.flops, record.bytes_moved = (
-                problem.spec.flops(problem.lengths),
-                problem.spec.bytes_moved(problem.lengths),
-            )
+            spec, lengths = problem.spec, problem.lengths
+            record.flops, record.bytes_moved = spec.flops(lengths), spec.bytes_moved(lengths)
     return record
 
 
 def _key_value(column: str, cell: str) -> Any:
-    default = TuningKey._field_defaults[_KEY_COLUMNS[column]]
+    default = Key._field_defaults[_KEY_COLUMNS[column]]
     if isinstance(default, str):
         if not re.fullmatch(r"(b?f|fp|i)[0-9]\w*", cell.lower()):
             raise RockgenError(f"{column} must be a type such as f16, got {cell[:80]!r}")

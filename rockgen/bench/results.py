@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from dataclasses import asdict, dataclass, field
 from statistics import geometric_mean
 from typing import Any
 
 from rockgen.errors import RockgenError
-from rockgen.files import read_text
 
 FORMAT = 1
 OURS = "rockgen"
+WRONG_OUTPUT, OUT_OF_TIME = "wrong output", "out of time"
 PEERS = {
     "cudnn": "cuDNN",
     "cudnn-graph": "cuDNN graph",
@@ -48,10 +47,12 @@ class Row:
     cache_bytes: int
     measurements: list[Measurement] = field(default_factory=list)
 
-    def time_of(self, contender: str) -> float | None:
+    def of(self, contender: str) -> Measurement | None:
         """For rockgen, with its default configuration."""
-        found = [item for item in self.measurements if item.contender == contender and item.perf_config is None]
-        return found[0].microseconds if found else None
+        return next((item for item in self.measurements if item.contender == contender and not item.perf_config), None)
+
+    def time_of(self, contender: str) -> float | None:
+        return item.microseconds if (item := self.of(contender)) else None
 
     @property
     def best_peer(self) -> tuple[float, str] | None:
@@ -82,12 +83,8 @@ class Results:
         ratios = [row.speed_up for row in self.rows if row.speed_up]
         return geometric_mean(ratios) if ratios else None
 
-    def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
-
-    @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Results:
-        return cls.parse(read_text(path), str(path))
+    def to_json(self, **more: Any) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self), **more}, indent=1) + "\n"
 
     @classmethod
     def parse(cls, text: str, name: str) -> Results:

@@ -15,7 +15,6 @@ _FLUSH_BYTES = 256 << 20
 _PROBE_BYTES = 2 << 30
 # Under load a card lowers its clock within a fraction of a second, which would count against whoever is timed next.
 _REST_SECONDS = 0.3
-_HOST_CALLS = 50
 _MATMUL_SIZE = 8192
 
 
@@ -66,14 +65,3 @@ class Timer:
     @cached_property
     def ceilings(self) -> tuple[float, float]:
         return self.read_bandwidth(), self.matmul_rate()
-
-
-def host_microseconds(call: Callable[[], Any]) -> float:
-    """How long the CPU takes to queue the call."""
-    times = []
-    for _ in range(_HOST_CALLS):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    torch.cuda.synchronize()
-    return median(times) * 1e6

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from argparse import Namespace
 from xml.etree import ElementTree
 
@@ -10,15 +11,9 @@ import pytest
 import rockgen
 from rockgen.bench import tables
 from rockgen.bench.results import Measurement, Results, Row
-from rockgen.bench.shapes import SHAPES, Shape
-from rockgen.tools.bench_main import main
-from rockgen.tools.bench_outputs import reporting
-
-SMALL = [
-    Shape("dense", 2, 4, 2, 1, 64, 32, latent_dim=16),
-    Shape("window", 1, 4, 2, 40, 40, 16, causal=True, look_back=7),
-    Shape("ragged", 4, 4, 1, 1, 64, 16, ragged=True, look_back=20),
-]
+from rockgen.bench.shapes import SHAPES
+from rockgen.tools.bench_main import main, reporting
+from support.svg import points_of
 
 
 @pytest.fixture
@@ -36,23 +31,6 @@ def test_the_work_of_each_shape():
     assert work == [1100, 1100, 550, 962, 1074, 537, 1107, 512, 17, 268, 604]
 
 
-@pytest.mark.parametrize("shape", SMALL, ids=lambda shape: shape.name)
-def test_the_check_passes_our_kernel_and_nothing_near_it(shape):
-    torch = pytest.importorskip("torch")
-    pytest.importorskip("torch_mlir")
-    from rockgen.bench.cases import MAX_ROW_ERROR, Case
-
-    case, program = Case(shape, "cpu"), rockgen.compile(shape.problem(), arch="gfx942")
-    output = program(case.q, case.k, case.v, *[case.last_valid] * shape.ragged)
-    assert case.error(output) < MAX_ROW_ERROR / 2
-    if shape.ragged:
-        assert case.error(program(case.q, case.k, case.v, case.last_valid - 1)) > MAX_ROW_ERROR
-    output[-1, -1] *= 1.05
-    assert case.error(output) > MAX_ROW_ERROR
-    output[0, 0, 0] = torch.nan
-    assert case.error(output) == float("inf")
-
-
 def test_the_table_gives_each_shape_its_best_peer_and_every_loss(results):
     text = tables.describe(results)
     cells = [[cell.strip() for cell in line.split(" | ")] for line in text.splitlines()]
@@ -62,12 +40,15 @@ def test_the_table_gives_each_shape_its_best_peer_and_every_loss(results):
     assert "- unserved, rockgen: too wide" in text and "<decode> a\\|b" in text
 
 
-def test_a_run_is_read_from_its_file(results, tmp_path):
-    (path := tmp_path / "run.json").write_text(results.to_json())
-    assert Results.read(path) == Results.read(path=str(path)) == results
-    path.write_text("{}")
+def test_a_run_is_read_from_its_text(results):
+    assert Results.parse(results.to_json(), "run.json") == results
     with pytest.raises(rockgen.RockgenError, match=r"run\.json holds no results"):
-        Results.read(path)
+        Results.parse("{}", "run.json")
+
+
+def test_a_chart_without_matplotlib_is_refused_before_the_run(monkeypatch, capfd):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["--html", "-"]) == 1 and "need matplotlib" in capfd.readouterr().err
 
 
 def test_an_earlier_run_is_shown_and_drawn(results, tmp_path, capfd):
@@ -75,8 +56,8 @@ def test_an_earlier_run_is_shown_and_drawn(results, tmp_path, capfd):
     assert main(["--show", str(tmp_path / "run.json"), "--chart", str(tmp_path / "chart.svg")]) == 0
     assert capfd.readouterr().out == tables.describe(results)
     chart = ElementTree.parse(tmp_path / "chart.svg").getroot()
-    assert {"<decode>", "4.00x FlexAttention", "0.25x cuDNN"} <= {element.text for element in chart}
-    win, loss = (float(bar.get("width")) for bar in chart if bar.get("class") in ("win", "loss"))
+    assert {"<decode>", "4.00x FlexAttention", "0.25x cuDNN"} <= {element.text for element in chart.iter()}
+    win, loss = (corners[1][0] - corners[0][0] for corners in (points_of(chart, f"bar-{place}") for place in (0, 1)))
     assert win == pytest.approx(16 * loss)
 
 
@@ -106,13 +87,14 @@ def test_what_is_wrong_with_a_run_is_named(results, tmp_path, capfd, old, new, m
 
 
 def test_a_run_from_a_pipe_with_any_text_is_drawn_on_stdout(results, capfd):
-    results.device = "H\x1b\ud800]]>é"
+    results.device = "H\x1b\ud800]]>é $\\x$ 卡"
     readable, writable = os.pipe()
     with os.fdopen(writable, "w") as pipe:
         pipe.write(results.to_json())
     with os.fdopen(readable):
         assert main(["--show", f"/dev/fd/{readable}", "--chart", "-"]) == 0
-    assert ElementTree.fromstring(capfd.readouterr().out)[0].text.endswith("on H  ]]>é")
+    texts = [element.text for element in ElementTree.fromstring(capfd.readouterr().out).iter()]
+    assert texts.count("Speed against the best peer on H  ]]>é $\\x$ 卡") == 2, "the tooltip and the heading"
 
 
 @pytest.mark.parametrize(("name", "printed"), [("-", "[1, 2]"), ("run.json", "table")])

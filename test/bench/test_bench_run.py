@@ -4,23 +4,23 @@ import json
 
 import pytest
 
-from rockgen.bench.preparing import Candidate
-from rockgen.bench.shapes import Shape
+from rockgen.bench.shapes import RAGGED, Shape
+from rockgen.bench.trials import Trial
 from rockgen.tools.bench_main import main
 from support import gpu
 
 
 @pytest.mark.gpu
 def test_outputs_are_checked_before_they_are_timed(monkeypatch):
-    shape = Shape("small", 4, 8, 2, 1, 1024, 64, ragged=True, look_back=300)
-    Candidate(shape).compile(gpu.ARCH)
+    shape = Shape.of("small", (4, 8, 2, 1, 1024, 64), f"{RAGGED} -sliding_window_look_back 300")
+    Trial(shape).compile(gpu.ARCH)
     gpu.cuda_torch()
     from rockgen.bench import peers
-    from rockgen.bench.running import Bench
+    from rockgen.bench.runner import Runner
 
     monkeypatch.setitem(peers.SET_UPS, "flex", lambda case: lambda: case.q * 1)
-    bench = Bench(gpu.ARCH, repeats=3, deadline=None)
-    ours, flash, wrong, _ = bench.run(shape, [Candidate(shape)], ["flash2", "flex", "matmuls"])
+    bench = Runner(gpu.ARCH, repeats=3)
+    ours, flash, wrong, _ = bench.run([Trial(shape, name) for name in ("rockgen", "flash2", "flex", "matmuls")])
     assert (ours.failure, flash.failure) == (None, None) and ours.microseconds > 0 and flash.microseconds > 0
     assert wrong.microseconds is None and wrong.failure.startswith("wrong output")
     assert bench.results.rows[0].measurements == [ours, flash, wrong]
@@ -28,8 +28,8 @@ def test_outputs_are_checked_before_they_are_timed(monkeypatch):
 
 @pytest.mark.gpu
 def test_the_command_writes_what_show_reads(tmp_path, capfd, monkeypatch):
-    shape = Shape("small", 4, 8, 2, 1, 1024, 64, ragged=True, look_back=300)
-    Candidate(shape).compile(gpu.ARCH)
+    shape = Shape.of("small", (4, 8, 2, 1, 1024, 64), f"{RAGGED} -sliding_window_look_back 300")
+    Trial(shape).compile(gpu.ARCH)
     gpu.cuda_torch()
     monkeypatch.setattr("rockgen.bench.shapes.SHAPES", (shape,))
     monkeypatch.chdir(tmp_path)

@@ -4,21 +4,24 @@ import csv
 import random
 import re
 from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from rockgen import RockgenError
-from rockgen.bench.records import Record, TuningKey, read_records, to_csv
+from rockgen.bench.charts import roofline
+from rockgen.bench.records import Key, Pair, Record, pair_up, read_records, to_csv
 from rockgen.bench.results import Measurement, Results, Row
 from rockgen.tools.bench_main import main
+from support.svg import points_of
 
 ROCMLIR = """\
 DataType,Chip,numCU,TransQ,TransK,TransV,TransO,Causal,G,SeqLenQ,SeqLenK,HeadDimQK,HeadDimV,PerfConfig,TFlops
 f16,gfx942,304,False,True,False,False,False,2,64,128,32,32,"attn:v1:1,2,3",40.5
 f16,gfx942,304,False,True,False,False,True,2,64,128,32,32,,
 """
-KEY = TuningKey(trans_k=True, g=2, seq_len_q=64, seq_len_k=128, head_dim_qk=32, head_dim_v=32)
+KEY = Key(trans_k=True, g=2, seq_len_q=64, seq_len_k=128, head_dim_qk=32, head_dim_v=32)
 
 
 def timed(name, microseconds, key=KEY, flops=1e9, bytes_moved=1e7):
@@ -85,10 +88,10 @@ def test_the_page_stands_alone_and_puts_points_where_they_belong(tmp_path):
     text = (tmp_path / "run.html").read_text()
     assert not re.search(r"<script|<link|<img|src=|href=|url\(", text) and "&lt;script&gt;" in text
     chart = ElementTree.fromstring(re.search("<svg.*</svg>", text, re.DOTALL)[0])
-    [roof] = (line.get("points") for line in chart if line.get("class") == "roof")
-    (x0, y0), ridge, _ = (tuple(map(float, point.split(","))) for point in roof.split())
-    (x, y), second = ((float(dot.get("cx")), float(dot.get("cy"))) for dot in chart.iter("circle"))
-    assert second == ridge
+    (x0, y0), ridge, _ = points_of(chart, "roof")
+    dots = (zip(*points_of(chart, f"after-{number}"), strict=True) for number in (1, 2))
+    (x, y), second = (tuple((min(values) + max(values)) / 2 for values in dot) for dot in dots)
+    assert second == pytest.approx(ridge, abs=0.01)
     assert y == pytest.approx(y0 + (x - x0) * (ridge[1] - y0) / (ridge[0] - x0), abs=0.2)
 
 
@@ -117,7 +120,7 @@ def test_a_wrong_report_is_named_with_its_line(tmp_path, capfd, text, message):
     assert message in capfd.readouterr().err
 
 
-def test_a_damaged_report_gives_a_page_or_a_message(tmp_path):
+def test_a_damaged_report_gives_a_page_or_a_message(tmp_path, monkeypatch):
     from rockgen.bench.page import page
 
     draw, pages = random.Random(0), 0
@@ -132,4 +135,21 @@ def test_a_damaged_report_gives_a_page_or_a_message(tmp_path):
             assert str(error).startswith("run.csv:")
         else:
             pages += "</html>" in page(records, records[::-1])
+            if pages == 10:  # Each chart takes a tenth of a second.
+                monkeypatch.setattr("rockgen.bench.page.roofline", lambda _: None)
     assert pages > 50
+
+
+def test_the_roofline_holds_the_farthest_numbers_that_a_report_may_have():
+    ends = [(1e-29, 1e29), (1e29, 1e-29)]
+    records = [Record(None, tflops=a, flops=a, bytes_moved=b, read_terabytes=b, matmul_tflops=a) for a, b in ends]
+    chart = ElementTree.fromstring(roofline([Pair(*records), Pair(None, records[0])]))
+    assert points_of(chart, "before-1") == points_of(chart, "after-2") != points_of(chart, "after-1")
+
+
+def test_the_files_of_release_2cf6836_are_read_and_written_alike(tmp_path):
+    release = Path(__file__).with_name("release-2cf6836.csv")
+    assert main(["--show", str(release.with_suffix(".json")), "--csv", "run.csv"]) == 0
+    assert (tmp_path / "run.csv").read_text() == release.read_text()
+    from_csv, from_json = (read_records(str(release.with_suffix(suffix))) for suffix in (".csv", ".json"))
+    assert [pair.speed_up for pair in pair_up(from_csv, from_json)] == [1, 1, 1]

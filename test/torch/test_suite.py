@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import rockgen.torch
-from rockgen.bench import module_timing
-from rockgen.bench.modules import SUITE
+from rockgen.bench import torch_modules
+from rockgen.bench.torch_modules import SUITE
 from rockgen.tools.bench_main import main
 from support.compiling import with_full
 
@@ -28,7 +28,7 @@ SMALL = {
 def test_each_module_is_taken_whole(name, calls):
     entry = replace(SUITE[name], shape=SMALL[name][0])
     inputs = entry.inputs("cpu")
-    found = module_timing.contender(entry, "rockgen", inputs)(*inputs)[-1]
+    found = torch_modules.contender(entry, "rockgen", inputs)(*inputs)[-1]
     torch.testing.assert_close(found.float(), entry.reference(inputs, -1), atol=0.02, rtol=0.02)
     assert rockgen.torch.explain(entry.module("cpu", ours=True), *inputs)[0].variant == SMALL[name][1]
     assert calls[-1].q.dtype == torch.bfloat16
@@ -44,7 +44,7 @@ def test_the_table_shows_losses_and_failures():
             "failures": {"inductor": "no memory"},
         },
     ]
-    lines = [[cell.strip() for cell in line.split("|")] for line in module_timing.describe(rows).splitlines()]
+    lines = [[cell.strip() for cell in line.split("|")] for line in torch_modules.describe(rows).splitlines()]
     assert lines[2][-3:-1] == ["8.00x", "0.50x"] and lines[4][-3:-1] == ["4.00x", "0.50x"]
     assert lines[-1] == ["- b, inductor: no memory"]
 

@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 
 import rockgen
-from rockgen.bench.amd_assembly import share_under_way
-from rockgen.bench.amd_counts import PREFILL, count_decode, count_prefill, emulate_attention, tiling_of
+from rockgen.bench.amd_counts import PREFILL, count_decode, count_prefill, emulate_attention, share_under_way, tiling_of
 from rockgen.bench.amd_report import FAMILIES
-from rockgen.bench.shapes import Shape
+from rockgen.bench.shapes import RAGGED, Shape
 from rockgen.emulator.census import census, main_loop
 from rockgen.emulator.waits import Queue
 from rockgen.passes.targets import lookup
@@ -60,16 +59,16 @@ def test_a_third_stage_keeps_a_whole_tile_under_way_at_the_barrier():
 @pytest.mark.parametrize(
     ("shape", "layout"),
     [
-        (Shape("ragged", 3, 8, 2, 1, 9984, 64, ragged=True), {}),
-        (Shape("window", 3, 4, 1, 1, 1200, 128, ragged=True, look_back=498), {"trans_k": False}),
-        (Shape("many-heads", 2, 128, 1, 1, 256, 64), {"trans_v": True}),
+        (Shape.of("ragged", (3, 8, 2, 1, 9984, 64), RAGGED), {}),
+        (Shape.of("window", (3, 4, 1, 1, 1200, 128), f"{RAGGED} -sliding_window_look_back 498"), {"trans_k": False}),
+        (Shape.of("many-heads", (2, 128, 1, 1, 256, 64)), {"trans_v": True}),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_decode_reads_visible_keys_once_and_fills_the_chip(chip, shape, layout):
-    counts = count_decode(chip, shape, replace(shape.problem(), **layout))
+    counts = count_decode(chip, shape.changed("", **layout))
     # Where keys are neighbours in memory, a load at either end of a range may hold up to seven hidden ones.
-    slack = 2 * 7 * shape.batch * shape.heads_kv * shape.head_dim * 2 if layout else 0
+    slack = 2 * 7 * shape.spec.batch * shape.spec.kv_heads * shape.spec.head_dim * 2 if layout else 0
     assert counts.bytes_needed <= counts.bytes_read <= counts.bytes_needed + slack
     assert counts.bytes_in_wide_loads == counts.bytes_read
     assert counts.busy_workgroups >= min(chip.compute_units, counts.visible_tiles)
@@ -77,8 +76,8 @@ def test_decode_reads_visible_keys_once_and_fills_the_chip(chip, shape, layout):
 
 
 def test_decode_at_head_dim_256_meets_no_conflict():
-    shape = Shape("long-heads", 2, 8, 2, 1, 512, 256)
-    assert count_decode(lookup("gfx942"), shape, shape.problem()).bank_conflicts == 0
+    shape = Shape.of("long-heads", (2, 8, 2, 1, 512, 256))
+    assert count_decode(lookup("gfx942"), shape).bank_conflicts == 0
 
 
 @each_family
@@ -122,7 +121,7 @@ def test_occupancy(name, waves, registers, lds_kib, expected):
 def test_the_command_counts_beside_triton(capfd, tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr("rockgen.bench.amd_peer.PREFILL_CONFIGURATIONS", {64: [(256, 64, 8, 1)]})
-    monkeypatch.setattr("rockgen.bench.amd_report.DECODE_SHAPES", [Shape("dense", 1, 4, 1, 1, 512, 64)])
+    monkeypatch.setattr("rockgen.bench.amd_report.DECODE_SHAPES", [Shape.of("dense", (1, 4, 1, 1, 512, 64))])
     assert main(["--count", "--arch", "gfx950", "--json", str(tmp_path / "counts.json")]) == 0
     output = capfd.readouterr().out
     assert output.startswith("Counts, not times") and output.count("| gfx950 Triton ") == 2

@@ -119,9 +119,9 @@ def test_a_narrow_tile_count_is_compared_in_32_bits():
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs NVIDIA's ptxas")
-@pytest.mark.parametrize("shape", [shape for shape in SHAPES if not shape.latent_dim], ids=lambda shape: shape.name)
+@pytest.mark.parametrize("shape", [shape for shape in SHAPES if not shape.problem.dynamic], ids=lambda s: s.name)
 def test_ptxas_neither_spills_nor_serialises(shape, tmp_path):
-    (tmp_path / "a.ptx").write_text(rockgen.compile(shape.problem(), arch=ARCH).kernels[0].assembly)
+    (tmp_path / "a.ptx").write_text(rockgen.compile(shape.problem, arch=ARCH).kernels[0].assembly)
     command = ["ptxas", "-v", "-arch", ARCH, "a.ptx"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert log.count(" 0 bytes spill stores") == log.count("bytes spill stores") > 0

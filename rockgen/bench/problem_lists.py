@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from rockgen.bench.records import Record, config_of, name_of, problem_key
+from rockgen.bench.trials import TIMEOUT
 from rockgen.driver import cached_plan, lookup
 from rockgen.driver.database import Chip
 from rockgen.driver.options import Options
@@ -17,16 +18,14 @@ from rockgen.errors import RockgenError
 from rockgen.frontends.problem import DYNAMIC_FIELDS, Problem
 from rockgen.program import Program
 from rockgen.tuning import timing
-from rockgen.workers import Failure, Workers
-
-_TIMEOUT = 600
+from rockgen.workers import Failure, Workers, default_count
 
 
 def run_list(
-    problems: Sequence[Problem], options: Options, jobs: int, repeats: int | None, deadline: float = math.inf
+    problems: Sequence[Problem], options: Options, repeats: int | None, deadline: float = math.inf
 ) -> Iterator[tuple[int, Record]]:
     """Yields each problem's place in the list and its record, as it ends. Without `repeats` nothing is timed."""
-    with closing(Workers(jobs, _TIMEOUT)) as workers, closing(Workers(1, _TIMEOUT)) as gpu:
+    with closing(Workers(default_count(), TIMEOUT)) as workers, closing(Workers(1, TIMEOUT)) as gpu:
         if repeats and (failure := gpu.run_one(timing.require_torch)):
             raise RockgenError(failure.reason)
         records = [_blank(problem, options) for problem in problems]

@@ -1,10 +1,12 @@
-"""Nine attention modules, written as people write them in PyTorch. They take Q, K and V, and have no projections."""
+"""Nine attention modules as people write them in PyTorch, with no projections, and their three contenders."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -12,8 +14,14 @@ from torch import nn
 from torch.nn import functional
 
 import rockgen.torch
+from rockgen.bench.case import MAX_ROW_ERROR, row_error
+from rockgen.bench.results import OURS, Measurement
+from rockgen.bench.runner import Runner
+from rockgen.bench.tables import document, factor, markdown_table
+from rockgen.errors import RockgenError
 
 PAGE = 16
+CONTENDERS = ("eager", "inductor", OURS)
 
 
 class MultiHead(nn.Module):
@@ -162,3 +170,73 @@ SUITE = {
     "sdpa": Entry(Sdpa, (4, 32, 32, 4096, 4096, 128)),
     "linear": Entry(Linear, (4, 16, 16, 4096, 4096, 64)),
 }
+
+
+def contender(entry: Entry, name: str, inputs: list[Any]) -> Any:
+    """The module as `name` runs it. Ours must take its attention."""
+    module = entry.module(inputs[0].device, ours=name == OURS)
+    if name == OURS:
+        findings = rockgen.torch.explain(module, *inputs)
+        if len(findings) != 1 or findings[0].reason or findings[0].unfolded:
+            raise RockgenError(f"the backend does not take the whole attention: {' '.join(str(findings).split())}")
+    return module if name == "eager" else torch.compile(module, backend=name, dynamic=False, fullgraph=True)
+
+
+@torch.no_grad()
+def compile_ahead(names: Sequence[str], arch: str) -> None:
+    with rockgen.torch.target(arch):
+        for name in names:
+            inputs = SUITE[name].inputs("meta")
+            contender(SUITE[name], OURS, inputs)(*inputs)
+
+
+def compile_with_inductor(name: str) -> None:
+    """Fills Inductor's cache on disk, which takes longer than all the timing."""
+    from torch._inductor.compile_fx import compile_fx
+
+    def compile_only(module: Any, inputs: list[Any]) -> Any:
+        compile_fx(module, inputs)
+        raise RockgenError("several modules at once would not fit in memory, so it is not run")
+
+    torch._inductor.config.compile_threads = 1
+    with torch.no_grad():
+        torch.compile(SUITE[name].module("cuda"), backend=compile_only, dynamic=False)(*SUITE[name].inputs("cuda"))
+
+
+def measure(names: Sequence[str], runner: Runner, device: str = "cuda") -> Iterator[dict[str, Any]]:
+    for name in names:
+        entry, found = SUITE[name], {who: Measurement(who) for who in CONTENDERS}
+        inputs, ends = entry.inputs(device), [0, -1]
+        error_of = partial(row_error, where=ends, expected=torch.stack([entry.reference(inputs, end) for end in ends]))
+        for who, measurement in found.items():
+            limit = MAX_ROW_ERROR * (1 if who == OURS else 5)  # The others round the scores to bf16.
+            with runner.measuring(measurement, f"{name} {who}"):
+                runner.check_and_time(measurement, partial(contender(entry, who, inputs), *inputs), error_of, limit)
+        del inputs, error_of
+        torch.cuda.empty_cache()
+        row: dict[str, Any] = {"name": name, "shape": entry.shape}
+        for key, field in (("microseconds", "microseconds"), ("errors", "error"), ("failures", "failure")):
+            row[key] = {who: getattr(item, field) for who, item in found.items() if getattr(item, field) is not None}
+        yield row
+
+
+def describe(rows: Sequence[dict[str, Any]]) -> str:
+    lines = [
+        ["module", "B, Hq, Hkv, Sq, Sk, D", "eager µs", "Inductor µs", "rockgen µs", "over eager", "over Inductor"]
+    ]
+    ratios: dict[str, list[float]] = {"eager": [], "inductor": []}
+    for row in rows:
+        times = row["microseconds"]
+        lines.append([row["name"], ", ".join(map(str, row["shape"]))])
+        lines[-1] += [f"{times[who]:.0f}" if who in times else "" for who in CONTENDERS]
+        for peer, found in ratios.items():
+            is_timed = peer in times and OURS in times
+            found += [times[peer] / times[OURS]] if is_timed else []
+            lines[-1].append(factor(found[-1]) if is_timed else "")
+    lines.append(["geometric mean", *[""] * 4, *(factor(geometric_mean(x)) if x else "" for x in ratios.values())])
+    notes = [f"- {row['name']}, {who}: {why}" for row in rows for who, why in row["failures"].items()]
+    if any(row["name"] == "flash-tiled" for row in rows):
+        notes.append(
+            "- flash-tiled: its loops hide the attention from the graph, so ours calls rockgen.torch.attention"
+        )
+    return document(markdown_table(lines), "\n".join(notes)).rstrip() if rows else ""

@@ -1,0 +1,112 @@
+"""Checks and times one contender after another."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import groupby
+from statistics import median
+from typing import Any
+
+import torch
+
+from rockgen.bench import peers
+from rockgen.bench.case import MAX_ROW_ERROR, Call, Case
+from rockgen.bench.results import OUT_OF_TIME, WRONG_OUTPUT, Measurement, Results, Row
+from rockgen.bench.trials import Trial
+from rockgen.driver.database import Chip
+from rockgen.driver.options import resolve
+from rockgen.errors import RockgenError
+from rockgen.tuning.timer import Timer
+from rockgen.version import __version__
+
+_HOST_WARM_UPS, _HOST_CALLS = 20, 200
+
+
+class Runner:
+    def __init__(self, arch: str | None, repeats: int, deadline: float = math.inf) -> None:
+        """After `deadline`, on the monotonic clock, no further measurement starts."""
+        self.arch, self.deadline, self.timer = arch, deadline, Timer(repeats)
+        self.results = Results(torch.cuda.get_device_name(), _versions(), repeats, self.timer.read_bandwidth())
+        options = resolve(arch, None, None, None, None)
+        chip = Chip.named(options.arch, options.num_cu, options.num_chiplets)
+        self.results.arch, self.results.compute_units, self.results.chiplets = chip
+        self.results.matmul_rate = self.timer.matmul_rate()
+
+    def run(self, trials: Sequence[Trial]) -> Iterator[Measurement]:
+        """Yields each trial's measurement as it ends, and adds it to its shape's row of the results."""
+        rows = {}
+        for shape, neighbours in groupby(trials, lambda trial: trial.shape):
+            if shape not in rows:
+                rows[shape] = Row(shape.name, shape.is_decode, shape.flops, shape.cache_bytes)
+                self.results.rows.append(rows[shape])
+            case = None
+            for trial in neighbours:
+                with self.measuring(Measurement(trial.contender, trial.perf_config), str(trial)) as measurement:
+                    if time.monotonic() > self.deadline:
+                        raise RockgenError(OUT_OF_TIME)
+                    case = case or Case(shape)
+                    self._measure(case, trial, measurement)
+                if measurement.microseconds or measurement.failure:
+                    rows[shape].measurements.append(measurement)
+                yield measurement
+            del case
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def measuring(self, measurement: Measurement, name: str) -> Iterator[Measurement]:
+        """Peers refuse shapes with every kind of exception. Only a fault of the GPU ends the run."""
+        try:
+            with suppress(peers.NotApplicable), warnings.catch_warnings(action="ignore"), torch.no_grad():
+                yield measurement
+        except Exception as error:
+            measurement.failure = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise RockgenError(f"{name} faulted the GPU: {str(error).splitlines()[0]}") from None
+
+    def check_and_time(
+        self, measurement: Measurement, call: Call, error_of: Callable[[Any], float], limit: float = MAX_ROW_ERROR
+    ) -> None:
+        graph, output = self.timer.capture(call)
+        if not (error := error_of(output)) <= limit:
+            raise RockgenError(f"{WRONG_OUTPUT}: a row is off by {error:.3g} of its norm")
+        measurement.error, measurement.microseconds = error, self.timer.microseconds(graph)
+
+    def _measure(self, case: Case, trial: Trial, measurement: Measurement) -> None:
+        if not trial.is_ours:
+            self.check_and_time(measurement, peers.SET_UPS[trial.contender](case), case.error)
+            return
+        program = trial.compile(self.arch)
+        measurement.tiling = next((item["tiling"] for item in program.plan.report["attentions"]), None)
+        if host_ops := program.plan.report["host_ops"]:
+            raise RockgenError(f"ops were left on the host: {', '.join(host_ops)}")
+        calls = case.our_calls(program, _HOST_WARM_UPS + _HOST_CALLS, arch=self.arch, perf_config=trial.perf_config)
+        self.check_and_time(measurement, lambda: _output(calls[-1]()), case.error)
+        measurement.host_microseconds = median(list(map(_host_microseconds, calls))[_HOST_WARM_UPS:])
+
+
+def _output(results: Any) -> Any:
+    return results[0] if isinstance(results, tuple) else results
+
+
+def _host_microseconds(call: Call) -> float:
+    """How long the CPU takes to queue the call."""
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e6
+
+
+def _versions() -> dict[str, str]:
+    found = {"rockgen": __version__, "torch": torch.__version__}
+    if number := torch.version.cuda and torch.backends.cudnn.version():
+        found["cuDNN"] = f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+    for package in ("triton", "nvidia-cudnn-frontend"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
