@@ -23,17 +23,17 @@ MAX_BYTES = 4 << 30
 _SUFFIX, _NOTE_SUFFIX = ".rockgen", ".note"
 _ABANDONED_SECONDS = 3600
 _IS_PRODUCT = "_ROCKGEN_CACHE_IS_PRODUCT"  # In the environment, which worker processes inherit.
-# The code that decides what a program holds. The runtimes, the emulator and the commands do not.
+# The code that decides what a program holds. Launching and checking do not, nor do the parts that only read flags
+# and tuning databases: what they yield is in the key itself.
 _COMPILER = (
-    "dialect",
-    "passes",
-    "core",
-    "frontends",
-    "driver",
-    "program",
-    "runtime/host_function.py",  # It computes the constants.
+    *(f"{package}/**/*.py" for package in ("core", "dialect", "passes", "frontends", "driver")),
+    "program/resources.py",
+    "program/saved.py",
+    "runtime/host_function.py",
+    "runtime/plan.py",
     "version.py",
 )
+_READERS = ("frontends/flags.py", "frontends/tuning_keys.py", "driver/database.py", "driver/lookup.py")
 
 _log = logging.getLogger("rockgen")
 
@@ -75,17 +75,21 @@ def _unwritable(error: BaseException | None) -> MachineError:
     return MachineError(f"cannot write {directory()}: {reason}; ROCKGEN_CACHE_DIR moves it")
 
 
+def compiler_files() -> list[str]:
+    """Relative to the package."""
+    package = Path(__file__).parent
+    # An editor's lock file may be a dangling link.
+    paths = (path for pattern in _COMPILER for path in package.glob(pattern) if path.is_file())
+    return sorted({path.relative_to(package).as_posix() for path in paths}.difference(_READERS))
+
+
 @cache
 def compiler_digest() -> str:
     """A hash of the compiler's source, the same wherever it is installed."""
-    package, digest = Path(__file__).parent, hashlib.sha256()
-    for part in _COMPILER:
-        root = package / part
-        for path in sorted(root.rglob("*.py")) if root.is_dir() else [root]:
-            # An editor's lock file may be a dangling link.
-            with suppress(FileNotFoundError):
-                source = path.read_bytes().replace(b"\r\n", b"\n")
-                digest.update(f"{path.relative_to(package).as_posix()} {len(source)}\n".encode() + source)
+    digest = hashlib.sha256()
+    for name in compiler_files():
+        source = (Path(__file__).parent / name).read_bytes().replace(b"\r\n", b"\n")
+        digest.update(f"{name} {len(source)}\n".encode() + source)
     return digest.hexdigest()
 
 

@@ -15,9 +15,12 @@ import os
 import re
 import shutil
 import tempfile
+from collections import Counter
+from random import Random
 
 import pytest
 
+from rockgen import RockgenError
 from rockgen.passes.targets import DEFAULT_TARGET, TARGETS, lookup
 from support import gpu
 
@@ -106,3 +109,26 @@ def full(request):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ROCKGEN_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def fuzz(full):
+    """Mutated input must be taken, or refused with a RockgenError. --full tries ten times as much."""
+
+    def run(count, mutate, use, refusal=RockgenError):
+        """Both outcomes must occur, or the mutations test nothing."""
+        outcomes, faults = Counter(), {}
+        for seed in range(count * (10 if full else 1)):
+            mutant = mutate(Random(seed))
+            try:
+                use(mutant)
+                outcomes["taken"] += 1
+            except refusal:
+                outcomes["refused"] += 1
+            except Exception as error:
+                place = pytest.ExceptionInfo.from_exception(error).traceback[-1]
+                faults.setdefault(f"{place.path}:{place.lineno + 1}", f"seed {seed}: {error!r:.300}")
+        assert not faults, "\n".join(map(": ".join, faults.items()))
+        assert outcomes["taken"] and outcomes["refused"]
+
+    return run

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 
 from rockgen.errors import RockgenError
 from rockgen.frontends.flag_syntax import Flag, describe, integer, one_of, parse, positive_integer
-from rockgen.tools.console import STDIN_NAME, is_terminal, print_help_or_version, read_input, run_command, write_output
+from rockgen.tools.console import (
+    HELP_FLAGS,
+    STDIN_NAME,
+    is_terminal,
+    print_help_or_version,
+    read_input,
+    run_command,
+    write_output,
+)
 
 _USAGE = """usage: rockgen-opt [FILE | -] [passes] [flags]
 
@@ -35,8 +43,7 @@ _GENERAL = (
     Flag("allow-unregistered-dialect", "accept ops of unknown dialects"),
     Flag("mlir-disable-threading", "changes nothing: passes always run on one thread"),
     Flag("emit-bytecode", "write bytecode"),
-    Flag("version", "print the version"),
-    Flag("help", "print this help", aliases=("h",)),
+    *HELP_FLAGS,
 )
 
 

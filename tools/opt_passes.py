@@ -82,10 +82,7 @@ def _rock_pass(name: str, options: str, defaults: Mapping[str, Any]) -> Callable
         except ValueError as wanted:
             raise RockgenError(f"the option {option} of --{name} takes {wanted}, got {text!r}") from None
     if "arch" in chosen:
-        try:
-            targets.lookup(chosen["arch"])
-        except targets.UnknownTarget as error:
-            raise RockgenError(str(error)) from None
+        targets.lookup(chosen["arch"])
     return pass_class(**chosen)
 
 

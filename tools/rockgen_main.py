@@ -44,7 +44,8 @@ from rockgen.tuning import SPACES
 if TYPE_CHECKING:
     import numpy as np
 
-    from rockgen.driver import Source
+    from rockgen.core.spec import Lengths
+    from rockgen.driver import Options, Source
     from rockgen.program import Program
     from rockgen.verify.compare import Outcome
 
@@ -217,9 +218,9 @@ def _file_source(name: str, line: CommandLine, takes_data: bool) -> Source:
 
 def _emit(source: Problem | Source, stage: str, options: Mapping[str, Any], values: Mapping[str, Any]) -> str | bytes:
     if stage in ("tuning-key", "tuning-space", "tiles"):
-        from rockgen.tools import rockgen_tuning
-
-        return rockgen_tuning.emit(source, stage, options, values)
+        if isinstance(source, Problem) and source.linear:
+            raise RockgenError("linear attention has no tiling to tune or draw")
+        return _emit_tuning(source, stage, options, values)
     from rockgen import driver
     from rockgen.program import saved
 
@@ -227,6 +228,49 @@ def _emit(source: Problem | Source, stage: str, options: Mapping[str, Any], valu
         return saved.encode(driver.compile(source, **options).plan)
     content = driver.emit(source, stage, **options)
     return content.rstrip("\n") + "\n" if isinstance(content, str) else content
+
+
+def _emit_tuning(given: Problem | Source, what: str, flags: Mapping[str, Any], values: Mapping[str, Any]) -> str:
+    from rockgen.driver import read_source, resolve
+
+    source, options = read_source(given), resolve(**flags)
+    if what == "tuning-key":
+        text = _tuning_keys(given, options)
+    elif what == "tuning-space":
+        from rockgen.driver.attentions import spaces
+
+        found = spaces(source, options, values["emit_tuning_space"])
+        text = "".join(f"# {key}\n" * (len(found) > 1) + "\n".join(configs) + "\n" for key, configs in found.items())
+    else:
+        lengths = given.lengths if isinstance(given, Problem) else {name: values.get(name) for name in BOUNDS}
+        text = _tile_pictures(source, options, lengths)
+    if not text:
+        raise RockgenError(f"{source.name} holds no attention, or is past the gridwise stage")
+    return text
+
+
+def _tuning_keys(source: Problem | Source, options: Options) -> str:
+    from rockgen.driver.database import Chip
+    from rockgen.frontends.tuning_keys import stated_key
+
+    if isinstance(source, Problem):
+        chip, keys = Chip.named(options.arch, options.num_cu, options.num_chiplets), [stated_key(source)]
+    else:
+        from rockgen.driver.attentions import graph_keys
+
+        chip, found = graph_keys(source, options)
+        keys = list(dict.fromkeys(key for key, _ in found))
+    return "".join("\t".join(map(str, (*chip, key))) + "\n" for key in keys)
+
+
+def _tile_pictures(source: Source, options: Options, lengths: Lengths) -> str:
+    from rockgen.driver import attentions, lookup
+    from rockgen.tuning.key_tiles import draw
+
+    with attentions.plans_in(source, lookup.tuned_options(source, options)) as plans:
+        if any(plan.attention.masks.last_valid_kv_index for plan in plans) and not lengths["last_valid_kv_index"]:
+            note("the cache is drawn full; -last_valid_kv_index gives other lengths")
+        return "\n".join(dict.fromkeys(draw(plan, lengths) for plan in plans))
 
 
 class _NoKernel(RockgenError):

@@ -14,11 +14,11 @@ from typing import Any
 from rockgen import cache
 from rockgen.errors import RockgenError
 from rockgen.frontends.flag_syntax import Flag, describe, integer, parse, positive_integer
-from rockgen.passes.targets import TARGETS, Target, UnknownTarget, lookup
+from rockgen.passes.targets import TARGETS, Target, lookup
 from rockgen.runtime.device import find_device
 from rockgen.sweep.running import MAX_SHRINKS, Result, Sweep
 from rockgen.sweep.workers import Place
-from rockgen.tools.console import note, print_help_or_version, run_command, write_output
+from rockgen.tools.console import HELP_FLAGS, note, print_help_or_version, run_command, write_output
 
 _USAGE = """usage: rockgen-sweep [flags]
 
@@ -51,8 +51,7 @@ _FLAGS = (
     Flag("timeout", "a sample that takes longer fails; 300 by default", positive_integer, "SECONDS"),
     Flag("no-shrink", "print failures as they were drawn"),
     Flag("verbose", "print every sample's command"),
-    Flag("version", "print the version"),
-    Flag("help", "print this help", aliases=("h",)),
+    *HELP_FLAGS,
 )
 
 
@@ -85,10 +84,7 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def _place_and_targets(values: Mapping[str, Any]) -> tuple[Place, list[Target]]:
-    try:
-        named = {lookup(name).name for name in values["arch"].split(",")} if "arch" in values else set()
-    except UnknownTarget as error:
-        raise RockgenError(str(error)) from None
+    named = {lookup(name).name for name in values["arch"].split(",")} if "arch" in values else set()
     targets = [target for target in TARGETS.values() if (target.name in named if named else target.vendor == "amd")]
     if values.get("compile_ahead"):
         if not named:

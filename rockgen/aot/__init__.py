@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from rockgen.aot.header import header_text
+from rockgen.aot.c_text import header_text, source_text
 from rockgen.aot.interface import Interface, check_name
-from rockgen.aot.source import source_text
 from rockgen.frontends.call import Call
 from rockgen.program import Program
 

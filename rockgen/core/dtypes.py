@@ -61,8 +61,12 @@ BY_ARRAY_NAME = {dtype.array_name: dtype for dtype in DTYPES.values()}
 INTEGER_OF_SIZE = {dtype.size: dtype for dtype in (I8, I16, I32, I64)}
 
 
-def dtype_named(name: str) -> DType:
+def find_dtype(name: str) -> DType | None:
     """By any of MLIR's spellings: `si32` is i32, and `index` is i64."""
-    if (dtype := I64 if name == "index" else DTYPES.get(name.removeprefix("s"))) is None:
+    return I64 if name == "index" else DTYPES.get(name.removeprefix("s"))
+
+
+def dtype_named(name: str) -> DType:
+    if (dtype := find_dtype(name)) is None:
         raise RockgenError(f"the element type {name} is not supported")
     return dtype

@@ -16,7 +16,7 @@ from rockgen.forking import no_fork
 from rockgen.program import Program
 from rockgen.runtime.plan import Plan
 
-__all__ = ["STAGES", "CompilerMissing", "Source", "compile", "emit", "read_source"]
+__all__ = ["STAGES", "CompilerMissing", "Options", "Source", "compile", "emit", "read_source", "resolve"]
 
 STAGES = ("tosa", "rock", "gridwise", "gpu", "llvm", "asm", "binary", "report")
 

@@ -11,7 +11,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 from torch_mlir.passmanager import PassManager
 
-from rockgen.core.dtypes import DTYPES
+from rockgen.core.dtypes import find_dtype
 from rockgen.core.spec import Spec
 from rockgen.dialect import signature
 from rockgen.dialect.parsing import describe_location, parse, reading, source_name
@@ -116,11 +116,6 @@ def _choose(candidates: list[func.FuncOp], name: str | None) -> func.FuncOp:
     raise RockgenError(f"{source} holds several functions ({names}): name one with function= or -fut")
 
 
-def dtype_of(tensor_type: ir.Type) -> str:
-    name = str(tensor_type.element_type)
-    return "i64" if name == "index" else name.removeprefix("s")
-
-
 def require_static_tensors(function: func.FuncOp) -> None:
     """A dynamic tensor or a scalar is allowed where the signature describes it."""
     where = describe_location(function.location)
@@ -129,7 +124,7 @@ def require_static_tensors(function: func.FuncOp) -> None:
     for kind, types in (("argument", function.type.inputs), ("result", function.type.results)):
         for index, type_ in enumerate(types):
             entry = signature.entry(function, kind[:3], index)
-            is_tensor = isinstance(type_, ir.RankedTensorType) and dtype_of(type_) in DTYPES
+            is_tensor = isinstance(type_, ir.RankedTensorType) and find_dtype(str(type_.element_type))
             if "name" in entry and (
                 "shape" in entry if is_tensor else kind == "argument" and str(type_) in SCALAR_FORMATS
             ):
@@ -142,5 +137,5 @@ def require_buffer_type(type_: ir.Type, what: str) -> None:
         raise RockgenError(f"{what} must be a tensor, got {type_}")
     if not type_.has_static_shape:
         raise RockgenError(f"{what} has the dynamic shape {type_}; a graph's shapes must be static")
-    if dtype_of(type_) not in DTYPES:
+    if find_dtype(str(type_.element_type)) is None:
         raise RockgenError(f"{what} has the element type {type_.element_type}, which is not supported")

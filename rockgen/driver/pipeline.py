@@ -34,6 +34,7 @@ from rockgen.runtime.plan import Plan
 
 if TYPE_CHECKING:
     from rockgen.passes.rock_to_gridwise import RockToGridwise
+
 _OPS_WITH_ARCH = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention", "rock.step")
 Result = TypeVar("Result")
 _SPARE_REGISTERS = (0, 24, 56)

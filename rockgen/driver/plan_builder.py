@@ -13,6 +13,7 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.dtypes import dtype_named
 from rockgen.dialect import signature
 from rockgen.driver import modules
 from rockgen.driver.host_ops import evaluate, outline, used_values
@@ -201,7 +202,7 @@ def read_launch(
 
 
 def _buffer(value: ir.Value, name: str) -> Buffer:
-    dtype, entry = modules.dtype_of(value.type), signature.description(value)
+    dtype, entry = dtype_named(str(value.type.element_type)).name, signature.description(value)
     if "shape" in entry:
         return Buffer(entry.get("name", name), entry["shape"], dtype, entry.get("strides"), entry.get("alignment", 16))
     # Kernels read indices one at a time, so a slice of a tensor of lengths will do.

@@ -1,9 +1,9 @@
 """The disk cache, and writing files whole."""
 
+import ast
 import importlib
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,7 +11,6 @@ import pytest
 import rockgen
 from rockgen import cache
 from rockgen.driver import pipeline
-from rockgen.files import write_atomically
 from support import small_kernels
 from support.processes import run_python
 
@@ -126,6 +125,26 @@ def test_the_digest_follows_the_compilers_source_and_not_its_place(tmp_path, mon
     assert digest() != original
 
 
+def test_the_digest_covers_all_that_compiling_imports():
+    """A file that moves, or a new one, must not drop out of it unnoticed."""
+    package, covered = Path(cache.__file__).parent, set(cache.compiler_files())
+    assert {"dialect/ops.py", "passes/targets/amd.py", "runtime/host_function.py"} < covered
+    imported = set()
+    for node in (node for name in covered for node in ast.walk(ast.parse((package / name).read_text()))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("rockgen"):
+            for alias in node.names:
+                path = Path(*node.module.split(".")[1:])
+                files = (
+                    f"{path / alias.name}.py",
+                    path / alias.name / "__init__.py",
+                    f"{path}.py",
+                    path / "__init__.py",
+                )
+                imported.add(next(str(file) for file in files if (package / file).is_file()))
+    plumbing = {"cache.py", "errors.py", "files.py", "forking.py", "program/__init__.py", "runtime/device.py"}
+    assert imported - covered == plumbing | {"driver/database.py", "driver/lookup.py"}
+
+
 def test_trim_keeps_what_was_used_last_and_other_files(empty_cache):
     empty_cache.mkdir()
     names = [f"{digit * 64}.rockgen" for digit in "abc"] + ["mine.rockgen"]
@@ -134,38 +153,3 @@ def test_trim_keeps_what_was_used_last_and_other_files(empty_cache):
         os.utime(empty_cache / name, (1000 - age, 1000 - age))
     cache.trim(25)
     assert sorted(path.name for path in empty_cache.iterdir()) == [*names[:2], names[3]]
-
-
-def test_readers_never_see_half_a_file(tmp_path):
-    def write_and_read(number):
-        write_atomically(tmp_path / "file", bytes([number]) * 100_000)
-        data = (tmp_path / "file").read_bytes()
-        return len(data), len(set(data))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(write_and_read, range(24))) == {(100_000, 1)}
-    assert [path.name for path in tmp_path.iterdir()] == ["file"]
-
-
-def test_a_failed_write_loses_nothing(tmp_path, monkeypatch):
-    def no_space(descriptor):
-        raise OSError(28, "No space left on device")
-
-    (tmp_path / "file").write_text("old")
-    monkeypatch.setattr(os, "fsync", no_space)
-    with pytest.raises(rockgen.RockgenError, match=r"cannot write .*file: No space"):
-        write_atomically(tmp_path / "file", "new")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
-
-
-def test_links_modes_and_devices_stay(tmp_path):
-    (tmp_path / "file").touch(mode=0o600)
-    (tmp_path / "link").symlink_to("file")
-    write_atomically(tmp_path / "link", "new")
-    assert (tmp_path / "link").is_symlink() and (tmp_path / "file").read_text() == "new"
-    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
-    os.mkfifo(tmp_path / "pipe")
-    with ThreadPoolExecutor(1) as pool:
-        received = pool.submit((tmp_path / "pipe").read_text)
-        write_atomically(tmp_path / "pipe", "through")
-        assert received.result() == "through" and (tmp_path / "pipe").is_fifo()

@@ -3,6 +3,10 @@
 import re
 from random import Random
 
+FLAGS = (
+    "-t bf16 -g 2 -num_heads_q 4 --num_heads_kv=2 -seq_len_q 3 -seq_len_k 40 -head_dim_qk 16 -head_dim_v 16 -transK "
+    "true -last_valid_kv_index 5,39 -sliding_window_look_back 7 -prefix_offset 1,-2 -scale 0.5 -with-attn-bias"
+)
 NUMBERS = [
     0,
     1,

@@ -1,0 +1,15 @@
+"""A call that the emulator would take hours over is refused."""
+
+import numpy as np
+import pytest
+
+import rockgen
+
+
+def test_the_emulators_limit_counts_only_the_keys_that_a_call_sees():
+    q = np.zeros((1, 1, 1024, 32), np.float16)
+    k = np.broadcast_to(np.ones(32, np.float16), (1, 1, 2**24, 32))
+    for last in (15, [15]):
+        assert (rockgen.attention(q, k, k, last_valid_kv_index=last, arch="gfx942") == 1).all()
+    with pytest.raises(rockgen.RockgenError, match="too large for the emulator"):
+        rockgen.attention(q, k, k, last_valid_kv_index=[2**24 - 1], arch="gfx942")
