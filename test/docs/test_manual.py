@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rockgen.tools import opt_main
 from rockgen.tools.rockgen_main import main
 
 ROOT = Path(__file__).parents[2]
@@ -43,6 +44,33 @@ def test_a_page_opens_with_a_whole_program(page, shape):
     names = {}
     exec(blocks(ROOT / "docs" / f"{page}.md", "python")[0], names)
     assert names["o"].shape == shape
+
+
+WALKTHROUGH = ROOT / "docs" / "walkthrough.md"
+STAGES = re.findall(r"^## [^\n]*`([^`\n]*)`\n.*?^```\w+\n(.*?)^```", WALKTHROUGH.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def walkthrough_flags():
+    return blocks(WALKTHROUGH, "sh")[0].replace("\\\n", "").split()[1:]
+
+
+def test_the_walkthrough_takes_the_readmes_example_through_every_stage():
+    assert [*walkthrough_flags(), "-pv"] == next(transcripts()).values[0]
+    assert len(STAGES) == len(blocks(WALKTHROUGH, "(?:mlir|asm)")) == 6
+
+
+@pytest.mark.parametrize(("request_", "excerpt"), STAGES, ids=[stage for stage, _ in STAGES])
+def test_an_excerpt_is_what_the_compiler_prints(request_, excerpt, tmp_path):
+    printed, gridwise = str(tmp_path / "printed"), str(tmp_path / "gridwise")
+    if request_.startswith("rockgen-opt"):
+        assert main([*walkthrough_flags(), "--emit=gridwise", "-o", gridwise]) == 0
+        assert opt_main.main([gridwise, *request_.split()[1:], "-o", printed]) == 0
+    else:
+        assert main([*walkthrough_flags(), request_, "-o", printed]) == 0
+    lines = iter(Path(printed).read_text().splitlines())  # Each search goes on from the last, so the order counts.
+    for shown in excerpt.splitlines():
+        pattern = re.escape(shown.strip()).replace(re.escape("..."), ".*")
+        assert any(re.fullmatch(pattern, line.strip()) for line in lines), shown
 
 
 def anchors(page):
