@@ -1,7 +1,11 @@
+import re
+
 import pytest
 
+from rockgen import Problem, driver
 from rockgen.tools.opt_main import main
 
+PROBLEM = Problem(seq_len_q=4, seq_len_k=16, head_dim_qk=8, head_dim_v=8, last_valid_kv_index=[3])
 FUNCTION = "func.func @f(%x: f32) -> f32 {\n  %unused = arith.addf %x, %x : f32\n  return %x : f32\n}\n"
 BROKEN = "func.func @f() -> f32 {\n  return %x : f32 COMMENT\n}\n"
 
@@ -73,6 +77,9 @@ def test_an_expectation_on_valid_ir_fails(opt):
         ("--rock-to-gridwise=arch=gfx000", "unknown arch 'gfx000'"),
         ("--cse=fast=1", "no such option fast"),
         ("--pass-pipeline=cse", "a pipeline has the form builtin.module(...)"),
+        ("--pass-pipeline=builtin.module(gpu.module(tosa-to-rock))", "runs on the module or on its functions"),
+        ("-mlir-print-ir-after=cs", "there is no such pass"),
+        ("-mlir-elide-elementsattrs-if-larger=-1", "an integer that is not negative"),
         ("other.mlir", "takes one input file"),
     ],
 )
@@ -80,3 +87,59 @@ def test_mistakes_are_named(opt, flag, message):
     status, output, errors = opt(FUNCTION, flag)
     assert (status, output) == (1, "")
     assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("flags", "dumps"),
+    [
+        ("-mlir-print-ir-before-all", ["Before canonicalize", "Before cse"]),
+        ("-mlir-print-ir-after-all", ["After canonicalize", "After cse"]),
+        ("-mlir-print-ir-before=cse -mlir-print-ir-after=canonicalize", ["After canonicalize", "Before cse"]),
+        ("-mlir-print-ir-after=cse,canonicalize -mlir-print-ir-after-change", ["After canonicalize"]),
+        ("-mlir-print-ir-after-all -mlir-print-ir-after-change", ["After canonicalize"]),
+        ("-mlir-print-ir-after-failure", []),
+    ],
+)
+def test_the_ir_is_printed_around_passes(opt, flags, dumps):
+    status, output, errors = opt(FUNCTION, "--canonicalize", "--cse", *flags.split())
+    assert (status, re.findall(r"IR Dump (.*) //-", errors)) == (0, dumps)
+    assert ("arith.addf" in errors) == ("Before canonicalize" in dumps)
+    assert "IR Dump" not in output
+
+
+def test_the_ir_is_printed_after_a_failure(opt):
+    flags = "--cse", "--rock-to-gridwise=perf-config=blockM=3", "-mlir-print-ir-after-failure"
+    status, _, errors = opt(driver.emit(PROBLEM, "rock"), *flags)
+    assert (status, re.findall(r"IR Dump (.*) //-", errors)) == (1, ["After RockToGridwise Failed: rock-to-gridwise"])
+    assert "lastValidKVIndex = " in errors
+
+
+def test_prints_have_a_scope_and_may_go_to_files(opt, tmp_path):
+    flags = "--pass-pipeline=builtin.module(func.func(cse))", "-mlir-print-ir-after-all"
+    assert "//\nfunc.func" in opt(FUNCTION, *flags)[2]
+    assert "//\nmodule" in opt(FUNCTION, *flags, "-mlir-print-ir-module-scope", "-mlir-disable-threading")[2]
+    assert not opt(FUNCTION, *flags, "-mlir-print-ir-tree-dir=dumps")[2]
+    assert "func.func" in (tmp_path / "dumps" / "0_cse.mlir").read_text()
+
+
+def test_timing_lists_each_pass(opt):
+    errors = opt(FUNCTION, "--tosa-to-rock", "--cse", "-mlir-timing")[2]
+    assert re.findall(r"%\)  (.*)", errors) == ["Parser", "tosa-to-rock", "cse", "Output", "Total"]
+
+
+def test_large_constants_and_resources_are_elided(opt):
+    text = """%0 = arith.constant dense<[11, 12, 13]> : tensor<3xi32>
+    %1 = arith.constant dense_resource<blob> : tensor<2xi32>
+    {-# dialect_resources: {builtin: {blob: "0x040000000100000002000000"}} #-}"""
+    assert "[11, 12, 13]" in opt(text, "-mlir-elide-elementsattrs-if-larger=3")[1]
+    assert "[11, 12, 13]" not in opt(text, "-mlir-elide-elementsattrs-if-larger=2")[1]
+    assert "0x04" in opt(text)[1]
+    assert "0x04" not in opt(text, "-mlir-elide-resource-strings-if-larger=4")[1]
+
+
+def test_our_passes_nest_under_functions(opt):
+    text, passes = driver.emit(PROBLEM, "tosa"), "tosa-to-rock,rock-to-gridwise{arch=gfx950},cse,gridwise-to-gpu"
+    text = text.strip().removesuffix("}") + text.partition("\n")[2].replace("@rock_attention", "@other")
+    nested = opt(text, f"--pass-pipeline=builtin.module(func.func({passes}))")
+    assert nested == opt(text, f"--pass-pipeline=builtin.module({passes})")
+    assert re.findall(r"gpu.func @(\w+)", nested[1]) == ["rock_attention", "other"]

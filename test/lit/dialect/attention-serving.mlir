@@ -1,5 +1,7 @@
 // RUN: rockgen-opt %s -split-input-file -verify-diagnostics
 
+// The attentions here are in rock IR format 1: its migration must keep each error on its line.
+
 func.func @unknown_extra(
     %q: tensor<2x4x3x8xf16>,
     %k: tensor<2x2x32x8xf16>,

@@ -7,7 +7,7 @@ import pytest
 from torch_mlir import ir
 
 from rockgen import dialect
-from rockgen.core.spec import AttentionSpec
+from rockgen.dialect.conversion import read_spec
 from support.matching import check_values, match, only_attention
 from support.tosa_text import Inputs
 
@@ -102,7 +102,7 @@ def test_values_that_are_a_slice_of_paged_keys():
     with dialect.create_context():
         module = ir.Module.parse(match(text).text)
         (op,) = (op for op in module.body.operations[0].body.blocks[0] if op.operation.name == "rock.attention")
-        assert AttentionSpec.read_from(op).values_in_keys
+        assert read_spec(op).values_in_keys
     check_values(text, f.inputs)
 
 
