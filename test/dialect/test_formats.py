@@ -9,7 +9,7 @@ from torch_mlir import ir
 import rockgen
 from rockgen import dialect, driver
 from rockgen.tools import opt_main, rockgen_main
-from rockgen.verify.harness import run_problem
+from rockgen.verify.data import scalars_of
 from rockgen.verify.problems import check_problem
 
 FORMAT_1 = Path(__file__).parent / "format1"
@@ -23,7 +23,15 @@ PAGED = replace(BASE, page_size=16, sinks=True, alibi=True, with_attn_bias=True,
 def test_format_1_compiles_and_runs(name):
     problem = PAGED if name.startswith("paged") else WINDOW
     program = rockgen.compile(FORMAT_1 / name, arch="gfx942")
-    assert check_problem(problem, lambda inputs: run_problem(problem, program, inputs)).passed
+
+    def run(inputs):
+        if not problem.dynamic:
+            return [program(*inputs)]
+        named = dict(zip((argument.name for argument in problem.arguments), inputs, strict=True))
+        arrays = [named[program.plan.buffers[index].name] for index in program.plan.arguments]
+        return [program(*arrays, **{name: scalars_of(problem)[name] for name in ("k_scale", "v_scale")})]
+
+    assert check_problem(problem, run).passed
 
 
 @pytest.mark.parametrize("main", [opt_main.main, rockgen_main.main])
