@@ -28,7 +28,7 @@ def test_format_1_compiles_and_runs(name):
         if not problem.dynamic:
             return [program(*inputs)]
         named = dict(zip((argument.name for argument in problem.arguments), inputs, strict=True))
-        arrays = [named[program.plan.buffers[index].name] for index in program.plan.arguments]
+        arrays = [named[program.plan.buffers[index].name].copy() for index in program.plan.arguments]
         return [program(*arrays, **{name: scalars_of(problem)[name] for name in ("k_scale", "v_scale")})]
 
     assert check_problem(problem, run).passed
