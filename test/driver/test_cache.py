@@ -121,26 +121,21 @@ def test_the_digest_follows_the_compilers_source_and_not_its_place(tmp_path, mon
     monkeypatch.setattr(cache, "__file__", str(package / "cache.py"))
     (package / "bench" / "shapes.py").write_text("")
     assert digest() == original
-    (package / "passes" / "targets" / "amd.py").write_text("")
+    (package / "passes" / "targets" / "chips.py").write_text("")
     assert digest() != original
 
 
 def test_the_digest_covers_all_that_compiling_imports():
     """A file that moves, or a new one, must not drop out of it unnoticed."""
     package, covered = Path(cache.__file__).parent, set(cache.compiler_files())
-    assert {"dialect/ops.py", "passes/targets/amd.py", "runtime/host_function.py"} < covered
+    assert {"dialect/ops.py", "passes/targets/chips.py", "runtime/host_function.py"} < covered
     imported = set()
     for node in (node for name in covered for node in ast.walk(ast.parse((package / name).read_text()))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("rockgen"):
             for alias in node.names:
                 path = Path(*node.module.split(".")[1:])
-                files = (
-                    f"{path / alias.name}.py",
-                    path / alias.name / "__init__.py",
-                    f"{path}.py",
-                    path / "__init__.py",
-                )
-                imported.add(next(str(file) for file in files if (package / file).is_file()))
+                files = (f"{module}{end}" for module in (path / alias.name, path) for end in (".py", "/__init__.py"))
+                imported.add(next(file for file in files if (package / file).is_file()))
     plumbing = {"cache.py", "errors.py", "files.py", "forking.py", "program/__init__.py", "runtime/device.py"}
     assert imported - covered == plumbing | {"driver/database.py", "driver/lookup.py"}
 
