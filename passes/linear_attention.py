@@ -24,7 +24,7 @@ from rockgen.core.dtypes import F32, DType
 from rockgen.core.expr import KEY_INDEX, ROW_INDEX, Expr, load, product
 from rockgen.core.extents import Extent, ceil_div
 from rockgen.core.masks import Bound, Masks
-from rockgen.core.spec import BATCH, DEPTH, HEAD, AttentionSpec, Score
+from rockgen.core.spec import BATCH, HEAD, HEAD_DIM, AttentionSpec, Score
 from rockgen.core.views import Layout, Mode, View
 from rockgen.dialect.conversion import read_spec, read_view
 from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap
@@ -57,7 +57,7 @@ class LinearAttention:
         spec = read_spec(op)
         queries, epsilon = spec.queries, spec.linear_eps
         with ir.InsertionPoint(op):
-            identity = _constant(np.eye(queries.shape[DEPTH]), queries.dtype)
+            identity = _constant(np.eye(queries.shape[HEAD_DIM]), queries.dtype)
             sinks = _constant(np.full(queries.shape[HEAD], math.log(epsilon)), F32) if epsilon else None
         return cls(queries, spec.keys, spec.values, spec.output, target, identity, sinks)
 
@@ -82,7 +82,7 @@ class LinearAttention:
 
         # Chunk c's state stands at keys c * D onward, so a band around the diagonal holds all that a row sees.
         parts = Destination(
-            workspace(F32, batch, heads, 2, rows, self.values.shape[DEPTH]), workspace(F32, batch, heads, 2, rows)
+            workspace(F32, batch, heads, 2, rows, self.values.shape[HEAD_DIM]), workspace(F32, batch, heads, 2, rows)
         )
         earlier = self._applying(before, *_slot(parts, 0), earlier_score)
         band = replace(
@@ -107,7 +107,7 @@ class LinearAttention:
         """M and log z."""
         batch, heads, _, depth = self.keys.shape
         rows = batch, heads, chunks, depth
-        return Destination(workspace(dtype, *rows, self.values.shape[DEPTH]), workspace(F32, *rows))
+        return Destination(workspace(dtype, *rows, self.values.shape[HEAD_DIM]), workspace(F32, *rows))
 
     def _identities(self, count: Extent) -> View:
         """For each sequence and KV head, `count` identities below each other."""

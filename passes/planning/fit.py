@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from rockgen.core.dtypes import F32, DType
 from rockgen.core.extents import MAX_EXTENT, ceil_div, power_factor
-from rockgen.core.spec import DEPTH, KEY, POSITION
+from rockgen.core.spec import HEAD_DIM, KEY, POSITION
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import is_power
@@ -156,7 +156,7 @@ def _score_inputs(plan: Plan) -> int:
 
 
 def _load_width(operand: View) -> int:
-    return operand.vector_width(POSITION if is_key_major(operand) else DEPTH)
+    return operand.vector_width(POSITION if is_key_major(operand) else HEAD_DIM)
 
 
 def _load_words(operand: View) -> int:
@@ -207,7 +207,7 @@ def _amd_working_set(plan: Plan) -> int:
     if plan.head_dim_chunks > 1 and _load_width(attention.keys) * attention.keys.dtype.size < 4:
         # The offsets of these many loads change with each part of the head dim, so none is kept.
         staged -= _loads(plan, *_streamed(plan)[0])
-    query_width = attention.queries.vector_width(DEPTH)
+    query_width = attention.queries.vector_width(HEAD_DIM)
     query_loads = plan.lane_rows * tiling.block_d // (qk.inner_groups * query_width)
     has_edges = bool(attention.masks.bounds or attention.masks.causal or attention.key_count % tiling.block_n)
     has_inputs, holds_queries = bool(attention.score_inputs), plan.head_dim_chunks == 1

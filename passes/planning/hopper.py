@@ -9,7 +9,7 @@ from typing import Any
 
 from rockgen.core.dtypes import BF16, F16
 from rockgen.core.extents import ceil_div, highest, round_up
-from rockgen.core.spec import BATCH, DEPTH, POSITION, AttentionSpec
+from rockgen.core.spec import BATCH, HEAD_DIM, POSITION, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import power_at_least
@@ -84,7 +84,7 @@ class WarpgroupPlan(Plan):
 
     @property
     def copies_queries(self) -> bool:
-        return self.attention.queries.vector_width(DEPTH) * 2 == VECTOR_BYTES
+        return self.attention.queries.vector_width(HEAD_DIM) * 2 == VECTOR_BYTES
 
     @property
     def speculates(self) -> bool:
@@ -150,7 +150,7 @@ def why_no_warpgroups(attention: AttentionSpec) -> str | None:
 
 
 def _suits_tma(operand: View) -> bool:
-    along, across = (POSITION, DEPTH) if is_key_major(operand) else (DEPTH, POSITION)
+    along, across = (POSITION, HEAD_DIM) if is_key_major(operand) else (HEAD_DIM, POSITION)
     is_plain = all(len(axis) == 1 for axis in operand.layout.axes)
     return is_plain and operand.vector_width(along) * 2 == VECTOR_BYTES and bool(operand.stride(across))
 

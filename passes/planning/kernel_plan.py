@@ -7,7 +7,7 @@ from functools import cached_property
 
 from rockgen.core.dtypes import F32, FP8_TYPES, DType
 from rockgen.core.extents import Extent, ceil_div, power_factor, smallest
-from rockgen.core.spec import DEPTH, KEY, POSITION, AttentionSpec
+from rockgen.core.spec import HEAD_DIM, KEY, POSITION, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.planning.tiling import Tiling
@@ -38,7 +38,7 @@ def matrix_pairs(attention: AttentionSpec, target: Target) -> list[tuple[MatrixI
 
 def is_key_major(operand: View) -> bool:
     """Whether neighbouring keys, rather than one key's elements, are neighbours in memory."""
-    inner_key, inner_element = (operand.layout.axes[axis][-1] for axis in (POSITION, DEPTH))
+    inner_key, inner_element = (operand.layout.axes[axis][-1] for axis in (POSITION, HEAD_DIM))
     return inner_key.stride == 1 and inner_element.stride != 1
 
 
@@ -211,7 +211,7 @@ class Plan:
         )
 
     def _is_plain_copy(self, operand: View, dtype: DType) -> bool:
-        whole_vectors = operand.vector_width(DEPTH) * dtype.size == VECTOR_BYTES
+        whole_vectors = operand.vector_width(HEAD_DIM) * dtype.size == VECTOR_BYTES
         # A copy by wave needs one buffer for the tile, and a tile for each operand.
         by_lane = self.target.direct_copy is DirectCopy.BY_LANE
         is_served = by_lane or not (self.attention.block_table or self.reads_value_rows)

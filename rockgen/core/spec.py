@@ -18,7 +18,7 @@ from rockgen.errors import RockgenError
 
 # Axes of Q, K, V and the scores. Along KEY the scores have keys, and the others their head dim.
 BATCH, HEAD, ROW, KEY = range(4)
-POSITION, DEPTH = ROW, KEY
+POSITION, HEAD_DIM = ROW, KEY
 SPLIT = 2  # The results have this axis more.
 
 SPARSE_UNIT = 16  # Divides both sides of a sparse block.
@@ -211,11 +211,11 @@ class AttentionSpec(Spec):
 
     @property
     def head_dim(self) -> int:
-        return self.queries.shape[DEPTH]
+        return self.queries.shape[HEAD_DIM]
 
     @property
     def head_dim_v(self) -> int:
-        return self.values.shape[DEPTH]
+        return self.values.shape[HEAD_DIM]
 
     @property
     def is_dynamic(self) -> bool:
@@ -271,8 +271,9 @@ class AttentionSpec(Spec):
         keys, values = self.keys, self.values
         return (
             values.buffer == keys.buffer
-            and (values.layout.offset, values.layout.axes[:DEPTH]) == (keys.layout.offset, keys.layout.axes[:DEPTH])
-            and values.stride(DEPTH) == keys.stride(DEPTH) == 1
+            and (values.layout.offset, values.layout.axes[:HEAD_DIM])
+            == (keys.layout.offset, keys.layout.axes[:HEAD_DIM])
+            and values.stride(HEAD_DIM) == keys.stride(HEAD_DIM) == 1
             and self.head_dim_v <= self.head_dim
         )
 
@@ -309,7 +310,7 @@ class AttentionSpec(Spec):
         """What is visible of K and V, each byte once."""
         keys = sum(count * entry.visible().key_count() for entry, count in self.sequences(lengths).items())
         caches = [self.keys] if self.values_in_keys else [self.keys, self.values]
-        return keys * sum(view.shape[HEAD] * view.shape[DEPTH] * view.dtype.size for view in caches)
+        return keys * sum(view.shape[HEAD] * view.shape[HEAD_DIM] * view.dtype.size for view in caches)
 
     def bytes_moved(self, lengths: Lengths) -> int:
         """Q, the results, and what is visible of K, V and the tensors that have a value per score, each once."""

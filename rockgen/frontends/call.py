@@ -13,7 +13,7 @@ from typing import Any
 from rockgen.core.arrays import Array
 from rockgen.core.dtypes import DTYPES, I32, I64
 from rockgen.core.extents import MAX_EXTENT, Extent, Symbolic, symbol
-from rockgen.core.spec import DEPTH, HEAD, POSITION
+from rockgen.core.spec import HEAD, HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.errors import RockgenError
 
@@ -114,12 +114,12 @@ class Call:
 
     def cache(self, array: Array, entries: Extent, positions: Extent, key_run: int) -> View:
         """K or V. One load may take `key_run` keys, where they are neighbours."""
-        shape = entries, array.shape[HEAD], positions, array.shape[DEPTH]
+        shape = entries, array.shape[HEAD], positions, array.shape[HEAD_DIM]
         zeros = [axis for axis, size in enumerate(array.shape) if size > 1 and array.strides[axis] == 0]
         if is_key_major(array):
-            return self.view(array, shape, inner=POSITION, run=key_run, line=DEPTH, zeros=zeros)
-        if array.is_contiguous_along(DEPTH):
-            return self.view(array, shape, inner=DEPTH, run=None, line=POSITION, zeros=zeros)
+            return self.view(array, shape, inner=POSITION, run=key_run, line=HEAD_DIM, zeros=zeros)
+        if array.is_contiguous_along(HEAD_DIM):
+            return self.view(array, shape, inner=HEAD_DIM, run=None, line=POSITION, zeros=zeros)
         return self.view(array, shape, line=POSITION, zeros=zeros)
 
     def check_device(self, array: Array) -> None:
@@ -130,4 +130,4 @@ class Call:
 
 
 def is_key_major(array: Array) -> bool:
-    return not array.is_contiguous_along(DEPTH) and array.is_contiguous_along(POSITION)
+    return not array.is_contiguous_along(HEAD_DIM) and array.is_contiguous_along(POSITION)

@@ -29,8 +29,8 @@ from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
 from rockgen.core.spec import (
     BATCH,
-    DEPTH,
     HEAD,
+    HEAD_DIM,
     KEY,
     POSITION,
     SPARSE_UNIT,
@@ -79,10 +79,10 @@ def linear_attention_call(keywords: Mapping[str, Any], read: Read) -> Call:
         f"causal linear attention needs a key per row, got {given.keys} for {given.rows}",
     )
     require(
-        q.shape[DEPTH] <= MAX_LINEAR_HEAD_DIM,
-        f"the head dim of linear attention must be at most {MAX_LINEAR_HEAD_DIM}, got {q.shape[DEPTH]}",
+        q.shape[HEAD_DIM] <= MAX_LINEAR_HEAD_DIM,
+        f"the head dim of linear attention must be at most {MAX_LINEAR_HEAD_DIM}, got {q.shape[HEAD_DIM]}",
     )
-    output = Array.row_major("out", (*q.shape[:DEPTH], v.shape[DEPTH]), q.dtype)
+    output = Array.row_major("out", (*q.shape[:HEAD_DIM], v.shape[HEAD_DIM]), q.dtype)
     call = Call(q.device, [output])
     if math.prod(output.shape) == 0:
         return call
@@ -182,8 +182,8 @@ class _Attention:
 
     def _check_extents(self) -> None:
         q, k, v = self.q, self.k, self.v
-        if q.shape[DEPTH] != k.shape[DEPTH] or q.shape[DEPTH] == 0:
-            dims = f"{q.shape[DEPTH]} and {k.shape[DEPTH]}"
+        if q.shape[HEAD_DIM] != k.shape[HEAD_DIM] or q.shape[HEAD_DIM] == 0:
+            dims = f"{q.shape[HEAD_DIM]} and {k.shape[HEAD_DIM]}"
             raise RockgenError(f"q and k must have the same positive head dim, got {dims}")
         for array in (k, v):
             if self.heads and (array.shape[HEAD] == 0 or self.heads % array.shape[HEAD]):
@@ -200,14 +200,14 @@ class _Attention:
     def call(self, score: Score | None) -> Call:
         get, q = self._get, self.q
         rules, softcap = self._rules(), _softcap(get("softcap"))
-        scale = 1 / math.sqrt(q.shape[DEPTH]) if get("scale") is None else _number("scale", get("scale"))
+        scale = 1 / math.sqrt(q.shape[HEAD_DIM]) if get("scale") is None else _number("scale", get("scale"))
         self._splits = _integer("split_kv", get("split_kv"), 1, MAX_MERGED_SPLITS)
         self._call = call = Call(q.device, self._results())
         for array in (self.k, self.v, *call.results):
             call.check_device(array)
-        if math.prod(q.shape[:DEPTH]) == 0:
+        if math.prod(q.shape[:HEAD_DIM]) == 0:
             return call
-        require(self.v.shape[DEPTH] > 0, "v must have a positive head dim")
+        require(self.v.shape[HEAD_DIM] > 0, "v must have a positive head dim")
         score = self._score(score, softcap)
 
         self._batch, self._rows = self._query_extents()
@@ -255,9 +255,9 @@ class _Attention:
         return {"causal": causal, "bottom_right": bottom_right, **hiding}
 
     def _results(self) -> list[Array]:
-        leading = (self.rows, self.heads) if self.has_flat_rows else self.q.shape[:DEPTH]
+        leading = (self.rows, self.heads) if self.has_flat_rows else self.q.shape[:HEAD_DIM]
         dtype = self.q.dtype if DTYPES[self.q.dtype].is_float else "f16"
-        wanted = Array.row_major("out", (*leading, self.v.shape[DEPTH]), dtype)
+        wanted = Array.row_major("out", (*leading, self.v.shape[HEAD_DIM]), dtype)
         output = self._array("out", FLOAT_TYPES, takes_list=False) or wanted
         if (output.shape, output.dtype) != (wanted.shape, wanted.dtype):
             spelt = [f"{DTYPES[array.dtype].array_name}{list(array.shape)}" for array in (wanted, output)]
@@ -269,7 +269,7 @@ class _Attention:
 
     def _score(self, score: Score | None, softcap: float | None) -> Score | None:
         """Its inputs are arrays that have the scores' shape, but for ALiBi's slopes."""
-        shape = (*self.q.shape[:DEPTH], self.keys), "[B,Hq,Sq,Sk]"
+        shape = (*self.q.shape[:HEAD_DIM], self.keys), "[B,Hq,Sq,Sk]"
         score = score and replace(score, inputs=tuple(array.broadcast(*shape) for array in score.inputs))
         if softcap is not None:
             score = scores.capped(score, softcap)
@@ -318,7 +318,7 @@ class _Attention:
         cache_run = VECTOR_BYTES if table else key_run
         stored = call.cache(k, *extents, cache_run)
         if _is_start_of(v, k):
-            values = stored.narrowed(v.shape[DEPTH])
+            values = stored.narrowed(v.shape[HEAD_DIM])
             call.seen.append((v, values.shape, values.strides))
         else:
             values = call.cache(v, *extents, cache_run)
@@ -340,8 +340,8 @@ class _Attention:
         keys, views = self._call.extent("keys", 0, typical=1, low=0, high=1), {}
         self._key_count = keys
         for name, array in (("keys", self.k), ("values", self.v)):
-            empty = array._replace(shape=(self.batch, 1, 0, array.shape[DEPTH]), strides=(0,) * 4, origin=None)
-            views[name] = self._call.view(empty, (self._batch, 1, keys, array.shape[DEPTH]), zeros=range(4))
+            empty = array._replace(shape=(self.batch, 1, 0, array.shape[HEAD_DIM]), strides=(0,) * 4, origin=None)
+            views[name] = self._call.view(empty, (self._batch, 1, keys, array.shape[HEAD_DIM]), zeros=range(4))
         return views
 
     def _score_input(self, array: Array, keys: Extent, key_run: int) -> View:
@@ -358,7 +358,7 @@ class _Attention:
         if (scale := self._array(name, _WIDE_FLOATS)) is None:
             return None
         scale = _by_key(scale, self.has_flat_keys)
-        scale = scale.broadcast(cache.shape[:DEPTH], f"{cache.name}'s batch or pool, heads and keys")
+        scale = scale.broadcast(cache.shape[:HEAD_DIM], f"{cache.name}'s batch or pool, heads and keys")
         per_key = scale.varies_along(POSITION)
         entries = entries if per_key or scale.varies_along(BATCH) else 1
         return self._call.view(scale, (entries, cache.shape[HEAD], positions if per_key else 1))
@@ -448,11 +448,11 @@ def _four_axes(array: Array, starts: Array | None) -> Array:
 
 def _is_start_of(v: Array, k: Array) -> bool:
     """Whether V is k[..., :Dv]."""
-    axes = zip(v.shape[:DEPTH], v.strides, k.strides, strict=False)
+    axes = zip(v.shape[:HEAD_DIM], v.strides, k.strides, strict=False)
     return (
-        (v.address, v.dtype, v.shape[:DEPTH]) == (k.address, k.dtype, k.shape[:DEPTH])
-        and v.shape[DEPTH] <= k.shape[DEPTH]
-        and v.strides[DEPTH] == k.strides[DEPTH] == 1
+        (v.address, v.dtype, v.shape[:HEAD_DIM]) == (k.address, k.dtype, k.shape[:HEAD_DIM])
+        and v.shape[HEAD_DIM] <= k.shape[HEAD_DIM]
+        and v.strides[HEAD_DIM] == k.strides[HEAD_DIM] == 1
         and all(size == 1 or own == other for size, own, other in axes)
     )
 

@@ -10,7 +10,7 @@ from math import prod
 
 from rockgen.core.dtypes import F32
 from rockgen.core.extents import Extent, ceil_div
-from rockgen.core.spec import DEPTH
+from rockgen.core.spec import HEAD_DIM
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination
 from rockgen.passes.kernel.attention.merge import THREADS
@@ -46,7 +46,7 @@ class FeatureMap:
 
     @property
     def _width(self) -> int:
-        return min(self.source.vector_width(DEPTH), self.mapped.vector_width(DEPTH))
+        return min(self.source.vector_width(HEAD_DIM), self.mapped.vector_width(HEAD_DIM))
 
     @property
     def workgroups(self) -> Extent:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rockgen.core.spec import DEPTH, HEAD
+from rockgen.core.spec import HEAD, HEAD_DIM
 from rockgen.core.views import View
 from rockgen.passes.bits import apply, powers
 from rockgen.passes.kernel.attention.visibility import PackedRows, Visibility
@@ -72,7 +72,7 @@ def load_queries(frame: Frame, work: Work, rows: Sequence[Row], gemm: Gemm, firs
     """Straight from memory, as each lane needs them, with zeros past the head dim."""
     attention, instruction = work.plan.attention, gemm.instruction
     queries = frame.tensor(attention.queries)
-    width = min(gemm.run, queries.operand.vector_width(DEPTH))
+    width = min(gemm.run, queries.operand.vector_width(HEAD_DIM))
     lanes = tuple(gemm.inner_index(group, 0) for group in instruction.inner_lanes)
     if gemm.head_dim_waves > 1:
         lanes += gemm.wave_inner
@@ -83,9 +83,9 @@ def load_queries(frame: Frame, work: Work, rows: Sequence[Row], gemm: Gemm, firs
     def load(row: Row, element: int) -> Val:
         start, size = queries.at(work.batch, row.head, row.position) + in_vector, width * queries.dtype.size
         if attention.head_dim % gemm.inner == 0:
-            return (start + queries.split_offset(DEPTH, lane_start, element)).load_bits(size)
+            return (start + queries.split_offset(HEAD_DIM, lane_start, element)).load_bits(size)
         wanted = lane_start + element
-        bits = (start + queries.byte_offset(DEPTH, minimum(wanted, attention.head_dim - width))).load_bits(size)
+        bits = (start + queries.byte_offset(HEAD_DIM, minimum(wanted, attention.head_dim - width))).load_bits(size)
         return select(wanted < attention.head_dim, bits, 0)
 
     operands = []

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rockgen.core.dtypes import I32
-from rockgen.core.spec import DEPTH, POSITION
+from rockgen.core.spec import HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS
 from rockgen.passes.kernel.attention.visibility import Visibility
@@ -115,7 +115,9 @@ class QoBuffer:
         queries, head_dim = self._frame.tensor(self._plan.attention.queries), self._plan.attention.head_dim
         sync_warp()
         for row, lane_element, element, place in self._pieces(work, self._plan.tiling.block_d):
-            source = queries.at(work.batch, row.head, row.position) + queries.split_offset(DEPTH, lane_element, element)
+            source = queries.at(work.batch, row.head, row.position) + queries.split_offset(
+                HEAD_DIM, lane_element, element
+            )
             is_whole = element + PANEL_ELEMENTS <= head_dim
             self._isa.copy_to_shared(place, source, TRUE if is_whole else lane_element + element < head_dim)
         self._isa.close_copy_group()

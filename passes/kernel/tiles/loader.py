@@ -13,7 +13,7 @@ from operator import or_
 
 from rockgen.core.dtypes import I32, INTEGER_OF_SIZE, DType
 from rockgen.core.extents import highest, lowest, power_factor
-from rockgen.core.spec import DEPTH, POSITION
+from rockgen.core.spec import HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.bits import log2, powers
 from rockgen.passes.kernel.ir.control import update_if, when
@@ -189,16 +189,16 @@ class TileLoader:
         (self._is_keys, self._is_values), self._table = roles, table
         operand = tensor.operand
         self._key_major = is_key_major(operand)
-        self._width = operand.vector_width(POSITION if self._key_major else DEPTH)
+        self._width = operand.vector_width(POSITION if self._key_major else HEAD_DIM)
         self._key_count, tile_head_dim = self._key_and_element((pattern.lines, pattern.line_length))
-        self._is_padded = operand.shape[DEPTH] % tile_head_dim != 0
+        self._is_padded = operand.shape[HEAD_DIM] % tile_head_dim != 0
         lanes = [self._key_and_element(spot) for spot in pattern.lanes]
         self._key, self._element = (lane_index(tuple(spot[part] for spot in lanes), isa.thread) for part in (0, 1))
         busy_threads = 1 << len(pattern.lanes)
         self._is_busy = TRUE if busy_threads == pattern.threads else isa.thread < busy_threads
 
         size, key_stride = tensor.dtype.size, operand.stride(POSITION)
-        key_bytes = (sum((mode.size - 1) * mode.stride for mode in operand.layout.axes[DEPTH]) + 1) * size
+        key_bytes = (sum((mode.size - 1) * mode.stride for mode in operand.layout.axes[HEAD_DIM]) + 1) * size
         self._key_stride = (key_stride or 0) * size
         self._uses_buffer = (
             isa.target.buffer_loads
@@ -225,7 +225,7 @@ class TileLoader:
     def _in_head(self, span: TileSpan, element: int) -> Val:
         if not self._is_padded:
             return TRUE
-        return span.first_element + self._element + element < self._tensor.operand.shape[DEPTH]
+        return span.first_element + self._element + element < self._tensor.operand.shape[HEAD_DIM]
 
     def look_up(self, span: TileSpan) -> list[Val]:
         """Starts to read the pages of a tile. Only those of keys that may be loaded are ever followed."""
@@ -275,7 +275,7 @@ class TileLoader:
             if skips_early_keys and span.begin is not None:
                 wanted &= self._key + key >= span.begin - span.first_key
             offset = tensor.split_offset(POSITION, self._key, key, dtype=I32)
-            offset += tensor.split_offset(DEPTH, span.first_element + self._element, element, dtype=I32)
+            offset += tensor.split_offset(HEAD_DIM, span.first_element + self._element, element, dtype=I32)
             offsets.append(select(wanted, offset, OUT_OF_RANGE))
         # Not a clamp, which LLVM would compute with a vector instruction.
         keys = minimum(span.end, span.first_key + self._key_count) - minimum(span.end, span.first_key)
@@ -290,10 +290,10 @@ class TileLoader:
         def load(key: int, element: int) -> Val:
             position = span.nearest(span.first_key + self._key + key)
             if self._is_padded:
-                last = tensor.operand.shape[DEPTH] - element_width
-                across = tensor.byte_offset(DEPTH, minimum(span.first_element + self._element + element, last))
+                last = tensor.operand.shape[HEAD_DIM] - element_width
+                across = tensor.byte_offset(HEAD_DIM, minimum(span.first_element + self._element + element, last))
             else:
-                across = tensor.split_offset(DEPTH, span.first_element + self._element, element)
+                across = tensor.split_offset(HEAD_DIM, span.first_element + self._element, element)
             return (self._head + self._offset_of(span, key, position & -key_width) + across).load_bits(size)
 
         nothing = [constant(0, *bits_type(size)) for _ in self._loads()]
@@ -363,7 +363,7 @@ class TileLoader:
         with when(self._is_busy):
             for key, element in pattern.patches:
                 along = self._key_offset(span, key)
-                across = tensor.split_offset(DEPTH, span.first_element + self._element, element)
+                across = tensor.split_offset(HEAD_DIM, span.first_element + self._element, element)
                 destination = self._tile.at(stage, pattern.access, next(pattern.writes((key, element))))
                 wanted = span.holds(self._key + key) & self._in_head(span, element) & ~self._is_stray(span.pages, key)
                 self._isa.copy_to_shared(destination, self._head + along + across, wanted)

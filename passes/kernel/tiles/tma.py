@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rockgen.core.dtypes import I16, I32, I64
-from rockgen.core.spec import BATCH, DEPTH, HEAD, POSITION
+from rockgen.core.spec import BATCH, HEAD, HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.ir.control import loop, when
 from rockgen.passes.kernel.ir.pointers import Pointer
@@ -43,7 +43,7 @@ class TmaTile:
     @property
     def _axes(self) -> tuple[int, ...]:
         """Innermost first."""
-        return (POSITION, DEPTH, HEAD, BATCH) if self._key_major else (DEPTH, POSITION, HEAD, BATCH)
+        return (POSITION, HEAD_DIM, HEAD, BATCH) if self._key_major else (HEAD_DIM, POSITION, HEAD, BATCH)
 
     @property
     def _lines(self) -> int:
@@ -83,7 +83,7 @@ class TmaTile:
         self, tensor_map: Pointer, head: Val, piece: Piece, first_element: Val, address: Val, barrier: MBarrier
     ) -> None:
         """The whole warp calls this. What lies outside the tensor arrives as zeros."""
-        start = {POSITION: piece.position, DEPTH: first_element, HEAD: head, BATCH: piece.entry}
+        start = {POSITION: piece.position, HEAD_DIM: first_element, HEAD: head, BATCH: piece.entry}
         along, *others = (start[axis] if self.operand.varies_along(axis) else constant(0) for axis in self._axes)
         with when(piece.lane.equals(0)):
             barrier.expect(self.size)
