@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from dataclasses import dataclass
 from itertools import islice
@@ -55,7 +55,7 @@ class Workers:
 
     def run(
         self, jobs: Mapping[Name, Job] | Iterable[tuple[Name, Job]], deadline: float = math.inf
-    ) -> Iterator[tuple[Name, Any]]:
+    ) -> Generator[tuple[Name, Any]]:
         """Yields each job's value, or a Failure, as it ends. At `deadline` (monotonic) the rest is dropped.
 
         A job's MachineError is raised here, since the other jobs would fail alike.

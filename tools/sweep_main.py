@@ -16,9 +16,8 @@ from rockgen.errors import RockgenError
 from rockgen.frontends.flag_syntax import Flag, describe, integer, parse, positive_integer
 from rockgen.passes.targets import TARGETS, Target, lookup
 from rockgen.runtime.device import find_device
-from rockgen.sweep.running import MAX_SHRINKS, Result, Sweep
-from rockgen.sweep.workers import Place
 from rockgen.tools.console import HELP_FLAGS, note, print_help_or_version, run_command, write_output
+from rockgen.verify.sweep.trials import MAX_SHRINKS, Place, Result, Sweep
 
 _USAGE = """usage: rockgen-sweep [flags]
 
@@ -131,7 +130,7 @@ def _describe(result: Result, verbose: bool) -> str:
     if result.failure is None:
         return f"sample {result.number}: {result.sample.command}\n" if verbose else ""
     drawn = f"  drawn as: {result.sample.command}\n" if verbose and result.smallest != result.sample else ""
-    heading = f"sample {result.number} FAILED ({result.failure.kind}): {result.failure.message}\n"
+    heading = f"sample {result.number} FAILED ({result.failure.kind}): {result.failure.reason}\n"
     return f"{heading}{drawn}  {result.smallest.command}\n"
 
 

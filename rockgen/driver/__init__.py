@@ -50,7 +50,7 @@ def cached_plan(source: Source, options: Options) -> Plan:
         for note in plan.report.get("notes", ()):
             logging.getLogger("rockgen").warning("%s", note)
     else:
-        plan = _pipeline().compile_plan(source, options)
+        plan = require_compiler().compile_plan(source, options)
         cache.store(key, plan)
     return plan
 
@@ -74,11 +74,12 @@ def emit(
     if stage not in STAGES:
         raise RockgenError(f"unknown stage {stage!r}; the stages are {', '.join(STAGES)}")
     source, options = read_source(source), resolve(arch, function, perf_config, num_cu, num_chiplets)
-    pipeline = _pipeline()
+    pipeline = require_compiler()
     return pipeline.emit(source, stage, options if stage in ("tosa", "rock") else lookup.tuned_options(source, options))
 
 
-def _pipeline() -> ModuleType:
+def require_compiler() -> ModuleType:
+    """Returns the pipeline."""
     try:
         from rockgen.driver import pipeline
     except ModuleNotFoundError as error:

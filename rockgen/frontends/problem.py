@@ -31,7 +31,7 @@ SPARE_PAGES = 3  # In the pool, beside those of the sequences.
 _TYPE_NAMES = {"fp16": "f16", "fp32": "f32", "e4m3": "f8E4M3FN", "e4m3fnuz": "f8E4M3FNUZ", "bool": "i1"}
 _EXTENTS = ("g", "num_heads_q", "num_heads_kv", "seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v")
 _STARTS = {"cu_seqlens_q": "seq_len_q", "cu_seqlens_k": "seq_len_k"}
-_LINEAR_TAKES = (*_EXTENTS, "dtype", "causal", "trans_q", "trans_k", "trans_v", "dynamic", "linear", "linear_eps")
+LINEAR_TAKES = (*_EXTENTS, "dtype", "causal", "trans_q", "trans_k", "trans_v", "dynamic", "linear", "linear_eps")
 
 
 def _flag(help_: str, read: Any = boolean, shown: str = "", default: Any = None, **more: Any) -> Any:
@@ -383,7 +383,7 @@ def _check_masks(problem: Problem) -> None:
 def _check_combinations(problem: Problem) -> None:
     given = problem.given
     for name in given if problem.linear else ():
-        require(name in _LINEAR_TAKES, f"-linear cannot be combined with -{FLAGS[name].name}")
+        require(name in LINEAR_TAKES, f"-linear cannot be combined with -{FLAGS[name].name}")
     for name, needed in (
         ("pool_layout", "page_size"),
         ("block_size", "block_density"),

@@ -15,14 +15,16 @@ from rockgen.tools.sweep_main import main
 COMMAND = [sys.executable, "-m", "rockgen.tools.sweep_main", "--jobs", "1"]
 # Drawing is not under test here, and small samples are quick.
 SMALL_SAMPLES = """
-import rockgen.sweep.running
-from rockgen.sweep.sample import Sample
+from rockgen import Problem
+from rockgen.verify.sweep import trials
+from rockgen.verify.sweep.features import Sample
 
 def draw(seed, number, targets):
     sizes = {"seq_len_q": 1, "seq_len_k": 1, "head_dim_qk": 32, "head_dim_v": 32}
-    return Sample(targets[0].name, sizes | {"transO": True}, data={"rand": number}, wishes={"waves": 3, "blockN": 64})
+    problem = Problem(**sizes, trans_o=True)
+    return Sample(targets[0].name, problem, data={"rand": number}, wishes={"waves": 3, "blockN": 64})
 
-rockgen.sweep.running.draw = draw
+trials.draw = draw
 """
 
 
@@ -62,12 +64,13 @@ rockgen.emulator.decode = lambda text, name: decode(re.sub(r"s_waitcnt vmcnt.*",
 
 def test_a_crash_and_a_hang_are_failures_and_an_interrupt_says_how_to_resume(planted):
     code = """
-import os, signal, time, rockgen.sweep.workers as workers
-def answer(sample, place, pipe):
+import os, signal, time
+def check(sample, place):
     if sample.data["rand"] == 0:
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(0 if sample.data["rand"] == 2 else 1000)
-workers._answer = answer
+trials.check = check
+trials._granted = lambda sample: {}
 """
     words = [*COMMAND, "--samples", "9", "--timeout", "3", "--no-shrink", "--verbose"]
     with subprocess.Popen(words, env=planted(code), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:

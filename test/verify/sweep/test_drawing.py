@@ -4,35 +4,37 @@ import shlex
 from collections import Counter
 from dataclasses import replace
 
+from rockgen import Problem
 from rockgen.frontends.flag_syntax import parse
-from rockgen.frontends.flags import DYNAMIC_FLAGS, STATIC_FLAGS
+from rockgen.frontends.flags import DYNAMIC_FLAGS, STATIC_FLAGS, problem_from_values
 from rockgen.passes.planning.tiling import FIELD_NAMES
 from rockgen.passes.targets import TARGETS
-from rockgen.sweep.drawing import draw
-from rockgen.sweep.sample import Sample
-from rockgen.sweep.shrinking import shrink
 from rockgen.tools.rockgen_main import ALL_FLAGS
+from rockgen.verify.sweep.features import Sample, draw
+from rockgen.verify.sweep.shrinker import shrink
 
 SAMPLES = [draw(7, number, list(TARGETS.values())) for number in range(1500)]
 # These change no kernel, or are another spelling of flags that are drawn.
-NOT_DRAWN = {"operation", "p", "softmax_dtype", "cu_seqlens"}
+NOT_DRAWN = {"operation", "populate", "softmax_dtype", "cu_seqlens"}
 
 
 def test_every_sample_is_valid_and_is_a_rockgen_command():
     for sample in SAMPLES:
-        assert sample.problem
         values = parse(shlex.split(replace(sample, choices=sample.wishes).command)[1:], ALL_FLAGS).values
         assert values["pv"] and values["arch"] == sample.arch and values["rand"] == sample.data["rand"]
+        assert problem_from_values(values, []) == sample.problem
 
 
 def test_every_flag_target_and_tuning_choice_is_drawn():
-    drawn = Counter(name for sample in SAMPLES for name in (*sample.flags, *sample.wishes, sample.arch))
-    wanted = {flag.name for flag in (*STATIC_FLAGS, *DYNAMIC_FLAGS)} - NOT_DRAWN | {*FIELD_NAMES, *TARGETS}
+    drawn = Counter(name for sample in SAMPLES for name in (*sample.problem.given, *sample.wishes, sample.arch))
+    wanted = {flag.key for flag in (*STATIC_FLAGS, *DYNAMIC_FLAGS)} - NOT_DRAWN | {*FIELD_NAMES, *TARGETS}
     assert [name for name in wanted if drawn[name] < 10] == []
+    dynamic = [sample.problem for sample in SAMPLES if sample.problem.dynamic]
+    assert any(problem.dtype == "i8" and problem.with_attn_scale for problem in dynamic)
 
 
 def test_lengths_favour_tile_edges():
-    lasts = [last for sample in SAMPLES for last in sample.flags.get("last_valid_kv_index", ()) if last > 32]
+    lasts = [last for sample in SAMPLES for last in sample.problem.last_valid_kv_index or () if last > 32]
     assert sum(last % 16 in (15, 0, 1) for last in lasts) > len(lasts) / 2  # Chance alone gives 0.19.
 
 
@@ -43,8 +45,8 @@ def test_a_sample_depends_on_its_seed_and_number_alone():
 
 def test_shrinking_keeps_only_what_the_fault_needs():
     def fails(sample):
-        lasts = sample.flags.get("last_valid_kv_index", ())
-        return "transV" in sample.flags and sample.choices.get("waves") == 2 and any(p % 64 == 63 for p in lasts)
+        lasts = sample.problem.last_valid_kv_index or ()
+        return sample.problem.trans_v and sample.choices.get("waves") == 2 and any(p % 64 == 63 for p in lasts)
 
     sizes = {
         "num_heads_q": 6,
@@ -55,8 +57,8 @@ def test_shrinking_keeps_only_what_the_fault_needs():
         "head_dim_v": 32,
     }
     masks = {"last_valid_kv_index": [5, 831, 700], "sliding_window_look_back": 800, "cu_seqlens_q": [0, 9, 9, 50]}
-    flags = {"t": "bf16", "g": 3, **sizes, **masks, "transV": True, "sinks": True}
-    sample = Sample("gfx942", flags, {"num_cu": 3}, {"rand": 5}, choices={"blockN": 32, "waves": 2})
+    flags = {"dtype": "bf16", "g": 3, **sizes, **masks, "trans_v": True, "sinks": True}
+    sample = Sample("gfx942", Problem(**flags), {"num_cu": 3}, {"rand": 5}, choices={"blockN": 32, "waves": 2})
     assert shrink(sample, fails).command == (
         "rockgen -arch gfx942 -seq_len_q 1 -seq_len_k 64 -head_dim_qk 32 -head_dim_v 32 -last_valid_kv_index 63 "
         "-transV -perf_config waves=2 -pv"

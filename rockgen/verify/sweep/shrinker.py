@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from rockgen.core.extents import MAX_EXTENT
+from rockgen.core.masks import BOUNDS, RULES
 from rockgen.errors import RockgenError
-from rockgen.sweep.sample import Sample
+from rockgen.frontends.problem import Problem
+from rockgen.verify.sweep.features import Sample
 
 MAX_TRIES = 120
+_PER_GROUP = (*BOUNDS, "cu_seqlens_q", "cu_seqlens_k")
 
 
 def shrink(sample: Sample, still_fails: Callable[[Sample], bool]) -> Sample:
@@ -21,7 +24,7 @@ def shrink(sample: Sample, still_fails: Callable[[Sample], bool]) -> Sample:
         before = sample
         for part, name in _settings(sample):
             while len(tried) <= MAX_TRIES:
-                steps = (step for step in _steps(sample, part, name) if step.command not in tried and _is_valid(step))
+                steps = (step for step in _steps(sample, part, name) if step.command not in tried)
                 if (step := next(steps, None)) is None:
                     break
                 tried.add(step.command)
@@ -33,39 +36,40 @@ def shrink(sample: Sample, still_fails: Callable[[Sample], bool]) -> Sample:
 def _settings(sample: Sample) -> list[tuple[str, str]]:
     """Switches come before sizes, since dropping one takes a single try."""
     found = [(part, name) for part in ("choices", "chip", "data") for name in getattr(sample, part)]
-    # A flag is drawn after those that it needs, so it goes before them.
-    latest_first = list(reversed(sample.flags))
-    names = sorted(latest_first, key=lambda name: type(sample.flags[name]) is int)
-    return found + [("flags", name) for name in names]
+    # A field follows those that it needs, so it goes before them.
+    given = sample.problem.given
+    return found + [("problem", name) for name in sorted(list(given)[::-1], key=lambda name: type(given[name]) is int)]
 
 
 def _steps(sample: Sample, part: str, name: str) -> Iterator[Sample]:
-    values = getattr(sample, part)
+    values = sample.problem.given if part == "problem" else getattr(sample, part)
     if name not in values:
         return
-    if name != "g":
-        rest: Any = {other: value for other, value in values.items() if other != name}
+    rest: Any = {other: value for other, value in values.items() if other != name}
+    if part != "problem":
         yield replace(sample, **{part: rest})
-    if part == "flags":
-        yield from (replace(sample, flags=flags) for flags in _smaller_flags(values, name))
+        return
+    has_default = hasattr(Problem, name)
+    for flags in (*[rest] * has_default, *_smaller_flags(values, name)):
+        with suppress(RockgenError):
+            yield replace(sample, problem=Problem(**flags))
 
 
 def _smaller_flags(flags: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
     value = flags[name]
     if name == "g":
-        lists = {other: items for other, items in flags.items() if isinstance(items, list)}
+        lists = {other: items for other, items in flags.items() if other in _PER_GROUP}
         groups = range(value)
         for kept in [*([group] for group in groups), *([at for at in groups if at != group] for group in groups)]:
             picked = {other: _of_groups(items, kept, value) for other, items in lists.items()}
-            smaller = flags | picked | {"g": len(kept)}
-            yield {other: item for other, item in smaller.items() if other != "g" or len(kept) != 1}
+            yield flags | picked | {"g": len(kept)}
     elif name == "num_heads_kv":
         yield flags | {name: 1, "num_heads_q": flags.get("num_heads_q", 1) // value}
     elif name == "page_size":
         yield flags | {name: min(value, 16)}
     elif type(value) is int:
         yield from (_within_keys(flags | {name: size}) for size in _below(value, name))
-    elif isinstance(value, list):
+    elif name in _PER_GROUP:
         for index, item in enumerate(value):
             yield from (flags | {name: [*value[:index], size, *value[index + 1 :]]} for size in _below(item, name))
 
@@ -86,17 +90,10 @@ def _below(value: int, name: str) -> list[int]:
 
 
 def _within_keys(flags: dict[str, Any]) -> dict[str, Any]:
-    last = flags.get("seq_len_k", MAX_EXTENT) - 1
-    for name in ("last_valid_kv_index", "first_valid_kv_index"):
-        if name in flags:
+    last = flags["seq_len_k"] - 1
+    for name in flags.keys() & RULES:
+        if name in BOUNDS:
             flags[name] = [min(index, last) for index in flags[name]]
-    if "sliding_window_look_back" in flags:
-        flags["sliding_window_look_back"] = min(flags["sliding_window_look_back"], last)
+        elif RULES[name].kind is int:
+            flags[name] = min(flags[name], last)
     return flags
-
-
-def _is_valid(sample: Sample) -> bool:
-    try:
-        return bool(sample.problem)
-    except RockgenError:
-        return False

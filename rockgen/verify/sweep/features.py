@@ -1,0 +1,303 @@
+"""The samples of a sweep. They are valid by construction: each feature draws its fields to suit those before it."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from random import Random
+from typing import Any
+
+from rockgen.core.dtypes import INT32_MAX
+from rockgen.frontends.flags import flags_of
+from rockgen.frontends.problem import BIAS_AXES, LINEAR_TAKES, Problem
+from rockgen.passes.planning.tiling import FIELD_NAMES, Tiling
+from rockgen.passes.targets import Target
+
+Draft = dict[str, Any]  # A Problem's fields.
+Choices = dict[str, int | str]  # Those of a perf_config.
+
+_TILES = (16, 32, 64, 64, 128, 128, 256)
+_USUAL_HEAD_DIMS = (32, 64, 64, 64, 128, 128, 128, 16, 48, 80, 96, 192, 256)
+_ALIGNED_HEAD_DIMS = (8, 24, 40, 72, 112, 136, 160, 224, 264, 320, 512, 576)
+_ODD_HEAD_DIMS = (1, 2, 3, 4, 7, 12, 15, 17, 20, 31, 33, 36, 63, 65, 100, 127, 129, 130, 257)
+_MOST_KEYS = 2200
+# In multiply-adds. The emulator sets the first, and the float64 reference the second.
+_WORK = {"amd": 2**27, "nvidia": 2**29}
+_SIZES = {
+    "blockM": (16, 32, 64, 128, 192, 256),
+    "blockN": (16, 32, 48, 64, 80, 96, 128, 256),
+    "blockD": (16, 32, 64, 128, 256),
+    "blockDv": (16, 32, 64, 128, 256),
+    "waves": (1, 2, 4, 8, 12, 16),
+    "splits": (1, 2, 3, 5, 8, 40),
+    "packedHeads": (1, 2, 3, 4, 8),
+}
+_SMALL_COUNTS = (1, 2, 3, 4)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`wishes` are tuning choices that the planner has not seen yet. Those that it takes become `choices`."""
+
+    arch: str
+    problem: Problem
+    chip: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    wishes: Choices = field(default_factory=dict)
+    choices: Choices = field(default_factory=dict)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of rockgen.compile, but for the arch."""
+        return self.chip | ({"perf_config": spell_choices(self.choices)} if self.choices else {})
+
+    @property
+    def command(self) -> str:
+        others = (word for name, value in (self.options | self.data).items() for word in (f"-{name}", str(value)))
+        return shlex.join(["rockgen", "-arch", self.arch, *flags_of(self.problem), *others, "-pv"])
+
+
+def spell_choices(choices: Choices) -> str:
+    return ",".join(f"{name}={value}" for name, value in choices.items())
+
+
+class Dice(Random):
+    """Random numbers that favour the edges of tiles and windows."""
+
+    def chance(self, probability: float) -> bool:
+        return self.random() < probability
+
+    def between(self, low: int, high: int, *marks: int) -> int:
+        """From `low` to `high`: mostly at or beside either end, a multiple of a tile, or one of `marks`."""
+        anywhere, tile = self.randint(low, high), self.choice(_TILES)
+        if self.chance(0.25):
+            return anywhere
+        border = -(-anywhere // tile) * tile
+        edge = self.choice([low, high, border, border, border, *marks])
+        return min(max(edge + self.choice((-1, 0, 0, 1)), low), high)
+
+
+def draw(seed: int, number: int, targets: Sequence[Target]) -> Sample:
+    """It depends on nothing else, so that any range of a sweep can be run by itself."""
+    dice = Dice(f"{seed} {number}")
+    target = _target(dice, number, targets)
+    flags = _sizes(dice, _WORK[target.vendor])
+    for share, feature, needed in FEATURES:
+        if (needed is None or needed in flags) and dice.chance(share):
+            feature(dice, flags)
+    # On a small chip, a small problem gets the tiles, and the rounds of work per unit, that a large one would.
+    chip = {"num_cu": dice.choice((1, 2, 3, 8, 20))} if dice.chance(0.5) else {}
+    if dice.chance(0.1):
+        chip["num_chiplets"] = dice.choice((1, 2, 3, 8))
+    data = {"rand": dice.randrange(2, 1000)}
+    if dice.chance(0.1):
+        data |= {"rand_min": -3, "rand_max": 3}  # Scores far apart, so that the running maximum matters.
+    return Sample(target.name, Problem(**flags), chip, data, _wishes(dice, target) if dice.chance(0.6) else {})
+
+
+def _target(dice: Dice, number: int, targets: Sequence[Target]) -> Target:
+    """Families take turns, so that one with many chips gets no more samples."""
+    families: dict[object, list[Target]] = {}
+    for target in targets:
+        families.setdefault(target.matrix_instructions, []).append(target)
+    return dice.choice(list(families.values())[number % len(families)])
+
+
+def _wishes(dice: Dice, target: Target) -> Choices:
+    wishes: Choices = {}
+    for name in dice.sample(list(FIELD_NAMES), dice.randint(2, len(FIELD_NAMES) - 2)):
+        if name == "matrix":
+            wishes[name] = dice.choice(target.matrix_instructions).name
+        elif isinstance(getattr(Tiling, FIELD_NAMES[name], None), bool):
+            wishes[name] = int(dice.chance(0.7))
+        else:
+            wishes[name] = dice.choice(_SIZES.get(name, _SMALL_COUNTS))
+    return wishes
+
+
+def _head_dim(dice: Dice) -> int:
+    return dice.choice(dice.choices((_USUAL_HEAD_DIMS, _ALIGNED_HEAD_DIMS, _ODD_HEAD_DIMS), (13, 3, 4))[0])
+
+
+def _sizes(dice: Dice, multiply_adds: int) -> Draft:
+    depth = _head_dim(dice)
+    value_depth = depth if dice.chance(0.65) else _head_dim(dice)
+    batch, kv_heads = dice.choice((1, 1, 2, 2, 3, 5)), dice.choice((1, 1, 2, 3))
+    heads = kv_heads * dice.choice((1, 1, 1, 2, 3, 4, 6, 8, 16, 17))
+    # A key costs the emulator as much as one row tile, however few rows use it.
+    pairs = multiply_adds // (max(depth, 32) + max(value_depth, 32))
+    most_rows = 1 if dice.chance(0.25) else 17 if dice.chance(0.2) else 600
+    rows = dice.between(1, max(min(most_rows, pairs // (batch * heads * 160)), 1))
+    most_keys = min(pairs // (batch * max(heads * rows, 64 * kv_heads)), dice.choice((70, 600, 600, _MOST_KEYS)))
+    keys = max(dice.between(1, max(most_keys, 1), rows) for _ in range(dice.choice((1, 2, 2))))
+    return {
+        "dtype": dice.choices(("f16", "bf16", "f32", "i8"), (8, 7, 2, 3))[0],
+        "g": batch,
+        "num_heads_q": heads,
+        "num_heads_kv": kv_heads,
+        "seq_len_q": rows,
+        "seq_len_k": keys,
+        "head_dim_qk": depth,
+        "head_dim_v": value_depth,
+    }
+
+
+def switch(name: str) -> Callable[[Dice, Draft], None]:
+    return lambda _, flags: flags.update({name: True})
+
+
+def _last_valid_key(dice: Dice, flags: Draft) -> None:
+    flags["last_valid_kv_index"] = [dice.between(0, flags["seq_len_k"] - 1) for _ in range(flags["g"])]
+
+
+def _window(dice: Dice, flags: Draft) -> None:
+    if flags["seq_len_k"] > 1:
+        last = dice.choice(flags["last_valid_kv_index"])
+        # The second mark puts the window's first key at a tile's edge.
+        flags["sliding_window_look_back"] = dice.between(1, flags["seq_len_k"] - 1, last, last - dice.between(0, last))
+
+
+def _causal(dice: Dice, flags: Draft) -> None:
+    if flags["seq_len_q"] > 17 or dice.chance(0.2):  # With few rows, it would hide nearly every key.
+        flags["causal"] = True
+
+
+def _prefix(dice: Dice, flags: Draft) -> None:
+    rows, keys = flags["seq_len_q"], flags["seq_len_k"]
+
+    def offset(last: int) -> int:
+        if dice.chance(0.05):
+            return dice.choice((-INT32_MAX - 1, INT32_MAX, INT32_MAX - rows))
+        return last + 1 - rows if dice.chance(0.5) else dice.between(-rows, keys, 0)
+
+    flags["prefix_offset"] = [offset(last) for last in flags.get("last_valid_kv_index", [keys - 1] * flags["g"])]
+
+
+def _row_window(dice: Dice, flags: Draft) -> None:
+    if "prefix_offset" in flags or flags["seq_len_q"] > 1:
+        longest = flags["seq_len_k"] if "prefix_offset" in flags else flags["seq_len_q"]
+        flags["causal_look_back"] = INT32_MAX if dice.chance(0.03) else dice.between(0, longest)
+
+
+def _scale(dice: Dice, flags: Draft) -> None:
+    flags["scale"] = dice.choice((0.125, 0.0883883, 0.3, 2.0, -0.25))
+
+
+def _bias(dice: Dice, flags: Draft) -> None:
+    flags |= {"with_attn_bias": True, "trans_bias": dice.chance(0.3)}
+
+
+def _splits(dice: Dice, flags: Draft) -> None:
+    flags["split_kv"] = dice.choice((1, 1, 2, 3, 4, 8, 33) if flags["seq_len_q"] < 64 else (1, 2, 3))
+    if flags["split_kv"] > 1:
+        flags["return_lse"] = True
+
+
+def _pages(dice: Dice, flags: Draft) -> None:
+    flags["page_size"] = dice.choice((1, 2, 5, 8, 16, 16, 32, 48, 64, 64, 128, 256))
+    flags["pool_layout"] = dice.choice(("hnd", "nhd"))
+    if flags["seq_len_k"] % flags["page_size"]:
+        flags.setdefault("last_valid_kv_index", [flags["seq_len_k"] - 1] * flags["g"])
+
+
+def _float_type(flags: Draft) -> str:
+    return flags["dtype"].replace("i8", "f16")
+
+
+def _latent(dice: Dice, flags: Draft) -> None:
+    flags |= {"latent_v": True, "trans_k": True, "trans_v": False, "dtype": _float_type(flags)}
+    flags["head_dim_v"] = min(flags["head_dim_v"], flags["head_dim_qk"])
+    if flags["g"] * flags["num_heads_q"] * flags["seq_len_q"] * flags["seq_len_k"] < 2**16 and dice.chance(0.6):
+        flags |= {"head_dim_qk": 576, "head_dim_v": 512}
+
+
+def _fp8(dice: Dice, flags: Draft) -> None:
+    flags |= {"kv_type": dice.choice(("e4m3", "e4m3fnuz")), "dtype": _float_type(flags)}
+    if dice.chance(0.8):
+        flags["kv_scale"] = dice.choice(("tensor", "head", "token"))
+
+
+def _packed(axis: str) -> Callable[[Dice, Draft], None]:
+    def pack(dice: Dice, flags: Draft) -> None:
+        if axis == "k" and ("page_size" in flags or dice.chance(0.1 if "cu_seqlens_q" in flags else 0.9)):
+            return
+        longest = flags[f"seq_len_{axis}"]
+        lengths = [longest, *(dice.between(0, longest) for _ in range(flags["g"] - 1))]
+        dice.shuffle(lengths)
+        flags[f"cu_seqlens_{axis}"] = list(accumulate(lengths, initial=0))
+        flags[f"seq_len_{axis}"] = sum(lengths) + dice.choice((0, 0, 0, 3))
+
+    return pack
+
+
+def _left_padding(dice: Dice, flags: Draft) -> None:
+    lasts = flags.get("last_valid_kv_index", [flags["seq_len_k"] - 1] * flags["g"])
+    flags["first_valid_kv_index"] = [dice.between(-1, last + 1) for last in lasts]
+
+
+def _bottom_right(dice: Dice, flags: Draft) -> None:
+    if "prefix_offset" not in flags:
+        flags["bottom_right"] = True
+
+
+def _bias_form(dice: Dice, flags: Draft) -> None:
+    flags["bias_broadcast"] = [axis for axis in BIAS_AXES if dice.chance(0.4)] or None
+    flags["bias_type"] = dice.choice(("f32", "bool", _float_type(flags)))
+
+
+def _softcap(dice: Dice, flags: Draft) -> None:
+    flags["softcap"] = dice.choice((1.5, 30.0, 50.0))
+
+
+def _sparse(dice: Dice, flags: Draft) -> None:
+    if "cu_seqlens_q" not in flags and "cu_seqlens_k" not in flags:
+        flags["block_density"] = dice.choice((0.0, 0.2, 0.5, 0.5, 0.8, 1.0))
+        flags["block_size"] = [dice.choice((16, 32, 48, 64, 128, 128)) for _ in "qk"]
+        flags["block_lists"] = dice.chance(0.5)
+
+
+def _linear(dice: Dice, flags: Draft) -> None:
+    """It takes none of the other features."""
+    for name in flags.keys() - LINEAR_TAKES:
+        del flags[name]
+    flags |= {"linear": True, "causal": False, "dtype": _float_type(flags)}
+    if dice.chance(0.6):
+        length = min(max(flags["seq_len_q"], flags["seq_len_k"] // flags["num_heads_q"]), 600)
+        flags |= {"causal": True, "seq_len_q": length, "seq_len_k": length}
+    if dice.chance(0.3):
+        flags["linear_eps"] = dice.choice((1e-6, 0.5))
+
+
+# The share of samples that try a feature, what draws its fields, and the field that it needs.
+FEATURES: tuple[tuple[float, Callable[[Dice, Draft], None], str | None], ...] = (
+    (0.55, _last_valid_key, None),
+    (0.5, _window, "last_valid_kv_index"),
+    (0.35, _causal, None),
+    (0.25, _prefix, None),
+    (0.25, _row_window, None),
+    (0.3, _scale, None),
+    (0.1, switch("with_attn_scale"), None),
+    (0.18, _bias, None),
+    (0.15, switch("trans_q"), None),
+    (0.7, switch("trans_k"), None),
+    (0.15, switch("trans_v"), None),
+    (0.15, switch("trans_o"), None),
+    (0.35, switch("return_lse"), None),
+    (0.22, _splits, None),
+    (0.5, switch("dynamic"), None),
+    (0.4, _pages, "dynamic"),
+    (0.18, _latent, "dynamic"),
+    (0.25, _fp8, "dynamic"),
+    (0.2, _left_padding, "dynamic"),
+    (0.25, _packed("q"), "dynamic"),
+    (1.0, _packed("k"), "dynamic"),
+    (0.35, _bottom_right, "dynamic"),
+    (0.15, _bias_form, "dynamic"),
+    (0.18, switch("alibi"), "dynamic"),
+    (0.18, _softcap, "dynamic"),
+    (0.22, switch("sinks"), "dynamic"),
+    (0.25, _sparse, "dynamic"),
+    (0.08, _linear, "dynamic"),
+)
