@@ -10,6 +10,7 @@ becomes
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,9 +24,9 @@ from rockgen.passes.diagnostics import find_ops, rewrite_each
 from rockgen.passes.graph_options import perf_config_for, target_attributes, target_for
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.passes.planning.splits import splits_at_launch
 from rockgen.passes.planning.tiling import PerfConfig
-from rockgen.passes.planning.tuned import Suggestions, suggested_config
 from rockgen.passes.targets import Target
 
 
@@ -36,7 +37,9 @@ class RockToGridwise:
     num_cu: int | None = None
     num_chiplets: int | None = None
     spare_registers: int = 0  # Per lane, left free by a default tiling.
-    tuned: Suggestions = ()
+    tuned: tuple[
+        tuple[str, str], ...
+    ] = ()  # A database's configurations, by "variant key", or by "" for any attention.
 
     def __call__(self, module: Any, pass_: Any) -> None:
         rewrite_each(find_ops(module, "rock.attention"), pass_, self._lower)
@@ -80,5 +83,20 @@ class RockToGridwise:
         """The caller's, else the graph's, else a tuning database's, else the default."""
         if chosen := self.perf_config or perf_config_for(op, target):
             return PerfConfig.parse(chosen)
-        suggested = suggested_config(attention.typical(), target, self.tuned)
+        suggested = self._suggested(attention.typical(), target)
         return suggested or PerfConfig({}, spare_registers=self.spare_registers)
+
+    def _suggested(self, attention: AttentionSpec, target: Target) -> PerfConfig | None:
+        """None if no row is for this attention, or its row does not fit."""
+        names = ("", f"{tuned_for(attention)} {tuning_key(attention)}") if self.tuned else ()
+        if (config := next((config for name, config in self.tuned if name in names), None)) is None:
+            return None
+        try:
+            parsed = PerfConfig.parse(config)
+            if not parsed.is_hint:
+                choose_plan(attention, target, parsed)
+        except (Unsupported, ArithmeticError) as refusal:
+            message = "the tuning database's %.200s does not fit, so the default is used: %s"
+            logging.getLogger("rockgen").warning(message, config, refusal)
+            return None
+        return parsed

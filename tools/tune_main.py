@@ -38,7 +38,7 @@ from rockgen.tools.console import (
 )
 from rockgen.tuning import SPACES, timing
 from rockgen.tuning.judges import Counts, Judge, Times
-from rockgen.tuning.search import Progress, Result, Tuner, list_space
+from rockgen.tuning.tuner import Progress, Result, Tuner, list_space
 from rockgen.workers import Workers, default_count
 
 NAME = "rockgen-tune"

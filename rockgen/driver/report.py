@@ -12,7 +12,7 @@ from rockgen.core.spec import POSITION
 from rockgen.dialect.conversion import read_spec
 from rockgen.dialect.parsing import describe_location
 from rockgen.passes.diagnostics import NOT_TAKEN, all_ops
-from rockgen.passes.planning.tuned import describe_tuning
+from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.program.resources import amd_resources
 from rockgen.runtime.plan import Launch, Plan
 
@@ -50,7 +50,8 @@ def describe_attention(op: Any) -> dict[str, Any]:
         "unfolded": [] if is_linear else op.unfolded,
         "tiling": plain_value(op.attributes["tiling"]) if "tiling" in op.attributes else {},
         **{name: op.attributes[name].value for name in ("numCU", "numChiplets") if name in op.attributes},
-        **({} if is_linear else describe_tuning(op)),
+        # From these, a cached graph's rows in the tuning database are found without MLIR.
+        **({} if is_linear or spec.is_dynamic else {"tuningKey": tuning_key(spec), "tuningVariant": tuned_for(spec)}),
     }
 
 

@@ -1,3 +1,3 @@
-"""Tuning keys and spaces, the tuning database, and the tuner."""
+"""The tuner, and the picture of the key tiles. The database is the driver's."""
 
 SPACES = ("quick", "full", "exhaustive")

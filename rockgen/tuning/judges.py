@@ -70,7 +70,7 @@ class Counts(Judge):
 
 
 def _estimate(problem: Problem, options: Options) -> float:
-    from rockgen.tuning.counting import estimate  # It loads MLIR, which only the workers need.
+    from rockgen.tuning.estimates import estimate  # It loads MLIR, which only the workers need.
 
     return estimate(problem, options)
 

@@ -15,7 +15,7 @@ from rockgen.program import Program
 from rockgen.runtime.device import current_device
 
 if TYPE_CHECKING:
-    from rockgen.tuning.checking import Checker
+    from rockgen.tuning.checker import Checker
     from rockgen.tuning.timer import Timer
 
 REPLAYS = 25
@@ -64,7 +64,7 @@ def timer() -> Timer:
 
 def checked_graph(problem: Problem, program: Program) -> Any:
     """A captured call of the program. It is valid until another problem's is made."""
-    from rockgen.tuning.checking import Checker
+    from rockgen.tuning.checker import Checker
 
     if problem not in _checkers:
         _checkers.clear()

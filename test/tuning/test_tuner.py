@@ -20,7 +20,7 @@ from rockgen.driver.options import Options
 from rockgen.frontends.flags import parse_problem
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.tools.tune_main import main
-from rockgen.tuning import counting, search, timing
+from rockgen.tuning import estimates, timing, tuner
 from rockgen.tuning.judges import Counts, Times
 from rockgen.workers import Failure, Workers
 from support import gpu
@@ -55,7 +55,7 @@ def test_without_a_gpu_the_row_is_an_estimate_that_compiling_uses(database, capf
 
 def test_a_dynamic_problem_is_tuned_with_its_features(database, capfd, monkeypatch):
     flags = "-seq_len_k 4000 -head_dim_qk 16 -head_dim_v 16 -page_size 16 -cu_seqlens_q 0,1,3 -first_valid_kv_index 0,9"
-    monkeypatch.setattr(search, "list_space", lambda *_: ["rock:v1:splits=1", "rock:v1:splits=7"])
+    monkeypatch.setattr(tuner, "list_space", lambda *_: ["rock:v1:splits=1", "rock:v1:splits=7"])
     assert main([*flags.split(), "-arch", "gfx942", "-j", "1"]) == 0
     [row] = rows(database)
     assert (
@@ -70,14 +70,14 @@ def test_a_candidate_with_wrong_results_is_refused(monkeypatch):
     def scaled_wrongly(source, options):
         return cached_plan(replace(source, content=replace(source.content, scale=1.1)), options)
 
-    monkeypatch.setattr(counting, "cached_plan", scaled_wrongly)
+    monkeypatch.setattr(estimates, "cached_plan", scaled_wrongly)
     with pytest.raises(RockgenError, match="wrong results"):
-        counting.estimate(PROBLEM, OPTIONS)
+        estimates.estimate(PROBLEM, OPTIONS)
 
 
 def test_the_counts_see_a_decode_that_leaves_the_chip_idle():
     problem = parse_problem("-transK -seq_len_q 1 -seq_len_k 65536 -head_dim_qk 16 -head_dim_v 16")
-    one, many = (counting.estimate(problem, replace(OPTIONS, perf_config=f"splits={count}")) for count in (1, 32))
+    one, many = (estimates.estimate(problem, replace(OPTIONS, perf_config=f"splits={count}")) for count in (1, 32))
     assert one > 10 * many
 
 
@@ -95,10 +95,10 @@ def tune(database, empty_cache, monkeypatch):
     with closing(Workers(2, 60)) as workers:
 
         def run(configs, progress=lambda *_: None, deadline=math.inf, log=None):
-            monkeypatch.setattr(search, "list_space", lambda *_: configs)
+            monkeypatch.setattr(tuner, "list_space", lambda *_: configs)
             judge = StandIns(OPTIONS, workers)
             judge.log = log
-            return search.Tuner(judge, str(database), "quick").tune(PROBLEM, deadline, progress)
+            return tuner.Tuner(judge, str(database), "quick").tune(PROBLEM, deadline, progress)
 
         yield run
 
@@ -232,7 +232,7 @@ def test_the_work_counts_the_keys_that_the_reference_keeps(flags):
 )
 def test_the_check_for_large_problems_passes_a_kernel_and_nothing_near_it(flags):
     pytest.importorskip("torch")
-    from rockgen.tuning.checking import Checker
+    from rockgen.tuning.checker import Checker
 
     sizes = "-g 2 -num_heads_q 4 -num_heads_kv 2 -seq_len_q 70 -seq_len_k 70 -head_dim_qk 16 -head_dim_v 16"
     problem = parse_problem(f"{sizes} {flags}")
