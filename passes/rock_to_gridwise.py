@@ -37,9 +37,7 @@ class RockToGridwise:
     num_cu: int | None = None
     num_chiplets: int | None = None
     spare_registers: int = 0  # Per lane, left free by a default tiling.
-    tuned: tuple[
-        tuple[str, str], ...
-    ] = ()  # A database's configurations, by "variant key", or by "" for any attention.
+    tuned: tuple[tuple[str, str], ...] = ()  # A database's configurations, by "variant key", or "" for any.
 
     def __call__(self, module: Any, pass_: Any) -> None:
         rewrite_each(find_ops(module, "rock.attention"), pass_, self._lower)

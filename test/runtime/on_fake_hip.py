@@ -11,12 +11,12 @@ from rocm.bindings.hip import ihipStream_t
 
 import rockgen
 from rockgen.driver.options import resolve
+from rockgen.frontends.flags import parse_problem
 from rockgen.runtime import hip, hip_memory
 from rockgen.runtime.device import find_device, get_device
 from rockgen.runtime.hip_library import DeviceProperties
-from rockgen.sweep import checking
-from rockgen.sweep.sample import Sample
-from rockgen.sweep.workers import Place
+from rockgen.verify.sweep.features import Sample
+from rockgen.verify.sweep.trials import Place, check
 from support import small_kernels
 from support.fake_driver import FakeDriver, download, upload
 
@@ -63,12 +63,12 @@ def test_a_hip_that_cannot_count_chiplets_is_left_with_no_error():
     assert driver.library.hipGetLastError() == 0
 
 
-@pytest.mark.parametrize("flags", [{"last_valid_kv_index": [70]}, {"page_size": 16, "return_lse": True}])
+@pytest.mark.parametrize("flags", ["-last_valid_kv_index 70", "-page_size 16 -return_lse"])
 def test_a_sweeps_sample_runs_on_the_gpu(flags):
-    sample = Sample("gfx942", {"p": True, "seq_len_q": 1, "seq_len_k": 200} | flags)
+    sample = Sample("gfx942", parse_problem(f"-p -seq_len_q 1 -seq_len_k 200 {flags}"))
     driver.know(rockgen.compile(sample.problem, arch="gfx942"))
     driver.calls.clear()
-    assert checking.check(sample, Place.GPU) is None
+    assert check(sample, Place.GPU) is None
     assert "ModuleLaunchKernel" in driver.names()
 
 

@@ -38,7 +38,8 @@ def _settings(sample: Sample) -> list[tuple[str, str]]:
     found = [(part, name) for part in ("choices", "chip", "data") for name in getattr(sample, part)]
     # A field follows those that it needs, so it goes before them.
     given = sample.problem.given
-    return found + [("problem", name) for name in sorted(list(given)[::-1], key=lambda name: type(given[name]) is int)]
+    latest_first = list(reversed(given))
+    return found + [("problem", name) for name in sorted(latest_first, key=lambda name: type(given[name]) is int)]
 
 
 def _steps(sample: Sample, part: str, name: str) -> Iterator[Sample]:
