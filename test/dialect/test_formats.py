@@ -9,8 +9,8 @@ from torch_mlir import ir
 import rockgen
 from rockgen import dialect, driver
 from rockgen.tools import opt_main, rockgen_main
-from rockgen.verify.data import scalars_of
-from rockgen.verify.problems import check_problem
+from rockgen.verify.data import problem_inputs, scalars_of
+from rockgen.verify.problems import check_results
 
 FORMAT_1 = Path(__file__).parent / "format1"
 SIZES = {"g": 2, "num_heads_q": 2, "seq_len_q": 3, "seq_len_k": 32, "head_dim_qk": 16, "head_dim_v": 16}
@@ -23,15 +23,12 @@ PAGED = replace(BASE, page_size=16, sinks=True, alibi=True, with_attn_bias=True,
 def test_format_1_compiles_and_runs(name):
     problem = PAGED if name.startswith("paged") else WINDOW
     program = rockgen.compile(FORMAT_1 / name, arch="gfx942")
-
-    def run(inputs):
-        if not problem.dynamic:
-            return [program(*inputs)]
+    arrays = inputs = problem_inputs(problem)
+    scalars = {name: value for name, value in scalars_of(problem).items() if name.endswith("_scale")}
+    if problem.dynamic:
         named = dict(zip((argument.name for argument in problem.arguments), inputs, strict=True))
         arrays = [named[program.plan.buffers[index].name].copy() for index in program.plan.arguments]
-        return [program(*arrays, **{name: scalars_of(problem)[name] for name in ("k_scale", "v_scale")})]
-
-    assert check_problem(problem, run).passed
+    assert check_results(problem, inputs, [program(*arrays, **scalars)]).passed
 
 
 @pytest.mark.parametrize("main", [opt_main.main, rockgen_main.main])
