@@ -4,10 +4,13 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import rockgen
 from rockgen.tools import opt_main
 from rockgen.tools.rockgen_main import main
+from support.handwritten import kernel_text
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,6 +47,29 @@ def test_a_page_opens_with_a_whole_program(page, shape):
     names = {}
     exec(blocks(ROOT / "docs" / f"{page}.md", "python")[0], names)
     assert names["o"].shape == shape
+
+
+def test_the_packed_call_mixes_prefill_and_decode():
+    pool = np.zeros((4, 2, 16, 64), np.float16)
+    names = {
+        "rockgen": rockgen,
+        "q": np.ones((3, 4, 64), np.float16),
+        "k_pool": pool,
+        "v_pool": pool + np.arange(16, dtype=np.float16)[:, None],
+        "starts": np.array([0, 2, 3], np.int32),
+        "table": np.array([[0, 1], [2, 3]], np.int32),
+        "lengths": np.array([10, 5], np.int32),
+    }
+    exec(blocks(ROOT / "docs" / "serving.md", "python")[1], names)
+    assert names["o"][:, 0, 0] == pytest.approx([4, 4.5, 2], abs=0.01)  # The mean index of each row's keys.
+
+
+def test_the_emulator_runs_other_assembly():
+    copy = "global_load_dword v2, v1, s[4:5]\ns_waitcnt vmcnt(0)\nglobal_store_dword v1, v2, s[6:7]"
+    names = {"assembly": kernel_text(copy), "x": np.arange(256, dtype=np.uint32), "y": np.zeros(256, np.uint32)}
+    exec(blocks(ROOT / "docs" / "emulator.md", "python")[0], names)
+    assert (names["y"] == names["x"]).all()
+    assert names["counters"].workgroups == 8
 
 
 WALKTHROUGH = ROOT / "docs" / "walkthrough.md"
