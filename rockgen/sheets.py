@@ -52,7 +52,7 @@ def split_cells(line: str, separator: str | None = None, keep_empty: bool = Fals
 
 def plain_cell(cell: str) -> str:
     """Without the marks that keep a spreadsheet from reading `-t f16` as a formula."""
-    cell = cell.strip().lstrip("'=").strip("\"' ")
+    cell = cell.replace("\xa0", " ").strip().lstrip("'=").strip("\"' ")
     if cell[:1] in "#E" and _FORMULA_ERRORS.fullmatch(cell):
         raise RockgenError(f"a spreadsheet took the flags for a formula and left {cell}; import that column as text")
     return cell

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 from rockgen.core.extents import evaluate, plain
@@ -122,7 +123,7 @@ def _with_suggestions(options: Options, chip: Chip, keys: Iterable[tuple[str, st
 
 @cache
 def _shipped() -> Database:
-    return Database.read(SHIPPED)
+    return Database(Path(SHIPPED).read_text("utf-8"), SHIPPED)  # A cache hit is spared the detection of encodings.
 
 
 def _user_database() -> Database | None:

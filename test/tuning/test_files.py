@@ -49,6 +49,7 @@ def shouting(cell):
 SAVED = {
     "as written": TEXT.encode(),
     "bom, crlf and blank lines": ("\n" + TEXT.replace("\n", "\n \n\t\t\n")).replace("\n", "\r\n").encode("utf-8-sig"),
+    "no-break spaces": TEXT.replace(" -", "\xa0-").encode("cp1252"),
     "no last line end": TEXT.rstrip().encode(),
     "utf-16": sheet(CELLS, delimiter="\t").encode("utf-16"),
     "commas": sheet(CELLS, shouting).encode(),

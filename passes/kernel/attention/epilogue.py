@@ -9,7 +9,7 @@ from functools import reduce
 
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.views import View
-from rockgen.passes.kernel.attention.scores import Scale, deferred_scale
+from rockgen.passes.kernel.attention.score_tile import Scale, deferred_scale
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, inverse_or_zero
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import when

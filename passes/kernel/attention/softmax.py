@@ -10,7 +10,7 @@ from operator import or_
 
 from rockgen.core.dtypes import BF16, F16, F32
 from rockgen.passes.bits import powers
-from rockgen.passes.kernel.attention.scores import deferred_scale
+from rockgen.passes.kernel.attention.score_tile import deferred_scale
 from rockgen.passes.kernel.ir.values import Val, absolute, constant, float_maximum, fma, select, vector
 from rockgen.passes.kernel.isa.base import Isa, Words
 from rockgen.passes.kernel.isa.expressions import LN_2, LOG2_E

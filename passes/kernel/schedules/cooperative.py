@@ -16,7 +16,7 @@ from rockgen.core.dtypes import F32
 from rockgen.core.extents import ceil_div
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.epilogue import Destination, Epilogue, join_key_waves
-from rockgen.passes.kernel.attention.scores import (
+from rockgen.passes.kernel.attention.score_tile import (
     EdgeMask,
     Scale,
     ScoreMod,

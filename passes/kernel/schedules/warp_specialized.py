@@ -13,7 +13,7 @@ from functools import partial
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination, Epilogue
-from rockgen.passes.kernel.attention.scores import EdgeMask, ScoreMod
+from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
 from rockgen.passes.kernel.ir.control import loop, update_if, when
