@@ -32,7 +32,8 @@ class Goal:
 
     def times(self, results: Results) -> list[float | None]:
         found = (_measurement(results, trial) for trial in (self.ours, self.theirs))
-        return [item and (item.host_microseconds if self.measure == "host" else item.microseconds) for item in found]
+        field = "host_microseconds" if self.measure == "host" else "microseconds"
+        return [getattr(item, field) if item else None for item in found]
 
     def figure(self, results: Results) -> float | None:
         """None where a side has no time."""
@@ -115,4 +116,4 @@ def to_json(goals: Sequence[Goal], results: Results) -> str:
 
 
 def _measurement(results: Results, trial: Trial | None) -> Measurement | None:
-    return trial and next((row.of(trial.contender) for row in results.rows if row.shape == trial.shape.name), None)
+    return next((row.of(trial.contender) for row in results.rows if trial and row.shape == trial.shape.name), None)

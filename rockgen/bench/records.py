@@ -9,7 +9,7 @@ from collections import namedtuple
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rockgen.bench.results import OURS, PEERS, Results
 from rockgen.bench.shapes import SHAPES
@@ -49,7 +49,10 @@ _LOOK_BACKS = [name for name, rule in RULES.items() if rule.kind is int]
 _KEY_COLUMNS |= {name.title().replace("_", ""): name for name in _LOOK_BACKS}
 SIZES = ("seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v")
 _DEFAULTS = [1 if name in (*SIZES, "split_kv") else getattr(Problem, name) for name in _KEY_COLUMNS.values()]
-Key = namedtuple("Key", _KEY_COLUMNS.values(), defaults=_DEFAULTS)  # type: ignore[misc]
+if TYPE_CHECKING:
+    Key = Any  # Its fields are known only at run time.
+else:
+    Key = namedtuple("Key", _KEY_COLUMNS.values(), defaults=_DEFAULTS)
 _MISSING = ("", "nan", "n/a", "#n/a", "none", "null")
 
 
