@@ -78,8 +78,8 @@ def _serving_flags(spec: AttentionSpec, biases: list[View]) -> Iterator[tuple[st
     keys, score = spec.keys, spec.score
     if spec.block_table:
         yield "page_size", keys.shape[POSITION]
-        has_order = _varies(keys, HEAD) and _varies(keys, POSITION)
-        yield "pool_layout", has_order and keys.stride(HEAD) < keys.stride(POSITION) and "nhd"
+        head_step, key_step = (keys.layout.axes[axis][-1].stride for axis in (HEAD, POSITION))
+        yield "pool_layout", _varies(keys, HEAD) and _varies(keys, POSITION) and head_step < key_step and "nhd"
     yield "latent_v", spec.values_in_keys
     yield "kv_type", keys.dtype in FP8_TYPES and ("e4m3fnuz" if keys.dtype.name.endswith("UZ") else "e4m3")
     for scale in (spec.key_scale, spec.value_scale):
