@@ -31,7 +31,7 @@ def unbundle(values: Sequence[ir.Value]) -> list[ir.Value]:
 
 
 def unbundled_results(results: Sequence[ir.Value]) -> list[ir.Value]:
-    found = []
+    found: list[ir.Value] = []
     for result in results:
         users = [use.owner.operation for use in result.uses] if isinstance(result.type, ir.TupleType) else []
         found += users[0].results if [user.name for user in users] == [BUNDLE] else [result]

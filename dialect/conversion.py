@@ -170,7 +170,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
     if isinstance(spec, MergeSpec):
         return MergeSplitsOp(*map(value_of, spec.inputs), *results)
     assert isinstance(spec, AttentionSpec)
-    masks, qkv = spec.masks, [value_of(view) for view in (spec.queries, spec.keys, spec.values)]
+    masks, qkv = spec.masks, (value_of(spec.queries), value_of(spec.keys), value_of(spec.values))
     if spec.linear_eps is not None:
         op = LinearAttentionOp(*qkv, *results)
         for name, value in (("causal", masks.causal), ("epsilon", spec.linear_eps)):

@@ -1,7 +1,7 @@
 """The ops of the rock dialect. docs/dialect.md describes their attributes and regions."""
 
 # mypy cannot follow the class keywords of torch_mlir.dialects.ext.
-# mypy: disable-error-code="call-arg, valid-type, misc"
+# mypy: disable-error-code="call-arg, valid-type, misc, name-defined"
 
 from collections.abc import Mapping, Sequence
 from operator import attrgetter, methodcaller

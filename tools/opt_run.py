@@ -108,7 +108,7 @@ class _Watcher:
         is_chosen = self._chooses("after", pass_)
         only_changes, only_failures = flags.get("mlir_print_ir_after_change"), flags.get("mlir_print_ir_after_failure")
         # Alone, each of those two flags applies to every pass.
-        is_chosen = is_chosen or ((only_changes or only_failures) and "mlir_print_ir_after" not in flags)
+        is_chosen = is_chosen or (bool(only_changes or only_failures) and "mlir_print_ir_after" not in flags)
         if self._chooses("before", pass_):
             self._dump("Before", pass_, module)
         before = {str(op) for op in self._scope(pass_, module)} if only_changes else set()

@@ -68,6 +68,7 @@ def _build_attention(attention: Attention) -> AttentionOp:
     is_split = space.split.extent > 1
     lse_type = attention.lse[0].type if attention.lse else "f32" if is_split else None
     rules = masks.rules(space)
+    bounds = {name: rules[name] for name in BOUNDS if name in rules}
     widens = attention.multiplies_in_f32 and attention.operands[2][0].tensor.type != "f32"
     op = AttentionOp.build(
         queries,
@@ -75,7 +76,7 @@ def _build_attention(attention: Attention) -> AttentionOp:
         values,
         output_type=attention.output[0].value.type.element_type,
         lse_type=ir.Type.parse(lse_type) if lse_type else None,
-        **{name: _bound(*rules[name], space) for name in BOUNDS if name in rules},
+        **{name: _bound(parts, pick, space) for name, (parts, pick) in bounds.items()},
         score_inputs=[_input(node, space.scores) for node in loads],
         **extras,
         attributes={

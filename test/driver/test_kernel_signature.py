@@ -8,7 +8,6 @@ import pytest
 import rockgen
 from rockgen import driver, emulator, host
 from rockgen.frontends.flags import parse_problem
-from rockgen.passes import constants
 from rockgen.program.resources import find_ptxas
 from support.tosa_text import Inputs
 
@@ -90,7 +89,7 @@ def test_a_splat_operand_and_constant_lengths(arch, value):
 
 
 def test_a_constant_that_is_too_large_is_a_buffer_of_the_program(monkeypatch, empty_cache):
-    monkeypatch.setattr(constants, "MAX_EMBEDDED_BYTES", 64)
+    monkeypatch.setattr("rockgen.passes.parameters.MAX_EMBEDDED_BYTES", 64)
     f = Inputs()
     q, k, v = f.qkv()
     text = f.text((q @ k.mT + f.const(f.random.random((2, 3, 6)), "f32")).softmax() @ v)
