@@ -84,10 +84,12 @@ def compile_options(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def input_file(line: CommandLine, problem_flags: Iterable[Flag]) -> str | None:
     """The one file that was named, if any. It takes the place of these flags."""
-    name, *others = line.positional or [None]
+    if not line.positional:
+        return None
+    name, *others = line.positional
     if others:
         raise RockgenError(f"takes one input file, got {name!r} and {others[0]!r}")
-    for flag in problem_flags if name is not None else ():
+    for flag in problem_flags:
         if flag.key in line.values and flag.key != "operation":
             raise RockgenError(f"-{flag.name} describes a problem, so it cannot go with the input file {name!r}")
     return name

@@ -17,7 +17,7 @@ from rockgen.frontends.flag_syntax import Flag, describe, integer, parse, positi
 from rockgen.passes.targets import TARGETS, Target, lookup
 from rockgen.runtime.device import find_device
 from rockgen.tools.console import HELP_FLAGS, note, print_help_or_version, run_command, write_output
-from rockgen.verify.sweep.checker import MAX_SHRINKS, Place, Result, Sweep
+from rockgen.verify.sweep.sample_checks import MAX_SHRINKS, Place, Result, Sweep
 
 _USAGE = """usage: rockgen-sweep [flags]
 

@@ -90,8 +90,9 @@ def graph_edge_inputs(inputs: Sequence[np.ndarray], attentions: Sequence[Attenti
     if uses_indices or not all(view.dtype.is_float for view in factors):
         return None
     changed = [array.copy() for array in inputs]
-    values = attention.values, edge_values(*attention.values.shape[2:])
-    for view, content in (values, *((factor, 1) for factor in factors), (attention.queries, 0)):
+    contents: list[tuple[View, Any]] = [(attention.values, edge_values(*attention.values.shape[2:]))]
+    contents += [(factor, 1) for factor in factors] + [(attention.queries, 0)]
+    for view, content in contents:
         digits = view.layout.digits_in(changed[view.buffer].reshape(-1))
         digits[...] = np.broadcast_to(content, view.shape).reshape(digits.shape)
     return changed

@@ -15,8 +15,8 @@ from rockgen.frontends.flags import parse_problem
 from rockgen.runtime import hip, hip_memory
 from rockgen.runtime.device import find_device, get_device
 from rockgen.runtime.hip_library import DeviceProperties
-from rockgen.verify.sweep.checker import Place, check
 from rockgen.verify.sweep.features import Sample
+from rockgen.verify.sweep.sample_checks import Place, check
 from support import small_kernels
 from support.fake_driver import FakeDriver, download, upload
 

@@ -16,7 +16,7 @@ COMMAND = [sys.executable, "-m", "rockgen.tools.sweep_main", "--jobs", "1"]
 # Drawing is not under test here, and small samples are quick.
 SMALL_SAMPLES = """
 from rockgen import Problem
-from rockgen.verify.sweep import checker
+from rockgen.verify.sweep import sample_checks
 from rockgen.verify.sweep.features import Sample
 
 def draw(seed, number, targets):
@@ -24,7 +24,7 @@ def draw(seed, number, targets):
     problem = Problem(**sizes, trans_o=True)
     return Sample(targets[0].name, problem, data={"rand": number}, wishes={"waves": 3, "blockN": 64})
 
-checker.draw = draw
+sample_checks.draw = draw
 """
 
 
@@ -69,8 +69,8 @@ def check(sample, place):
     if sample.data["rand"] == 0:
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(0 if sample.data["rand"] == 2 else 1000)
-checker.check = check
-checker._granted = lambda sample: {}
+sample_checks.check = check
+sample_checks._granted = lambda sample: {}
 """
     words = [*COMMAND, "--samples", "9", "--timeout", "3", "--no-shrink", "--verbose"]
     with subprocess.Popen(words, env=planted(code), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
