@@ -26,7 +26,7 @@ from rockgen.frontends.call import Call
 from rockgen.runtime.binding import limits, measure
 from rockgen.runtime.host_arrays import is_torch
 from rockgen.runtime.loaded import LoadedPlan, picker
-from rockgen.runtime.torch_calls import TorchLaunch, result_layouts, tensor_check
+from rockgen.runtime.torch_calls import result_layouts, tensor_check, torch_launch
 
 Replay = Callable[[tuple[Any, ...]], list[Any] | None]
 """Takes the arguments. Gives the results, or None and no launch for a call that misses the guards."""
@@ -264,6 +264,7 @@ class _Guards:
         count, has_out = len(names), call.results[0].source is not None
         spans_of = sheet.picker([binding.nbytes[index] for index in plan.parameters[:count]] if has_out else [])
         names += [name for name in self._tensors if name not in names]
+        has_others = len(names) > count
         places, tensors = list(arguments), [self._tensors[name] for name in names]
         tensors_of = picker(map(places.index, names))
         integers, shaped, strided = (
@@ -277,11 +278,11 @@ class _Guards:
         # The width of a vector depends on the address, but indices are not read in vectors.
         indices = {array.name: array.itemsize for array, _, _ in call.seen if DTYPES[array.dtype] in INDEX_TYPES}
         moduli = [indices.get(name, VECTOR_BYTES) for name in names]
-        addresses, mod = [tensor.data_ptr() for tensor in tensors], operator.mod
-        residues = list(map(mod, addresses, moduli))
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        residues = list(map(operator.mod, addresses, moduli))
         k, v = (names.index(name) if name in names else 0 for name in "kv")
-        is_latent = addresses[k] == addresses[v]
-        launch, updated = TorchLaunch(loaded).launch, sheet.updater()
+        is_latent, has_residues = addresses[k] == addresses[v], any(residues)
+        launch, updated = torch_launch(loaded), sheet.updater()
 
         def layouts_of(values: list[Any]) -> list[Any]:
             return [(shape(values), strides(values), dtype) for shape, strides, dtype in layout_pickers]
@@ -294,8 +295,13 @@ class _Guards:
             tensors = tensors_of(arguments)
             if not check(*tensors) or (needs_no_grad and is_grad_enabled()):
                 return None
-            addresses = [tensor.data_ptr() for tensor in tensors]
-            if [*map(mod, addresses, moduli)] != residues or (addresses[k] == addresses[v]) is not is_latent:
+            addresses, bits = [], 0
+            for tensor in tensors:
+                addresses.append(address := tensor.data_ptr())
+                bits |= address
+            if (bits % VECTOR_BYTES or has_residues) and [*map(operator.mod, addresses, moduli)] != residues:
+                return None
+            if (addresses[k] == addresses[v]) is not is_latent:
                 return None
             last, values, numbers, layouts = state
             if last:
@@ -311,7 +317,8 @@ class _Guards:
                         return None
                     numbers, layouts = numbers_of(values), layouts_of(values) if results_vary else layouts
                     state = found, values, numbers, layouts
-            del addresses[count:]
+            if has_others:
+                del addresses[count:]
             if not has_out:
                 return launch(numbers, addresses, layouts)
             if _last_overlaps(addresses, spans_of(values)):

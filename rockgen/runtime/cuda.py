@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
@@ -95,7 +94,7 @@ class CudaDevice(Device):
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             if launch.dynamic_lds_bytes > _call("cuFuncGetAttribute", limit, function):
                 _call("cuFuncSetAttribute", function, limit, launch.dynamic_lds_bytes)
-        return _CudaKernel(function, launch).launch
+        return _loaded_kernel(function, launch)
 
     def allocate(self, nbytes: int, stream: int) -> int:
         return int(_call("cuMemAllocAsync", nbytes, stream))
@@ -157,20 +156,17 @@ def _load_module(ptx: bytes) -> Any:
         raise DeviceError(f"{error}\n{details}".strip()) from None
 
 
-class _CudaKernel:
-    """Keeps the parameters and the launch configuration in place, so that a launch only overwrites what changed."""
+class _LaunchState:
+    """The parameters and the configuration stay in place, so that a launch only overwrites them."""
 
-    def __init__(self, function: Any, launch: Launch) -> None:
-        self._function, self._name = function, launch.kernel.name
+    def __init__(self, launch: Launch) -> None:
         formats = launch.parameter_formats
-        layout = struct.Struct("".join(formats))
-        self._pack = layout.pack_into
-        self._values = ctypes.create_string_buffer(layout.size)
         ends = [struct.calcsize("".join(formats[: count + 1])) for count in range(len(formats))]
         starts = [end - struct.calcsize(item) for end, item in zip(ends, formats, strict=True)]
-        self._pointers = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(self._values) + at for at in starts))
-        self._pointers_address = ctypes.addressof(self._pointers)
-        self._config = config = driver.CUlaunchConfig()
+        self.values = ctypes.create_string_buffer(max(ends, default=0))
+        self._pointers = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(self.values) + at for at in starts))
+        self.pointers = ctypes.addressof(self._pointers)
+        self.config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.block
         config.sharedMemBytes = launch.dynamic_lds_bytes
         if launch.overlaps_previous:
@@ -178,19 +174,29 @@ class _CudaKernel:
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
-        self._grid: Sequence[int] = ()
-        self._stream = 0
-        # The driver reads the parameters without the GIL.
-        self._lock = threading.Lock()
+        self.grid: Sequence[int] = ()
+        self.stream = 0
 
-    def launch(self, grid: Sequence[int], stream: int, parameters: Sequence[object]) -> None:
-        config = self._config
-        with self._lock:
-            if grid != self._grid:
-                config.gridDimX, config.gridDimY, config.gridDimZ = self._grid = grid
-            if stream != self._stream:
-                config.hStream = self._stream = stream
-            self._pack(self._values, 0, *parameters)
-            (status,) = driver.cuLaunchKernelEx(config, self._function, self._pointers_address, 0)
+
+def _loaded_kernel(function: Any, launch: Launch) -> LoadedKernel:
+    pack, launch_kernel = struct.Struct("".join(launch.parameter_formats)).pack, driver.cuLaunchKernelEx
+    # The driver reads a state without the GIL, so each launch takes one for itself. That costs less than a lock.
+    idle = [_LaunchState(launch)]
+
+    def run(grid: Sequence[int], stream: int, parameters: Sequence[object]) -> None:
+        try:
+            state = idle.pop()
+        except IndexError:
+            state = _LaunchState(launch)
+        config = state.config
+        if grid != state.grid:
+            config.gridDimX, config.gridDimY, config.gridDimZ = state.grid = grid
+        if stream != state.stream:
+            config.hStream = state.stream = stream
+        state.values.raw = pack(*parameters)
+        (status,) = launch_kernel(config, function, state.pointers, 0)
+        idle.append(state)
         if status:
-            raise DeviceError(f"launching {self._name} failed with {status.name}")
+            raise DeviceError(f"launching {launch.kernel.name} failed with {status.name}")
+
+    return run

@@ -17,7 +17,7 @@ from rockgen.runtime.binding import Binding, bind, check_addresses, check_counts
 from rockgen.runtime.device import find_device, get_device
 from rockgen.runtime.loaded import LoadedPlan
 from rockgen.runtime.plan import Buffer, Plan
-from rockgen.runtime.torch_calls import TorchLaunch, result_layouts
+from rockgen.runtime.torch_calls import result_layouts, torch_launch
 
 _CACHED_SIGNATURES = 256
 
@@ -109,7 +109,7 @@ class OnTorch:
 
     def run(self, launcher: Launcher, binding: Binding, arrays: list[Array]) -> list[Any]:
         layouts = result_layouts(_missing(launcher.plan, binding, arrays))
-        launch, launch_numbers = TorchLaunch(self._loaded).launch, self._loaded.numbers(binding)
+        launch, launch_numbers = torch_launch(self._loaded), self._loaded.numbers(binding)
         self.launched = launch, binding, launch_numbers, layouts
         # torch's allocator must know the stream that its memory is used on.
         with nullcontext() if self._stream is None else self._on_stream(arrays[0].source.device):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import count, islice
 from operator import itemgetter
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from rockgen.errors import RockgenError
 from rockgen.runtime.binding import Binding
-from rockgen.runtime.device import Device
+from rockgen.runtime.device import Device, LoadedKernel
 from rockgen.runtime.emulated import HostSteps
 from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.runtime.plan import Copy, HostStep, Launch, Plan, Step, TensorMap
@@ -20,16 +20,31 @@ from rockgen.runtime.plan import Copy, HostStep, Launch, Plan, Step, TensorMap
 # An engine passes a few tensors per layer, at addresses that its allocator hands out again and again.
 _CACHED_TENSOR_MAPS = 4096
 
-_LoadedStep = Callable[[list[Any], int], None]
-"""Takes the frame and the stream."""
+Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
+_LoadedStep = tuple[LoadedKernel, Picker, Picker, list[tuple["_TensorMaps", Picker]]]
+"""What to call, and what picks its grid, its parameters and the numbers of each tensor map."""
 
 
-def picker(places: Iterable[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+def picker(places: Iterable[int]) -> Picker:
     """As itemgetter, but it always gives a tuple."""
     chosen = list(places)
     if len(chosen) > 1:
         return itemgetter(*chosen)
     return (lambda items: (items[chosen[0]],)) if chosen else lambda items: ()
+
+
+class _TensorMaps(dict[tuple[int, ...], tuple[bytes]]):
+    """One parameter's encodings, by their address, offset, sizes and strides."""
+
+    def __init__(self, device: Device, spec: TensorMap) -> None:
+        self._device, self._spec = device, spec
+
+    def __missing__(self, numbers: tuple[int, ...]) -> tuple[bytes]:
+        if len(self) >= _CACHED_TENSOR_MAPS:
+            self.clear()
+        end, address = 2 + len(self._spec.sizes), numbers[0] + numbers[1]
+        self[numbers] = found = (self._device.encode_tensor_map(self._spec, address, numbers[2:end], numbers[end:]),)
+        return found
 
 
 class LoadedPlan:
@@ -41,10 +56,12 @@ class LoadedPlan:
                 f"{plan.name} was compiled for {plan.arch}, but GPU {device.index} ({device.name}) is {device.arch}"
             )
         self.plan, self.device, self._host_steps = plan, device, host_steps
-        order = [*plan.parameters, *(index for index, _ in plan.constants), *plan.workspaces]
+        # The numbers end with the constants' addresses, so those are counted from the end.
+        order = [*plan.parameters, *plan.workspaces]
         self._slots = {index: slot for slot, index in enumerate(order)}
-        self._offsets = slice(1, 1 + len(plan.workspaces))
-        self._unused = count(len(order) + self._offsets.stop)
+        self._slots |= {index: slot for slot, (index, _) in enumerate(plan.constants, -len(plan.constants))}
+        self._offsets = tuple(range(1, 1 + len(plan.workspaces)))
+        self._unused = count(len(order) + 1 + len(self._offsets))
         with device.current():
             self._steps = [self._load(step) for step in plan.steps]
             self._constants = [device.constant(data) for _, data in plan.constants]
@@ -59,60 +76,50 @@ class LoadedPlan:
             numbers += launch.grid + launch.scalars
             for offset, sizes, strides in launch.tensor_maps:
                 numbers += offset, *sizes, *strides
-        return numbers
+        return numbers + self._constants
 
     def run(self, binding: Binding, given: list[int], workspace: int, stream: int) -> None:
         """Queues the steps. `given` holds the addresses of the arguments and then of the results."""
         with self.device.current():
-            self.queue(self.numbers(binding), given, workspace, stream)
+            self.queue(self.numbers(binding), given.copy(), workspace, stream)
 
-    def queue(self, numbers: Sequence[Any], given: list[int], workspace: int, stream: int) -> None:
-        """As `run`, for a caller that has the numbers, and whose current device this is."""
-        frame = given + self._constants
-        for offset in numbers[self._offsets]:
-            frame.append(workspace + offset)
+    def queue(self, numbers: Sequence[Any], frame: list[Any], workspace: int, stream: int) -> None:
+        """As `run`, where this device is current. `frame` starts as the given addresses, and is filled here."""
+        for place in self._offsets:
+            frame.append(workspace + numbers[place])
         frame += numbers
-        for step in self._steps:
-            step(frame, stream)
-
-    def _load(self, step: Step) -> _LoadedStep:
-        if isinstance(step, Launch):
-            return self._load_launch(step)
-        if isinstance(step, Copy):
-            sides = picker([self._slots[step.destination], self._slots[step.source], next(self._unused)])
-            return lambda frame, stream: self.device.copy(*sides(frame), stream)  # type: ignore[call-arg]
-        self._host_steps.compile(step)  # Without MLIR this fails, which must not be between two launches.
-        return partial(self._run_on_host, step, next(self._unused))
-
-    def _load_launch(self, step: Launch) -> _LoadedStep:
-        kernel, grid_of = self.device.load(step), picker(islice(self._unused, 3))
-        pointers = [self._slots[index] for index in step.inputs + step.outputs]
-        parameters_of = picker([*pointers, *islice(self._unused, len(step.scalars))])
-        tensor_maps = [self._load_tensor_map(spec) for spec in step.tensor_maps]
-
-        def launch(frame: list[Any], stream: int) -> None:
+        for run, grid_of, parameters_of, tensor_maps in self._steps:
             if 0 not in (grid := grid_of(frame)):
                 parameters = parameters_of(frame)
-                for encoded, geometry_of in tensor_maps:
-                    parameters += encoded(*geometry_of(frame))
-                kernel(grid, stream, parameters)
+                for encoded, numbers_of in tensor_maps:
+                    parameters += encoded[numbers_of(frame)]
+                run(grid, stream, parameters)
 
-        return launch
+    def _load(self, step: Step) -> _LoadedStep:
+        def picks(buffers: Iterable[int], numbers: int) -> Picker:
+            return picker([*(self._slots[index] for index in buffers), *islice(self._unused, numbers)])
 
-    def _load_tensor_map(self, spec: TensorMap) -> tuple[Callable[..., tuple[bytes]], Callable[..., tuple[int, ...]]]:
-        @lru_cache(_CACHED_TENSOR_MAPS)
-        def encoded(address: int, offset: int, *numbers: int) -> tuple[bytes]:
-            rank = len(spec.sizes)
-            return (self.device.encode_tensor_map(spec, address + offset, numbers[:rank], numbers[rank:]),)
+        if isinstance(step, Copy):
+            return self._copy, picks((), 0), picks((step.destination, step.source), 1), []
+        if isinstance(step, HostStep):
+            self._host_steps.compile(step)  # Without MLIR this fails, which must not be between two launches.
+            return partial(self._run_on_host, step), picks((), 0), picks(step.inputs + step.outputs, 1), []
+        grid_of, parameters_of = picks((), 3), picks(step.inputs + step.outputs, len(step.scalars))
+        maps = [(spec, picks([spec.buffer], 1 + len(spec.sizes + spec.strides))) for spec in step.tensor_maps]
+        tensor_maps = [(_TensorMaps(self.device, spec), numbers_of) for spec, numbers_of in maps]
+        return self.device.load(step), grid_of, parameters_of, tensor_maps
 
-        return encoded, picker([self._slots[spec.buffer], *islice(self._unused, 1 + len(spec.sizes + spec.strides))])
+    def _copy(self, _grid: Sequence[int], stream: int, parameters: Sequence[Any]) -> None:
+        destination, source, nbytes = parameters
+        self.device.copy(destination, source, nbytes, stream)
 
-    def _run_on_host(self, step: HostStep, shapes: int, frame: list[Any], stream: int) -> None:
-        inputs = [aligned_empty(frame[shapes][index], self.plan.buffers[index].dtype) for index in step.inputs]
-        for index, array in zip(step.inputs, inputs, strict=True):
-            self.device.copy(array.ctypes.data, frame[self._slots[index]], array.nbytes, stream)
+    def _run_on_host(self, step: HostStep, _grid: Sequence[int], stream: int, parameters: Sequence[Any]) -> None:
+        *addresses, shapes = parameters
+        inputs = [aligned_empty(shapes[index], self.plan.buffers[index].dtype) for index in step.inputs]
+        for address, array in zip(addresses, inputs, strict=False):
+            self.device.copy(array.ctypes.data, address, array.nbytes, stream)
         self.device.synchronize(stream)
         results = [np.ascontiguousarray(result) for result in self._host_steps.compile(step)(inputs)]
-        for index, array in zip(step.outputs, results, strict=True):
-            self.device.copy(frame[self._slots[index]], array.ctypes.data, array.nbytes, stream)
+        for address, array in zip(addresses[len(inputs) :], results, strict=True):
+            self.device.copy(address, array.ctypes.data, array.nbytes, stream)
         self.device.synchronize(stream)

@@ -19,46 +19,46 @@ ResultLayout = tuple[tuple[int, ...], tuple[int, ...], Any]  # The shape, the st
 _kind = attrgetter("dtype", "device", "requires_grad", "layout", "is_nested")
 
 
-class TorchLaunch:
-    def __init__(self, loaded: LoadedPlan) -> None:
-        torch = sys.modules["torch"]
-        self._cuda = cuda = torch.cuda
-        self._device, self._index, self._queue = loaded.device, loaded.device.index, loaded.queue
-        self._current_device = _private("_cuda_getDevice") or cuda.current_device
-        self._stream = _private("_cuda_getCurrentRawStream") or (lambda index: cuda.current_stream(index).cuda_stream)
-        self._empty = _private("_dynamo.guards._empty_strided_cuda") or (
-            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
-        )
-        self._allocate = _private("_cuda_cudaCachingAllocator_raw_alloc") or (
-            lambda size, stream: cuda.caching_allocator_alloc(size, None, stream)
-        )
-        self._release = _private("_cuda_cudaCachingAllocator_raw_delete") or cuda.caching_allocator_delete
+def torch_launch(loaded: LoadedPlan) -> Callable[[Sequence[Any], list[int], Sequence[ResultLayout]], list[Any]]:
+    """The function takes LoadedPlan's numbers, the addresses, which it uses up, and the results that it is to make."""
+    torch, device, index, queue = sys.modules["torch"], loaded.device, loaded.device.index, loaded.queue
+    cuda, count = torch.cuda, len(loaded.plan.parameters)
+    current_device = _private("_cuda_getDevice") or cuda.current_device
+    current_stream = _private("_cuda_getCurrentRawStream") or (lambda index: cuda.current_stream(index).cuda_stream)
+    empty = _private("_dynamo.guards._empty_strided_cuda") or (
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+    )
+    allocate = _private("_cuda_cudaCachingAllocator_raw_alloc") or (
+        lambda size, stream: cuda.caching_allocator_alloc(size, None, stream)
+    )
+    release = _private("_cuda_cudaCachingAllocator_raw_delete") or cuda.caching_allocator_delete
 
-    def launch(self, numbers: Sequence[Any], addresses: list[int], layouts: Sequence[ResultLayout]) -> list[Any]:
-        """Makes the results that `layouts` describes, and adds their addresses. `numbers` is as LoadedPlan has it."""
-        if self._current_device() != self._index:
-            with self._cuda.device(self._index):
-                return self.launch(numbers, addresses, layouts)
+    def launch(numbers: Sequence[Any], addresses: list[int], layouts: Sequence[ResultLayout]) -> list[Any]:
+        if current_device() != index:
+            with cuda.device(index):
+                return launch(numbers, addresses, layouts)
         made = []
-        for layout in layouts:
-            made.append(tensor := self._empty(*layout))
+        for shape, strides, dtype in layouts:
+            made.append(tensor := empty(shape, strides, dtype))
             addresses.append(tensor.data_ptr())
-        stream = self._stream(self._index)
-        workspace = self._allocate(numbers[0], stream) if numbers[0] else 0
+        stream = current_stream(index)
+        workspace = allocate(numbers[0], stream) if numbers[0] else 0
         try:
-            self._queue(numbers, addresses, workspace, stream)
+            queue(numbers, addresses, workspace, stream)
         except DeviceError:
             # torch gives a new thread its context only when it needs one itself.
-            if (previous := self._device.enter()) is None:
+            if (previous := device.enter()) is None:
                 raise
             try:
-                self._queue(numbers, addresses, workspace, stream)
+                queue(numbers, addresses[:count], workspace, stream)
             finally:
-                self._device.leave(previous)
+                device.leave(previous)
         finally:
             if workspace:  # torch hands it out again on this stream only, so after these kernels.
-                self._release(workspace)
+                release(workspace)
         return made
+
+    return launch
 
 
 def result_layouts(results: Iterable[tuple[tuple[Any, ...], str]]) -> list[ResultLayout]:
