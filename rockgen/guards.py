@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Container, Hashable, Mapping, 
 from dataclasses import dataclass, field
 from math import lcm
 from numbers import Integral
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from rockgen.core.views import VECTOR_BYTES, row_major_strides
 from rockgen.frontends.call import Call
 from rockgen.runtime.binding import limits, measure
 from rockgen.runtime.host_arrays import is_torch
-from rockgen.runtime.loaded import LoadedPlan, picker
+from rockgen.runtime.loaded import LoadedPlan, Picker, picker
 from rockgen.runtime.torch_calls import result_layouts, tensor_check, torch_launch
 
 Replay = Callable[[tuple[Any, ...]], list[Any] | None]
@@ -96,6 +97,7 @@ class _Sheet:
         self._given = len(given)
         self._ranges: dict[int, range] = {}
         self._equal: list[tuple[int, int]] = []
+        self._packed: list[tuple[int, Callable[..., bytes], Picker]] = []
 
     def cell(self, extent: Any) -> int:
         if (key := (type(extent), extent)) not in self._cells:
@@ -110,7 +112,15 @@ class _Sheet:
             self._readers.append([])
         return self._cells[key]
 
-    def picker(self, extents: Sequence[Any]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    def packed(self, layout: Struct, *extents: Extent) -> Hashable:
+        """What names a cell that holds these as bytes."""
+        name, pick = object(), self.picker(extents)
+        self.values[cell := self.cell(name)] = layout.pack(*pick(self.values))
+        if any(isinstance(extent, Symbolic) for extent in extents):
+            self._packed.append((cell, layout.pack, pick))
+        return name
+
+    def picker(self, extents: Sequence[Any]) -> Picker:
         return picker(map(self.cell, extents))
 
     def require(self, extent: Extent, low: int, high: int, factor: int = 1, *, is_promise: bool = False) -> None:
@@ -126,7 +136,7 @@ class _Sheet:
 
     def updater(self) -> Callable[[list[Any], list[int]], list[Any] | None]:
         """Takes all values, and new ones for the given cells. Gives all new values, or None if a requirement fails."""
-        readers, count, contains = self._readers, self._given, operator.contains
+        readers, count, packed, contains = self._readers, self._given, self._packed, operator.contains
         first = sorted({step for steps in readers[:count] for step in steps}, key=operator.itemgetter(0))
         ranges, ranged = list(self._ranges.values()), picker(self._ranges)
         lefts, rights = (picker(pair[side] for pair in self._equal) for side in (0, 1))
@@ -141,7 +151,11 @@ class _Sheet:
                         pending += readers[cell]
             except ZeroDivisionError:
                 return None
-            return values if lefts(values) == rights(values) and all(map(contains, ranges, ranged(values))) else None
+            if lefts(values) != rights(values) or not all(map(contains, ranges, ranged(values))):
+                return None
+            for cell, pack, pick in packed:
+                values[cell] = pack(*pick(values))
+            return values
 
         return updated
 
@@ -249,7 +263,7 @@ class _Guards:
         for number, low, high, _ in limits(plan, binding):
             sheet.require(number, low, high)
         sizes = [self._at(size) for size in (call.spec.batch, call.spec.rows, call.spec.key_count)] if excluded else []
-        sizes_of, numbers_of = sheet.picker(sizes), sheet.picker(loaded.numbers(binding))
+        sizes_of, numbers_of = sheet.picker(sizes), sheet.picker(loaded.numbers(binding, sheet.packed))
         if (own_sizes := sizes_of(sheet.values)) in excluded:
             for size, value in zip(sizes, own_sizes, strict=True):
                 sheet.require_equal(size, value)

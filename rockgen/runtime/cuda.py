@@ -179,7 +179,7 @@ class _LaunchState:
 
 
 def _loaded_kernel(function: Any, launch: Launch) -> LoadedKernel:
-    pack, launch_kernel = struct.Struct("".join(launch.parameter_formats)).pack, driver.cuLaunchKernelEx
+    pack, launch_kernel = launch.parameter_layout.pack, driver.cuLaunchKernelEx
     # The driver reads a state without the GIL, so each launch takes one for itself. That costs less than a lock.
     idle = [_LaunchState(launch)]
 

@@ -16,7 +16,7 @@ from rockgen.runtime.plan import Launch, TensorMap
 _MODULES = {"nvidia": "rockgen.runtime.cuda", "amd": "rockgen.runtime.hip"}
 
 LoadedKernel = Callable[[Sequence[int], int, Sequence[object]], None]
-"""Takes the grid, the stream and the kernel's parameters."""
+"""Takes the grid, the stream and the values for the launch's `parameter_layout`."""
 
 
 class DeviceError(RockgenError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -101,7 +100,7 @@ class _HipKernel:
     def __init__(self, function: int, launch: Launch) -> None:
         self._function, self._name = function, launch.kernel.name
         self._shape = (*launch.kernel.block, launch.dynamic_lds_bytes)
-        layout = struct.Struct("".join(launch.parameter_formats))
+        layout = launch.parameter_layout
         self._pack = layout.pack_into
         self._values, self._size = ctypes.create_string_buffer(layout.size), ctypes.c_size_t(layout.size)
         self._extra = (ctypes.c_void_p * 5)(

@@ -66,14 +66,16 @@ class LoadedPlan:
             self._steps = [self._load(step) for step in plan.steps]
             self._constants = [device.constant(data) for _, data in plan.constants]
 
-    def numbers(self, binding: Binding) -> list[Any]:
+    def numbers(
+        self, binding: Binding, pack: Callable[..., Any] = lambda layout, *items: layout.pack(*items)
+    ) -> list[Any]:
         """The workspace's size and offsets, and then each step's numbers, in the order in which it picks them."""
         numbers: list[Any] = [binding.workspace_bytes, *binding.workspace_offsets]
         for step, launch in zip(self.plan.steps, binding.launches, strict=True):
-            if launch is None:
+            if launch is None or not isinstance(step, Launch):
                 numbers.append(binding.nbytes[step.source] if isinstance(step, Copy) else binding.shapes)
                 continue
-            numbers += launch.grid + launch.scalars
+            numbers += *launch.grid, b"" if 0 in launch.grid else pack(step.scalar_layout, *launch.scalars)
             for offset, sizes, strides in launch.tensor_maps:
                 numbers += offset, *sizes, *strides
         return numbers + self._constants
@@ -104,7 +106,7 @@ class LoadedPlan:
         if isinstance(step, HostStep):
             self._host_steps.compile(step)  # Without MLIR this fails, which must not be between two launches.
             return partial(self._run_on_host, step), picks((), 0), picks(step.inputs + step.outputs, 1), []
-        grid_of, parameters_of = picks((), 3), picks(step.inputs + step.outputs, len(step.scalars))
+        grid_of, parameters_of = picks((), 3), picks(step.inputs + step.outputs, 1)
         maps = [(spec, picks([spec.buffer], 1 + len(spec.sizes + spec.strides))) for spec in step.tensor_maps]
         tensor_maps = [(_TensorMaps(self.device, spec), numbers_of) for spec, numbers_of in maps]
         return self.device.load(step), grid_of, parameters_of, tensor_maps

@@ -5,6 +5,7 @@ A saved program holds these records under their field names. So a field is never
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,6 +94,16 @@ class Launch:
             *(SCALAR_FORMATS[dtype] for dtype, _ in self.scalars),
             *[f"{TENSOR_MAP_BYTES}s"] * len(self.tensor_maps),
         ]
+
+    @property
+    def scalar_layout(self) -> struct.Struct:
+        return struct.Struct("".join(SCALAR_FORMATS[dtype] for dtype, _ in self.scalars))
+
+    @property
+    def parameter_layout(self) -> struct.Struct:
+        """The bytes of `parameter_formats`, from scalars that are packed already: they change less than the rest."""
+        maps = f"{TENSOR_MAP_BYTES}s" * len(self.tensor_maps)
+        return struct.Struct(f"{len(self.inputs + self.outputs)}Q{self.scalar_layout.size}s{maps}")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import lzma
 import struct
 from pathlib import Path
 
@@ -51,6 +52,45 @@ def test_format_1_runs_without_mlir_or_torch():
         print(np.unique(program(q, k, v, [40])), program.report["attentions"][0]["slidingWindowLookBack"])
     """
     assert run_python(code, without=["torch_mlir", "flydsl", "torch"]) == "[36.5] 7"
+
+
+def released(name):
+    """Saved by release 0.1.0, and never made again."""
+    return saved.decode(lzma.decompress(FORMAT_1.with_name(f"format1-{name}.rockgen.xz").read_bytes()), name)
+
+
+def test_a_released_program_with_a_split_runs():
+    program = rockgen.Program(released("split"))
+    q, k, v = (np.zeros(buffer.shape, np.float16) for buffer in program.arguments)
+    v[:] = np.arange(128)[:, None]
+    assert len(program.kernels) == 2 and (program(q, k, v) == 63.5).all()
+
+
+def test_a_released_program_with_pages_runs_at_any_size():
+    q, k, v = np.zeros((3, 2, 1, 16), np.float16), *np.zeros((2, 7, 1, 16, 16), np.float16)
+    v[:] = np.arange(7)[:, None, None, None]
+    table, last = np.int32([[1, 2, 6], [4, 0, 0], [5, 3, 0]]), np.int32([[47], [3], [31]])
+    np.testing.assert_allclose(rockgen.Program(released("paged"))(q, table, k, v, last)[:, 1, 0, 0], [3, 4, 4], 1e-3)
+
+
+def test_released_programs_with_constants_and_host_ops_run():
+    a, b = np.random.default_rng(0).integers(-99, 99, (2, 2, 64)).astype(np.float32)
+    np.testing.assert_array_equal(rockgen.Program(released("constants"))(a, b), a + b + np.arange(128).reshape(2, 64))
+    np.testing.assert_array_equal(rockgen.Program(released("host_ops"))(a, b), abs(a + b) + b)
+
+
+def test_a_released_hopper_program_keeps_its_tensor_maps():
+    plan = released("hopper")
+    assert plan.arch == "sm_90a" and [len(launch.tensor_maps) for launch in plan.launches] == [2]
+    assert saved.decode(saved.encode(plan), "again") == plan
+
+
+@pytest.mark.gpu
+def test_a_released_hopper_program_runs():
+    program = rockgen.Program(released("hopper"))
+    q, k, v = (np.zeros(buffer.shape, np.float16) for buffer in program.arguments)
+    v[:] = np.arange(128)[:, None]
+    assert (program(q, k, v) == 63.5).all()
 
 
 def test_any_flipped_bit_or_cut_is_refused(data):
