@@ -106,7 +106,7 @@ def _compile(spec: Spec, options: Options) -> Program:
 kept_program = lru_cache(_CACHED_PROGRAMS)(_compile)
 
 
-def _tuned_sizes(call: Call) -> frozenset[tuple[int, int, int]]:
+def _tuned_sizes(call: Call) -> frozenset[tuple[int, ...]]:
     """A fixed split promises the same bits in any batch, so no row of a database applies to it."""
     return lookup.tuned_sizes() if call.spec.operation == "attention" and not call.spec.merged_splits else frozenset()
 

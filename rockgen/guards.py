@@ -92,7 +92,7 @@ class _Sheet:
 
     def __init__(self, given: Sequence[Extent], values: Sequence[int]) -> None:
         self.values: list[Any] = list(values)
-        self._cells: dict[Hashable, int] = {(Symbolic, extent): cell for cell, extent in enumerate(given)}
+        self._cells: dict[tuple[type, Any], int] = {(Symbolic, extent): cell for cell, extent in enumerate(given)}
         self._readers: list[list[tuple[int, Callable[..., int], int, int]]] = [[] for _ in given]
         self._given = len(given)
         self._ranges: dict[int, range] = {}
@@ -327,8 +327,9 @@ class _Guards:
                 for place in strided:
                     found += arguments[place].stride()
                 if found != last:
-                    if (values := updated(values, found)) is None or (excluded and sizes_of(values) in excluded):
+                    if (changed := updated(values, found)) is None or (excluded and sizes_of(changed) in excluded):
                         return None
+                    values = changed
                     numbers, layouts = numbers_of(values), layouts_of(values) if results_vary else layouts
                     state = found, values, numbers, layouts
             if has_others:

@@ -166,7 +166,7 @@ def test_out_is_kept_apart_from_a_cache_that_grows_into_it(call):
 
 def test_a_growing_cache_meets_the_tuned_row_of_one_length(call, monkeypatch):
     monkeypatch.setattr(lookup, "tuned_sizes", lambda: frozenset({(2, 1, 505)}))
-    monkeypatch.setattr(lookup, "tuned_config", lambda chip, key, variant: "splits=3" * (key.seq_len_k == 505) or None)
+    monkeypatch.setattr(lookup, "tuned_config", lambda chip, key, variant: "splits=3" * ("505" in key.split()) or None)
     binaries = [call(*decode(keys))[1][0].binary for keys in (501, 502, 503, 505, 505, 505, 506)]
     assert len(set(binaries[:3] + binaries[6:])) == len(set(binaries[3:6])) == 1 and binaries[0] != binaries[3]
 
