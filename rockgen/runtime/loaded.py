@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count, islice
 from operator import itemgetter
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -33,17 +34,18 @@ def picker(places: Iterable[int]) -> Picker:
     return (lambda items: (items[chosen[0]],)) if chosen else lambda items: ()
 
 
-class _TensorMaps(dict[tuple[int, ...], tuple[bytes]]):
-    """One parameter's encodings, by their address, offset, sizes and strides."""
+class _TensorMaps(dict[tuple[int, bytes], tuple[bytes]]):
+    """One parameter's encodings, by the buffer's address and the packed offset, sizes and strides."""
 
     def __init__(self, device: Device, spec: TensorMap) -> None:
         self._device, self._spec = device, spec
 
-    def __missing__(self, numbers: tuple[int, ...]) -> tuple[bytes]:
+    def __missing__(self, key: tuple[int, bytes]) -> tuple[bytes]:
         if len(self) >= _CACHED_TENSOR_MAPS:
             self.clear()
-        end, address = 2 + len(self._spec.sizes), numbers[0] + numbers[1]
-        self[numbers] = found = (self._device.encode_tensor_map(self._spec, address, numbers[2:end], numbers[end:]),)
+        (offset, *numbers), rank = memoryview(key[1]).cast("q"), len(self._spec.sizes)
+        encoded = self._device.encode_tensor_map(self._spec, key[0] + offset, numbers[:rank], numbers[rank:])
+        self[key] = found = (encoded,)
         return found
 
 
@@ -69,7 +71,10 @@ class LoadedPlan:
     def numbers(
         self, binding: Binding, pack: Callable[..., Any] = lambda layout, *items: layout.pack(*items)
     ) -> list[Any]:
-        """The workspace's size and offsets, and then each step's numbers, in the order in which it picks them."""
+        """The workspace's size and offsets, and then each step's numbers, in the order in which it picks them.
+
+        Scalars and a tensor map's numbers are packed to bytes, which a repeated call then need not do again.
+        """
         numbers: list[Any] = [binding.workspace_bytes, *binding.workspace_offsets]
         for step, launch in zip(self.plan.steps, binding.launches, strict=True):
             if launch is None or not isinstance(step, Launch):
@@ -77,7 +82,7 @@ class LoadedPlan:
                 continue
             numbers += *launch.grid, b"" if 0 in launch.grid else pack(step.scalar_layout, *launch.scalars)
             for offset, sizes, strides in launch.tensor_maps:
-                numbers += offset, *sizes, *strides
+                numbers.append(pack(Struct(f"{1 + len(sizes + strides)}q"), offset, *sizes, *strides))
         return numbers + self._constants
 
     def run(self, binding: Binding, given: list[int], workspace: int, stream: int) -> None:
@@ -107,8 +112,7 @@ class LoadedPlan:
             self._host_steps.compile(step)  # Without MLIR this fails, which must not be between two launches.
             return partial(self._run_on_host, step), picks((), 0), picks(step.inputs + step.outputs, 1), []
         grid_of, parameters_of = picks((), 3), picks(step.inputs + step.outputs, 1)
-        maps = [(spec, picks([spec.buffer], 1 + len(spec.sizes + spec.strides))) for spec in step.tensor_maps]
-        tensor_maps = [(_TensorMaps(self.device, spec), numbers_of) for spec, numbers_of in maps]
+        tensor_maps = [(_TensorMaps(self.device, spec), picks([spec.buffer], 1)) for spec in step.tensor_maps]
         return self.device.load(step), grid_of, parameters_of, tensor_maps
 
     def _copy(self, _grid: Sequence[int], stream: int, parameters: Sequence[Any]) -> None:
