@@ -273,10 +273,10 @@ class _Attention:
         score = score and replace(score, inputs=tuple(array.broadcast(*shape) for array in score.inputs))
         if softcap is not None:
             score = scores.capped(score, softcap)
-        if slopes := self._array("alibi_slopes", _WIDE_FLOATS):
-            score = scores.with_alibi(score, slopes.broadcast((self.batch, self.heads), "[B,Hq]"))
         if bias := self._array("bias", (*_WIDE_FLOATS, I1), takes_list=False):
             score = scores.with_bias(score, bias.broadcast(*shape))
+        if slopes := self._array("alibi_slopes", _WIDE_FLOATS):
+            score = scores.with_alibi(score, slopes.broadcast((self.batch, self.heads), "[B,Hq]"))
         return score
 
     def _query_extents(self) -> tuple[Extent, Extent]:

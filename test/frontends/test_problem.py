@@ -93,3 +93,12 @@ def test_signature_holds_all_but_the_run_time_values():
 def test_bad_values_are_named(fields, message):
     with pytest.raises(RockgenError, match=re.escape(message)):
         Problem(**SIZES | fields)
+
+
+def test_a_dynamic_program_keeps_the_order_that_generated_c_relies_on():
+    bounds = {name: [1] for name in ("last_valid_kv_index", "prefix_offset", "first_valid_kv_index")}
+    features = {"page_size": 4, "with_attn_bias": True, "alibi": True, "kv_scale": "head", "block_density": 0.5}
+    problem = Problem(**SIZES, **bounds, **features, sinks=True)
+    assert [array.name for array in problem.call.inputs] == [
+        *("q", "block_table", "k", "v", "bias", "alibi_slopes", "k_scale", "v_scale", "block_mask", *bounds, "sinks")
+    ]
