@@ -170,9 +170,10 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
     if isinstance(spec, MergeSpec):
         return MergeSplitsOp(*map(value_of, spec.inputs), *results)
     assert isinstance(spec, AttentionSpec)
-    masks, qkv = spec.masks, (value_of(spec.queries), value_of(spec.keys), value_of(spec.values))
+    masks = spec.masks
+    q, k, v = map(value_of, (spec.queries, spec.keys, spec.values))
     if spec.linear_eps is not None:
-        op = LinearAttentionOp(*qkv, *results)
+        op = LinearAttentionOp(q, k, v, *results)
         for name, value in (("causal", masks.causal), ("epsilon", spec.linear_eps)):
             if value:
                 op.attributes[name] = to_attribute(value)
@@ -203,7 +204,9 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
     if is_aligned and any(expression.uses(ROW_INDEX) for expression in expressions):
         raise Unsupported("a score cannot use both a row's index and its place among the keys")
     op = AttentionOp.build(
-        *qkv,
+        q,
+        k,
+        v,
         output_type=results[0].element_type,
         lse_type=results[1].element_type if spec.lse else None,
         score_inputs=list(map(value_of, inputs)),

@@ -226,7 +226,7 @@ class _Attention:
             scale=scale,
             cu_seqlens_q=row_starts,
             **(self._cache(score, row_starts) if has_keys else self._no_cache()),
-            masks=Masks(**rules | {name: self._bound(name) for name in BOUNDS}),
+            masks=Masks(**rules, **self._bounds()),
             sinks=self._sinks(),
             merged_splits=self._splits,
         )
@@ -301,27 +301,28 @@ class _Attention:
         has_runs = not self._splits and (has_runs or (not self.table and (is_key_major(k) or is_key_major(v))))
         key_run = _KEY_RUN if has_runs and self.keys % _KEY_RUN == 0 else 1
         table = None
-        extents: tuple[Extent, Extent]
+        entries: Extent
+        positions: Extent
         if self.table:
             page = k.shape[POSITION]
             pages = call.extent("pages", self.table.shape[1], _TYPICAL_KEYS // page | 1, high=MAX_EXTENT // page)
             table = call.view(self.table, (batch, pages))
-            keys, extents = pages * page, (call.extent("pool", k.shape[BATCH], 1024), page)
+            keys, entries, positions = pages * page, call.extent("pool", k.shape[BATCH], 1024), page
         else:
             keys = call.extent("keys", self.keys, _TYPICAL_KEYS + key_run, factor=key_run)
-            extents = 1 if self.key_starts else batch, keys
+            entries, positions = 1 if self.key_starts else batch, keys
         if has_runs:
             call.depends_on(keys % _KEY_RUN, 1)
         self._key_count, key_starts = keys, row_starts
         if self.key_starts is not self.row_starts:
             key_starts = self.key_starts and call.view(self.key_starts, (batch + 1,))
         cache_run = VECTOR_BYTES if table else key_run
-        stored = call.cache(k, *extents, cache_run)
+        stored = call.cache(k, entries, positions, cache_run)
         if _is_start_of(v, k):
             values = stored.narrowed(v.shape[HEAD_DIM])
             call.seen.append((v, values.shape, values.strides))
         else:
-            values = call.cache(v, *extents, cache_run)
+            values = call.cache(v, entries, positions, cache_run)
             call.is_unique |= v.address == k.address
         return {
             "keys": stored,
@@ -330,8 +331,8 @@ class _Attention:
             "checks_pages": table is not None,
             "cu_seqlens_k": key_starts,
             "score": score and Score(score.value, tuple(self._score_input(array, keys, key_run) for array in inputs)),
-            "key_scale": self._scale("k_scale", k, *extents),
-            "value_scale": self._scale("v_scale", v, *extents),
+            "key_scale": self._scale("k_scale", k, entries, positions),
+            "value_scale": self._scale("v_scale", v, entries, positions),
             "blocks": self._blocks(keys),
         }
 
@@ -389,6 +390,9 @@ class _Attention:
             outer = (size if array.varies_along(axis) else 1 for axis, size in enumerate((self._batch, self.heads)))
             views.append(self._call.view(array, (*outer, ceil_div(self._rows, rows), *last)))
         return SparseBlocks(rows, keys, tuple(views))
+
+    def _bounds(self) -> dict[str, Any]:
+        return {name: self._bound(name) for name in BOUNDS}
 
     def _bound(self, name: str) -> Bound | None:
         if (value := self._get(name)) is None:

@@ -27,7 +27,7 @@ _ADVICE = "check a smaller problem of the same kind, or leave out -pv and -ph to
 
 
 def run_program(
-    program: Program, inputs: Sequence[np.ndarray], out: Any = None, on_gpu: bool = False, **scalars: float
+    program: Program, inputs: Sequence[np.ndarray], out: Any = None, on_gpu: bool = False, **scalars: Any
 ) -> list[np.ndarray]:
     """Results and workspaces start poisoned. AMD kernels run on the emulator, unless `on_gpu`."""
     if program.plan.vendor != "amd":
