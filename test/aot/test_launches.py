@@ -4,6 +4,7 @@ import ctypes
 import struct
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -103,9 +104,11 @@ def test_a_paged_decode_of_the_serving_flags_through_hip(embed, tmp_path):
         arrays = [*inputs, *out, aligned_empty((2**20,), "i8")]
         built.driver.memory.update({array.ctypes.data: array for array in arrays})
         assert built.call("launch", *(array.ctypes.data for array in arrays), None) == 0
+        return tuple(out), None
 
     assert built.call("load") == 0
-    assert check_problem(problem, partial(run_problem, problem, launch)).passed
+    embedded = SimpleNamespace(plan=program.plan, emulate=launch)
+    assert check_problem(problem, partial(run_problem, problem, embedded)).passed
     with pytest.raises(rockgen.RockgenError, match="known only at run time"):
         c_files(program, "sum")
 
