@@ -13,6 +13,7 @@ from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.spec import SPARSE_UNIT
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import InvalidOp, require
+from rockgen.dialect.operations import integer_literal, producer
 from rockgen.dialect.verifiers import (
     FLOAT_TYPES,
     check_attributes,
@@ -91,10 +92,14 @@ def verify_gridwise_attention(op: Any) -> None:
             require(choice.attr.value > 0, f"the tiling's {choice.name} must be positive, got {choice.attr.value}")
 
 
-def _verify_format(op: Any) -> None:
+def is_format_1(op: Any) -> bool:
     sizes = op.attributes.get("operandSegmentSizes")
+    return isinstance(sizes, ir.DenseI32ArrayAttr) and len(sizes) == FORMAT_1_SEGMENTS
+
+
+def _verify_format(op: Any) -> None:
     require(
-        not isinstance(sizes, ir.DenseI32ArrayAttr) or len(sizes) != FORMAT_1_SEGMENTS,
+        not is_format_1(op),
         "is in rock IR format 1; open it with rockgen.dialect.parse, or convert the file with rockgen-opt",
     )
     require(
@@ -288,18 +293,11 @@ def _constant_values(value: ir.Value) -> list[int]:
 
 
 def _constant_array(value: ir.Value) -> np.ndarray | None:
-    if not isinstance(value, ir.OpResult):
-        return None
-    producer = value.owner.opview
-    name = producer.operation.name
-    if name in ("arith.constant", "tosa.const"):
-        content = producer.attributes.get("value" if name == "arith.constant" else "values")
-        if not isinstance(content, ir.DenseIntElementsAttr):
-            return None
+    if (content := integer_literal(value)) is not None:
         return np.broadcast_to(content[0], value.type.shape) if content.is_splat else np.array(content)
-    if name == "rock.view" and (source := _constant_array(producer.source)) is not None:
+    if (view := producer(value, "rock.view")) and (source := _constant_array(view.source)) is not None:
         try:
-            layout = producer.layout
+            layout = view.layout
         except (InvalidOp, KeyError):
             return None  # The view's own verifier reports it.
         return layout.read(np.ascontiguousarray(source)) if layout.span <= source.size else None

@@ -15,6 +15,7 @@ from rockgen.core.spec import HEAD, SPLIT, AttentionSpec, HiddenKeys, MergeSpec,
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import to_attribute
+from rockgen.dialect.operations import integer_literal, producer
 from rockgen.dialect.ops import AttentionOp, BoundOp, LinearAttentionOp, MergeSplitsOp, YieldOp
 from rockgen.errors import Unsupported
 
@@ -70,7 +71,7 @@ def read_spec(op: Any) -> AttentionSpec:
 
 
 def read_view(value: ir.Value) -> View:
-    if view := _producer(value, "rock.view"):
+    if view := producer(value, "rock.view"):
         return View(view.source, dtype_of(value.type.element_type), view.layout.simplified())
     return _whole(value)
 
@@ -108,12 +109,12 @@ def _read_bound(value: ir.Value | None) -> Bound | None:
         return None
     if isinstance(value.type, ir.IntegerType):
         return Bound(signature.scalar(value))
-    if computed := _producer(value, "rock.bound"):
+    if computed := producer(value, "rock.bound"):
         ((expression, inputs),) = _read_region(computed.body, INDICES[:2], computed.inputs)
         return Bound(expression, inputs)
     view = read_view(value)
-    if (constant := _splat(view.buffer)) is not None:
-        return Bound(constant)
+    if (content := integer_literal(view.buffer)) is not None and content.is_splat:
+        return Bound(int(content[0]))
     return Bound.stored_in(view.with_unit_axis(HEAD) if len(view.shape) == 1 else view)
 
 
@@ -146,19 +147,6 @@ def _read_region(
         renumbered = {loads[old]: load(new, loads[old].dtype) for new, old in enumerate(used)}
         found.append((expression.replaced(renumbered), tuple(views[number] for number in used)))
     return found
-
-
-def _producer(value: ir.Value, name: str) -> Any:
-    return value.owner.opview if isinstance(value, ir.OpResult) and value.owner.operation.name == name else None
-
-
-def _splat(value: ir.Value) -> int | None:
-    for name, attribute in (("arith.constant", "value"), ("tosa.const", "values")):
-        if constant := _producer(value, name):
-            content = constant.attributes[attribute]
-            if isinstance(content, ir.DenseIntElementsAttr) and content.is_splat:
-                return int(content[0])
-    return None
 
 
 def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Type]) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 from torch_mlir import ir
 
 from rockgen.dialect import signature
-from rockgen.dialect.attention_rules import FORMAT_1_SEGMENTS, SEGMENTS, TENSOR_OPERANDS
-from rockgen.dialect.bundles import bundle, erase_with_bundles, unbundle
+from rockgen.dialect.attention_rules import SEGMENTS, TENSOR_OPERANDS, is_format_1
+from rockgen.dialect.operations import all_ops, bundle, replace_op, unbundle
 
 _ATTENTIONS = ("rock.attention", "rock.gridwise_attention")
 _FORMAT_1_OPERANDS = ("queries", "keys", "values", "lastValidKVIndex", "prefixOffset", "firstValidKVIndex")
@@ -43,15 +43,8 @@ def migrated(source: str | bytes) -> str | bytes:
     with ir.Context() as context:
         context.enable_multithreading(False)
         context.allow_unregistered_dialects = True
-        module, old = ir.Module.parse(source), []
-
-        def visit(op: ir.Operation) -> ir.WalkResult:
-            sizes = op.attributes.get("operandSegmentSizes") if op.name in _ATTENTIONS else None
-            if isinstance(sizes, ir.DenseI32ArrayAttr) and len(sizes) == FORMAT_1_SEGMENTS:
-                old.append(op)
-            return ir.WalkResult.ADVANCE
-
-        module.operation.walk(visit)
+        module = ir.Module.parse(source)
+        old = [op for op in all_ops(module) if op.name in _ATTENTIONS and is_format_1(op)]
         if not old:
             return source
         for op in old:
@@ -77,17 +70,3 @@ def _name_operands(op: Any) -> None:
         del op.attributes["extras"]
     op.attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([sizes.get(name, 0) for name in SEGMENTS])
     replace_op(op, op.name, operands)
-
-
-def replace_op(op: Any, name: str, operands: list[ir.Value]) -> ir.Operation:
-    """Puts an op of this name in its place, which takes over its attributes, regions and uses."""
-    attributes = {key: op.attributes[key] for key in op.attributes}
-    types, place = list(op.results.types), ir.InsertionPoint(op)
-    new = ir.Operation.create(name, types, operands, attributes, regions=len(op.regions), ip=place)
-    for source, target in zip(op.regions, new.regions, strict=True):
-        for block in list(source.blocks):
-            block.append_to(target)
-    for old, result in zip(op.results, new.results, strict=True):
-        old.replace_all_uses_with(result)
-    erase_with_bundles(op)
-    return new

@@ -4,6 +4,7 @@
 # mypy: disable-error-code="call-arg, valid-type, misc, name-defined"
 
 from collections.abc import Mapping, Sequence
+from functools import partialmethod
 from operator import attrgetter, methodcaller
 from types import new_class
 from typing import Any, Self
@@ -17,7 +18,7 @@ from rockgen.core.views import Layout
 from rockgen.dialect import attention_rules, signature, verifiers
 from rockgen.dialect.attention_rules import MASK_ATTRIBUTES, OPTIONAL_OPERANDS
 from rockgen.dialect.attributes import layout_attributes, read_layout, set_attributes
-from rockgen.dialect.bundles import BUNDLE, bundle, unbundle, unbundled_results
+from rockgen.dialect.operations import BUNDLE, bundle, unbundle, unbundled_results
 from rockgen.dialect.verifiers import run_verifier
 
 
@@ -75,8 +76,7 @@ class ViewOp(RockOp, name="view", traits=[Pure]):
     def layout(self) -> Layout:
         return read_layout(self.attributes)
 
-    def verify_invariants(self) -> bool:
-        return run_verifier(self, verifiers.verify_view)
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_view)
 
 
 class PlaceOp(RockOp, name="place", traits=[Pure]):
@@ -95,8 +95,7 @@ class PlaceOp(RockOp, name="place", traits=[Pure]):
     def layout(self) -> Layout:
         return read_layout(self.attributes)
 
-    def verify_invariants(self) -> bool:
-        return run_verifier(self, verifiers.verify_place)
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_place)
 
 
 class BoundOp(RockOp, name="bound", traits=_ISOLATED):
@@ -117,8 +116,7 @@ class BoundOp(RockOp, name="bound", traits=_ISOLATED):
     def inputs(self) -> list[ir.Value]:
         return unbundle(self.operands)
 
-    def verify_invariants(self) -> bool:
-        return run_verifier(self, verifiers.verify_bound)
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_bound)
 
 
 def _declare_operands(members: dict[str, Any]) -> None:
@@ -206,8 +204,7 @@ class AttentionBase(_AttentionOperands):
 class AttentionOp(AttentionBase, name="attention", traits=_ISOLATED):
     """softmax(mask(score(scale * Q K^T))) V: what to compute."""
 
-    def verify_invariants(self) -> bool:
-        return run_verifier(self, attention_rules.verify_attention)
+    verify_invariants = partialmethod(run_verifier, attention_rules.verify_attention)
 
 
 class GridwiseAttentionOp(AttentionBase, name="gridwise_attention", traits=_ISOLATED):
@@ -221,8 +218,7 @@ class GridwiseAttentionOp(AttentionBase, name="gridwise_attention", traits=_ISOL
         expression = signature.plain(self.attributes["splitsAtLaunch"])
         return signature.resolve(expression, signature.enclosing_function(self.output))
 
-    def verify_invariants(self) -> bool:
-        return run_verifier(self, attention_rules.verify_gridwise_attention)
+    verify_invariants = partialmethod(run_verifier, attention_rules.verify_gridwise_attention)
 
 
 class LinearAttentionOp(RockOp, name="linear_attention", traits=[Pure]):
@@ -233,8 +229,7 @@ class LinearAttentionOp(RockOp, name="linear_attention", traits=[Pure]):
     values: Operand[Any]
     output: Result[Any]
 
-    def verify_invariants(self) -> bool:
-        return run_verifier(self, verifiers.verify_linear_attention)
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_linear_attention)
 
 
 class MergeSplitsOp(RockOp, name="merge_splits", traits=[Pure]):
@@ -245,8 +240,7 @@ class MergeSplitsOp(RockOp, name="merge_splits", traits=[Pure]):
     output: Result[Any]
     lse: Result[Any] | None
 
-    def verify_invariants(self) -> bool:
-        return run_verifier(self, verifiers.verify_merge_splits)
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_merge_splits)
 
 
 class KernelOp(RockOp):
@@ -279,12 +273,10 @@ class KernelOp(RockOp):
 class StepOp(KernelOp, name="step", traits=[Pure]):
     """A launch whose kernel is described, and not yet emitted."""
 
-    def verify_invariants(self) -> bool:
-        return run_verifier(self, verifiers.verify_step)
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_step)
 
 
 class LaunchOp(KernelOp, name="launch", traits=[Pure]):
     """Runs a kernel. Its parameters are the inputs, the outputs, the scalars and then the tensor maps."""
 
-    def verify_invariants(self) -> bool:
-        return run_verifier(self, verifiers.verify_launch)
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_launch)

@@ -15,6 +15,7 @@ from torch_mlir import ir
 from rockgen.core.dtypes import DTYPES, I32, I64
 from rockgen.core.extents import OPERATORS, Extent, Symbolic, highest, lowest, symbol
 from rockgen.dialect.attributes import InvalidOp, require
+from rockgen.dialect.operations import producer
 
 
 def plain(attribute: ir.Attribute) -> Any:
@@ -130,8 +131,8 @@ def extents_of(value: ir.Value) -> tuple[Extent, ...]:
     shape = tuple(value.type.shape)
     if value.type.has_static_shape:
         return shape
-    if isinstance(value, ir.OpResult) and value.owner.operation.name == "rock.bound":
-        inputs = value.owner.opview.inputs
+    if computed := producer(value, "rock.bound"):
+        inputs = computed.inputs
         return extents_of(inputs[0]) if inputs and inputs[0].type.shape == value.type.shape else shape
     extents = described(value, "shape") or shape
     fits = all(

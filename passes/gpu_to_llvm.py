@@ -7,7 +7,7 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
-from rockgen.passes.diagnostics import find_ops
+from rockgen.dialect.operations import find_ops
 from rockgen.passes.targets import Target, lookup
 from rockgen.passes.targets.target import Backend
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.dialect.bundles import BUNDLE
+from rockgen.dialect.operations import BUNDLE, producer
 from rockgen.errors import Unsupported
 from rockgen.passes.targets import DEFAULT_TARGET, Target, UnknownTarget, lookup
 
@@ -83,7 +83,7 @@ def inherit_perf_config(attention: Any, second_product: ir.Operation) -> None:
     inputs, pending = set(), deque(attention.operands)
     while pending:
         inputs.add(value := pending.pop())
-        if isinstance(value, ir.OpResult) and value.owner.operation.name in ("rock.view", "rock.bound", BUNDLE):
+        if producer(value, "rock.view", "rock.bound", BUNDLE):
             pending += value.owner.operands
     pending += second_product.results
     while pending:

@@ -20,9 +20,8 @@ from torch_mlir import ir
 
 from rockgen.dialect import LaunchOp
 from rockgen.dialect.attributes import to_attribute
-from rockgen.dialect.bundles import erase_with_bundles
+from rockgen.dialect.operations import erase_with_bundles, find_ops, rewrite_each
 from rockgen.dialect.signature import enclosing_function, plain, resolve
-from rockgen.passes.diagnostics import find_ops, rewrite_each
 from rockgen.passes.graph_options import planned_target
 from rockgen.passes.gridwise_to_launches import GridwiseToLaunches
 from rockgen.passes.kernel.ir.values import create

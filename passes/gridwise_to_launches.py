@@ -22,10 +22,9 @@ from torch_mlir import ir
 from rockgen.core.dtypes import F32
 from rockgen.core.extents import Symbolic, one_if_below
 from rockgen.dialect import StepOp
-from rockgen.dialect.bundles import erase_with_bundles
 from rockgen.dialect.conversion import read_spec, read_view, written_view
+from rockgen.dialect.operations import erase_with_bundles, find_ops, rewrite_each
 from rockgen.errors import Unsupported
-from rockgen.passes.diagnostics import find_ops, rewrite_each
 from rockgen.passes.graph_options import planned_target, target_attributes
 from rockgen.passes.kernel.attention import merge, sparse
 from rockgen.passes.kernel.attention.epilogue import Destination

@@ -8,9 +8,9 @@ from math import prod
 import numpy as np
 from torch_mlir import ir
 
+from rockgen.dialect.operations import all_ops, run_pipeline
 from rockgen.dialect.parsing import describe_location
 from rockgen.errors import RockgenError
-from rockgen.passes.diagnostics import all_ops, run_pipeline
 
 MAX_ELEMENTS_POWER, MAX_SPLAT_POWER = 32, 28
 

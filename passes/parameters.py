@@ -18,8 +18,7 @@ from torch_mlir import ir
 
 from rockgen.core.dtypes import BF16, DTYPES, I1
 from rockgen.dialect import signature as described
-from rockgen.dialect.bundles import BUNDLE
-from rockgen.passes.diagnostics import find_ops
+from rockgen.dialect.operations import BUNDLE, LITERALS, find_ops, producer
 from rockgen.passes.match.tensors import Graph, round_to_bf16
 from rockgen.passes.targets import Target
 from rockgen.passes.targets.target import Backend
@@ -30,7 +29,6 @@ RESHAPES = frozenset(
 # On a function: its kernels take LSE before O, as those of rocmlir-gen do.
 LSE_FIRST = "rock.lse_first"
 _PLUMBING = RESHAPES | {"rock.bound", "rock.view", "rock.place", BUNDLE, "func.return"}
-LITERALS = ("tosa.const", "arith.constant")
 # Assemblers take a constant as text. A larger one is a buffer that the program uploads.
 MAX_EMBEDDED_BYTES = 16 << 20
 
@@ -117,7 +115,7 @@ def arranged(op: Any, signature: Any, arguments: list[ir.Value], written: Contai
 
 
 def unreshaped(buffer: Any) -> Any:
-    while isinstance(buffer, ir.OpResult) and buffer.owner.operation.name in RESHAPES:
+    while producer(buffer, *RESHAPES):
         buffer = buffer.owner.operands[0]
     return buffer
 
@@ -139,8 +137,8 @@ def fits_code_object(value: ir.Value) -> bool:
     return tensor is not None and prod(tensor.shape) * DTYPES[tensor.type].size <= MAX_EMBEDDED_BYTES
 
 
-def is_embedded(buffer: object) -> bool:
-    return isinstance(buffer, ir.OpResult) and buffer.owner.operation.name in LITERALS and fits_code_object(buffer)
+def is_embedded(buffer: Any) -> bool:
+    return producer(buffer, *LITERALS) is not None and fits_code_object(buffer)
 
 
 def embedded_bytes(buffer: ir.Value) -> bytes | None:

@@ -18,9 +18,8 @@ from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import GridwiseAttentionOp, signature
 from rockgen.dialect.attributes import set_attributes, to_attribute
 from rockgen.dialect.conversion import read_spec
-from rockgen.dialect.formats import replace_op
+from rockgen.dialect.operations import find_ops, replace_op, rewrite_each
 from rockgen.errors import Unsupported
-from rockgen.passes.diagnostics import find_ops, rewrite_each
 from rockgen.passes.graph_options import perf_config_for, target_attributes, target_for
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.kernel_plan import Plan

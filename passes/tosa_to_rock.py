@@ -27,7 +27,7 @@ from typing import Any
 from torch_mlir import ir
 
 from rockgen import dialect
-from rockgen.passes.diagnostics import NOT_TAKEN
+from rockgen.dialect.operations import NOT_TAKEN, all_ops
 from rockgen.passes.match.evaluate import ELEMENTWISE
 from rockgen.passes.match.graph_ops import REDUCTIONS, VIEWS, dead_ops
 from rockgen.passes.match.matcher import Matcher, Refusal, furthest
@@ -48,16 +48,9 @@ class TosaToRock:
     def __call__(self, op: ir.Operation, pass_: Any = None) -> None:
         dialect.load(op.context)
         with op.context:
-            blocks = _blocks(op)
-            for block in blocks:
+            # Inner blocks come first, as a conversion may erase the dead op that holds one.
+            for block in [block for holder in all_ops(op) for region in holder.regions for block in region]:
                 _convert(block, self.lowest_product)
-
-
-def _blocks(root: ir.Operation) -> list[ir.Block]:
-    blocks = [block for region in root.regions for block in region.blocks]
-    for block in blocks:
-        blocks += [inner for op in block.operations for region in op.regions for inner in region.blocks]
-    return blocks
 
 
 def _convert(block: ir.Block, lowest_product: float) -> None:

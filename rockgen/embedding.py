@@ -9,11 +9,11 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from rockgen import dialect
+from rockgen.dialect.operations import find_ops
 from rockgen.driver.options import resolve
 from rockgen.driver.plan_builder import read_launch
 from rockgen.errors import RockgenError
 from rockgen.passes import codegen
-from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.gpu_to_llvm import lower_to_llvm
 from rockgen.passes.gridwise_to_gpu import GridwiseToGpu
 from rockgen.passes.gridwise_to_launches import GridwiseToLaunches

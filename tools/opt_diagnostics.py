@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
+from rockgen.dialect.operations import NOT_TAKEN, all_ops
 from rockgen.errors import RockgenError
-from rockgen.passes.diagnostics import NOT_TAKEN
 
 # What MLIR calls a source that it was given as a string.
 _STRING_SOURCE = "-"
@@ -58,15 +58,11 @@ def remarks_on_masks(module: ir.Operation) -> list[Diagnostic]:
     A pass written in Python can emit only errors, so the ops carry the reasons.
     """
     remarks: list[Diagnostic] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
+    for op in all_ops(module):
         if op.name == "rock.attention":
             remarks.extend(Diagnostic("remark", reason, *_position(op.location)) for reason in op.opview.unfolded)
         elif NOT_TAKEN in op.attributes:
             remarks.append(Diagnostic("remark", op.attributes[NOT_TAKEN].value, *_position(op.location)))
-        return ir.WalkResult.ADVANCE
-
-    module.walk(visit)
     return remarks
 
 

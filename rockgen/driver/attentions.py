@@ -11,12 +11,12 @@ from rockgen.core.extents import evaluate, plain
 from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import Mode
 from rockgen.dialect.conversion import read_spec
+from rockgen.dialect.operations import find_ops
 from rockgen.driver import modules, pipeline
 from rockgen.driver.database import SPLIT_CHOICES, Chip
 from rockgen.driver.options import Options
 from rockgen.driver.source import Source
 from rockgen.errors import RockgenError, Unsupported
-from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.graph_options import target_for
 from rockgen.passes.planning.choose import checked_plan, choose_plan
 from rockgen.passes.planning.kernel_plan import Plan

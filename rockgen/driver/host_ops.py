@@ -10,13 +10,12 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from rockgen.dialect.bundles import BUNDLE
+from rockgen.dialect.operations import BUNDLE, LITERALS, all_ops, producer
 from rockgen.dialect.parsing import describe_location
 from rockgen.driver import modules, report
 from rockgen.errors import RockgenError
-from rockgen.passes.diagnostics import all_ops
 from rockgen.passes.host_lowering import to_linalg
-from rockgen.passes.parameters import LITERALS, MAX_EMBEDDED_BYTES, RESHAPES, fits_code_object, unreshaped
+from rockgen.passes.parameters import MAX_EMBEDDED_BYTES, RESHAPES, fits_code_object, unreshaped
 
 _ADVICE = "--emit=program writes the whole function, and its `kernels` have the code"
 
@@ -124,14 +123,10 @@ def _left_out(function: Any) -> str | None:
         return f"ops outside the kernels ({', '.join(host_ops)})"
     returned = [unreshaped(value) for value in end.operands]
     for number, value in enumerate(returned):
-        if not _is_made_by(value, "rock.launch", BUNDLE) or value in returned[:number]:
+        if not producer(value, "rock.launch", BUNDLE) or value in returned[:number]:
             return f"a result that no kernel writes (result {number} is a copy of an argument, constant or result)"
     for value in (unreshaped(value) for op in _launches(function) for value in op.inputs):
-        if _is_made_by(value, *LITERALS):
+        if producer(value, *LITERALS):
             limit = f"{MAX_EMBEDDED_BYTES >> 20} MiB"
             return f"a constant that a code object cannot hold ({value.type}: over {limit}, fp8, or read by TMA)"
     return None
-
-
-def _is_made_by(value: ir.Value, *names: str) -> bool:
-    return isinstance(value, ir.OpResult) and value.owner.operation.name in names

@@ -14,12 +14,12 @@ from torch_mlir.passmanager import PassManager
 from rockgen.core.dtypes import find_dtype
 from rockgen.core.spec import Spec
 from rockgen.dialect import signature
+from rockgen.dialect.operations import run_pipeline
 from rockgen.dialect.parsing import describe_location, parse, reading, source_name
 from rockgen.driver.source import Source
 from rockgen.errors import RockgenError
 from rockgen.frontends import rock, tosa
 from rockgen.frontends.problem import Problem
-from rockgen.passes.diagnostics import run_pipeline
 from rockgen.passes.graph_options import ARCH, NUM_CHIPLETS, NUM_CU
 from rockgen.passes.targets import DEFAULT_TARGET
 from rockgen.runtime.plan import SCALAR_FORMATS

@@ -10,8 +10,8 @@ from rockgen.core.expr import DIAGONAL
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.spec import POSITION
 from rockgen.dialect.conversion import read_spec
+from rockgen.dialect.operations import NOT_TAKEN, all_ops
 from rockgen.dialect.parsing import describe_location
-from rockgen.passes.diagnostics import NOT_TAKEN, all_ops
 from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.program.resources import amd_resources
 from rockgen.runtime.plan import Launch, Plan

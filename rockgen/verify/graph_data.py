@@ -18,9 +18,9 @@ from rockgen.core.masks import BOUNDS
 from rockgen.core.spec import KEY, AttentionSpec, Score
 from rockgen.core.views import View
 from rockgen.dialect.conversion import read_spec
+from rockgen.dialect.operations import find_ops
 from rockgen.driver import Source, modules
 from rockgen.errors import RockgenError
-from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.tosa_to_rock import TosaToRock
 from rockgen.verify.data import DataOptions, DataSource
 from rockgen.verify.edges import edge_values

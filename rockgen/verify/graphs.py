@@ -12,9 +12,9 @@ from torch_mlir import ir
 from torch_mlir.dialects import tosa
 
 from rockgen.core.spec import AttentionSpec
+from rockgen.dialect.operations import all_ops
 from rockgen.driver import Source, modules
 from rockgen.errors import RockgenError
-from rockgen.passes.diagnostics import all_ops
 from rockgen.passes.host_lowering import to_linalg
 from rockgen.program import Program
 from rockgen.runtime.host_function import HostFunction

@@ -12,9 +12,9 @@ from rockgen.core.masks import Bound
 from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import Layout, View
 from rockgen.dialect.conversion import read_spec
+from rockgen.dialect.operations import find_ops, producer
 from rockgen.driver import modules
 from rockgen.errors import Unsupported
-from rockgen.passes.diagnostics import find_ops
 from rockgen.passes.match.tensors import Graph
 from rockgen.passes.tosa_to_rock import TosaToRock
 from rockgen.torch.capture import scores
@@ -125,7 +125,7 @@ class _Reader:
 
 
 def _before_reshapes(value: ir.Value) -> ir.Value:
-    while isinstance(value, ir.OpResult) and value.owner.operation.name in _RESHAPES:
+    while producer(value, *_RESHAPES):
         value = value.owner.operands[0]
     return value
 
