@@ -128,7 +128,7 @@ class _Splitter:
         attention = plan.attention
         results = results or Destination(attention.output, attention.lse)
         destination = partial_results(plan, results) if plan.merges else results
-        inputs = _in_argument_order(operand.buffer for operand in attention.inputs)
+        inputs = _in_argument_order(operand.buffer for operand in replace(attention, hidden=None).inputs)
         signature = Signature(name, inputs, _buffers(destination), plan.workgroups, plan.threads, plan.lds_bytes)
         # splitKV promises one kernel and no workspace.
         if counter := None if "splitKV" in op.attributes else tile_counter(plan):

@@ -64,6 +64,19 @@ class SparseBlocks:
         return any(view.varies_along(HEAD) for view in self.given)
 
 
+@dataclass(frozen=True)
+class Formulas:
+    """The parts of an AttentionSpec that no keyword of a call can say. Their inputs are arrays, or name keywords."""
+
+    score: Score | None = None
+    hidden: HiddenKeys | None = None
+    masks: Masks = Masks()
+    zeroes_nan_rows: bool = False
+    wraps_pages: bool = False
+    checks_pages: bool = False
+    inverts_blocks: bool = False
+
+
 class Spec:
     """What all specs share. An extent or a stride is an int, or an expression in the scalars of a launch."""
 
@@ -174,8 +187,8 @@ class AttentionSpec(Spec):
         bounds = (view for bound in self.masks.bounds.values() for view in bound.inputs)
         operands = self.queries, self.cu_seqlens_q, self.block_table, self.cu_seqlens_k, self.keys, self.values
         others = *self.score_inputs, self.key_scale, self.value_scale, *blocks, *bounds, self.sinks
-        factors = self.weight_factor.inputs if self.weight_factor else ()
-        return [view for view in (*operands, *others, *factors) if isinstance(view, View)]
+        rest = _parts((self.weight_factor, self.hidden), View)
+        return [view for view in (*operands, *others, *rest) if isinstance(view, View)]
 
     @property
     def operation(self) -> str:

@@ -22,9 +22,10 @@ from rockgen.core.dtypes import (
     I64,
     INDEX_TYPES,
     INT32_MAX,
+    KERNEL_TYPES,
     DType,
 )
-from rockgen.core.expr import load
+from rockgen.core.expr import HEAD_INDEX, load
 from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
 from rockgen.core.spec import (
@@ -33,9 +34,11 @@ from rockgen.core.spec import (
     HEAD_DIM,
     KEY,
     POSITION,
+    ROW,
     SPARSE_UNIT,
     SPLIT,
     AttentionSpec,
+    Formulas,
     MergeSpec,
     Score,
     SparseBlocks,
@@ -60,9 +63,14 @@ _TYPICAL_KEYS = 8192
 _KEY_RUN = 8  # Operands whose keys are neighbours load this many at once, where the key count is a multiple.
 
 
-def attention_call(keywords: Mapping[str, Any], read: Read, score: Score | None = None) -> Call:
-    """`score` comes before the keywords' soft cap, ALiBi and bias. Its inputs are Arrays."""
-    return _Attention(keywords, read).call(score)
+def attention_call(keywords: Mapping[str, Any], read: Read, score: Score | Formulas | None = None) -> Call:
+    """`score` comes before the keywords' soft cap, ALiBi and bias. Its inputs are Arrays, or the names of keywords.
+
+    Formulas come from a graph, whose P may have any value and whose block mask any type.
+    """
+    given = _Attention(keywords, read)
+    given.is_from_graph = isinstance(score, Formulas)
+    return given.call(score if isinstance(score, Formulas) else Formulas(score, checks_pages=True))
 
 
 def linear_attention_call(keywords: Mapping[str, Any], read: Read) -> Call:
@@ -142,6 +150,8 @@ def merge_call(keywords: Mapping[str, Any], read: Read) -> Call:
 class _Attention:
     """Q, K and V have four axes here, however they were given."""
 
+    is_from_graph = False
+
     def __init__(self, keywords: Mapping[str, Any], read: Read) -> None:
         self._get, self._read = keywords.get, read
         q = read("q", keywords["q"], FLOAT_TYPES, False)
@@ -197,7 +207,7 @@ class _Attention:
         if self.batch == 0 and self.rows and self.row_starts:
             raise RockgenError(f"{self.row_starts.name} names no sequence, but q has {self.rows} rows")
 
-    def call(self, score: Score | None) -> Call:
+    def call(self, formulas: Formulas) -> Call:
         get, q = self._get, self.q
         rules, softcap = self._rules(), _softcap(get("softcap"))
         scale = 1 / math.sqrt(q.shape[HEAD_DIM]) if get("scale") is None else _number("scale", get("scale"))
@@ -208,7 +218,8 @@ class _Attention:
         if math.prod(q.shape[:HEAD_DIM]) == 0:
             return call
         require(self.v.shape[HEAD_DIM] > 0, "v must have a positive head dim")
-        score = self._score(score, softcap)
+        formulas = replace(formulas, score=self._score(formulas.score, softcap))
+        rules |= formulas.masks.given
 
         self._batch, self._rows = self._query_extents()
         leading = 1 if self.row_starts else self._batch, self.heads, self._rows
@@ -225,8 +236,9 @@ class _Attention:
             probability_dtype=values if values not in FP8_TYPES else F32 if q.dtype == "f32" else F16,
             scale=scale,
             cu_seqlens_q=row_starts,
-            **(self._cache(score, row_starts) if has_keys else self._no_cache()),
-            masks=Masks(**rules, **self._bounds()),
+            **(self._cache(formulas, row_starts) if has_keys else self._no_cache()),
+            masks=Masks(**rules | self._bounds(rules)),
+            zeroes_nan_rows=formulas.zeroes_nan_rows,
             sinks=self._sinks(),
             merged_splits=self._splits,
         )
@@ -270,7 +282,7 @@ class _Attention:
     def _score(self, score: Score | None, softcap: float | None) -> Score | None:
         """Its inputs are arrays that have the scores' shape, but for ALiBi's slopes."""
         shape = (*self.q.shape[:HEAD_DIM], self.keys), "[B,Hq,Sq,Sk]"
-        score = score and replace(score, inputs=tuple(array.broadcast(*shape) for array in score.inputs))
+        score = score and replace(score, inputs=self._inputs(score, *shape))
         if softcap is not None:
             score = scores.capped(score, softcap)
         if bias := self._array("bias", (*_WIDE_FLOATS, I1), takes_list=False):
@@ -278,6 +290,12 @@ class _Attention:
         if slopes := self._array("alibi_slopes", _WIDE_FLOATS):
             score = scores.with_alibi(score, slopes.broadcast((self.batch, self.heads), "[B,Hq]"))
         return score
+
+    def _inputs(self, formula: Score | Bound, shape: Sequence[int], axes: str) -> tuple[Array, ...]:
+        def array(given: Any) -> Array:
+            return given if isinstance(given, Array) else self._read(given, self._get(given), KERNEL_TYPES, False)
+
+        return tuple(array(given).broadcast(shape, axes) for given in formula.inputs)
 
     def _query_extents(self) -> tuple[Extent, Extent]:
         """The batch size and the rows."""
@@ -292,9 +310,10 @@ class _Attention:
             self._call.depends_on(ceil_div(extent, batch if is_packed else 1), *(most + 1 for most, _ in _ROW_CLASSES))
         return batch, extent
 
-    def _cache(self, score: Score | None, row_starts: View | None) -> dict[str, Any]:
+    def _cache(self, formulas: Formulas, row_starts: View | None) -> dict[str, Any]:
         """The spec's fields that depend on the keys."""
         call, k, v, batch = self._call, self.k, self.v, self._batch
+        score, hidden = formulas.score, formulas.hidden
         inputs = score.inputs if score else ()
         # Such loads move the tiles' borders. With fixed splits, the longest sequence must not do that to the others.
         has_runs = any(array.strides[KEY:] == (1,) for array in inputs)
@@ -324,16 +343,25 @@ class _Attention:
         else:
             values = call.cache(v, entries, positions, cache_run)
             call.is_unique |= v.address == k.address
+
+        def viewed(score: Score | None) -> Score | None:
+            return score and Score(score.value, tuple(self._score_input(item, keys, key_run) for item in score.inputs))
+
+        if hidden:
+            of_any_key, factor = (item and self._score(item, None) for item in (hidden.score, hidden.weight_factor))
+            hidden = replace(hidden, score=viewed(of_any_key), weight_factor=viewed(factor))
         return {
             "keys": stored,
             "values": values,
             "block_table": table,
-            "checks_pages": table is not None,
+            "checks_pages": table is not None and formulas.checks_pages,
+            "wraps_pages": formulas.wraps_pages,
             "cu_seqlens_k": key_starts,
-            "score": score and Score(score.value, tuple(self._score_input(array, keys, key_run) for array in inputs)),
+            "score": viewed(score),
+            "hidden": hidden,
             "key_scale": self._scale("k_scale", k, entries, positions),
             "value_scale": self._scale("v_scale", v, entries, positions),
-            "blocks": self._blocks(keys),
+            "blocks": self._blocks(keys, formulas.inverts_blocks),
         }
 
     def _no_cache(self) -> dict[str, Any]:
@@ -349,9 +377,11 @@ class _Attention:
         if len(array.shape) == 2:
             return self._call.view(array.axes(0, 1, None, None), (self._batch, self.heads, 1, 1))
         shape = 1 if self.row_starts else self._batch, self.heads, self._rows, keys
+        # The kernel reads one value for all rows where it knows them to be the same.
+        zeros = [ROW] if self.rows > 1 and array.strides[ROW] == 0 else []
         if array.is_contiguous_along(KEY):
-            return self._call.view(array, shape, inner=KEY, run=key_run)
-        return self._call.view(array, shape, zeros=[KEY] if array.strides[KEY] == 0 else [])
+            return self._call.view(array, shape, inner=KEY, run=key_run, zeros=zeros)
+        return self._call.view(array, shape, zeros=[*zeros, KEY] if array.strides[KEY] == 0 else zeros)
 
     def _scale(self, name: str, cache: Array, entries: Extent, positions: Extent) -> View | Extent | None:
         if isinstance(value := self._get(name), Real):
@@ -364,7 +394,7 @@ class _Attention:
         entries = entries if per_key or scale.varies_along(BATCH) else 1
         return self._call.view(scale, (entries, cache.shape[HEAD], positions if per_key else 1))
 
-    def _blocks(self, key_count: Extent) -> SparseBlocks | None:
+    def _blocks(self, key_count: Extent, is_inverted: bool) -> SparseBlocks | None:
         given = [name for name in ("block_mask", "block_counts", "block_indices") if self._get(name) is not None]
         if not given:
             return None
@@ -376,8 +406,9 @@ class _Attention:
             raise RockgenError(f"{given[0]} cannot be combined with {starts.name}")
         rows, keys = block_sides(self._get("block_size", 128))
         grid, views = (self.batch, self.heads, ceil_div(self.rows, rows)), []
+        mask_types = KERNEL_TYPES if self.is_from_graph else [I1]
         for name in given:
-            array = self._read(name, self._get(name), [I1] if name == "block_mask" else INDEX_TYPES, True)
+            array = self._read(name, self._get(name), mask_types if name == "block_mask" else INDEX_TYPES, True)
             last: list[Extent] = []
             if name == "block_mask":
                 array = array.broadcast((*grid, ceil_div(self.keys, keys)), "[B,Hq,row blocks,key blocks]")
@@ -389,10 +420,18 @@ class _Attention:
                 last.append(self._call.extent("listed", array.shape[-1], typical=16, low=0))
             outer = (size if array.varies_along(axis) else 1 for axis, size in enumerate((self._batch, self.heads)))
             views.append(self._call.view(array, (*outer, ceil_div(self._rows, rows), *last)))
-        return SparseBlocks(rows, keys, tuple(views))
+        return SparseBlocks(rows, keys, tuple(views), is_inverted)
 
-    def _bounds(self) -> dict[str, Any]:
-        return {name: self._bound(name) for name in BOUNDS}
+    def _computed(self, bound: Bound | None) -> Bound | None:
+        if bound is None:
+            return None
+        arrays = self._inputs(bound, (self.batch, self.heads), "[B,Hq]")
+        per_head = bound.value.uses(HEAD_INDEX) or any(array.varies_along(HEAD) for array in arrays)
+        shape = self._batch, self.heads if per_head else 1
+        return Bound(bound.value, tuple(self._call.view(array, shape) for array in arrays))
+
+    def _bounds(self, rules: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._computed(rules.get(name)) or self._bound(name) for name in BOUNDS}
 
     def _bound(self, name: str) -> Bound | None:
         if (value := self._get(name)) is None:
@@ -414,7 +453,7 @@ class _Attention:
             bound = Bound.stored_in(view)
             if view.dtype == I64:
                 bound = Bound(load(0, I64).apply("arith.maxsi", low).apply("arith.minsi", high).to(I32), (view,))
-        for last in known if name == "last_valid_kv_index" else ():
+        for last in known if name == "last_valid_kv_index" and not self.is_from_graph else ():
             require(0 <= last < self.keys, f"{name} values must satisfy 0 <= P < seq_len_k ({self.keys}), got {last}")
         return bound
 
