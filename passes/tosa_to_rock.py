@@ -19,7 +19,6 @@ docs/folding.md says what folds.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -42,23 +41,20 @@ _KEEPS_EXPONENTIAL = frozenset([*ELEMENTWISE, *VIEWS, "tosa.gather"]) - frozense
 class TosaToRock:
     """It never fails: what it does not recognise stays as it is, with the reason in `NOT_TAKEN`."""
 
-    # A caller may vouch that no scaled product of Q and K is this low. Such a fill then counts only in an empty row.
-    lowest_product: float = -math.inf
-
     def __call__(self, op: ir.Operation, pass_: Any = None) -> None:
         dialect.load(op.context)
         with op.context:
             # Inner blocks come first, as a conversion may erase the dead op that holds one.
             for block in [block for holder in all_ops(op) for region in holder.regions for block in region]:
-                _convert(block, self.lowest_product)
+                _convert(block)
 
 
-def _convert(block: ir.Block, lowest_product: float) -> None:
+def _convert(block: ir.Block) -> None:
     exponentials = _Exponentials(block)
     if not exponentials.products:
         return
     dead = set(dead_ops(block))
-    graph, matcher, done = Graph(), Matcher(dead, lowest_product), set()
+    graph, matcher, done = Graph(), Matcher(dead), set()
     refusals: dict[ir.Operation, Refusal] = {}
     for op, weights in exponentials.products:
         if op in dead or op in done:

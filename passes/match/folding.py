@@ -83,18 +83,17 @@ class Folded:
         }
 
 
-def fold_masks(scores: Scores, space: Space, lowest_product: float = -math.inf) -> Folded:
-    """The caller vouches that no scaled product of Q and K is as low as `lowest_product`."""
-    folder = _Folder(scores, space, lowest_product)
+def fold_masks(scores: Scores, space: Space) -> Folded:
+    folder = _Folder(scores, space)
     if scores.kept and folder.zeroed_keys_weigh_nothing():
         masked = select(scores.kept, scores.score, const(-math.inf, scores.score.type))
-        folder = _Folder(replace(scores, score=masked, kept=None), space, lowest_product)
+        folder = _Folder(replace(scores, score=masked, kept=None), space)
     return folder.fold()
 
 
 class _Folder:
-    def __init__(self, scores: Scores, space: Space, lowest_product: float) -> None:
-        self._scores, self._space, self._lowest_product = scores, space, lowest_product
+    def __init__(self, scores: Scores, space: Space) -> None:
+        self._scores, self._space = scores, space
         self._linear, self._masks = Lineariser(space), find_masks(scores.score)
         self._conditions = self._masks.conditions
         self._bounds_of = cache(partial(bounds_of, space=space, lineariser=self._linear))
@@ -167,7 +166,7 @@ class _Folder:
     def _may_sink(self, visible: Node, hiding: list[Condition]) -> bool:
         """Whether a visible key's score may be near the hidden ones', through its product, a bias or another mask."""
         found = map(self._where_hidden, hiding)
-        if all(item.is_beyond_products or item.high <= self._lowest_product for item in found):
+        if all(item.is_beyond_products for item in found):
             return interval_of(visible, {}, Interval(0, 0)).low <= self._ceiling(hiding)
         return interval_of(visible, {}).low <= self._ceiling(hiding)
 

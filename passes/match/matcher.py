@@ -74,8 +74,8 @@ class _Found:
 
 
 class Matcher:
-    def __init__(self, dead: set[Any], lowest_product: float) -> None:
-        self._evaluate, self._dead, self._lowest_product = Evaluator(), dead, lowest_product
+    def __init__(self, dead: set[Any]) -> None:
+        self._evaluate, self._dead = Evaluator(), dead
         self._folded: dict[tuple[Scores, Space], Folded] = {}
 
     def match(self, product: Product, weights: int) -> Attention | Refusal:
@@ -175,7 +175,7 @@ class Matcher:
             return None
         scores = replace(found.scores, score=score, kept=kept and substitute(kept, indices))
         if (scores, space) not in self._folded:
-            self._folded[scores, space] = fold_masks(scores, space, self._lowest_product)
+            self._folded[scores, space] = fold_masks(scores, space)
         masks = self._folded[scores, space]
         if frame.given_splits:
             masks = replace(masks, split_length=frame.graph_key.extent)

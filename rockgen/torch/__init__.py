@@ -1,9 +1,9 @@
 """rockgen in PyTorch. Importing this registers the ops, the torch.compile backend and the Transformers attention."""
 
 from rockgen.torch import registration
-from rockgen.torch.explaining import explain
+from rockgen.torch.backend import explain
+from rockgen.torch.custom_ops import attention, linear_attention
 from rockgen.torch.findings import Finding, Findings
-from rockgen.torch.ops import attention, linear_attention
 from rockgen.torch.sdpa import scaled_dot_product_attention
 from rockgen.torch.targeting import target
 

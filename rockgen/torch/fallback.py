@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from rockgen.core.dtypes import FLOAT_TYPES
 from rockgen.passes.targets import TARGETS
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+FLOATS = tuple(getattr(torch, dtype.array_name) for dtype in FLOAT_TYPES)
 GRADIENTS = "it needs gradients, and rockgen has no backward pass (use torch.no_grad() for inference)"
 DROPOUT = "it has dropout"
 

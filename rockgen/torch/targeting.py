@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import Any
 
 import torch
 
-import rockgen
 from rockgen.driver.options import resolve
-from rockgen.passes.targets import DEFAULT_TARGET, TARGETS
+from rockgen.passes.targets import TARGETS
 
 _arch: ContextVar[str | None] = ContextVar("arch", default=None)
 
@@ -48,24 +46,6 @@ def run(function: Callable[..., Any], *tensors: Any, **options: Any) -> Any:
         )
         arch = None
     return function(*tensors, **options, arch=arch)
-
-
-def run_graph(text: str, inputs: list[Any]) -> Any:
-    """Runs a static TOSA graph for the target in force. Meta tensors only fill the cache."""
-    arch = None if inputs[0].is_cuda else _arch.get() or DEFAULT_TARGET.name
-    program = _program(text, arch)
-    if inputs[0].is_meta:
-        return None
-    if arch is not None and TARGETS[arch].vendor != "amd":
-        program = _program(text, DEFAULT_TARGET.name)
-    # A contiguous slice may still start off the 16 bytes that the kernels assume.
-    inputs = [tensor.contiguous() for tensor in inputs]
-    return program(*(tensor.clone() if tensor.data_ptr() % 16 else tensor for tensor in inputs))
-
-
-@lru_cache(64)
-def _program(text: str, arch: str | None) -> rockgen.Program:
-    return rockgen.compile(text, arch=arch)
 
 
 def _on_meta(value: Any, twins: dict[int, Any]) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 import rockgen
 from rockgen.errors import RockgenError
-from rockgen.torch import fallback, ops, sdpa
+from rockgen.torch import custom_ops, fallback, sdpa
 from rockgen.torch.transformers_masks import Bounds
 
 # With these a model leaves it to the kernel to choose the keys, and its eager attention would ignore them too.
@@ -66,7 +66,7 @@ def attention_forward(
     if position_bias is not None:
         options["bias"] = _joined(position_bias, options["bias"])
     if torch.compiler.is_compiling() or type(query) is not torch.Tensor or not query.is_cuda or _is_recorded():
-        return ops.attention(query, key, value, rows_first=True, **options).transpose(1, 2), None
+        return custom_ops.attention(query, key, value, rows_first=True, **options).transpose(1, 2), None
     if rows == 1:
         return rockgen.attention(query, key, value, **options).transpose(1, 2), None
     output = query.new_empty((query.shape[0], rows, query.shape[1], value.shape[3]))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rockgen.torch  # noqa: F401
-from rockgen.torch.capture.nodes import name_of, value_of
+from rockgen.torch.capture.graph_nodes import name_of, value_of
 
 
 class Backend:

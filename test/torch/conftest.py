@@ -9,7 +9,7 @@ import rockgen
 from support import gpu
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("rockgen.torch")
+custom_ops = pytest.importorskip("rockgen.torch.custom_ops")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -35,6 +35,16 @@ def inference(request, full):
     torch.compiler.reset()
 
 
+def as_keywords(options):
+    """A matched attention in the words of rockgen.attention. Its bias is a tensor that the score reads per key."""
+    if "description" not in options:
+        return options
+    _, fixed, formulas = custom_ops.read_description(options["description"])
+    read = [options[name] for name in (formulas.score.inputs if formulas.score else ())]
+    bias = next((tensor for tensor in read if tensor.dim() and tensor.shape[-1] > 1), None)
+    return {**vars(formulas.masks), **fixed, **options, "formulas": formulas, "bias": bias}
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The arguments of each call that ran our dynamic kernels."""
@@ -43,11 +53,12 @@ def calls(monkeypatch):
     def record(function):
         def recorded(q, k, v, **options):
             result = function(q, k, v, **options)
-            made.extend([] if q.is_meta else [SimpleNamespace(q=q, k=k, v=v, **options)])
+            made.extend([] if q.is_meta else [SimpleNamespace(q=q, k=k, v=v, **as_keywords(options))])
             return result
 
         return recorded
 
     for name in ("attention", "linear_attention"):
         monkeypatch.setattr(rockgen, name, record(getattr(rockgen, name)))
+    monkeypatch.setattr(custom_ops, "described_attention", record(custom_ops.described_attention))
     return made

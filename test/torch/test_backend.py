@@ -223,8 +223,40 @@ def squashed(q, k, v):
     return (q @ k.mT).sigmoid().softmax(-1) @ v
 
 
-def test_other_work_on_the_scores_gets_a_kernel_of_its_own(device):
-    assert not check(squashed, *qkv(device=device)).left_to_torch
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_other_work_on_the_scores_runs_in_the_kernel(dynamic, device, calls):
+    assert not check(squashed, *qkv(device=device), dynamic=dynamic).left_to_torch and len(calls) == 1
+
+
+def test_a_score_that_follows_the_sizes_needs_one_kernel_and_no_bias(calls):
+    def attend(q, k, v, slopes):
+        rows, keys = positions(q, k)
+        return (q @ k.mT - slopes[:, None, None] * (rows - keys).abs()).softmax(-1) @ v
+
+    compiled, slopes = torch.compile(attend, backend="rockgen", dynamic=True), torch.rand(4)
+    for rows, keys in ((5, 21), (7, 30)):
+        inputs = *qkv(rows, keys), slopes
+        torch.testing.assert_close(compiled(*inputs), attend(*inputs), atol=2e-5, rtol=2e-5)
+    assert calls[0].description == calls[1].description and calls[0].bias is None
+
+
+def test_cosine_scores_and_a_bias_hide_the_nan_of_masked_keys():
+    def attend(q, k, v, bias, keeps):
+        cosines = q @ k.mT / (q.norm(dim=-1)[..., None] * k.norm(dim=-1)[..., None, :])
+        return (cosines + bias).masked_fill(~keeps, -math.inf).softmax(-1) @ v
+
+    (q, k, v), keeps = qkv(), torch.arange(21) % 3 > 0
+    assert not check(attend, q, k * keeps[:, None], v, torch.randn(5, 21), keeps).left_to_torch
+
+
+def test_a_stored_mask_with_a_finite_fill_folds(calls):
+    class Filled(Masked):
+        def forward(self, q, k, v):
+            return (q @ k.mT).masked_fill(~self.mask, -1e4).softmax(-1) @ v
+
+    q, k, v = qkv(21)
+    check(Filled(torch.ones(21, 21, dtype=torch.bool).tril()), q.round() * 4096, k.round(), v)
+    assert calls[0].causal and calls[0].bias is None
 
 
 def test_a_finite_mask_keeps_the_mean_of_a_hidden_row(calls):
@@ -241,15 +273,18 @@ def nan_query(s, i, j, n):
 FINITE_MASKS = {
     "empty sequence": lambda s, i, j, n: s.masked_fill(j >= n, -1e9).softmax(-1),
     "added constant": lambda s, i, j, n: (s * 4096 + (j > i - 16) * -1e4).softmax(-1),
+    "fill under large scores": lambda s, i, j, n: (s * 4096).masked_fill(j > i - 16, -1e4).softmax(-1),
+    "zeroed weights": lambda s, i, j, n: (
+        (s * 4096).masked_fill(j > i - 16, -1e4).softmax(-1).masked_fill(j > i - 16, 0)
+    ),
     "divided fill": lambda s, i, j, n: (s.masked_fill(j > i, -1e4) / 2000).softmax(-1),
     "two fills": lambda s, i, j, n: s.masked_fill(j > i - 16, -1e4).masked_fill(j < n + 3, -1e9).softmax(-1),
     "nan_to_num": nan_query,
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "dynamic"), [*((name, False) for name in FINITE_MASKS), ("empty sequence", True), ("nan_to_num", True)]
-)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", FINITE_MASKS)
 def test_finite_masks_are_numbers(name, dynamic):
     def attend(q, k, v, n):
         return FINITE_MASKS[name](q @ k.mT, *positions(q, k), n) @ v
@@ -351,7 +386,6 @@ DECLINED = {
     "dropout of the weights": (lambda q, k, v: dropout((q @ k.mT).softmax(-1), 0.5) @ v, "dropout"),
     "double": (lambda q, k, v: sdpa(q.double(), k.double(), v.double()), "float64"),
     "other axis": (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, "not a softmax over the keys"),
-    "dynamic score code": (squashed, "its sizes are dynamic"),
     "near linear": (near_linear, "normalised form"),
 }
 
@@ -359,7 +393,7 @@ DECLINED = {
 @pytest.mark.parametrize("name", DECLINED)
 def test_what_stays_with_torch_is_logged(name, caplog, calls):
     (function, reason), inputs, results = DECLINED[name], qkv(), []
-    for candidate in (torch.compile(function, backend="rockgen", dynamic="dynamic" in name), function):
+    for candidate in (torch.compile(function, backend="rockgen"), function):
         torch.manual_seed(1)
         results.append(candidate(*inputs))
     assert torch.equal(*results) and not calls

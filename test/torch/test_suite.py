@@ -51,5 +51,5 @@ def test_the_table_shows_losses_and_failures():
 
 def test_the_command_fills_the_cache_with_no_gpu(empty_cache, capsys):
     assert main(["--modules", "multi-query", "--compile-only"]) == 0
-    assert len(list(empty_cache.iterdir())) == 2, "a recipe and a program"
+    assert len(list(empty_cache.iterdir())) == 2, "a match and a program"
     assert main(["--modules", "nothing"]) == 1 and "no module matches" in capsys.readouterr().err

@@ -1,16 +1,18 @@
-"""Puts a recipe, or a call of one of our ops, into the words of a Finding."""
+"""Puts a spec, or a call of one of our ops, into the words of a Finding."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from rockgen.torch.capture import scores
-from rockgen.torch.capture.linear import LinearAttention
-from rockgen.torch.capture.nodes import (
+from rockgen.core.expr import product
+from rockgen.core.masks import RULES
+from rockgen.core.spec import HEAD, HEAD_DIM, AttentionSpec, Score
+from rockgen.torch.capture.graph_nodes import (
     Kind,
     example,
     is_tensor,
@@ -22,32 +24,37 @@ from rockgen.torch.capture.nodes import (
     tensor_inputs,
     value_of,
 )
+from rockgen.torch.capture.linear import LinearAttention
 from rockgen.torch.capture.search import Site
 from rockgen.torch.findings import Finding, variant_of
 
-_FEATURES = ("causal", "prefix_offset", "causal_look_back", "last_valid_kv_index", "sliding_window_look_back")
-_OPTIONS = (*_FEATURES, "first_valid_kv_index", "block_table", "block_mask", "sinks", "softcap")
+# The causal switch comes first, then the masks that need it, and then the others.
+_MASKS = sorted(RULES, key=lambda name: (name != "causal", RULES[name].needs != "causal"))
+_OPTIONS = (*_MASKS, "block_table", "block_mask", "sinks", "softcap")
+_CONVERSIONS = ("arith.extf", "arith.truncf")
+_OF_SOFT_CAP = ("product", "arith.constant", "arith.mulf", "math.tanh", *_CONVERSIONS)
+_READS_BIAS = "the kernel reads a bias or an explicit mask"
 
 
-def describe(site: Site, recipe: dict[str, Any], leaves: Sequence[Node], members: Sequence[Node]) -> Finding:
-    form = scores.form_of(recipe["score"])
-    folded = _folded(recipe | recipe.get("own_bounds", {}) | {"softcap": form and form.gain})
-    k, v = recipe["k"], recipe["v"]
-    is_latent = "input" in k and "input" in v and v["shape"][3] < k["shape"][3]
+def describe(
+    site: Site, spec: AttentionSpec, unfolded: list[str], leaves: Sequence[Node], members: Sequence[Node]
+) -> Finding:
+    options = {"block_table": spec.block_table, "block_mask": spec.blocks, "sinks": spec.sinks}
+    folded = _folded(spec.masks.given | options | {"softcap": spec.score and _soft_cap(spec.score)})
+    k, v = spec.keys.buffer, spec.values.buffer
+    is_latent = "input" in k and "input" in v and spec.head_dim_v < spec.keys.shape[HEAD_DIM]
     is_latent = is_latent and _is_part_of(leaves[v["input"]], leaves[k["input"]])
     is_latent = is_latent and (k["input"] != v["input"] or not any(v["starts"]))
-    if not is_latent and "input" in v and v["shape"][1] == 1 and recipe["score"] is not None:
-        loads = scores.input_views(recipe["score"])
-        is_latent = _is_half_of_keys(leaves[v["input"]], site, [leaves[load["input"]] for load in loads])
-    finding = _finding(site.second, recipe["q"]["shape"], k["shape"], v["shape"], folded, is_latent)
-    finding.shape["Sk"] = recipe["sizes"][3]
-    finding.unfolded += recipe["unfolded"]
-    if any(recipe[name] != bound for name, bound in recipe.get("own_bounds", {}).items()):
-        finding.unfolded.append("a finite mask may count in some rows, so the kernel is compiled for these sizes")
-    elif "tosa" in recipe:
-        finding.unfolded.append("other work on the scores runs in a kernel that is compiled for these sizes")
-    elif form is not None and form.bias is not None:
-        finding.unfolded.append("the kernel reads a bias or an explicit mask")
+    read = [view.buffer.get("input") for view in spec.score_inputs]
+    if not is_latent and "input" in v and spec.values.shape[HEAD] == 1:
+        is_latent = _is_half_of_keys(leaves[v["input"]], site, [leaf for n, leaf in enumerate(leaves) if n in read])
+    finding = _finding(site.second, spec.queries.shape, spec.keys.shape, spec.values.shape, folded, is_latent)
+    finding.shape["Sk"] = spec.key_count
+    finding.unfolded += unfolded
+    if any(size > 1 for view in spec.score_inputs for size in view.shape):
+        finding.unfolded.append(_READS_BIAS)
+    elif spec.score and any(node.op not in _OF_SOFT_CAP for node in spec.score.value.nodes()):
+        finding.unfolded.append("the kernel does other work on each score")
     inside = set(members)
     shared = [node for node in site.core if node is not site.result and is_tensor(node)]
     if any(
@@ -75,7 +82,7 @@ def describe_own_op(node: Node) -> Finding | None:
         given["prefix_offset"] = given["diagonal"]
     given["causal"] = given.get("causal") or given.get("prefix_offset") is not None
     finding = describe_operands(node, given["q"], given["k"], given["v"], _folded(given))
-    finding.unfolded += ["the kernel reads a bias or an explicit mask"] * (given.get("bias") is not None)
+    finding.unfolded += [_READS_BIAS] * (given.get("bias") is not None)
     if op is torch.ops.rockgen.linear_attention:
         finding.variant = "linear"
     elif given.get("block_table") is not None:
@@ -90,6 +97,19 @@ def describe_linear(found: LinearAttention) -> Finding:
     finding = _finding(found.result, q, k, v, ["causal"] * found.causal, False)
     finding.variant = "linear"
     return finding
+
+
+def _soft_cap(score: Score) -> float | None:
+    """The c of a c * tanh(...) of the product."""
+    caps: dict[int, float] = {}
+    for node in score.value.nodes():
+        inner = next((caps[id(arg)] for arg in node.args if id(arg) in caps), None)
+        factors = [arg.value for arg in node.args if arg.op == "arith.constant"]
+        if node.op == "math.tanh" and node.uses(product()):
+            caps[id(node)] = 1.0
+        elif inner is not None and (node.op in _CONVERSIONS or (node.op == "arith.mulf" and factors)):
+            caps[id(node)] = inner * prod(factors)
+    return next(reversed(caps.values()), None)
 
 
 def _folded(options: dict[str, Any]) -> list[str]:

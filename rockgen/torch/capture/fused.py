@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.nn import functional
 
 from rockgen.torch import fallback, sdpa
-from rockgen.torch.capture.nodes import example, name_of, source_of, storage_of, tensor_inputs, value_of
+from rockgen.torch.capture.graph_nodes import example, name_of, source_of, storage_of, tensor_inputs, value_of
 from rockgen.torch.findings import Finding
 
 _GENERAL, _FAST, _LAYER = (

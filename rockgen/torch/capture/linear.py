@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rockgen.torch import ops
-from rockgen.torch.capture.nodes import Kind, example, is_tensor, name_of, value_of
+from rockgen.torch import custom_ops
+from rockgen.torch.capture.graph_nodes import Kind, example, is_tensor, name_of, value_of
 from rockgen.torch.capture.replay import replay
 from rockgen.torch.capture.search import Survey
 from rockgen.torch.capture.subgraph import Subgraph, leaves_of
@@ -62,7 +62,9 @@ class LinearAttention:
 
         def rockgen_linear_attention(*tensors: Any) -> Any:
             return (
-                self.arranged(ops.linear_attention, *(tensor.to(common) for tensor in tensors)).to(dtype).contiguous()
+                self.arranged(custom_ops.linear_attention, *(tensor.to(common) for tensor in tensors))
+                .to(dtype)
+                .contiguous()
             )
 
         return rockgen_linear_attention

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from rockgen.core.json_form import from_data
+from rockgen.core.spec import KEY, AttentionSpec
 from rockgen.torch import fallback, sdpa
-from rockgen.torch.capture import describing, fused, linear, running, scores
-from rockgen.torch.capture.nodes import (
+from rockgen.torch.capture import describing, fused, linear
+from rockgen.torch.capture.graph_nodes import (
     Kind,
     example,
     is_tensor,
@@ -23,9 +25,10 @@ from rockgen.torch.capture.nodes import (
     storage_of,
     value_of,
 )
-from rockgen.torch.capture.recipes import recipe_of
+from rockgen.torch.capture.matches import match_of
 from rockgen.torch.capture.search import Site, Survey
 from rockgen.torch.capture.sizes import Probing, Symbols, Tie, resolve, symbols_in
+from rockgen.torch.capture.spec_call import SpecCall
 from rockgen.torch.capture.stored import StoredTensor, is_stored
 from rockgen.torch.capture.subgraph import SDPA_PARAMETERS, Subgraph, leaves_of
 from rockgen.torch.fallback import Declined
@@ -124,51 +127,54 @@ class _Planner:
         if not all(map(storage_of, leaves)):
             raise Declined("it reads a sparse tensor or a subclass of Tensor")
         probing = Probing(self._symbols, site, members, leaves)
-        recipe, subgraph = _tied_recipe(probing, members, leaves)
-        if any(part[0] not in (*running.FUNCTIONS, "score", "index", "load", "constant") for part in _code(recipe)):
-            raise Declined("its mask needs integer arithmetic that PyTorch lacks")
-        stored: dict[int, StoredTensor] = {}
-        folded = None
-        if not probing.free and recipe["score"] is not None:
-            stored, folded = self._with_stored_masks(subgraph, leaves, recipe)
+        match, subgraph = _tied_match(probing, members, leaves)
+        spec = from_data(match["spec"])
+        stored, folded = ({}, None) if probing.free else self._with_stored_masks(subgraph, leaves, spec)
         value = value_of(site.result)
         shape = [size if isinstance(size, int) else Tie(self._symbols.expression(size)) for size in value.shape]
-        function = _replacement(recipe, folded, stored, len(leaves), probing.free, shape, site)
+        function = _replacement(spec, folded and folded[0], stored, len(leaves), probing.free, shape, site)
         hints = {symbol: self._symbols.hint(symbol) for symbol in probing.free}
-        finding = describing.describe(site, resolve(folded or recipe, hints), leaves, members)
+        described, unfolded = folded or (from_data(resolve(match["spec"], hints)), match["unfolded"])
+        finding = describing.describe(site, described, unfolded, leaves, members)
         arguments = [*leaves, *(self._symbols.nodes[symbol] for symbol in probing.free)]
         return Plan(finding, site.result, function, arguments, members, list(stored.values()))
 
-    def _with_stored_masks(self, subgraph: Subgraph, leaves: list[Node], recipe: Any) -> tuple[Any, Any]:
-        """The stored tensors that are worth taking as constants, and the recipe with them."""
-        loads = scores.input_views(recipe["score"])
-        numbers = sorted(
-            {load["input"] for load in loads if load["shape"][3] > 1 and leaves[load["input"]] in self._stored}
-        )
-        stored = {number: StoredTensor(*self._stored[leaves[number]]) for number in numbers}
+    def _with_stored_masks(self, subgraph: Subgraph, leaves: list[Node], spec: AttentionSpec) -> tuple[Any, Any]:
+        """The stored tensors that are worth taking as constants; the spec with them, and what it leaves unfolded."""
+        read = {view.buffer.get("input") for view in spec.score_inputs if view.shape[KEY] > 1}
+        stored = {
+            n: StoredTensor(*self._stored[leaf]) for n, leaf in enumerate(leaves) if n in read and leaf in self._stored
+        }
         with suppress(Declined):
             if stored:
-                folded = recipe_of(replace(subgraph, constants={n: item.elements for n, item in stored.items()}))
-                form = scores.form_of(folded["score"])
-                if form is not None and not any(part[0] == "load" and "values" in part[1] for part in _code(folded)):
-                    return stored, folded
+                match = match_of(replace(subgraph, constants={n: item.elements for n, item in stored.items()}))
+                folded = _with_hidden_keys(from_data(match["spec"]), spec)
+                if not any("elements" in view.buffer for view in folded.score_inputs):
+                    return stored, (folded, match["unfolded"])
         return {}, None
 
 
-def _tied_recipe(probing: Probing, members: list[Node], leaves: list[Node]) -> tuple[dict[str, Any], Subgraph]:
+def _with_hidden_keys(folded: AttentionSpec, spec: AttentionSpec) -> AttentionSpec:
+    """The rows where a finite fill counts read the stored tensors, as `spec` does."""
+    if folded.hidden is None:
+        return folded
+    whole = spec.over_all_keys() if spec.hidden else spec
+    if (
+        whole.masks.given
+        or whole.blocks
+        or (whole.queries, whole.keys, whole.scale) != (folded.queries, folded.keys, folded.scale)
+    ):
+        raise Declined("its stored mask is needed beside another")
+    return replace(folded, hidden=replace(folded.hidden, score=whole.score, weight_factor=whole.weight_factor))
+
+
+def _tied_match(probing: Probing, members: list[Node], leaves: list[Node]) -> tuple[dict[str, Any], Subgraph]:
     def at(multiple: int) -> tuple[dict[str, Any], Subgraph]:
         probes = probing.probes(multiple)
         subgraphs = [
             Subgraph.of(members, leaves, probing.sizer(probe), probing.formula, len(probing.free)) for probe in probes
         ]
-        recipes = [dict(recipe_of(subgraph)) for subgraph in subgraphs]
-        if probing.free:
-            if scores.form_of(recipes[0]["score"]) is None:
-                raise Declined("its scores need a kernel of their own, and its sizes are dynamic (try dynamic=False)")
-            for recipe in recipes:
-                recipe.pop("tosa", None)
-                recipe.pop("own_bounds", None)
-        tied = probing.tie(recipes, probes)
+        tied = probing.tie(list(map(match_of, subgraphs)), probes)
         probing.guard(multiple)
         return tied, subgraphs[0]
 
@@ -182,28 +188,22 @@ def _tied_recipe(probing: Probing, members: list[Node], leaves: list[Node]) -> t
         raise refusal from None
 
 
-def _code(recipe: dict[str, Any]) -> list[Any]:
-    """All parts of the expressions that PyTorch would evaluate."""
-    names = () if "tosa" in recipe else ("score", "last_valid_kv_index", "prefix_offset", "first_valid_kv_index")
-    return [part for name in names if recipe[name] for part in scores.parts(recipe[name])]
-
-
 def _replacement(
-    recipe: Any, folded: Any, stored: dict[int, StoredTensor], count: int, symbols: Any, shape: Any, site: Site
+    spec: Any, folded: Any, stored: dict[int, StoredTensor], count: int, symbols: Any, shape: Any, site: Site
 ) -> Callable[..., Any]:
     dtype, order = value_of(site.result).dtype, _memory_order(value_of(site.result))
     first, second = value_of(site.first).dtype, value_of(site.second).dtype
     narrow = first if first == second and first.itemsize == 2 else None
-    rows_first = order == [0, 2, 1, 3] or (
-        order == [0, 1, 2, 3] and recipe["o"]["order"] != sorted(recipe["o"]["order"])
-    )
+    placed = spec.output.buffer["order"]
+    rows_first = order == [0, 2, 1, 3] or (order == [0, 1, 2, 3] and placed != sorted(placed))
+    general, as_stored = SpecCall(spec, count, symbols), SpecCall(folded or spec, count, symbols)
 
     def rockgen_attention(*arguments: Any) -> Any:
         inputs, sizes = arguments, dict(zip(symbols, arguments[count:], strict=True))
         # Under Inductor the tensors are fake, and the backend checks the real ones.
         is_as_stored = all(type(inputs[n]) is not torch.Tensor or item.is_in(inputs[n]) for n, item in stored.items())
-        chosen = resolve(folded if stored and is_as_stored else recipe, sizes)
-        return _in_order(running.run(chosen, inputs, resolve(shape, sizes), dtype, narrow, rows_first), order)
+        call = as_stored if is_as_stored else general
+        return _in_order(call(inputs, resolve(shape, sizes), dtype, narrow, rows_first), order)
 
     return rockgen_attention
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rockgen.torch.capture.nodes import Kind
+from rockgen.torch.capture.graph_nodes import Kind
 from rockgen.torch.capture.subgraph import Blank, Formula, Reference, Step, Subgraph
 from rockgen.torch.fallback import Declined
 

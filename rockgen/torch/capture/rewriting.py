@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rockgen.torch.capture.nodes import is_tensor, name_of, value_of, written_by
+from rockgen.torch.capture.graph_nodes import is_tensor, name_of, value_of, written_by
 from rockgen.torch.capture.planning import Plan
 from rockgen.torch.capture.sizes import Symbols, Tie, resolve, symbols_in
 

@@ -11,7 +11,16 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
-from rockgen.torch.capture.nodes import Kind, data_inputs, is_tensor, kind_of, name_of, storage_of, value_of, written_by
+from rockgen.torch.capture.graph_nodes import (
+    Kind,
+    data_inputs,
+    is_tensor,
+    kind_of,
+    name_of,
+    storage_of,
+    value_of,
+    written_by,
+)
 from rockgen.torch.fallback import Declined
 
 _EXPONENTIALS = ("softmax", "exp", "exp2")

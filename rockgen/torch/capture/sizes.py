@@ -21,7 +21,7 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from rockgen.torch.capture.nodes import Kind, is_tensor, kind_of, tensor_inputs, value_of
+from rockgen.torch.capture.graph_nodes import Kind, is_tensor, kind_of, tensor_inputs, value_of
 from rockgen.torch.capture.search import Site
 from rockgen.torch.capture.subgraph import Formula
 from rockgen.torch.fallback import Declined
@@ -35,7 +35,7 @@ _LARGEST_LITERAL = 1 << 21  # A larger number is a limit of a type, not a positi
 
 @dataclass(frozen=True)
 class Tie:
-    """A number in a recipe that follows the graph's sizes."""
+    """A number in a match that follows the graph's sizes."""
 
     expression: sympy.Expr
 
@@ -183,8 +183,8 @@ class Probing:
     def _limits(self, symbol: sympy.Symbol) -> Any:
         return self._symbols.size(symbol).node.shape_env.var_to_range[symbol]
 
-    def tie(self, recipes: Sequence[Any], probes: Sequence[Probe]) -> Any:
-        """One recipe for all sizes, from the recipe at each probe."""
+    def tie(self, matches: Sequence[Any], probes: Sequence[Probe]) -> Any:
+        """One match for all sizes, from the match at each probe."""
         terms = {term: [int(term.subs(probe)) for probe in probes] for term in self._terms}
         known: dict[tuple[int, ...], Tie] = {}
 
@@ -205,7 +205,7 @@ class Probing:
                 }
             raise Declined("what it computes changes with the sizes")
 
-        return joined(*recipes)
+        return joined(*matches)
 
 
 def _plainest(term: sympy.Expr) -> tuple[int, str]:
@@ -234,9 +234,9 @@ def _fit(values: Sequence[int], terms: dict[sympy.Expr, list[int]]) -> Tie:
 
 
 def resolve(value: Any, sizes: dict[sympy.Symbol, Any]) -> Any:
-    """The recipe at these sizes, which are ints, or symbolic again under Inductor."""
+    """The data at these sizes, which are ints, or symbolic again under Inductor."""
     if isinstance(value, Tie):
         return sympy_interp(PythonReferenceAnalysis, sizes, value.expression)
     if isinstance(value, dict):
-        return value if "values" in value else {name: resolve(item, sizes) for name, item in value.items()}
+        return value if "elements" in value else {name: resolve(item, sizes) for name, item in value.items()}
     return [resolve(item, sizes) for item in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""A cut of a graph in a normal form: no names, devices, strides or size symbols. It is the key of the recipe cache."""
+"""A cut of a graph in a normal form: no names, devices, strides or size symbols. It is the key of a cached match."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rockgen.torch.capture.nodes import Kind, data_inputs, is_tensor, kind_of, name_of, template_of, value_of
+from rockgen.torch.capture.graph_nodes import Kind, data_inputs, is_tensor, kind_of, name_of, template_of, value_of
 from rockgen.torch.fallback import Declined
 
 SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")

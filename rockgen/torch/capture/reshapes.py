@@ -6,14 +6,13 @@ from itertools import pairwise
 from math import prod
 from typing import Any
 
+from rockgen.core.views import Layout
 from rockgen.torch.fallback import Declined
 
-Axes = list[list[tuple[int, int]]]  # For each axis the size and the stride of each digit.
 
-
-def view(shape: list[int], axes: Axes, offset: int) -> dict[str, Any]:
+def selection(shape: list[int], layout: Layout) -> dict[str, Any]:
     """Cuts the tensor's row-major index into digits, so that each of the layout's digits is a slice of one."""
-    modes = [mode for axis in axes for mode in axis]
+    modes, offset = [(mode.size, mode.stride) for mode in layout.modes], layout.offset
     moving = [(size, stride) for size, stride in modes if stride]
     borders = {1, prod(shape), *(stride for _, stride in moving)}
     # The tensor's own axes are kept apart where the layout allows, since joining them may take a copy.
@@ -37,22 +36,22 @@ def view(shape: list[int], axes: Axes, offset: int) -> dict[str, Any]:
         "order": used + [digit for digit in range(len(digits)) if digit not in used],
         "stored": [size if stride else 1 for size, stride in modes],
         "repeated": [size for size, _ in modes],
-        "shape": [prod(size for size, _ in axis) for axis in axes],
+        "shape": list(layout.shape),
     }
 
 
-def read(tensor: Any, steps: dict[str, Any]) -> Any:
+def select(tensor: Any, steps: dict[str, Any]) -> Any:
     tensor = tensor.reshape(steps["digits"])
     for digit, (start, length) in enumerate(zip(steps["starts"], steps["lengths"], strict=True)):
         tensor = tensor.narrow(digit, start, length)
     return tensor.permute(steps["order"]).reshape(steps["stored"]).expand(steps["repeated"]).reshape(steps["shape"])
 
 
-def placement(axes: Axes) -> dict[str, Any]:
-    modes = [mode for axis in axes for mode in axis if mode[0] > 1]
+def placement(layout: Layout) -> dict[str, Any]:
+    modes = [mode for mode in layout.modes if mode.size > 1]
     return {
-        "digits": [size for size, _ in modes],
-        "order": sorted(range(len(modes)), key=lambda digit: -modes[digit][1]),
+        "digits": [mode.size for mode in modes],
+        "order": sorted(range(len(modes)), key=lambda digit: -modes[digit].stride),
     }
 
 

@@ -13,11 +13,12 @@ from rockgen.torch.capture.subgraph import Subgraph
 from rockgen.torch.fallback import Declined
 
 
-def recipe_of(subgraph: Subgraph) -> dict[str, Any]:
+def match_of(subgraph: Subgraph) -> dict[str, Any]:
+    """What spec_reader.match returns."""
     key = cache.key(b"subgraph " + subgraph.key(), {"capture": _own_digest()})
     if (entry := cache.fetch(key)) is None:
-        # A recipe is stored as the report of an empty program, and so shares the cache's checks and its limit.
-        entry = Plan("recipe", "", (), (), (), (), report=_match(subgraph))
+        # A match is stored as the report of an empty program, and so shares the cache's checks and its limit.
+        entry = Plan("match", "", (), (), (), (), report=_match(subgraph))
         cache.store(key, entry)
     if "declined" in entry.report:
         raise Declined(entry.report["declined"])
@@ -26,7 +27,7 @@ def recipe_of(subgraph: Subgraph) -> dict[str, Any]:
 
 def _match(subgraph: Subgraph) -> dict[str, Any]:
     try:
-        from rockgen.torch.capture.reading import match
+        from rockgen.torch.capture.spec_reader import match
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "torch_mlir":
             raise
