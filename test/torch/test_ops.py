@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import rockgen.torch
+from rockgen.torch import custom_ops
 from rockgen.torch import scaled_dot_product_attention as sdpa
 
 
@@ -72,3 +73,20 @@ def test_the_drop_in_leaves_gradients_to_torch(caplog, calls):
         for _ in range(2):
             torch.testing.assert_close(*(torch.autograd.grad(f(q, k, v).sum(), q) for f in (sdpa, torch_sdpa)))
     assert caplog.text.count("needs gradients") == 1 and not calls
+
+
+def test_the_op_of_a_matched_attention_passes_opcheck_and_compiles_for_hopper(calls):
+    def attend(q, k, v, padding):
+        future = torch.arange(k.shape[2]) > torch.arange(q.shape[2])[:, None] + 4
+        return (q @ k.mT + padding).masked_fill(future, -1e4).softmax(-1) @ v
+
+    inputs = *(tensor.half() for tensor in random(*SAME)), torch.randn(2, 1, 1, 9).half()
+    with rockgen.torch.target("sm_90a"):
+        torch.testing.assert_close(
+            torch.compile(attend, backend="rockgen")(*inputs), attend(*inputs), atol=2e-2, rtol=0
+        )
+    (call,) = calls
+    assert call.formulas.hidden and call.bias.shape == (2, 1, 1, 9)
+    given = [getattr(call, name) for name in ("q", "k", "v", *custom_ops.read_description(call.description)[0])]
+    tensors, numbers = ([item for item in given if isinstance(item, kind)] for kind in (torch.Tensor, int))
+    torch.library.opcheck(torch.ops.rockgen.spec.default, (call.description, tensors, numbers, True))
