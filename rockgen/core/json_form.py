@@ -49,7 +49,7 @@ def from_data(data: Any) -> Any:
                 built.append(Expr(op, DTYPES[dtype], *(built[int(arg[1:])] for arg in args), value=value))
             return built[-1]
         case {"record": name, **given}:
-            return _RECORDS[name](**{field: from_data(item) for field, item in given.items()})
+            return _RECORDS[name](**{str(field): from_data(item) for field, item in given.items()})
     return data
 
 
