@@ -171,7 +171,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
         inputs = list(map(value_of, bound.inputs))
         if bound.constant is not None or bound.value.op == "input":
             return inputs[0] if inputs else value_of(bound.constant)
-        computed = BoundOp.build(inputs, (inputs or qkv)[0].type.shape[:2])
+        computed = BoundOp.build(inputs, (inputs[0] if inputs else value_of(spec.queries)).type.shape[:2])
         _write_region(computed.body, INDICES[:2], [bound.value])
         return computed.bound
 
