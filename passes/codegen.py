@@ -1,4 +1,4 @@
-"""LLVM's code generators: from gpu.modules in the llvm dialect to assembly and code objects.
+"""From gpu.modules to the llvm dialect, and on through LLVM's code generators to assembly and code objects.
 
 torch-mlir is built without GPU back ends, so each module is printed in generic form and parsed by the MLIR inside
 FlyDSL's wheel. This is the only file that touches it. The lld of the ziglang package, or of ROCm, links.
@@ -24,8 +24,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from torch_mlir import ir
+from torch_mlir.passmanager import PassManager
+
+from rockgen.dialect.operations import find_ops
 from rockgen.errors import MachineError, RockgenError
-from rockgen.passes.targets import TARGETS, Erratum
+from rockgen.passes.targets import TARGETS, Erratum, Target, lookup
+from rockgen.passes.targets.target import Backend
 from rockgen.passes.workarounds import (
     break_unreplayable_clauses,
     selects_high_half,
@@ -33,12 +38,55 @@ from rockgen.passes.workarounds import (
     widen_extrema,
 )
 
+CODE_OBJECT_VERSION = 500  # Version 6 needs ROCm 6.2, and adds only generic targets.
+TENSOR_MAP_BYTES = 128
+
 
 class GeneratedKernel(NamedTuple):
     name: str
     assembly: str
     binary: bytes
     """A linked AMDGPU code object, or PTX, which NVIDIA's driver loads as it is."""
+
+
+def lower_to_llvm(module: Any) -> None:
+    """Lowers each gpu.module that has no target yet, in place, and attaches its target."""
+    for kernels in find_ops(module.operation, "gpu.module"):
+        if "targets" not in kernels.attributes and "rock.arch" in kernels.attributes:
+            target = lookup(kernels.attributes["rock.arch"].value)
+            conversion, attribute = _BACKENDS[target.backend](target)
+            passes = f"gpu.module(cse, convert-scf-to-cf, {conversion}, reconcile-unrealized-casts)"
+            pipeline = PassManager.parse(passes, kernels.context)
+            pipeline.enable_verifier(False)
+            pipeline.run(kernels.operation)
+            kernels.attributes["targets"] = ir.Attribute.parse(f"[{attribute}]", kernels.context)
+            for function in find_ops(kernels, "llvm.func"):
+                _leave_tensor_maps_in_place(function)
+
+
+def _rocdl(target: Target) -> tuple[str, str]:
+    wave = "" if target.wave_size == 64 else ", flags = {no_wave64}"
+    attribute = f'#rocdl.target<O = 3, chip = "{target.name}", abi = "{CODE_OBJECT_VERSION}"{wave}>'
+    return f"convert-gpu-to-rocdl{{chipset={target.name}}}", attribute
+
+
+def _nvvm(target: Target) -> tuple[str, str]:
+    return "convert-gpu-to-nvvm", f'#nvvm.target<O = 3, chip = "{target.name}", features = "+ptx{target.ptx_version}">'
+
+
+_BACKENDS = {Backend.AMDGPU: _rocdl, Backend.NVPTX: _nvvm}  # Each gives its pass and its target attribute.
+
+
+def _leave_tensor_maps_in_place(function: Any) -> None:
+    """A tensor map is passed by value, and TMA reads it where the launch put it. Only an llvm.func can say so."""
+    if "arg_attrs" in function.attributes:
+        with function.context:
+            arguments = [{item.name: item.attr for item in argument} for argument in function.attributes["arg_attrs"]]
+            for argument, value in zip(arguments, function.regions[0].blocks[0].arguments, strict=True):
+                if str(value.type) == "!llvm.ptr":
+                    argument["llvm.byval"] = ir.Attribute.parse(f"!llvm.array<{TENSOR_MAP_BYTES} x i8>")
+                    argument["nvvm.grid_constant"] = ir.UnitAttr.get()
+            function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(argument) for argument in arguments])
 
 
 def generate(module: Any) -> list[GeneratedKernel]:
@@ -89,17 +137,17 @@ def _kernel_names(gpu_module: Any) -> list[str]:
 
 def _emit_assembly(generic_text: str) -> str:
     with _flydsl.without_init():
-        ir = importlib.import_module("flydsl._mlir.ir")
+        flydsl_ir = importlib.import_module("flydsl._mlir.ir")
         passmanager = importlib.import_module("flydsl._mlir.passmanager")
         gpu = importlib.import_module("flydsl._mlir._mlir_libs._mlirDialectsGPU")
-        with ir.Context() as context:
+        with flydsl_ir.Context() as context:
             context.enable_multithreading(False)
             try:
-                module = ir.Module.parse(generic_text)
+                module = flydsl_ir.Module.parse(generic_text)
                 pipeline = passmanager.PassManager.parse("builtin.module(gpu-module-to-binary{format=isa})")
                 pipeline.enable_verifier(False)
                 pipeline.run(module.operation)
-            except ir.MLIRError as error:
+            except flydsl_ir.MLIRError as error:
                 raise RockgenError(f"LLVM's code generator refused the kernel: {str(error)[:2000]}") from None
             (compiled,) = module.body.operations[0].attributes["objects"]
             return gpu.ObjectAttr(compiled).object.rstrip(b"\0").decode()

@@ -13,7 +13,6 @@ Ops that are not yet steps go through gridwise-to-launches first.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 from torch_mlir import ir
@@ -26,7 +25,7 @@ from rockgen.passes.graph_options import planned_target
 from rockgen.passes.gridwise_to_launches import GridwiseToLaunches
 from rockgen.passes.kernel.ir.values import create
 from rockgen.passes.kernel.isa.frame import Signature, kernel_frame
-from rockgen.passes.parameters import KernelNames, embedded_bytes
+from rockgen.passes.parameters import KernelNames, embedded_bytes, numbered
 from rockgen.passes.steps import read_work
 from rockgen.passes.targets import Target
 
@@ -91,8 +90,7 @@ class _Emitter:
         """One per target, so that all kernels are compiled and linked together."""
         if target.name not in self._kernel_modules:
             symbols = ir.SymbolTable(self._module)
-            names = (KERNEL_MODULE + (f"_{number}" if number else "") for number in count())
-            name = next(name for name in names if name not in symbols)
+            name = next(name for name in numbered(KERNEL_MODULE) if name not in symbols)
             attributes = {"sym_name": to_attribute(name), "rock.arch": to_attribute(target.name)}
             with ir.InsertionPoint(self._module.regions[0].blocks[0]):
                 module = create("gpu.module", attributes=attributes, regions=1)

@@ -120,8 +120,7 @@ class LinearAttention:
             self._identities(1), self.keys, self.values, state.output, state.lse, lambda score, *_: _log_feature(score)
         )
         batch, heads, keys, features = self.keys.layout.axes
-        transposed = Layout((batch, heads, features, keys), self.keys.layout.offset)
-        return replace(attention, known_product=replace(self.keys, layout=transposed))
+        return replace(attention, known_product=self.keys.with_axes(batch, heads, features, keys))
 
     def _applying(
         self, state: Destination, output: View, lse: View | None, score: Callable[..., Expr]

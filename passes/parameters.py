@@ -46,13 +46,13 @@ class KernelNames:
         # What each assembler takes as an identifier.
         plain = re.sub(r"[^\w.]" if target.backend is Backend.AMDGPU else r"\W", "_", own, flags=re.ASCII)
         plain = plain if re.match(r"(?!llvm\.)[A-Za-z]|_.", plain) else f"kernel_{plain}"
-        stem = next(name for name in _numbered(plain) if self._is_free(name, self._stems, own))
+        stem = next(name for name in numbered(plain) if self._is_free(name, self._stems, own))
         self._stems.add(stem)
         return stem
 
     def claim(self, op: Any, wanted: str) -> str:
         """The merge kernel of @f must not take the name of @f_merge."""
-        name = next(name for name in _numbered(wanted) if self._is_free(name, self._kernels, _function_name(op)))
+        name = next(name for name in numbered(wanted) if self._is_free(name, self._kernels, _function_name(op)))
         self._kernels.add(name)
         return name
 
@@ -60,7 +60,7 @@ class KernelNames:
         return name not in taken and (name == own or name not in self._functions)
 
 
-def _numbered(name: str) -> Iterator[str]:
+def numbered(name: str) -> Iterator[str]:
     return (f"{name}_{number}" if number else name for number in count())
 
 

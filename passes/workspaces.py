@@ -50,7 +50,7 @@ def partial_results(plan: Plan, results: Destination) -> Destination:
         buffer = Workspace.of(F32, 2, *rows)
         return Destination(output, _moved(lse, buffer, 0), shares, totals=_moved(lse, buffer, prod(rows)))
 
-    # A launch has three results, and here two are the op's own. So the partial ones share a buffer.
+    # The partial results share one buffer, which is empty where a launch does not split.
     output_start = round_up(2 * attention.batch, VECTOR_BYTES // F32.size) if balanced else 0
     lse_start = output_start + prod(output.shape)
     totals_start = lse_start + prod(rows)

@@ -14,7 +14,6 @@ from rockgen.driver.options import resolve
 from rockgen.driver.plan_builder import read_launch
 from rockgen.errors import RockgenError
 from rockgen.passes import codegen
-from rockgen.passes.gpu_to_llvm import lower_to_llvm
 from rockgen.passes.gridwise_to_gpu import GridwiseToGpu
 from rockgen.passes.gridwise_to_launches import GridwiseToLaunches
 from rockgen.passes.rock_to_gridwise import RockToGridwise
@@ -91,7 +90,7 @@ def launches(module: ir.Module) -> list[KernelLaunch]:
         for op in find_ops(module.operation, "gpu.module"):
             if "rock.arch" in op.attributes:
                 op.operation.clone(ip=ir.InsertionPoint(kernels.body))
-        lower_to_llvm(kernels)
+        codegen.lower_to_llvm(kernels)
         generated = {kernel.name: kernel for kernel in codegen.generate(kernels)}
     found = []
     for op in ops:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from rockgen.core.masks import attribute_name
 from rockgen.errors import Unsupported
 
 PREFIX = "rock:v1:"
@@ -48,12 +49,8 @@ class Tiling:
             raise Unsupported(f"the tiling lacks {', '.join(missing)}") from None
 
 
-def _camel_case(name: str) -> str:
-    return re.sub(r"_(\w)", lambda match: match[1].upper(), name)
-
-
-FIELD_NAMES = {_camel_case(field.name): field.name for field in fields(Tiling)}
-_KINDS = {_camel_case(field.name): str(field.type) for field in fields(Tiling)}
+FIELD_NAMES = {attribute_name(field.name): field.name for field in fields(Tiling)}
+_KINDS = {attribute_name(field.name): str(field.type) for field in fields(Tiling)}
 
 
 def to_fields(choices: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from rockgen.aot.c_text import header_text, source_text
-from rockgen.aot.interface import Interface, check_name
+from rockgen.aot.c_text import Interface, check_name, header_text, source_text
 from rockgen.frontends.call import Call
 from rockgen.program import Program
 

@@ -7,6 +7,7 @@ exact integers that the host computes; extents.py builds those.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from rockgen.core.dtypes import F32, I1, I32, DType
@@ -57,7 +58,7 @@ class Expr:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The hash of a string differs between processes."""
-        return _rebuilt, (type(self), self.op, self.dtype, self.args, self.value)
+        return partial(type(self), value=self.value), (self.op, self.dtype, *self.args)
 
     def __add__(self, other: Any) -> Any:
         return self._arithmetic("add", other)
@@ -130,10 +131,6 @@ class Expr:
 
         self.fold({}, spell)
         return f"Expr({'; '.join(steps)})"
-
-
-def _rebuilt(kind: type[Expr], op: str, dtype: DType, args: tuple[Any, ...], value: Any) -> Expr:
-    return kind(op, dtype, *args, value=value)
 
 
 def constant(number: float, dtype: DType) -> Expr:

@@ -185,6 +185,6 @@ class VisibleKeys:
 
 
 def attribute_name(name: str) -> str:
-    """A field of Masks or of a spec, as the dialect and the report spell it."""
+    """A field of Masks, of a spec or of a tiling, as the dialect and the report spell it."""
     first, *others = name.split("_")
     return first + "".join("KV" if word == "kv" else word.capitalize() for word in others)

@@ -87,9 +87,7 @@ def _build_kernels(module: ir.Module, source: Source, options: Options) -> None:
 
 
 def _lower_kernels(module: ir.Module, source: Source, options: Options) -> None:
-    from rockgen.passes.gpu_to_llvm import lower_to_llvm
-
-    lower_to_llvm(module)
+    codegen.lower_to_llvm(module)
 
 
 _STAGES: dict[str, Callable[[ir.Module, Source, Options], None]] = {

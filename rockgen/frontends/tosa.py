@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch_mlir import ir
-from torch_mlir.dialects import func
+from torch_mlir.dialects import func, tosa
 
 from rockgen.core.dtypes import INT32_MAX
 from rockgen.core.expr import Expr, load, product
@@ -18,7 +19,7 @@ from rockgen.frontends import tosa_ops as ops
 from rockgen.frontends.problem import Problem
 
 FUNCTION_NAME = "rock_attention"
-_BINARY_OPS = {"arith.addf": ops.add, "arith.subi": ops.sub, "arith.mulf": ops.mul}
+_BINARY_OPS: dict[str, Any] = {"arith.addf": ops.add, "arith.subi": ops.sub, "arith.mulf": ops.mul}
 
 
 def build(problem: Problem, context: ir.Context, arch: str | None = None) -> ir.Module:
@@ -46,16 +47,17 @@ def _attention(spec: AttentionSpec, arguments: Mapping[str, ir.Value]) -> list[i
     if splits > 1:
         scores = _split_keys(scores, splits)
 
-    row_max = ops.row_max(scores)
-    weights = ops.exp(ops.sub(scores, row_max))
-    row_sum = ops.row_sum(weights)
-    probabilities = ops.cast(ops.mul(weights, ops.reciprocal(row_sum)), floats)
+    key_axis = scores.type.rank - 1
+    row_max = tosa.reduce_max(scores, key_axis)
+    weights = tosa.exp(scores.type, ops.sub(scores, row_max))
+    row_sum = tosa.reduce_sum(weights, key_axis)
+    probabilities = ops.cast(ops.mul(weights, tosa.reciprocal(row_sum.type, row_sum)), floats)
 
     count = spec.batch * spec.heads * splits
     values = _repeat(_matrices(spec.values, arguments), count)
     output = ops.cast(ops.matmul(ops.reshape(probabilities, [count, spec.rows, spec.key_count]), values), floats)
     results = [ops.swap_last_axes(output) if spec.output.stride(-1) != 1 else output]
-    return results + ([ops.cast(ops.add(ops.log(row_sum), row_max), floats)] if spec.lse else [])
+    return results + ([ops.cast(ops.add(tosa.log(row_sum.type, row_sum), row_max), floats)] if spec.lse else [])
 
 
 def _scores(spec: AttentionSpec, arguments: Mapping[str, ir.Value]) -> ir.Value:

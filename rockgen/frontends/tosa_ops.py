@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from torch_mlir import ir
@@ -75,48 +76,22 @@ def matmul(left: ir.Value, right: ir.Value) -> ir.Value:
     return tosa.matmul(result, left, right, zero, zero)
 
 
-def add(left: ir.Value, right: ir.Value) -> ir.Value:
-    return tosa.add(_broadcast_type(dtype_of(left), left, right), left, right)
+def _binary(op: Callable[..., ir.Value], left: ir.Value, right: ir.Value, dtype: str | None = None) -> ir.Value:
+    return op(_broadcast_type(dtype or dtype_of(left), left, right), left, right)
 
 
-def sub(left: ir.Value, right: ir.Value) -> ir.Value:
-    return tosa.sub(_broadcast_type(dtype_of(left), left, right), left, right)
+add = partial(_binary, tosa.add)
+sub = partial(_binary, tosa.sub)
+greater = partial(_binary, tosa.greater, dtype="i1")
+greater_equal = partial(_binary, tosa.greater_equal, dtype="i1")
 
 
 def mul(left: ir.Value, right: ir.Value) -> ir.Value:
     return tosa.mul(_broadcast_type(dtype_of(left), left, right), left, right, splat(0, "i8", rank=1))
 
 
-def greater(left: ir.Value, right: ir.Value) -> ir.Value:
-    return tosa.greater(_broadcast_type("i1", left, right), left, right)
-
-
-def greater_equal(left: ir.Value, right: ir.Value) -> ir.Value:
-    return tosa.greater_equal(_broadcast_type("i1", left, right), left, right)
-
-
 def select(condition: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Value:
     return tosa.select(_broadcast_type(dtype_of(chosen), condition, chosen, otherwise), condition, chosen, otherwise)
-
-
-def exp(value: ir.Value) -> ir.Value:
-    return tosa.exp(value.type, value)
-
-
-def log(value: ir.Value) -> ir.Value:
-    return tosa.log(value.type, value)
-
-
-def reciprocal(value: ir.Value) -> ir.Value:
-    return tosa.reciprocal(value.type, value)
-
-
-def row_max(value: ir.Value) -> ir.Value:
-    return tosa.reduce_max(value, value.type.rank - 1)
-
-
-def row_sum(value: ir.Value) -> ir.Value:
-    return tosa.reduce_sum(value, value.type.rank - 1)
 
 
 def _broadcast_type(dtype: str, *values: ir.Value) -> ir.Type:
