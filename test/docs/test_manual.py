@@ -116,3 +116,20 @@ def test_links(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:dialect|examples|passes|rockgen|test|tools)/[\w/.]*)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_adding_a_mask_lists_the_files_that_name_one():
+    section = (ROOT / "docs" / "architecture.md").read_text().split("## Adding a mask")[1].split("\n## ")[0]
+    listed = re.findall(r"^\| `(.*?)` \|", section, re.MULTILINE)
+    sources = {
+        path.resolve() for top in ("dialect", "passes", "rockgen", "tools") for path in (ROOT / top).rglob("*.py")
+    }
+    found = [path for path in sources if re.search("causal_?look_?back", path.read_text(), re.IGNORECASE)]
+    assert sorted(listed) == sorted(path.relative_to(ROOT.resolve()).as_posix() for path in found)
+    assert len(listed) <= 12
