@@ -36,17 +36,13 @@ def workspace(dtype: DType, *shape: Extent) -> View:
 
 
 def partial_results(plan: Plan, results: Destination) -> Destination:
-    """Where the splits leave what the merge reads."""
+    """Where the splits leave what the merge reads. Beside a large row_max, an f32 LSE has no bits for log(row_sum)."""
     attention, balanced = plan.attention, plan.tiling.balanced
     batch, slots = (1, attention.batch * plan.splits) if balanced else (attention.queries.shape[0], plan.splits)
     rows = batch, attention.heads, slots, attention.rows
     output, lse = workspace(F32, *rows, attention.head_dim_v), workspace(F32, *rows)
     shares = workspace(I32, attention.batch, 2) if balanced else None
-    # A score region may yield a fill such as -1e9, beside which one f32 has no bits left for log(total).
-    keeps_totals = attention.score is not None
     if plan.splits_at_launch is None:
-        if not keeps_totals:
-            return Destination(output, lse, shares)
         buffer = Workspace.of(F32, 2, *rows)
         return Destination(output, _moved(lse, buffer, 0), shares, totals=_moved(lse, buffer, prod(rows)))
 
@@ -54,14 +50,13 @@ def partial_results(plan: Plan, results: Destination) -> Destination:
     output_start = round_up(2 * attention.batch, VECTOR_BYTES // F32.size) if balanced else 0
     lse_start = output_start + prod(output.shape)
     totals_start = lse_start + prod(rows)
-    end = totals_start + prod(rows) if keeps_totals else totals_start
-    buffer = Workspace.of(F32, end * one_if_below(1, plan.splits))
+    buffer = Workspace.of(F32, (totals_start + prod(rows)) * one_if_below(1, plan.splits))
     return Destination(
         _moved(output, buffer, output_start),
         _moved(lse, buffer, lse_start),
         shares and _moved(shares, buffer, 0),
         unsplit=results,
-        totals=_moved(lse, buffer, totals_start) if keeps_totals else None,
+        totals=_moved(lse, buffer, totals_start),
     )
 
 

@@ -131,3 +131,13 @@ def test_a_sequence_gives_the_same_bits_in_any_batch(arch, rows, split_kv):
     alone = rockgen.attention(q[2:3], k[2:3, :, :251], v[2:3, :, :251], last_valid_kv_index=lasts[2:3], **options)
     for one, many in zip(alone, among, strict=True):
         assert one.tobytes() == many[2:3].tobytes()
+
+
+@pytest.mark.parametrize("config", ["splits=3", "splits=3,balanced=1"])
+def test_huge_scores_that_tie_weigh_alike_across_splits(arch, config):
+    """Each split has another number of the tied keys, and all have the same LSE in f32."""
+    ties = np.random.default_rng(0).random(700) > np.linspace(0, 1, 700)
+    q = np.full((1, 1, 1, 16), 4096, np.float16)
+    k, v = q * ties[:, None], np.ones_like(q) * np.linspace(-1, 1, 700, dtype=np.float16)[:, None]
+    found = rockgen.attention(q, k, v, scale=1.0, last_valid_kv_index=np.int32([699]), arch=arch, perf_config=config)
+    np.testing.assert_allclose(found, v[0, 0, ties].mean(dtype=np.float64), rtol=0, atol=1e-3)

@@ -25,8 +25,6 @@ class Draw:
         self.rows, self.keys = self.pick(5, 1, 20, 40), self.pick(7, 33, 70)
         size = self.pick(0.5, 32.0, 32.0, 4096.0)
         q, k = (self.random.integers(-3, 4, (2, 2, count, 8)) * size for count in (self.rows, self.keys))
-        # No two products tie: between large ones, rounding decides.
-        q[..., 0], k[..., 0] = size, self.random.permutation(self.keys) * size / 128
         self.has_huge_scores = size > 32
         self.nan_guard = self.pick(False, False, False, True)
         if self.nan_guard:
