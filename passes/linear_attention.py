@@ -27,7 +27,7 @@ from rockgen.core.masks import Bound, Masks
 from rockgen.core.spec import BATCH, HEAD, HEAD_DIM, AttentionSpec, Score
 from rockgen.core.views import Layout, Mode, View
 from rockgen.dialect.conversion import read_spec, read_view
-from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap
+from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap, SpreadNans
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.attention.merge import Merge
 from rockgen.passes.kernel.ir.values import create, ir_type
@@ -38,7 +38,7 @@ from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.targets import Target
 from rockgen.passes.workspaces import workspace
 
-Step = tuple[str, Plan | FeatureMap | ChunkScan | Merge]  # A kernel, and what its name ends in.
+Step = tuple[str, Plan | FeatureMap | ChunkScan | Merge | SpreadNans]  # A kernel, and what its name ends in.
 
 
 @dataclass(frozen=True)
@@ -90,18 +90,16 @@ class LinearAttention:
         )
         yield "earlier", self._plan(band)
 
-        queries, keys = (workspace(operand.dtype, *operand.shape) for operand in (self.queries, self.keys))
+        queries, keys, values = (workspace(view.dtype, *view.shape) for view in (self.queries, self.keys, self.values))
         yield "queries", FeatureMap(self.queries, queries)
         yield "keys", FeatureMap(self.keys, keys)
+        yield "values", FeatureMap(self.values, values, of_values=True)
         within = _attention(
-            queries,
-            keys,
-            self.values,
-            *_slot(parts, 1),
-            lambda score, row, key: _in_chunk(_log(score), row, key, chunk),
+            queries, keys, values, *_slot(parts, 1), lambda score, row, key: _in_chunk(_log(score), row, key, chunk)
         )
         yield "within", self._plan(replace(within, masks=Masks(causal=True, causal_look_back=chunk - 1), split_count=1))
         yield "merge", Merge(parts, Destination(self.output, None), 2)
+        yield "nans", SpreadNans(own.output, self.values, self.output)
 
     def _state(self, chunks: Extent, dtype: DType) -> Destination:
         """M and log z."""

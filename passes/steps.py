@@ -22,7 +22,7 @@ from rockgen.dialect import signature
 from rockgen.dialect.attributes import InvalidOp, to_attribute
 from rockgen.errors import Unsupported
 from rockgen.passes.kernel.attention import merge, sparse
-from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap
+from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap, SpreadNans
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
@@ -60,6 +60,7 @@ KINDS: dict[str, type] = {
     "hidden_keys": SecondPass,
     "feature_map": FeatureMap,
     "chunk_scan": ChunkScan,
+    "spread_nans": SpreadNans,
 }
 _field_types = cache(get_type_hints)
 

@@ -87,6 +87,17 @@ def test_a_later_key_does_not_reach_a_causal_row(arch, poison):
     assert np.isnan(found[:, :, 150:]).all()
 
 
+@pytest.mark.parametrize(("dtype", "depth", "value_depth"), [(np.float16, 64, 16), (np.float32, 20, 7)])
+def test_a_value_that_is_not_finite_reaches_only_its_column_of_later_rows(arch, dtype, depth, value_depth):
+    q, k, v = arrays(dtype, 1, 4, 2, 150, 150, depth, value_depth)
+    k[0, 1, :, 0] = -np.inf
+    wanted = attend_call(q, k, v, describe=linear_attention_call, causal=True).output
+    for head, key, column, poison in (0, 70, 3, np.inf), (0, 149, 0, np.nan), (1, 5, 6, -np.inf), (1, 128, 1, np.nan):
+        v[0, head, key, column], wanted[0, 2 * head : 2 * head + 2, key:, column] = poison, np.nan
+    found = rockgen.linear_attention(q, k, v, causal=True, arch=arch)
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=TOLERANCES[dtype])
+
+
 def test_both_steps_use_the_pipeline_on_hopper():
     q, k, v = arrays(np.float16, 1, 1, 1, 256, 256, 128, 128)
     steps = compile_call(call_of(q, k, v, describe=linear_attention_call), "sm_90a").plan.launches
