@@ -7,6 +7,7 @@ import numpy as np
 
 DTYPES = {"i1": np.bool_, "i8": np.int8, "i16": np.int16, "i32": np.int32, "i64": np.int64}
 DTYPES |= {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
+DTYPES["f8E4M3FN"] = ml_dtypes.float8_e4m3fn
 
 
 class Function:

@@ -126,3 +126,13 @@ def test_an_erratum_put_in(arch, instruction):
         check_problem(PREFILL, partial(run_program, broken))
     # A plain call runs it, as it must a program that an earlier release saved.
     assert check_problem(PREFILL, lambda inputs: [broken(*inputs)]).passed
+
+
+def test_a_buffer_descriptor_with_a_stale_base():
+    """LLVM can lose the base of a descriptor that it spills (ROCm/FlyDSL#1087)."""
+    edit = partial(
+        re.sub, r"(?m)^\s*buffer_load_.* s\[(\d+):\d+\].*", r"\tv_readlane_b32 s\1, v0, 63\n\ts_nop 4\n\g<0>"
+    )
+    program = with_assembly(rockgen.compile(PREFILL, arch="gfx942"), edit)
+    with pytest.raises(SanitizerError, match="outside"):
+        check_problem(PREFILL, partial(run_program, program))

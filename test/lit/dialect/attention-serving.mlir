@@ -404,3 +404,46 @@ func.func @invertsBlockMask_alone(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x32x8xf
       : (tensor<2x4x3x8xf16>, tensor<2x2x32x8xf16>, tensor<2x2x32x8xf16>) -> tensor<2x4x3x8xf16>
   return
 }
+
+// -----
+
+func.func @window_start_alone(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x32x8xf16>, %start: tensor<2x1xi32>) {
+  // expected-error @+1 {{windowStart requires slidingWindowLookBack}}
+  %o = "rock.attention"(%q, %k, %k, %start) ({
+  ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
+    "rock.yield"(%s) : (f32) -> ()
+  }) {extras = ["windowStart"], operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 1>,
+      resultSegmentSizes = array<i32: 1, 0>}
+      : (tensor<2x4x3x8xf16>, tensor<2x2x32x8xf16>, tensor<2x2x32x8xf16>, tensor<2x1xi32>) -> tensor<2x4x3x8xf16>
+  return
+}
+
+// -----
+
+func.func @wide_window_start(
+    %q: tensor<2x4x3x8xf16>, %k: tensor<2x2x32x8xf16>, %p: tensor<2xi32>, %start: tensor<2x1xi64>) {
+  // expected-error @+1 {{windowStart must be}}
+  %o = "rock.attention"(%q, %k, %k, %p, %start) ({
+  ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
+    "rock.yield"(%s) : (f32) -> ()
+  }) {slidingWindowLookBack = 3 : i32, extras = ["windowStart"],
+      operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 0, 1>, resultSegmentSizes = array<i32: 1, 0>}
+      : (tensor<2x4x3x8xf16>, tensor<2x2x32x8xf16>, tensor<2x2x32x8xf16>, tensor<2xi32>, tensor<2x1xi64>)
+      -> tensor<2x4x3x8xf16>
+  return
+}
+
+// -----
+
+func.func @window_start_of_three_sequences(
+    %q: tensor<2x4x3x8xf16>, %k: tensor<2x2x32x8xf16>, %p: tensor<2xi32>, %start: tensor<3x1xi32>) {
+  // expected-error @+1 {{windowStart}}
+  %o = "rock.attention"(%q, %k, %k, %p, %start) ({
+  ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
+    "rock.yield"(%s) : (f32) -> ()
+  }) {slidingWindowLookBack = 3 : i32, extras = ["windowStart"],
+      operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 0, 1>, resultSegmentSizes = array<i32: 1, 0>}
+      : (tensor<2x4x3x8xf16>, tensor<2x2x32x8xf16>, tensor<2x2x32x8xf16>, tensor<2xi32>, tensor<3x1xi32>)
+      -> tensor<2x4x3x8xf16>
+  return
+}
