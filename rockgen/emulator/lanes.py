@@ -8,7 +8,7 @@ from rockgen.emulator.faults import EmulatorError, Fault, first_lane
 from rockgen.emulator.machine import Machine, Reader, Step, Writer, join_words
 from rockgen.emulator.numerics import U32, Array, select
 from rockgen.emulator.operands import Decoder, parse_integer
-from rockgen.emulator.operations import Function, bind
+from rockgen.emulator.operation_tables import Function, bind
 from rockgen.emulator.waits import Entry, Queue
 
 _NO_LANE = -1

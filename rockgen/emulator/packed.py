@@ -10,7 +10,7 @@ from rockgen.emulator.faults import EmulatorError
 from rockgen.emulator.machine import Machine, Reader, Step
 from rockgen.emulator.numerics import F32, F64, I64, U32, Array, fma
 from rockgen.emulator.operands import Decoder, Operand, then, to_bits
-from rockgen.emulator.operations import bind
+from rockgen.emulator.operation_tables import bind
 from rockgen.emulator.vector import clamped, sdwa_field
 from rockgen.emulator.vector_operations import VECTOR
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from rockgen.emulator import operations as ops
+from rockgen.emulator import operation_tables as ops
 from rockgen.emulator.faults import EmulatorError
 from rockgen.emulator.machine import EXEC, SCC, Step
 from rockgen.emulator.numerics import I64, Array, from_f16, sign_extend
 from rockgen.emulator.operands import Decoder, Operand
-from rockgen.emulator.operations import Function, Operation, Table, bind
+from rockgen.emulator.operation_tables import Function, Operation, Table, bind
 from rockgen.emulator.vector_operations import VECTOR
 
 SCALAR = Table()

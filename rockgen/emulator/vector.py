@@ -10,7 +10,7 @@ from rockgen.emulator.lanes import Dpp
 from rockgen.emulator.machine import EXEC, VCC, Machine, Reader, Step, Writer
 from rockgen.emulator.numerics import I64, LARGEST_F16, U32, Array, sign_extend
 from rockgen.emulator.operands import Decoder, Operand, from_bits, saturated, then, to_bits, with_signs
-from rockgen.emulator.operations import Function, Operation, bind
+from rockgen.emulator.operation_tables import Function, Operation, bind
 from rockgen.emulator.vector_operations import VECTOR
 
 # SDWA's fields: their first bit and their width.

@@ -6,7 +6,7 @@ In signatures, `mask` is a scalar operand with a bit per lane, and `b32` and `b1
 import numpy as np
 
 from rockgen.emulator import numerics
-from rockgen.emulator import operations as ops
+from rockgen.emulator import operation_tables as ops
 from rockgen.emulator.numerics import (
     F32,
     F64,
@@ -22,7 +22,7 @@ from rockgen.emulator.numerics import (
     sign_extend,
     to_integer,
 )
-from rockgen.emulator.operations import Function, Table
+from rockgen.emulator.operation_tables import Function, Table
 
 VECTOR = Table()
 
