@@ -14,7 +14,7 @@ from rockgen.core.masks import RULES, Bound, Masks, attribute_name
 from rockgen.core.spec import HEAD, SPLIT, AttentionSpec, HiddenKeys, MergeSpec, Score, SparseBlocks, Spec
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect import signature
-from rockgen.dialect.attributes import to_attribute
+from rockgen.dialect.attributes import set_attributes
 from rockgen.dialect.operations import integer_literal, producer
 from rockgen.dialect.ops import AttentionOp, BoundOp, LinearAttentionOp, MergeSplitsOp, YieldOp
 from rockgen.errors import Unsupported
@@ -31,7 +31,7 @@ def read_spec(op: Any) -> AttentionSpec:
     """Of an attention op of any stage, or a linear one. Its buffers are ir.Values."""
     queries, keys, values = map(read_view, (op.queries, op.keys, op.values))
     if op.operation.name == LinearAttentionOp.OPERATION_NAME:
-        epsilon = op.attributes["epsilon"].value if "epsilon" in op.attributes else 0.0
+        epsilon = op.option("epsilon", 0.0)
         output, masks = written_view(op.output).with_unit_axis(SPLIT), Masks(causal="causal" in op.attributes)
         return AttentionSpec(queries, keys, values, output, None, values.dtype, masks=masks, linear_eps=epsilon)
 
@@ -162,9 +162,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
     q, k, v = map(value_of, (spec.queries, spec.keys, spec.values))
     if spec.linear_eps is not None:
         op = LinearAttentionOp(q, k, v, *results)
-        for name, value in (("causal", masks.causal), ("epsilon", spec.linear_eps)):
-            if value:
-                op.attributes[name] = to_attribute(value)
+        set_attributes(op, {"causal": masks.causal, "epsilon": spec.linear_eps or None})
         return op
 
     def bound_value(bound: Bound) -> ir.Value:

@@ -32,10 +32,8 @@ def run_verifier(op: ir.OpView, verifier: Callable[[Any], None]) -> bool:
 
 _KIND_NAMES = {
     ir.ArrayAttr: "an array",
-    ir.DenseI32ArrayAttr: "an array<i32>",
     ir.DenseI64ArrayAttr: "an array<i64>",
     ir.DictAttr: "a dictionary",
-    ir.FlatSymbolRefAttr: "a symbol",
     ir.FloatAttr: "a float",
     ir.IntegerAttr: "an integer",
     ir.StringAttr: "a string",
@@ -154,7 +152,7 @@ def verify_linear_attention(op: Any) -> None:
     counts = {"numCU": ir.IntegerAttr, "numChiplets": ir.IntegerAttr}
     check_attributes(op, {"causal": ir.UnitAttr, "epsilon": ir.FloatAttr, "arch": ir.StringAttr, **counts})
     for name in (*counts, "epsilon"):
-        require(name not in op.attributes or 0 < op.attributes[name].value < inf, f"{name} must be positive")
+        require(0 < op.option(name, 1) < inf, f"{name} must be positive")
     batch, heads, rows, depth = shape_of(op.queries, "Q", [4])
     _, kv_heads, keys, value_depth = shape_of(op.values, "V", [4])
     require(heads % kv_heads == 0, f"Q's {heads} heads are not divisible by V's {kv_heads}")
@@ -222,7 +220,7 @@ def _verify_grid(op: Any, required: Mapping[str, type], optional: Mapping[str, t
     for index, value in enumerate([*op.inputs, *op.outputs]):
         if not isinstance(value.type, ir.RankedTensorType) or value.type.has_static_shape:
             shape_of(value, f"parameter {index}")
-    updates = op.attributes["updates"].value if "updates" in op.attributes else 0
+    updates = op.option("updates", 0)
     results = [value.type for value in op.outputs]
     require(
         updates == 0

@@ -49,10 +49,8 @@ def planned_target(op: Any) -> Target:
         target = lookup(op.attributes["arch"].value)
     except UnknownTarget as unknown:
         raise Unsupported(str(unknown)) from None
-    fields = {"chiplets": "numChiplets", "compute_units": "numCU"}
-    return replace(
-        target, **{field: op.attributes[name].value for field, name in fields.items() if name in op.attributes}
-    )
+    chiplets, units = op.option("numChiplets", target.chiplets), op.option("numCU", target.compute_units)
+    return replace(target, chiplets=chiplets, compute_units=units)
 
 
 def named_arch(op: Any) -> str | None:
@@ -67,7 +65,7 @@ def named_arch(op: Any) -> str | None:
 
 def perf_config_for(op: Any, target: Target) -> str | None:
     """The attention's own perf_config. One that was tuned for another chip does not apply."""
-    config = op.attributes["perfConfig"].value if "perfConfig" in op.attributes else None
+    config = op.option("perfConfig")
     if config and not is_written_for(op, target):
         reason = f"it is for {named_arch(op)}"
     elif config and _GEMM_CONFIG.match(config):

@@ -130,6 +130,13 @@ def parse(
     return line
 
 
+def parse_only_flags(words: Iterable[str], flags: Sequence[Flag]) -> CommandLine:
+    line = parse(words, flags)
+    if line.positional:
+        raise RockgenError(f"{line.positional[0][:80]!r} is neither a flag nor a flag's value")
+    return line
+
+
 def unknown_flag(name: str, names: Iterable[str]) -> RockgenError:
     spellings = {_plain(known).lower(): known for known in names}
     close = difflib.get_close_matches(_plain(name).lower()[:100], spellings, n=1)

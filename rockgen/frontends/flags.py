@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rockgen.errors import RockgenError, require
-from rockgen.frontends.flag_syntax import CommandLine, Flag, integers, one_of, parse
+from rockgen.frontends.flag_syntax import CommandLine, Flag, integers, one_of, parse_only_flags
 from rockgen.frontends.problem import DYNAMIC_FIELDS, FLAGS, Problem
 
 _REQUIRED = {"seq_len_q": 1024, "seq_len_k": 1024, "head_dim_qk": 32, "head_dim_v": 32}  # With what -p gives them.
@@ -84,10 +84,7 @@ def parse_flags(text: str, flags: Sequence[Flag]) -> CommandLine:
         words = shlex.split(text)
     except ValueError as error:
         raise RockgenError(f"cannot split the flags: {str(error).lower()}") from None
-    line = parse(words, flags)
-    if line.positional:
-        raise RockgenError(f"{line.positional[0]!r} is neither a flag nor a flag's value")
-    return line
+    return parse_only_flags(words, flags)
 
 
 def flags_of(problem: Problem) -> list[str]:

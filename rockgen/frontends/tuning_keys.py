@@ -9,7 +9,7 @@ from itertools import dropwhile, takewhile
 from typing import Any
 
 from rockgen.errors import RockgenError
-from rockgen.frontends.flag_syntax import Flag, integer, parse
+from rockgen.frontends.flag_syntax import Flag, integer, parse_only_flags
 from rockgen.frontends.flags import PROBLEM_FLAGS, problem_from_values
 from rockgen.frontends.problem import FLAGS, TYPES, Problem
 from rockgen.passes.planning.key import key_flags, spell, tuning_key
@@ -70,10 +70,7 @@ def read_problems(text: str, name: str) -> list[Problem]:
 
 
 def _values(flags: str) -> dict[str, Any]:
-    line = parse(flags.split(), _VECTOR_FLAGS)
-    if line.positional:
-        raise RockgenError(f"{line.positional[0][:80]!r} is neither a flag nor a flag's value")
-    return line.values
+    return parse_only_flags(flags.split(), _VECTOR_FLAGS).values
 
 
 def _flags(line: str) -> str:
