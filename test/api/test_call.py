@@ -93,7 +93,7 @@ def test_cpu_tensors():
     q, k, v = (torch.from_numpy(array).bfloat16() for array in (Q, K, V))
     k, out = k.to(torch.float8_e4m3fn), torch.empty_like(q)
     output, lse = rockgen.attention(q, k, v, last_valid_kv_index=torch.tensor([7, 31]), return_lse=True, out=out)
-    wanted = reference(*(tensor.double().numpy() for tensor in (q, k, v)), last_valid_kv_index=ints(7, 31))
+    wanted = reference(*(tensor.float().numpy() for tensor in (q, k, v)), last_valid_kv_index=ints(7, 31))
     assert output is out and lse.dtype == torch.float32
     np.testing.assert_allclose(output.float(), wanted[0], atol=2e-2)
     np.testing.assert_allclose(lse, wanted[1], atol=1e-5)
