@@ -48,20 +48,19 @@ def compile_ahead():
 
     So a test goes on to its end, and every program that it will ask for is cached.
     """
-    real_compile = rockgen.driver.compile
+    cached_plan, call, sources = rockgen.driver.cached_plan, rockgen.Program.__call__, {}
     twins = tempfile.TemporaryDirectory(prefix="rockgen-twins-")
 
-    class StandIn(rockgen.Program):
-        def __call__(self, *inputs, **keywords):
+    def remembered(source, options):
+        plan = cached_plan(source, options)
+        sources[id(plan)] = plan, source, options.function
+        return plan
+
+    def call_twin(program, *inputs, **keywords):
+        if program.arch == ARCH and id(program.plan) in sources:
+            _, source, function = sources[id(program.plan)]
             with mock.patch.dict(os.environ, ROCKGEN_CACHE_DIR=twins.name):
-                twin = real_compile(self.source, arch="gfx942", function=self.function)
-            return twin(*inputs, **keywords)
+                program = rockgen.compile(source, arch="gfx942", function=function)
+        return call(program, *inputs, **keywords)
 
-    def compile_with_twin(source, **options):
-        program = real_compile(source, **options)
-        if program.arch == ARCH:
-            program = StandIn(program.plan)
-            program.source, program.function = source, options.get("function")
-        return program
-
-    rockgen.compile = rockgen.driver.compile = compile_with_twin
+    rockgen.driver.cached_plan, rockgen.Program.__call__ = remembered, call_twin
