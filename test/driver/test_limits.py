@@ -29,9 +29,9 @@ from rockgen.tools.rockgen_main import main
 assert main([*{MILLION.split()}, "-o", {str(tmp_path / "a.hsaco")!r}]) == 0
 assert main([*{MILLION.split()}, "-g", "4096", "-pv"]) == 1
 q = np.zeros((1, 1, 2**20, 128), np.float16)
-with pytest.raises(rockgen.RockgenError, match="too large for the emulator: about 2.8e.14 .* run it on a GPU"):
+with pytest.raises(rockgen.RockgenError, match="too large for the emulator: about 1.4e.14 .* run it on a GPU"):
     rockgen.compile(parse_problem({MILLION.partition(" -arch")[0]!r}), arch="gfx942")(*[q.ravel()] * 3)
-with pytest.raises(rockgen.RockgenError, match="too large for the emulator: about 2.8e.14"):
+with pytest.raises(rockgen.RockgenError, match="too large for the emulator: about 1.4e.14"):
     rockgen.attention(q, q, q, causal=True, arch="gfx942")
 for columns, message in (("60000", "need 13.4 GiB"), ("600000", "too large for an op outside the kernels")):
     with pytest.raises(rockgen.RockgenError, match=message):
