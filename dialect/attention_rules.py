@@ -272,10 +272,16 @@ def _verify_blocks(op: Any, batch: Extent, scores: tuple[Extent, ...]) -> None:
 
 
 def _verify_score_region(op: Any, scores: tuple[int, ...]) -> None:
+    arguments = ["i32" if element_name(op.queries) == "i8" else "f32", *["i32"] * 4]
+    taken = [argument.type for block in op.score for argument in block.arguments][len(arguments) :]
     for index, value in enumerate(op.score_inputs):
-        check_broadcast(shape_of(value, f"score input {index}", [4]), scores, f"score input {index}")
-    score = "i32" if element_name(op.queries) == "i8" else "f32"
-    arguments = [score, *["i32"] * 4, *map(element_name, op.score_inputs)]
+        if index < len(taken) and isinstance(taken[index], ir.RankedTensorType):
+            sizes = shape_of(value, f"score input {index}")
+            require(all(lowest(size) > 0 for size in sizes), f"score input {index} is a table, so it must not be empty")
+            arguments.append(str(value.type))
+        else:
+            check_broadcast(shape_of(value, f"score input {index}", [4]), scores, f"score input {index}")
+            arguments.append(element_name(value))
     ends = [step for block in op.score for step in block if step.operation.name == "rock.yield"]
     count = 1 if op.hiddenScore is None else 3 if ends and len(ends[-1].operands) > 2 else 2
     check_scalar_region(op.score, "score", arguments, "f32", count)

@@ -9,7 +9,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from rockgen.core.dtypes import DTYPES, FP8_TYPES, KERNEL_TYPES, DType
-from rockgen.core.expr import DIAGONAL, INDICES, ROW_INDEX, Expr, load, product
+from rockgen.core.expr import DIAGONAL, INDICES, LOOKUPS, ROW_INDEX, Expr, load, lookup, product
 from rockgen.core.masks import RULES, Bound, Masks, attribute_name
 from rockgen.core.spec import HEAD, SPLIT, AttentionSpec, HiddenKeys, MergeSpec, Score, SparseBlocks, Spec
 from rockgen.core.views import VECTOR_BYTES, Layout, View
@@ -110,8 +110,8 @@ def _read_bound(value: ir.Value | None) -> Bound | None:
     if isinstance(value.type, ir.IntegerType):
         return Bound(signature.scalar(value))
     if computed := producer(value, "rock.bound"):
-        ((expression, inputs),) = _read_region(computed.body, INDICES[:2], computed.inputs)
-        return Bound(expression, inputs)
+        (found,) = _read_region(computed.body, INDICES[:2], computed.inputs)
+        return Bound(found.value, found.inputs)
     view = read_view(value)
     if (content := integer_literal(view.buffer)) is not None and content.is_splat:
         return Bound(int(content[0]))
@@ -123,12 +123,10 @@ def _read_scores(op: Any) -> list[Score | None]:
     indices = [DIAGONAL if index == ROW_INDEX and "alignedRows" in op.attributes else index for index in INDICES]
     found = _read_region(op.score, [first, *indices], op.score_inputs)
     # The third is no score but a factor, so it counts even where it is the product.
-    return [None if value == first and at < 2 else Score(value, inputs) for at, (value, inputs) in enumerate(found)]
+    return [None if score.value == first and at < 2 else score for at, score in enumerate(found)]
 
 
-def _read_region(
-    region: ir.Region, leading: Sequence[Expr], inputs: Sequence[ir.Value]
-) -> list[tuple[Expr, tuple[View, ...]]]:
+def _read_region(region: ir.Region, leading: Sequence[Expr], inputs: Sequence[ir.Value]) -> list[Score]:
     """Each yielded value, with the inputs that it uses."""
     block, views = region.blocks[0], list(map(read_view, inputs))
     loads = [load(number, view.dtype) for number, view in enumerate(views)]
@@ -137,16 +135,15 @@ def _read_region(
     for op in body:
         if "roundingmode" in op.attributes:
             raise Unsupported(f"a kernel cannot choose the rounding mode of {op.name}")
+        if op.name == "rock.lookup":
+            table, *indices = (values[operand] for operand in op.operands)
+            values[op.result] = lookup(table.value, table.dtype, *indices, wraps="wraps" in op.attributes)
+            continue
         value = op.attributes["value"].value if op.name == "arith.constant" else None
         if op.name in _PREDICATES:
             value = _PREDICATES[op.name](op.attributes["predicate"].value).name.lower()
         values[op.result] = Expr(op.name, dtype_of(op.result.type), *map(values.get, op.operands), value=value)
-    found = []
-    for expression in (values[operand] for operand in end.operands):
-        used = sorted({node.value for node in expression.nodes() if node.op == "input"})
-        renumbered = {loads[old]: load(new, loads[old].dtype) for new, old in enumerate(used)}
-        found.append((expression.replaced(renumbered), tuple(views[number] for number in used)))
-    return found
+    return [Score.among(values[operand], views) for operand in end.operands]
 
 
 def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Type]) -> Any:
@@ -179,12 +176,11 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
     first = product() if spec.queries.dtype.is_float else product(DTYPES["i32"])
     scores = [spec.score or Score(first), *([spec.hidden.score or Score(first)] if spec.hidden else [])]
     scores += [spec.hidden.weight_factor] if spec.hidden and spec.hidden.weight_factor else []
-    inputs = list(dict.fromkeys(view for score in scores for view in score.inputs))
+    reads = [[(view, at in score.tables) for at, view in enumerate(score.inputs)] for score in scores]
+    inputs = list(dict.fromkeys(read for own in reads for read in own))
     expressions = [
-        score.value.replaced(
-            {load(own, view.dtype): load(inputs.index(view), view.dtype) for own, view in enumerate(score.inputs)}
-        )
-        for score in scores
+        score.value.renumbered(dict(enumerate(map(inputs.index, own))))
+        for score, own in zip(scores, reads, strict=True)
     ]
     is_aligned = any(expression.uses(DIAGONAL) for expression in expressions)
     if is_aligned and any(expression.uses(ROW_INDEX) for expression in expressions):
@@ -195,7 +191,8 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
         v,
         output_type=results[0].element_type,
         lse_type=results[1].element_type if spec.lse else None,
-        score_inputs=list(map(value_of, inputs)),
+        score_inputs=[value_of(view) for view, _ in inputs],
+        tables=[at for at, (_, is_table) in enumerate(inputs) if is_table],
         attributes={
             "scale": spec.scale if spec.queries.dtype.is_float else None,
             **{attribute_name(name): value for name, value in masks.given.items() if name not in masks.bounds},
@@ -218,10 +215,21 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
 def _write_region(region: ir.Region, leading: Sequence[Expr], expressions: Sequence[Expr]) -> None:
     block = region.blocks[0]
     inputs = list(block.arguments)[len(leading) :]
-    loads = [load(number, dtype_of(argument.type)) for number, argument in enumerate(inputs)]
-    leaves = dict(zip([*leading, *loads], block.arguments, strict=True))
+    leaves = dict(zip(leading, block.arguments, strict=False))
+
+    def write(node: Expr, operands: list[ir.Value]) -> ir.Value:
+        if node.op in LOOKUPS:
+            return lookup_op(inputs[node.value], operands, wraps=node.op == "wrapping_lookup")
+        return inputs[node.value] if node.op == "input" else scalar_op(node, operands)
+
     with ir.InsertionPoint(block):
-        YieldOp(*(expression.fold(leaves, scalar_op) for expression in expressions))
+        YieldOp(*(expression.fold(leaves, write) for expression in expressions))
+
+
+def lookup_op(table: ir.Value, indices: Sequence[ir.Value], wraps: bool = False) -> ir.Value:
+    """At the insertion point. `table` is an argument of the score region, and the indices have one type."""
+    attributes = {"wraps": ir.UnitAttr.get()} if wraps else {}
+    return ir.Operation.create("rock.lookup", [table.type.element_type], [table, *indices], attributes).result
 
 
 def scalar_op(node: Expr, operands: Sequence[ir.Value]) -> ir.Value:

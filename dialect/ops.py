@@ -3,7 +3,7 @@
 # mypy cannot follow the class keywords of torch_mlir.dialects.ext.
 # mypy: disable-error-code="call-arg, valid-type, misc, name-defined"
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partialmethod
 from operator import attrgetter, methodcaller
 from types import new_class
@@ -58,6 +58,16 @@ def _build_yield(op: YieldOp, *values: ir.Value) -> None:
 
 # The generated builder would add operandSegmentSizes, which one variadic operand does not need.
 YieldOp.__init__ = _build_yield  # type: ignore[method-assign, assignment]
+
+
+class LookupOp(RockOp, name="lookup", traits=[Pure]):
+    """In a score region: the element of a table at integer indices, which are clamped to it. Read its `operands`."""
+
+    table: Operand[Any]
+    indices: Sequence[Operand[Any]]
+    element: Result[Any]
+
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_lookup)
 
 
 class ViewOp(RockOp, name="view", traits=[Pure]):
@@ -149,13 +159,14 @@ class AttentionBase(_AttentionOperands):
         output_type: ir.Type,
         lse_type: ir.Type | None = None,
         score_inputs: Sequence[ir.Value] = (),
+        tables: Container[int] = (),
         attributes: Mapping[str, object] | None = None,
         **optional: ir.Value | None,
     ) -> Self:
         """The types are element types; `attributes` may hold plain Python values, where None and False mean absent.
 
         The score block, whose arguments are (score, batch, head, row, key, *score_inputs), is left empty: the caller
-        fills it and yields an f32, or with hiddenScore two.
+        fills it and yields an f32, or with hiddenScore two. `tables` numbers the inputs that it gets as whole tensors.
         """
         attributes = attributes or {}
         batch, heads, rows, _ = queries.type.shape
@@ -173,7 +184,8 @@ class AttentionBase(_AttentionOperands):
         )
         set_attributes(op, attributes)
         score = _i32() if isinstance(queries.type.element_type, ir.IntegerType) else ir.F32Type.get()
-        op.score.blocks.append(score, *[_i32()] * 4, *(value.type.element_type for value in score_inputs))
+        inputs = (value.type if at in tables else value.type.element_type for at, value in enumerate(score_inputs))
+        op.score.blocks.append(score, *[_i32()] * 4, *inputs)
         return op
 
     @property

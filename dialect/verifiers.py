@@ -105,7 +105,17 @@ def check_scalar_region(region: ir.Region, name: str, arguments: Sequence[str], 
     )
     for op in body[:-1]:
         scalar = all(isinstance(value.type, ir.IntegerType | ir.FloatType) for value in op.results)
-        require(op.operation.name in SCALAR_OPS and scalar, f"the {name} region cannot hold this {op.operation.name}")
+        is_known = op.operation.name in SCALAR_OPS or op.operation.name == "rock.lookup"
+        require(is_known and scalar, f"the {name} region cannot hold this {op.operation.name}")
+
+
+def verify_lookup(op: Any) -> None:
+    check_attributes(op, {"wraps": ir.UnitAttr})
+    table, *indices = op.operands
+    require(isinstance(table.type, ir.RankedTensorType), f"needs a ranked tensor, got {table.type}")
+    require(len(indices) == table.type.rank, f"needs an index for each axis of {table.type}, got {len(indices)}")
+    require(all(str(index.type) in ("i32", "i64") for index in indices), "the indices must be i32 or i64")
+    require(op.result.type == table.type.element_type, f"must give an element of {table.type}")
 
 
 def verify_view(op: Any) -> None:

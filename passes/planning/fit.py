@@ -148,9 +148,10 @@ def _probabilities(plan: Plan) -> int:
 
 
 def _score_inputs(plan: Plan) -> int:
-    return sum(
+    tables = len(plan.attention.score_inputs) - len(plan.attention.broadcast_inputs)
+    return tables * _scores(plan) + sum(
         _scores(plan) * max(operand.dtype.size * operand.vector_width(KEY), 4) // (4 * operand.vector_width(KEY)) + 4
-        for operand in plan.attention.score_inputs
+        for operand in plan.attention.broadcast_inputs
         if operand.varies_along(KEY)
     )
 

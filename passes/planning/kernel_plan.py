@@ -152,7 +152,8 @@ class Plan:
         """Tiles start at multiples of this, so that operands whose keys are neighbours can load several at once."""
         attention = self.attention
         widths = [operand.vector_width(POSITION) for operand in (attention.keys, attention.values)]
-        return max(page_group(attention), *widths, *(operand.vector_width(KEY) for operand in attention.score_inputs))
+        widths += [operand.vector_width(KEY) for operand in attention.broadcast_inputs]
+        return max(page_group(attention), *widths)
 
     @property
     def most_tiles(self) -> Extent:

@@ -124,7 +124,7 @@ def _score_tensors(spec: AttentionSpec) -> Iterator[tuple[View, bool]]:
     """The score inputs with a value per row or key, and whether each multiplies. Any other counts as a bias."""
     nodes = spec.score.value.nodes() if spec.score else ()
     factors = [_uncast(arg) for node in nodes if node.op == "arith.mulf" for arg in node.args]
-    for number, view in enumerate(spec.score_inputs):
+    for number, view in spec.score.broadcast_inputs.items() if spec.score else ():
         if _varies(view, ROW) or _varies(view, KEY):
             yield view, any(factor.op == "input" and factor.value == number for factor in factors)
 

@@ -21,13 +21,15 @@ _ARITH = """
 """
 _MATH = "absf absi ceil floor roundeven ctlz exp log powf sqrt rsqrt tanh erf sin cos"
 SCALAR_OPS = frozenset([f"arith.{name}" for name in _ARITH.split()] + [f"math.{name}" for name in _MATH.split()])
+LOOKUPS = ("lookup", "wrapping_lookup")
+READS = ("input", *LOOKUPS)  # The nodes whose `value` numbers an input.
 
 
 class Expr:
     """An immutable node. Nodes of the same structure are equal.
 
     The leaves are `product`, `index` (`value` names it), `input` (`value` numbers it), `symbol` and `arith.constant`.
-    A comparison's `value` is its predicate, such as "slt".
+    A comparison's `value` is its predicate, such as "slt". A look-up's numbers its table.
     """
 
     __slots__ = ("_hash", "_label", "args", "dtype", "op", "value")
@@ -121,6 +123,14 @@ class Expr:
     def replaced(self, leaves: Mapping[Expr, Expr]) -> Expr:
         return self.fold(leaves, lambda node, args: Expr(node.op, node.dtype, *args, value=node.value))
 
+    def renumbered(self, numbers: Mapping[int, int]) -> Expr:
+        """With new numbers for its inputs and tables."""
+
+        def rebuilt(node: Expr, args: list[Expr]) -> Expr:
+            return Expr(node.op, node.dtype, *args, value=numbers[node.value] if node.op in READS else node.value)
+
+        return self.fold({}, rebuilt)
+
     def __repr__(self) -> str:
         steps: list[str] = []
 
@@ -145,6 +155,16 @@ def product(dtype: DType = F32) -> Expr:
 def load(number: int, dtype: DType) -> Expr:
     """The element, at the expression's own indices, of one of the inputs that come with it."""
     return Expr("input", dtype, value=number)
+
+
+def lookup(number: int, dtype: DType, *indices: Expr, wraps: bool = False) -> Expr:
+    """An element of an input that is a table, with an integer index for each of its axes. No `load` may name it too.
+
+    An index is clamped to its axis. With `wraps`, one from -size to -1 counts from the end, and any other that lies
+    outside reads the last element.
+    """
+    widest = max([I32, *(index.dtype for index in indices)], key=lambda dtype: dtype.bits)
+    return Expr(LOOKUPS[wraps], dtype, *(index.to(widest) for index in indices), value=number)
 
 
 BATCH_INDEX, HEAD_INDEX, ROW_INDEX, KEY_INDEX = INDICES = tuple(

@@ -10,7 +10,7 @@ from math import gcd, inf, prod
 from typing import Any, Self
 
 from rockgen.core.dtypes import F32, FP8_TYPES, DType
-from rockgen.core.expr import KEY_INDEX, Expr
+from rockgen.core.expr import KEY_INDEX, LOOKUPS, READS, Expr
 from rockgen.core.extents import Extent, Symbolic, evaluate, highest, plain, symbols_in, typical
 from rockgen.core.masks import Masks, VisibleKeys
 from rockgen.core.views import Mode, View
@@ -30,10 +30,30 @@ Lengths = Mapping[str, Sequence[int] | None]
 
 @dataclass(frozen=True)
 class Score:
-    """An f32 expression in the product, the indices, and inputs that broadcast to [B,Hq,Sq,Sk]. -inf hides a key."""
+    """An f32 expression in the product, the indices and inputs. -inf hides a key.
+
+    An input broadcasts to [B,Hq,Sq,Sk], unless it is a table of any shape, which look-ups read.
+    """
 
     value: Expr
     inputs: tuple[Any, ...] = ()  # Views. On their way through a front end, they are its arrays.
+
+    @classmethod
+    def among(cls, value: Expr, inputs: Sequence[Any]) -> Score:
+        """With only those of `inputs` that it reads."""
+        used = sorted({node.value for node in value.nodes() if node.op in READS})
+        numbers = {old: new for new, old in enumerate(used)}
+        return cls(value.renumbered(numbers), tuple(inputs[number] for number in used))
+
+    @cached_property
+    def tables(self) -> frozenset[int]:
+        """The numbers of the inputs that are tables."""
+        return frozenset(node.value for node in self.value.nodes() if node.op in LOOKUPS)
+
+    @property
+    def broadcast_inputs(self) -> dict[int, Any]:
+        """The others, by their numbers."""
+        return {number: item for number, item in enumerate(self.inputs) if number not in self.tables}
 
 
 @dataclass(frozen=True)
@@ -199,6 +219,11 @@ class AttentionSpec(Spec):
         return self.score.inputs if self.score else ()
 
     @property
+    def broadcast_inputs(self) -> list[View]:
+        """The score's inputs, less its tables."""
+        return list(self.score.broadcast_inputs.values()) if self.score else []
+
+    @property
     def batch(self) -> Extent:
         return self.queries.shape[BATCH] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
@@ -256,15 +281,17 @@ class AttentionSpec(Spec):
     def scores_follow_keys(self) -> bool:
         """Whether the score reads the key's index, or an input that has a value per key."""
         uses_index = self.score is not None and self.score.value.uses(KEY_INDEX)
-        return uses_index or any(view.varies_along(KEY) for view in self.score_inputs)
+        return uses_index or any(view.varies_along(KEY) for view in self.broadcast_inputs)
 
     @property
     def may_yield_fill(self) -> bool:
         """Whether the score has a large constant, or a bias, that may put a whole row far from zero."""
-        nodes = self.score.value.nodes() if self.score else ()
+        nodes = list(self.score.value.nodes()) if self.score else []
+        if any(node.op in LOOKUPS and node.dtype.is_float for node in nodes):
+            return True
         numbers = (node.value for node in nodes if node.op == "arith.constant" and node.dtype.is_float)
         return any(_LARGE_SCORE <= abs(number) < inf for number in numbers) or any(
-            view.dtype.is_float and (view.varies_along(ROW) or view.varies_along(KEY)) for view in self.score_inputs
+            view.dtype.is_float and (view.varies_along(ROW) or view.varies_along(KEY)) for view in self.broadcast_inputs
         )
 
     @property
@@ -328,7 +355,7 @@ class AttentionSpec(Spec):
     def bytes_moved(self, lengths: Lengths) -> int:
         """Q, the results, and what is visible of K, V and the tensors that have a value per score, each once."""
         whole = sum(prod(view.shape) * view.dtype.size for view in (self.queries, *self.results))
-        per_score = sum(view.dtype.size for view in self.score_inputs if view.varies_along(KEY))
+        per_score = sum(view.dtype.size for view in self.broadcast_inputs if view.varies_along(KEY))
         return whole + self.cache_bytes(lengths) + per_score * self._score_count(lengths)
 
     def _score_count(self, lengths: Lengths) -> int:

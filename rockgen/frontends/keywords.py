@@ -295,7 +295,9 @@ class _Attention:
         def array(given: Any) -> Array:
             return given if isinstance(given, Array) else self._read(given, self._get(given), KERNEL_TYPES, False)
 
-        return tuple(array(given).broadcast(shape, axes) for given in formula.inputs)
+        tables = formula.tables if isinstance(formula, Score) else ()
+        arrays = enumerate(map(array, formula.inputs))
+        return tuple(item if at in tables else item.broadcast(shape, axes) for at, item in arrays)
 
     def _query_extents(self) -> tuple[Extent, Extent]:
         """The batch size and the rows."""
@@ -314,7 +316,7 @@ class _Attention:
         """The spec's fields that depend on the keys."""
         call, k, v, batch = self._call, self.k, self.v, self._batch
         score, hidden = formulas.score, formulas.hidden
-        inputs = score.inputs if score else ()
+        inputs = score.broadcast_inputs.values() if score else ()
         # Such loads move the tiles' borders. With fixed splits, the longest sequence must not do that to the others.
         has_runs = any(array.strides[KEY:] == (1,) for array in inputs)
         has_runs = not self._splits and (has_runs or (not self.table and (is_key_major(k) or is_key_major(v))))
@@ -345,7 +347,13 @@ class _Attention:
             call.is_unique |= v.address == k.address
 
         def viewed(score: Score | None) -> Score | None:
-            return score and Score(score.value, tuple(self._score_input(item, keys, key_run) for item in score.inputs))
+            if score is None:
+                return None
+            views = (
+                self._table(item) if at in score.tables else self._score_input(item, keys, key_run)
+                for at, item in enumerate(score.inputs)
+            )
+            return Score(score.value, tuple(views))
 
         if hidden:
             of_any_key, factor = (item and self._score(item, None) for item in (hidden.score, hidden.weight_factor))
@@ -382,6 +390,14 @@ class _Attention:
         if array.is_contiguous_along(KEY):
             return self._call.view(array, shape, inner=KEY, run=key_run, zeros=zeros)
         return self._call.view(array, shape, zeros=[*zeros, KEY] if array.strides[KEY] == 0 else zeros)
+
+    def _table(self, array: Array) -> View:
+        """Its sizes are symbols of its own."""
+        require(0 not in array.shape, f"{array.name} is a table, so it must not be empty, got {list(array.shape)}")
+        sizes = enumerate(array.shape)
+        shape = [self._call.extent(f"{array.name}_size{axis}", size, _TYPICAL_KEYS) for axis, size in sizes]
+        is_contiguous = bool(shape) and array.is_contiguous_along(-1)
+        return self._call.view(array, shape, inner=len(shape) - 1 if is_contiguous else None)
 
     def _scale(self, name: str, cache: Array, entries: Extent, positions: Extent) -> View | Extent | None:
         if isinstance(value := self._get(name), Real):

@@ -109,7 +109,7 @@ def _arguments_behind(views: Iterable[View]) -> set[int]:
 
 def _is_per_key(index: int, attention: AttentionSpec) -> bool:
     """Whether the argument is behind an input of the scores that has a value for each key."""
-    views = (view for score in _scores(attention) for view in score.inputs if view.varies_along(KEY))
+    views = (view for score in _scores(attention) for view in score.broadcast_inputs.values() if view.varies_along(KEY))
     return index in _arguments_behind(views)
 
 

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, KEY_INDEX, ROW_INDEX, Expr, load, product
+from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, KEY_INDEX, LOOKUPS, ROW_INDEX, Expr, load, product
 from rockgen.core.masks import Bound
 from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import View
@@ -95,6 +95,16 @@ class _Tensors:
         """An axis of one entry broadcasts."""
         array = self._arrays[view]
         return array[tuple(index if size > 1 else index * 0 for index, size in zip(indices, array.shape, strict=False))]
+
+    def look_up(self, view: View, indices: list[Any], wraps: bool) -> Any:
+        def inside(index: Any, size: int) -> Any:
+            return (
+                np.where((-size <= index) & (index < size), index % size, size - 1)
+                if wraps
+                else np.clip(index, 0, size - 1)
+            )
+
+        return self._arrays[view][tuple(map(inside, indices, view.shape))]
 
     def span(self, starts: View | None, entry: int, length: int) -> tuple[int, range]:
         """Where a sequence lies: the index on the first axis, and the positions."""
@@ -191,14 +201,23 @@ class _Head:
         indices = {ROW_INDEX: position, KEY_INDEX: self.positions, DIAGONAL: diagonal}
         leaves = {leaf: (index, np.abs(index)) for leaf, index in indices.items()}
         leaves |= {node: (scores, bound) for node in spec.score.value.nodes() if node == product(node.dtype)}
-        inputs = [self.tensors.at(view, self.entry, self.head, position, self.positions) for view in spec.score_inputs]
+        inputs: list[Any] = list(spec.score_inputs)
+        for number, view in spec.score.broadcast_inputs.items():
+            inputs[number] = self.tensors.at(view, self.entry, self.head, position, self.positions)
         return self._evaluate(spec.score.value, leaves, inputs)
 
     def _evaluate(self, expression: Expr, leaves: dict[Expr, Any], inputs: list[Any]) -> tuple[Any, Any]:
         given: dict[Expr, Any] = {BATCH_INDEX: np.int64(self.entry), HEAD_INDEX: np.int64(self.head)}
         loads = (node for node in expression.nodes() if node.op == "input")
         given |= {load(node.value, node.dtype): _widened(inputs[node.value], node) for node in loads}
-        return expression.fold(leaves | {leaf: (value, np.abs(value)) for leaf, value in given.items()}, _compute)
+
+        def compute(node: Expr, args: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+            if node.op not in LOOKUPS:
+                return _compute(node, args)
+            found = self.tensors.look_up(inputs[node.value], [arg[0] for arg in args], node.op == "wrapping_lookup")
+            return _widened(found, node), np.abs(_widened(found, node))
+
+        return expression.fold(leaves | {leaf: (value, np.abs(value)) for leaf, value in given.items()}, compute)
 
     def _kept(self, row: np.ndarray) -> np.ndarray:
         masks, blocks, at = self.spec.masks, self.spec.blocks, self.tensors.at
@@ -224,6 +243,8 @@ def _compute(node: Expr, args: list[tuple[Any, Any]]) -> tuple[Any, Any]:
     name, values, sizes = node.op.partition(".")[2], [arg[0] for arg in args], [arg[1] for arg in args]
     if name == "constant":
         value = node.value
+    elif name in ("extui", "uitofp"):
+        value = np.asarray(values[0]).astype(f"uint{max(node.args[0].dtype.bits, 8)}")
     elif name.startswith("cmp"):
         value = getattr(operator, node.value[-2:])(*values)
     else:

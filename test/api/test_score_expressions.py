@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from rockgen import calls
-from rockgen.core.dtypes import F16, F32
-from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, ROW_INDEX, load, product
+from rockgen.core.dtypes import F16, F32, I64
+from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, ROW_INDEX, load, lookup, product
 from rockgen.core.spec import Score
 from rockgen.frontends.keywords import attention_call
 from rockgen.runtime.readers import read_array
+from rockgen.verify.reference import attend
 
 BATCH, HEADS, HEAD_DIM = 2, 2, 32
 
@@ -41,3 +42,25 @@ def test_one_program_computes_it_at_any_size(chip):
         np.testing.assert_allclose(output, wanted, atol=4e-3)
     (spec,) = specs
     assert spec.is_dynamic
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_table_is_read_at_computed_indices_that_never_leave_it(wraps):
+    random, specs = np.random.default_rng(0), set()
+    distance = ROW_INDEX.to(I64) - KEY_INDEX.to(I64)
+    score = product() + lookup(0, F16, HEAD_INDEX, distance, wraps=wraps).to(F32)
+    for length, size in ((40, 9), (70, 30)):
+        q, k, v = random.standard_normal((3, 1, HEADS, length, HEAD_DIM)).astype(np.float16)
+        table, keywords = random.standard_normal((HEADS, size)).astype(np.float16), {"q": q, "k": k, "v": v}
+        call = attention_call(keywords, read_array, Score(score, (read_array("table", table, [F16]),)))
+        specs.add(call.spec)
+        (output,), _ = calls.run(call, q, keywords)
+
+        place = np.subtract(*np.indices((length, length)))
+        place = np.where((place < -size) | (place >= size), -1, place) if wraps else place.clip(0, size - 1)
+        weights = np.exp(q.astype(float) @ k.swapaxes(2, 3) / HEAD_DIM**0.5 + table[:, place])
+        wanted = weights / weights.sum(axis=3, keepdims=True) @ v
+        np.testing.assert_allclose(output, wanted, atol=4e-3)
+        buffers = {name: array.source for name, array in call.arrays.items()}
+        np.testing.assert_allclose(attend(call.spec.at(call.scalars), buffers).output, wanted, atol=1e-9)
+    assert len(specs) == 1

@@ -8,16 +8,15 @@ from dataclasses import replace
 from functools import reduce
 
 from rockgen.core.dtypes import F32, I8, I32
-from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, KEY_INDEX, ROW_INDEX, product
 from rockgen.core.extents import Symbolic
 from rockgen.core.spec import KEY, POSITION, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
+from rockgen.passes.kernel.attention.tile_expression import TileExpression
 from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import update_if
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
 from rockgen.passes.kernel.ir.values import Val, clamp, constant, minimum, select, vector
-from rockgen.passes.kernel.isa.expressions import evaluate
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
 from rockgen.passes.planning.kernel_plan import Plan
@@ -39,12 +38,9 @@ class ScoreMod:
     ) -> None:
         attention = attention or work.plan.attention
         self._attention, self._batch, self._rows, self._keys = attention, work.batch, rows, keys
-        self._inputs = [frame.tensor(operand) for operand in attention.score_inputs]
         self._isa, self._known_product = frame.isa, attention.known_product and frame.tensor(attention.known_product)
         self._key_scale = attention.key_scale and Scale(frame, work, attention.key_scale)
-        self._positions = [row.position for row in rows]
-        if attention.score and attention.score.value.uses(DIAGONAL):
-            self._positions = list(map(work.visibility(frame).own_key, self._positions))
+        self._score = attention.score and TileExpression(frame, work, rows, attention.score)
         self.deferred_scale = deferred_scale(attention)
 
     def __call__(self, scores: RegisterTile, first_key: Val, is_edge: bool) -> RegisterTile:
@@ -54,20 +50,11 @@ class ScoreMod:
             scores = scores.map_columns(Val.__mul__, self._key_scale.of_keys(self._keys.shifted(first_key), is_edge))
         if self._attention.scale != self.deferred_scale:
             scores *= self._attention.scale
-        if (score := self._attention.score) is None:
+        if self._score is None:
             return scores
-        keys = self._keys.shifted(first_key)
-
-        def modify_row(row_scores: list[Val], row: Row, position: Val) -> Iterator[Val]:
-            inputs = [self._read(tensor, row, keys, is_edge) for tensor in self._inputs]
-            if self._attention.queries.dtype == I8:
-                row_scores = [value.to(I32) for value in row_scores]
-            leaves = {BATCH_INDEX: self._batch, HEAD_INDEX: row.head, ROW_INDEX: position, DIAGONAL: position}
-            for value, offset in zip(row_scores, keys.offsets, strict=True):
-                leaves |= {product(value.dtype): value, KEY_INDEX: keys.first + offset}
-                yield evaluate(self._isa, score.value, leaves, [values[offset] for values in inputs])
-
-        return scores.map_rows(modify_row, self._rows, self._positions)
+        if self._attention.queries.dtype == I8:
+            scores = scores.map(lambda value: value.to(I32))
+        return RegisterTile(list(map(list, self._score.rows(self._keys.shifted(first_key), is_edge, scores))))
 
     def _mended(self, scores: RegisterTile, product: Tensor, keys: Columns) -> RegisterTile:
         """Reads the tile's product from memory if the computed one has a NaN."""
@@ -77,27 +64,11 @@ class ScoreMod:
             for number, offset in enumerate(keys.offsets):
                 if number % 8 == 0:
                     self._isa.fence_schedule()
-                key = self._existing(keys.first + offset, 1)
+                key = minimum(keys.first + offset, self._attention.key_count - 1)
                 yield (start + product.byte_offset(KEY, key)).load(product.dtype).to(F32)
 
         total = reduce(Val.__add__, scores.elements())
         return update_if(self._isa.any(~total.equals(total)), scores, lambda: scores.map_rows(read_row, self._rows))
-
-    def _existing(self, key: Val, length: int) -> Val:
-        """An edge tile can reach past the last key. Its scores there are masked afterwards."""
-        return minimum(key, self._attention.key_count - length)
-
-    def _read(self, tensor: Tensor, row: Row, keys: Columns, is_edge: bool) -> dict[int, Val]:
-        start = tensor.at(self._batch, row.head, row.position)
-        if not tensor.operand.varies_along(KEY):
-            return dict.fromkeys(keys.offsets, tensor.load_from(start)[0])
-        length, runs = keys.runs(tensor.operand.vector_width(KEY))
-        values: dict[int, Val] = {}
-        for offset in runs:
-            parts = [self._existing(keys.first + offset, length)] if is_edge else [keys.first, offset]
-            loaded = tensor.load_from(start + tensor.split_offset(KEY, *parts), length)
-            values.update(enumerate(loaded, offset))
-        return values
 
 
 class EdgeMask:

@@ -12,8 +12,10 @@ from torch_mlir import ir
 
 from rockgen.core.dtypes import F32, F64, I32
 from rockgen.core.expr import INDICES, Expr
+from rockgen.core.extents import Extent
 from rockgen.dialect.conversion import scalar_op
-from rockgen.passes.kernel.ir.values import Val, absolute, call, emit, fma, maximum, select
+from rockgen.passes.kernel.ir.pointers import Tensor
+from rockgen.passes.kernel.ir.values import Val, absolute, call, clamp, constant, emit, fma, maximum, select
 from rockgen.passes.kernel.isa.base import Isa
 
 LOG2_E, LN_2 = math.log2(math.e), math.log(2)
@@ -22,21 +24,35 @@ _SMALLEST_NORMAL = 2.0**-126
 
 def evaluate(isa: Isa, expression: Expr, leaves: Mapping[Expr, Val], inputs: Sequence[Val]) -> Val:
     def compute(node: Expr, args: list[Val]) -> Val:
-        if node.op == "input":
-            return inputs[node.value]
-        if node.op in _FLOAT_MATH:
-            return _FLOAT_MATH[node.op](isa, *(value.to(F32) for value in args)).to(node.dtype)
-        if node.op == "arith.divsi" and node.args[0] in INDICES and _is_positive(node.args[1]):
-            return args[0] // args[1]  # An index is not negative, which LLVM cannot always tell.
-        if node.op == "math.absi":
-            return maximum(args[0], -args[0])
-        if node.op == "math.ctlz":
-            return emit("llvm.intr.ctlz", node.dtype, args[0], is_zero_poison=ir.BoolAttr.get(False))
-        if node.op in _INTRINSICS:
-            return call(_INTRINSICS[node.op], node.dtype, *args)
-        return Val(scalar_op(node, [value.value for value in args]), node.dtype)
+        return inputs[node.value] if node.op == "input" else operate(isa, node, args)
 
     return expression.fold(leaves, compute)
+
+
+def operate(isa: Isa, node: Expr, args: Sequence[Val]) -> Val:
+    """One node that reads no input."""
+    if node.op in _FLOAT_MATH:
+        return _FLOAT_MATH[node.op](isa, *(value.to(F32) for value in args)).to(node.dtype)
+    if node.op == "arith.divsi" and node.args[0] in INDICES and _is_positive(node.args[1]):
+        return args[0] // args[1]  # An index is not negative, which LLVM cannot always tell.
+    if node.op == "math.absi":
+        return maximum(args[0], -args[0])
+    if node.op == "math.ctlz":
+        return emit("llvm.intr.ctlz", node.dtype, args[0], is_zero_poison=ir.BoolAttr.get(False))
+    if node.op in _INTRINSICS:
+        return call(_INTRINSICS[node.op], node.dtype, *args)
+    return Val(scalar_op(node, [value.value for value in args]), node.dtype)
+
+
+def look_up(table: Tensor, indices: Sequence[Val], wraps: bool) -> Val:
+    def inside(index: Val, extent: Extent) -> Val:
+        size = constant(extent, index.dtype)
+        if wraps:  # As an unsigned number, a negative one is past any size.
+            index = emit("arith.minui", index.dtype, index, index + size)
+            return emit("arith.minui", index.dtype, index, size - 1).to(I32)
+        return clamp(index, 0, size - 1).to(I32)
+
+    return table.read(*map(inside, indices, table.operand.shape))
 
 
 def _is_positive(node: Expr) -> bool:

@@ -1,0 +1,115 @@
+"""A score or a condition on a lane's share of a tile. What follows only the row, or only the key, is computed once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from enum import Flag, auto
+from functools import reduce
+from operator import or_
+
+from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, KEY_INDEX, LOOKUPS, Expr
+from rockgen.core.extents import highest
+from rockgen.core.narrowing import narrowed
+from rockgen.core.spec import HEAD, KEY, ROW, Score
+from rockgen.passes.kernel.attention.work import Row, Work
+from rockgen.passes.kernel.ir.values import Val, minimum
+from rockgen.passes.kernel.isa.expressions import look_up, operate
+from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
+
+
+class Follows(Flag):
+    """What a node's value changes with, inside a tile."""
+
+    NOTHING = 0
+    ROW = auto()
+    KEY = auto()
+    BOTH = ROW | KEY
+
+
+class TileExpression:
+    def __init__(self, frame: Frame, work: Work, rows: Sequence[Row], score: Score) -> None:
+        attention = work.plan.attention
+        self._isa, self._work, self._rows, self._score = frame.isa, work, rows, score
+        self._tensors = [frame.tensor(view) for view in score.inputs]
+        self._has_one_head = work.plan.tiling.packed_heads == 1
+        self._own_key = work.visibility(frame).own_key if score.value.uses(DIAGONAL) else None
+        self.value = narrowed(score.value, highest(attention.rows), highest(attention.key_count))
+        self.nodes = list(self.value.nodes())
+        self.follows: dict[Expr, Follows] = {}
+        for node in self.nodes:
+            self.follows[node] = reduce(or_, (self.follows[arg] for arg in node.args), self._leaf_follows(node))
+
+    def _leaf_follows(self, node: Expr) -> Follows:
+        if node.op == "input":
+            view = self._score.inputs[node.value]
+            by_row = view.varies_along(ROW) or (view.varies_along(HEAD) and not self._has_one_head)
+            return Follows(by_row * Follows.ROW.value | view.varies_along(KEY) * Follows.KEY.value)
+        if node.op != "index" or node == BATCH_INDEX or (node == HEAD_INDEX and self._has_one_head):
+            return Follows.BOTH if node.op == "product" else Follows.NOTHING
+        return Follows.KEY if node == KEY_INDEX else Follows.ROW
+
+    def rows(self, keys: Columns, is_edge: bool, products: RegisterTile | None = None) -> Iterator[Iterator[Val]]:
+        """The values of each row, whose code is emitted as they are taken."""
+        per_tile: dict[Expr, Val] = {}
+        per_key: list[dict[Expr, Val]] = [{} for _ in keys.offsets]
+
+        def values_of(number: int, row: Row) -> Iterator[Val]:
+            per_row: dict[Expr, Val] = {}
+            loaded = {
+                at: self._read(at, row, keys, is_edge)
+                for at in self._score.broadcast_inputs
+                if number == 0 or self._leaf_follows(Expr("input", self._tensors[at].dtype, value=at)) & Follows.ROW
+            }
+            for column, offset in enumerate(keys.offsets):
+                known = {
+                    Follows.NOTHING: per_tile,
+                    Follows.ROW: per_row,
+                    Follows.KEY: per_key[column],
+                    Follows.BOTH: {},
+                }
+                for node in self.nodes:
+                    if node in (values := known[self.follows[node]]):
+                        continue
+                    if node.op == "input":
+                        values[node] = loaded[node.value][offset]
+                    elif node.op == "product":
+                        assert products is not None
+                        values[node] = products.rows[number][column]
+                    elif node == KEY_INDEX:
+                        values[node] = keys.first + offset
+                    else:
+                        values[node] = self.compute(node, [known[self.follows[arg]][arg] for arg in node.args], row)
+                yield known[self.follows[self.value]][self.value]
+
+        return (values_of(number, row) for number, row in enumerate(self._rows))
+
+    def compute(self, node: Expr, args: Sequence[Val], row: Row, key: Val | None = None) -> Val:
+        """One node for one score, whose key must exist."""
+        if node.op == "input":
+            place = self._work.batch, row.head, row.position
+            return self._tensors[node.value].read(*place, 0 if key is None else key)
+        if node.op in LOOKUPS:
+            return look_up(self._tensors[node.value], args, wraps=node.op == "wrapping_lookup")
+        if node.op != "index":
+            return operate(self._isa, node, args)
+        if node == DIAGONAL and self._own_key:
+            return self._own_key(row.position)
+        if node == KEY_INDEX and key is not None:
+            return key
+        return {BATCH_INDEX: self._work.batch, HEAD_INDEX: row.head}.get(node, row.position)
+
+    def _read(self, number: int, row: Row, keys: Columns, is_edge: bool) -> dict[int, Val]:
+        tensor = self._tensors[number]
+        start = tensor.at(self._work.batch, row.head, row.position)
+        if not tensor.operand.varies_along(KEY):
+            return dict.fromkeys(keys.offsets, tensor.load_from(start)[0])
+        length, runs = keys.runs(tensor.operand.vector_width(KEY))
+        last = self._work.plan.attention.key_count - length
+        values: dict[int, Val] = {}
+        for offset in runs:
+            # An edge tile can reach past the last key. Its scores there are masked afterwards.
+            parts = [minimum(keys.first + offset, last)] if is_edge else [keys.first, offset]
+            loaded = tensor.load_from(start + tensor.split_offset(KEY, *parts), length)
+            values.update(enumerate(loaded, offset))
+        return values
