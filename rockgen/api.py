@@ -85,6 +85,8 @@ def merge_attention(outputs: Any, lses: Any, *, arch: str | None = None) -> tupl
 
     Each argument is a list of arrays, or one array whose first axis counts the parts.
     """
+    if calls.is_traced((outputs, lses)):
+        return calls.as_op("merge_attention", (outputs, lses), {"arch": arch})
     return _merge(_stacked("outputs", outputs), _stacked("lses", lses), arch=arch)
 
 

@@ -33,10 +33,19 @@ P = ParamSpec("P")
 def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
     """Makes a function that describes a call run it. A call like an earlier one only passes that one's guards."""
     families: guards.Families = {}
-    parameters = list(signature(describe).parameters)
+    name, parameters = describe.__name__, list(signature(describe).parameters)
+
+    def in_full(key: Any, values: tuple[Any, ...], arrays: Any, keywords: Any) -> Any:
+        call, arguments = describe(*arrays, **keywords), dict(zip(parameters, arrays, strict=False)) | keywords
+        results, loaded = run(call, arguments[parameters[0]], keywords)
+        if loaded is not None and (learner := guards.group_of(families, key, values)) is not None:
+            learner.learn(arguments, call, loaded, _tuned_sizes(call))
+        return results
 
     @wraps(describe)
     def function(*arrays: P.args, **keywords: P.kwargs) -> Any:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            return as_op(name, arrays, keywords)
         values = (*arrays, *keywords.values())
         key = (*keywords, *map(type, values))
         try:
@@ -51,14 +60,38 @@ def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
                     group.replays = [replay, *(other for other in replays if other is not replay)]
                 break
         else:
-            call, arguments = describe(*arrays, **keywords), dict(zip(parameters, arrays, strict=False)) | keywords
-            results, loaded = run(call, arguments[parameters[0]], keywords)
-            if loaded is not None and (learner := guards.group_of(families, key, values)) is not None:
-                learner.learn(arguments, call, loaded, _tuned_sizes(call))
+            if is_traced(values):
+                return as_op(name, arrays, keywords)
+            results = (_hidden(in_full) if "torch._dynamo" in sys.modules else in_full)(key, values, arrays, keywords)
         return results[0] if len(results) == 1 else tuple(results)
 
     function.families = families  # type: ignore[attr-defined]
     return function
+
+
+def is_traced(values: Sequence[Any]) -> bool:
+    """Whether these arguments are PyTorch's stand-ins for tensors, under torch.compile, torch.export or torch.func."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
+        return False
+    is_wrapped, is_fake = torch._C._functorch.is_functorch_wrapped_tensor, torch._subclasses.fake_tensor.is_fake
+    leaves = torch.utils._pytree.tree_leaves(values)
+    return any(isinstance(value, torch.Tensor) and (is_wrapped(value) or is_fake(value)) for value in leaves)
+
+
+def as_op(name: str, arrays: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    from rockgen.torch.custom_ops import traced
+
+    return traced(name, arrays, keywords)
+
+
+@lru_cache
+def _hidden(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Where torch.compile gives up on a frame, it still traces what that calls, which here is the whole compiler."""
+    return sys.modules["torch"].compiler.disable(function)
 
 
 def run(call: Call, first: Any, keywords: Mapping[str, Any]) -> tuple[list[Any], LoadedPlan | None]:

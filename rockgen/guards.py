@@ -288,6 +288,7 @@ class _Guards:
         check = tensor_check(tensors, [self._layout(name) for name in names])
         torch = sys.modules["torch"]
         needs_no_grad, is_grad_enabled = any(tensor.requires_grad for tensor in tensors), torch.is_grad_enabled
+        forward_ad = torch.autograd.forward_ad  # No guard sees a tangent, but there is none outside a dual level.
 
         # The width of a vector depends on the address, but indices are not read in vectors.
         indices = {array.name: array.itemsize for array, _, _ in call.seen if DTYPES[array.dtype] in INDEX_TYPES}
@@ -307,7 +308,7 @@ class _Guards:
         def replay(arguments: tuple[Any, ...]) -> list[Any] | None:
             nonlocal state
             tensors = tensors_of(arguments)
-            if not check(*tensors) or (needs_no_grad and is_grad_enabled()):
+            if not check(*tensors) or (needs_no_grad and is_grad_enabled()) or forward_ad._current_level >= 0:
                 return None
             addresses, bits = [], 0
             for tensor in tensors:

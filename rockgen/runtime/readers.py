@@ -112,8 +112,14 @@ def _described(name: str, array: np.ndarray, device: str | None) -> Array:
 def _check_tensor(name: str, tensor: Any, kinds: Sequence[str]) -> None:
     if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.device.type not in kinds:
         raise RockgenError(f"{name} must be a dense tensor on the CPU or a GPU, got {tensor.layout} on {tensor.device}")
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise RockgenError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise RockgenError(f"{name} has a tangent, and there is no forward-mode derivative: use PyTorch's attention")
+    if torch._C._are_functorch_transforms_active() and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise RockgenError(f"{name} is under a transform of torch.func, which a program cannot follow")
 
 
 def from_torch(name: str, tensor: Any) -> Array:

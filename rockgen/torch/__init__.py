@@ -2,12 +2,21 @@
 
 from rockgen.torch import registration
 from rockgen.torch.backend import explain
-from rockgen.torch.custom_ops import attention, linear_attention
+from rockgen.torch.custom_ops import attention, linear_attention, merge_attention
 from rockgen.torch.findings import Finding, Findings
 from rockgen.torch.sdpa import scaled_dot_product_attention
 from rockgen.torch.targeting import target
 
-__all__ = ["Finding", "Findings", "attention", "explain", "linear_attention", "scaled_dot_product_attention", "target"]
+__all__ = [
+    "Finding",
+    "Findings",
+    "attention",
+    "explain",
+    "linear_attention",
+    "merge_attention",
+    "scaled_dot_product_attention",
+    "target",
+]
 
 registration.register_backend()
 registration.register_with_transformers()

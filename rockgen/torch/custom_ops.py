@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from inspect import signature
 from typing import Any
 
 import torch
 
 import rockgen
-from rockgen import calls
+from rockgen import api, calls
 from rockgen.core.json_form import from_data, to_data
 from rockgen.core.masks import BOUNDS
 from rockgen.core.spec import Formulas
@@ -18,65 +19,129 @@ from rockgen.errors import RockgenError
 from rockgen.frontends.call import Call
 from rockgen.frontends.keywords import attention_call
 from rockgen.runtime.readers import read_array
-from rockgen.torch import targeting
+from rockgen.torch import targeting, transforms
 
-_library = torch.library.Library("rockgen", "DEF")
-# All but the last two are keywords of rockgen.attention. Exported programs hold their order, so a new one goes last.
-_library.define(
-    "attention(Tensor q, Tensor k, Tensor v, float? scale=None, bool causal=False, Tensor? last_valid_kv_index=None, "
+# Exported programs hold the order of these. The last four are no keywords of rockgen.attention.
+_FIRST_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, float? scale=None, bool causal=False, Tensor? last_valid_kv_index=None, "
     "int? sliding_window_look_back=None, Tensor? prefix_offset=None, int? causal_look_back=None, Tensor? bias=None, "
     "float? softcap=None, Tensor? sinks=None, Tensor? block_table=None, Tensor? first_valid_kv_index=None, "
-    "Tensor? block_mask=None, int[2] block_size=128, SymInt? diagonal=None, bool rows_first=False) -> Tensor"
+    "Tensor? block_mask=None, int[2] block_size=128, "
+    "SymInt? diagonal=None, bool rows_first=False, bool bottom_right=False, bool like_q=False"
 )
-_library.define("linear_attention(Tensor q, Tensor k, Tensor v, bool causal=False, float eps=0.0) -> Tensor")
+_SCHEMA_TYPES = {"Any": "Tensor?", "bool": "bool", "int | None": "int?", "float | None": "float?", "str | None": "str?"}
+
+
+def _arguments() -> str:
+    """Every other keyword of rockgen.attention follows, but for the two that say what the results are."""
+    placed = {item.split()[1].partition("=")[0] for item in _FIRST_ARGUMENTS.split(", ")} | {"out", "return_lse"}
+    others = (item for name, item in signature(api.attention).parameters.items() if name not in placed)
+    return _FIRST_ARGUMENTS + "".join(f", {_SCHEMA_TYPES[o.annotation]} {o.name}={o.default}" for o in others)
+
+
+_library = torch.library.Library("rockgen", "DEF")
+_library.define(f"attention({_arguments()}) -> Tensor")
+_library.define(f"attention_lse({_arguments()}) -> (Tensor, Tensor)")
+_library.define(
+    "linear_attention(Tensor q, Tensor k, Tensor v, bool causal=False, float eps=0.0, str? arch=None) -> Tensor"
+)
+_library.define("merge_attention(Tensor outputs, Tensor lses, str? arch=None) -> (Tensor, Tensor)")
 # Any attention that the matcher finds. The tensors are q, k, v and those that the description names.
 _library.define("spec(str description, Tensor[] tensors, SymInt[] numbers, bool rows_first) -> Tensor")
 
-_DEFAULTS = {item.name: item.default_value for item in torch.ops.rockgen.attention.default._schema.arguments[3:]}
+_OPTIONS = {item.name: item for item in torch.ops.rockgen.attention.default._schema.arguments[3:]}
+_TAKES_TENSOR = {name: "Tensor" in str(item.type) for name, item in _OPTIONS.items()}
+_DEFAULTS = {name: item.default_value for name, item in _OPTIONS.items() if f" {name}=" in _FIRST_ARGUMENTS}
 
 
 def attention(
-    q: Any, k: Any, v: Any, *, causal: bool | str = False, block_size: int | tuple[int, int] = 128, **options: Any
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool | str = False,
+    block_size: int | tuple[int, int] = 128,
+    return_lse: bool = False,
+    out: Any = None,
+    **options: Any,
 ) -> Any:
-    """rockgen.attention as one op that torch.compile and torch.export can trace. docs/pytorch.md has the keywords."""
-    offset = options.pop("prefix_offset", None)
-    for name in BOUNDS:
-        if name in options:
-            options[name] = _as_tensor(options[name], q)
-    if causal == "bottom_right" and offset is None:
-        table, last = options.get("block_table"), options.get("last_valid_kv_index")
-        keys = k.shape[2] * (1 if table is None else table.shape[1])
-        offset = (keys if last is None else last.long().clamp(max=keys - 1) + 1) - q.shape[2]
-    elif isinstance(causal, str):
-        raise RockgenError(f"causal must be True, False, or 'bottom_right' with no prefix_offset, got {causal!r}")
-    if isinstance(offset, (int, torch.SymInt)):  # torch.compile cannot trace a union here.
-        options["diagonal"] = offset
-    else:
-        options["prefix_offset"] = _as_tensor(offset, q)
-    sides = [block_size, block_size] if isinstance(block_size, int) else list(block_size)
-    return torch.ops.rockgen.attention.default(q, k, v, causal=bool(causal), block_size=sides, **options)
+    """rockgen.attention, with all its keywords, as one op that torch.compile and torch.export can trace."""
+    if isinstance(causal, str):
+        if causal != "bottom_right":
+            raise RockgenError(f"causal must be True, False or 'bottom_right', got {causal!r}")
+        options["bottom_right"] = True
+    if isinstance(options.get("prefix_offset"), (int, torch.SymInt)):  # torch.compile cannot trace a union here.
+        options["diagonal"] = options.pop("prefix_offset")
+    for name, value in list(options.items()):
+        if name not in _TAKES_TENSOR:
+            raise TypeError(f"attention() got an unexpected keyword argument '{name}'")
+        if _TAKES_TENSOR[name] and value is not None and not isinstance(value, torch.Tensor):
+            options[name] = _as_tensor(name, value, q.device)
+    sides = list(block_size) if isinstance(block_size, (list, tuple)) else [block_size, block_size]
+    op = torch.ops.rockgen.attention_lse.default if return_lse else torch.ops.rockgen.attention.default
+    results = op(q, k, v, causal=bool(causal), block_size=sides, **options)
+    if out is None:
+        return results
+    output = results[0] if return_lse else results
+    if out.shape != output.shape or out.dtype != output.dtype or out.device != output.device:
+        raise RockgenError(
+            f"out must be {output.dtype}{list(output.shape)} on {output.device}, "
+            f"got {out.dtype}{list(out.shape)} on {out.device}"
+        )
+    out.copy_(output)
+    return (out, results[1]) if return_lse else out
 
 
-def linear_attention(q: Any, k: Any, v: Any, *, causal: bool = False, eps: float = 0.0) -> Any:
+def linear_attention(q: Any, k: Any, v: Any, *, causal: bool = False, eps: float = 0.0, arch: str | None = None) -> Any:
     """rockgen.linear_attention as one op that torch.compile and torch.export can trace."""
-    return torch.ops.rockgen.linear_attention.default(q, k, v, causal, eps)
+    return torch.ops.rockgen.linear_attention.default(q, k, v, causal, eps, arch)
 
 
-def _as_tensor(bound: Any, like: Any) -> Any:
-    if bound is None or isinstance(bound, torch.Tensor):
-        return bound
-    if isinstance(bound, (list, tuple)):
-        return torch.tensor(bound, device=like.device)
-    return torch.full((1,), bound, dtype=torch.int64, device=like.device)
+def merge_attention(outputs: Any, lses: Any, *, arch: str | None = None) -> tuple[Any, Any]:
+    """rockgen.merge_attention as one op that torch.compile and torch.export can trace."""
+    stacked = [torch.stack(parts) if isinstance(parts, (list, tuple)) else parts for parts in (outputs, lses)]
+    return torch.ops.rockgen.merge_attention.default(*stacked, arch)
 
 
-def _empty_output(q: Any, v: Any, rows_first: bool) -> Any:
-    if q.dim() != 4 or v.dim() != 4:
-        raise RockgenError(f"q, k and v must have 4 axes, got q {list(q.shape)} and v {list(v.shape)}")
-    batch, heads, rows, _ = q.shape
-    if rows_first:
-        return q.new_empty((batch, rows, heads, v.shape[3])).transpose(1, 2)
-    return q.new_empty((batch, heads, rows, v.shape[3]))
+_TRACEABLE: dict[str, Callable[..., Any]] = {
+    function.__name__: function for function in (attention, linear_attention, merge_attention)
+}
+
+
+def traced(name: str, arrays: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """What the function of this name in `rockgen` does while PyTorch traces or transforms its caller."""
+    first = arrays[0] if arrays else keywords.get("q")
+    if isinstance(first[0] if isinstance(first, (list, tuple)) and first else first, torch.Tensor):
+        return _TRACEABLE[name](*arrays, **keywords)
+    return _outside_the_graph(name, arrays, keywords)
+
+
+@torch.compiler.disable
+def _outside_the_graph(name: str, arrays: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    return getattr(api, name)(*arrays, **keywords)
+
+
+def _as_tensor(name: str, value: Any, device: Any) -> Any:
+    is_float = name == "sinks" or name.endswith(("_scale", "_slopes"))
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+        is_index = name in BOUNDS and not isinstance(value, (float, torch.SymFloat))
+        return torch.full((1,), value, dtype=torch.int64 if is_index else torch.float32, device=device)
+    values = list(value) if isinstance(value, range) else value
+    return torch.tensor(values, dtype=torch.float32 if is_float else None, device=device)
+
+
+def _empty_output(q: Any, v: Any, rows_first: bool, like_q: bool = False) -> Any:
+    if q.dim() not in (3, 4) or v.dim() not in (3, 4):
+        raise RockgenError(f"q, k and v must have 4 axes, or 3 if packed, got q {list(q.shape)} and v {list(v.shape)}")
+    if like_q and q.shape[-1] == v.shape[-1]:
+        return torch.empty_like(q)
+    shape = (*q.shape[:-1], v.shape[-1])
+    if like_q:
+        order = sorted(range(q.dim() - 1), key=lambda axis: -q.stride(axis))
+        return torch.empty_permuted(shape, [*order, q.dim() - 1], dtype=q.dtype, device=q.device)
+    if rows_first and q.dim() == 4:
+        return q.new_empty((shape[0], shape[2], shape[1], shape[3])).transpose(1, 2)
+    return q.new_empty(shape)
 
 
 def description(names: Sequence[str], options: Mapping[str, Any], formulas: Formulas) -> str:
@@ -100,17 +165,30 @@ def described_attention(q: Any, k: Any, v: Any, *, description: str, **given: An
 
 
 def _attention(run: Callable[..., Any], q: Any, k: Any, v: Any, *given: Any, **named: Any) -> Any:
-    options = {**_DEFAULTS, **dict(zip(_DEFAULTS, given, strict=False)), **named}
+    options = {**_DEFAULTS, **dict(zip(_OPTIONS, given, strict=False)), **named}
     if (diagonal := options.pop("diagonal")) is not None:
         if options["prefix_offset"] is not None:
             raise RockgenError("prefix_offset and diagonal both place the causal diagonal: give one of them")
         options["prefix_offset"] = diagonal
-    options["block_size"], rows_first = tuple(options["block_size"]), options.pop("rows_first")
-    return run(rockgen.attention, q, k, v, **options, out=_empty_output(q, v, rows_first))
+    if options.pop("bottom_right"):
+        options["causal"] = "bottom_right"
+    options["block_size"] = tuple(options["block_size"])
+    out = _empty_output(q, v, options.pop("rows_first"), options.pop("like_q"))
+    return run(rockgen.attention, q, k, v, **options, out=out)
 
 
-def _linear_attention(run: Callable[..., Any], q: Any, k: Any, v: Any, causal: bool = False, eps: float = 0.0) -> Any:
-    return run(rockgen.linear_attention, q, k, v, causal=causal, eps=eps)
+def _attention_lse(run: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    return _attention(run, *given, **named, return_lse=True)
+
+
+def _linear_attention(
+    run: Callable[..., Any], q: Any, k: Any, v: Any, causal: bool = False, eps: float = 0.0, arch: str | None = None
+) -> Any:
+    return run(rockgen.linear_attention, q, k, v, causal=causal, eps=eps, arch=arch)
+
+
+def _merge_attention(run: Callable[..., Any], outputs: Any, lses: Any, arch: str | None = None) -> Any:
+    return run(api.merge_attention, outputs, lses, arch=arch)
 
 
 def _spec(run: Callable[..., Any], description: str, tensors: list[Any], numbers: list[int], rows_first: bool) -> Any:
@@ -119,22 +197,34 @@ def _spec(run: Callable[..., Any], description: str, tensors: list[Any], numbers
     return run(described_attention, q, k, v, description=description, **given, out=_empty_output(q, v, rows_first))
 
 
-def _run_fake(function: Callable[..., Any], q: Any, k: Any, v: Any, **options: Any) -> Any:
+def _run_fake(function: Callable[..., Any], first: Any, *others: Any, **options: Any) -> Any:
     """A plain meta tensor under a named target fills the cache. A fake tensor is being traced, and is not one."""
-    if type(q) is torch.Tensor and targeting.is_named():
-        return targeting.run(function, q, k, v, **options)
-    return options["out"] if "out" in options else _empty_output(q, v, False)
+    if type(first) is torch.Tensor and (targeting.is_named() or options.get("arch")):
+        return targeting.run(function, first, *others, **options)
+    is_merge = function is api.merge_attention
+    if is_merge:
+        output = first.new_empty(first.shape[1:])
+    else:
+        output = options["out"] if "out" in options else _empty_output(first, others[1], False)
+    if is_merge or options.get("return_lse"):
+        return output, output.new_empty(output.shape[:-1], dtype=torch.float32)
+    return output
 
 
 def _register(name: str, op: Callable[..., Any]) -> None:
+    def real(*given: Any, **named: Any) -> Any:
+        return op(targeting.run, *given, **named)
+
     # torch.compile would otherwise trace into an op that eager code calls after a graph break.
-    real = torch.compiler.disable(lambda *given, **named: op(targeting.run, *given, **named))
-    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, torch.compiler.disable(real), "CompositeExplicitAutograd")
     torch.library.register_fake(
         f"rockgen::{name}", lambda *given, **named: op(_run_fake, *given, **named), lib=_library
     )
+    transforms.register(_library, name, real)
 
 
 _register("attention", _attention)
+_register("attention_lse", _attention_lse)
 _register("linear_attention", _linear_attention)
+_register("merge_attention", _merge_attention)
 _register("spec", _spec)

@@ -7,13 +7,17 @@ import weakref
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from rockgen.core.dtypes import FLOAT_TYPES
 from rockgen.passes.targets import TARGETS
+from rockgen.torch.transforms import has_tangent
 
 FLOATS = tuple(getattr(torch, dtype.array_name) for dtype in FLOAT_TYPES)
 GRADIENTS = "it needs gradients, and rockgen has no backward pass (use torch.no_grad() for inference)"
 DROPOUT = "it has dropout"
+TANGENTS = "it needs a forward-mode derivative, and rockgen has none"
+TRANSFORMED = "it is under a transform of torch.func"
 
 log = logging.getLogger("rockgen")
 _said: set[tuple[str, int]] = set()
@@ -25,6 +29,14 @@ class Declined(Exception):
 
 def refusal(query: Any, *others: Any) -> str | None:
     """Why no kernel can take these tensors. Some of `others` may be None."""
+    is_transformed = torch._C._are_functorch_transforms_active()
+    # A transform's wrapper or a tracer's fake tensor may hide the tangent.
+    if forward_ad._current_level >= 0 and (
+        is_transformed or torch.compiler.is_compiling() or has_tangent((query, *others))
+    ):
+        return TANGENTS
+    if is_transformed:
+        return TRANSFORMED
     if torch.is_grad_enabled():
         for tensor in (query, *others):
             if tensor is not None and tensor.requires_grad:

@@ -32,8 +32,10 @@ def is_named() -> bool:
     return _arch.get() is not None
 
 
-def run(function: Callable[..., Any], *tensors: Any, **options: Any) -> Any:
-    """Calls rockgen.attention, or one of its kin, for the target in force."""
+def run(function: Callable[..., Any], *tensors: Any, arch: str | None = None, **options: Any) -> Any:
+    """Calls rockgen.attention, or one of its kin, for `arch` or else the target in force."""
+    if arch is not None:
+        return function(*tensors, **options, arch=arch)
     if tensors[0].is_cuda:
         return function(*tensors, **options)
     arch = _arch.get()

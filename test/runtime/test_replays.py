@@ -132,6 +132,12 @@ def test_a_latent_v_is_told_from_a_separate_one(call):
     assert call(q, k, k.but(shape=(2, 2, 512, 32), address=k.address + 64))[1][0].binary != latent[1][0].binary
 
 
+def test_a_tangent_is_refused_after_calls_without_one(call):
+    call.warm(*(arguments := decode(512)))
+    call.torch.autograd.forward_ad._current_level = 0
+    assert "has a tangent" in call(*arguments)[0]
+
+
 def test_gradients_are_refused_by_the_mode_of_each_call(call):
     q, k, v = decode(512)
     call.torch.has_grad = False

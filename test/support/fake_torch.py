@@ -43,13 +43,16 @@ class Tensor:
 
 
 class FakeTorch:
-    """It has only the public calls. Each call of ours gets the same addresses, from `start`."""
+    """It has none of the private shortcuts. Each call of ours gets the same addresses, from `start`."""
 
-    Tensor, _C, version = Tensor, SimpleNamespace(), SimpleNamespace(hip=None)
+    Tensor, _C, version = Tensor, SimpleNamespace(_are_functorch_transforms_active=bool), SimpleNamespace(hip=None)
+    compiler = SimpleNamespace(is_compiling=bool, is_dynamo_compiling=bool, disable=lambda function: function)
 
     def __init__(self):
         self.__dict__.update({name: name for name in SIZES})
         self.cuda, self.has_grad, self.index, self.stream, self.is_capturing = self, True, 0, 7, False
+        forward_ad = SimpleNamespace(_current_level=-1, unpack_dual=lambda tensor: SimpleNamespace(tangent=tensor))
+        self.autograd = SimpleNamespace(forward_ad=forward_ad)
         self.start()
 
     def start(self):
