@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from rockgen.core.dtypes import F64, FP8_TYPES, I1, I8, I32, INDEX_TYPES, INT32_
 from rockgen.core.extents import Extent, highest, lowest
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.spec import SPARSE_UNIT
+from rockgen.core.views import Layout
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import InvalidOp, require
 from rockgen.dialect.operations import integer_literal, producer
@@ -306,5 +308,9 @@ def _constant_array(value: ir.Value) -> np.ndarray | None:
             layout = view.layout
         except (InvalidOp, KeyError):
             return None  # The view's own verifier reports it.
-        return layout.read(np.ascontiguousarray(source)) if layout.span <= source.size else None
+        return layout.read(np.ascontiguousarray(source)) if _is_inside(layout, source.size) else None
     return None
+
+
+def _is_inside(layout: Layout, elements: int) -> bool:
+    return isinstance(layout.span, int) and isinstance(prod(layout.shape), int) and layout.span <= elements

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch_mlir import ir
 
-from rockgen.core.extents import Symbolic, plain
+from rockgen.core.extents import Extent, Symbolic, plain, symbols_in
 from rockgen.core.views import Layout, Mode
 
 
@@ -55,25 +55,27 @@ def set_attributes(op: ir.OpView, attributes: Mapping[str, object]) -> None:
 
 def layout_attributes(layout: Layout) -> dict[str, ir.Attribute]:
     def per_axis(field: str) -> ir.Attribute:
-        arrays = [ir.DenseI64ArrayAttr.get([getattr(mode, field) for mode in axis]) for axis in layout.axes]
-        return ir.ArrayAttr.get(arrays)
+        axes = [[getattr(mode, field) for mode in axis] for axis in layout.axes]
+        return to_attribute([axis if symbols_in(*axis) else ir.DenseI64ArrayAttr.get(axis) for axis in axes])
 
     attributes = {"sizes": per_axis("size"), "strides": per_axis("stride")}
-    if layout.offset:
+    if isinstance(layout.offset, Symbolic):
+        attributes["offset"] = to_attribute(layout.offset)
+    elif layout.offset:
         attributes["offset"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), layout.offset)
     return attributes
 
 
-def read_layout(attributes: ir.OpAttributeMap) -> Layout:
-    def per_axis(name: str) -> list[list[int]]:
+def read_layout(attributes: ir.OpAttributeMap, extent_of: Callable[[ir.Attribute], Extent]) -> Layout:
+    def per_axis(name: str) -> list[list[Extent]]:
         arrays = list(attributes[name])
         require(
-            all(isinstance(array, ir.DenseI64ArrayAttr) and len(array) for array in arrays),
-            f"{name} must hold one non-empty array<i64> per axis",
+            all(isinstance(array, ir.DenseI64ArrayAttr | ir.ArrayAttr) and len(array) for array in arrays),
+            f"{name} must hold one non-empty array<i64> per axis, or a list of expressions",
         )
-        return [list(array) for array in arrays]
+        return [list(map(extent_of, array) if isinstance(array, ir.ArrayAttr) else array) for array in arrays]
 
     sizes, strides = per_axis("sizes"), per_axis("strides")
     require(list(map(len, sizes)) == list(map(len, strides)), "sizes and strides must have the same structure")
     axes = tuple(tuple(map(Mode, *pair)) for pair in zip(sizes, strides, strict=True))
-    return Layout(axes, attributes["offset"].value if "offset" in attributes else 0)
+    return Layout(axes, extent_of(attributes["offset"]) if "offset" in attributes else 0)

@@ -109,6 +109,8 @@ def _read_bound(value: ir.Value | None) -> Bound | None:
         return None
     if isinstance(value.type, ir.IntegerType):
         return Bound(signature.scalar(value))
+    if (size := signature.size_of(value)) is not None:
+        return Bound(size)
     if computed := producer(value, "rock.bound"):
         (found,) = _read_region(computed.body, INDICES[:2], computed.inputs)
         return Bound(found.value, found.inputs)

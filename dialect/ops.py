@@ -12,12 +12,13 @@ from typing import Any, Self
 from torch_mlir import ir
 from torch_mlir.dialects.ext import Dialect, Operand, Pure, Region, Result
 
-from rockgen.core.extents import Extent
+from rockgen.core.dtypes import DType
+from rockgen.core.extents import Extent, Symbolic
 from rockgen.core.masks import BOUNDS, attribute_name
 from rockgen.core.views import Layout
 from rockgen.dialect import attention_rules, signature, verifiers
 from rockgen.dialect.attention_rules import MASK_ATTRIBUTES, OPTIONAL_OPERANDS
-from rockgen.dialect.attributes import layout_attributes, read_layout, set_attributes
+from rockgen.dialect.attributes import layout_attributes, set_attributes
 from rockgen.dialect.operations import BUNDLE, bundle, unbundle, unbundled_results
 from rockgen.dialect.verifiers import run_verifier
 
@@ -70,6 +71,28 @@ class LookupOp(RockOp, name="lookup", traits=[Pure]):
     verify_invariants = partialmethod(run_verifier, verifiers.verify_lookup)
 
 
+class IotaOp(RockOp, name="iota", traits=[Pure]):
+    """0, 1, 2, ... up to its extent, which may be dynamic."""
+
+    numbers: Result[Any]
+
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_iota)
+
+
+class SizeOp(RockOp, name="size", traits=[Pure]):
+    """An extent as a tensor of one integer. A kernel takes it as a scalar parameter."""
+
+    number: Result[Any]
+
+    @classmethod
+    def build(cls, value: Extent, rank: int, dtype: DType) -> Self:
+        op = cls(ir.RankedTensorType.get([1] * rank, ir.Type.parse(dtype.name)))
+        set_attributes(op, {"value": value})
+        return op
+
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_size)
+
+
 class ViewOp(RockOp, name="view", traits=[Pure]):
     """Reads a buffer through a layout. A kernel that uses the result addresses the buffer itself."""
 
@@ -78,13 +101,13 @@ class ViewOp(RockOp, name="view", traits=[Pure]):
 
     @classmethod
     def build(cls, source: ir.Value, layout: Layout) -> Self:
-        op = cls(source, ir.RankedTensorType.get(layout.shape, source.type.element_type))
+        op = cls(source, signature.tensor_type(layout.shape, source.type.element_type))
         set_attributes(op, layout_attributes(layout))
         return op
 
     @property
     def layout(self) -> Layout:
-        return read_layout(self.attributes)
+        return signature.layout_of(self)
 
     verify_invariants = partialmethod(run_verifier, verifiers.verify_view)
 
@@ -103,7 +126,7 @@ class PlaceOp(RockOp, name="place", traits=[Pure]):
 
     @property
     def layout(self) -> Layout:
-        return read_layout(self.attributes)
+        return signature.layout_of(self)
 
     verify_invariants = partialmethod(run_verifier, verifiers.verify_place)
 
@@ -116,9 +139,11 @@ class BoundOp(RockOp, name="bound", traits=_ISOLATED):
     body: Region
 
     @classmethod
-    def build(cls, inputs: Sequence[ir.Value], shape: Sequence[int]) -> Self:
+    def build(cls, inputs: Sequence[ir.Value], shape: Sequence[Extent]) -> Self:
         """The caller fills the block, whose arguments are (batch, head, *inputs), and yields an i32."""
-        op = cls(bundle(inputs), ir.RankedTensorType.get(shape, _i32()))
+        op = cls(bundle(inputs), signature.tensor_type(shape, _i32()))
+        if any(isinstance(size, Symbolic) for size in shape):
+            signature.declare_shape(op.bound, shape)
         op.body.blocks.append(_i32(), _i32(), *(value.type.element_type for value in inputs))
         return op
 

@@ -14,8 +14,12 @@ from torch_mlir import ir
 
 from rockgen.core.dtypes import DTYPES, I32, I64
 from rockgen.core.extents import OPERATORS, Extent, Symbolic, highest, lowest, symbol
-from rockgen.dialect.attributes import InvalidOp, require
+from rockgen.core.polynomials import normalised
+from rockgen.core.views import Layout
+from rockgen.dialect.attributes import InvalidOp, read_layout, require, to_attribute
 from rockgen.dialect.operations import producer
+
+SHAPE, REQUIRES = "rock.shape", "rock.requires"
 
 
 def plain(attribute: ir.Attribute) -> Any:
@@ -65,6 +69,28 @@ def scalar(value: ir.Value) -> Symbolic:
     return symbol(fields["name"], DTYPES.get(str(value.type), I32), low, high, typical, factor)
 
 
+def scalar_entry(scalar: Symbolic) -> dict[str, Any]:
+    """The attributes of the argument that `scalar` reads."""
+    if scalar.dtype.is_float:
+        return {"rock.name": scalar.value.name}
+    return {
+        "rock.name": scalar.value.name,
+        "rock.range": [scalar.low, scalar.high],
+        "rock.typical": scalar.typical,
+        "rock.multiple_of": scalar.factor if scalar.factor > 1 else None,
+    }
+
+
+def requirements(function: Any) -> tuple[Any, ...]:
+    """Each (expression, low, high, complaint) that a call checks."""
+    listed = plain(function.attributes[REQUIRES]) if REQUIRES in function.attributes else ()
+    for item in listed if isinstance(listed, tuple) else [None]:
+        is_valid = isinstance(item, tuple) and list(map(type, item[1:])) == [int, int, str]
+        require(is_valid, f"each of {REQUIRES} must be [expression, low, high, message]")
+        resolve(item[0], function)
+    return listed
+
+
 def derived(function: Any) -> dict[str, Any]:
     """The expressions that the function's rock.derived gives a name, so that a launch evaluates them once."""
     named = function.attributes.get("rock.derived") if function is not None else None
@@ -112,8 +138,32 @@ def resolve(expression: Any, function: Any, sees_derived: bool = True) -> Extent
     raise InvalidOp(f"{expression} is no integer, scalar name or [operator, left, right]")
 
 
+def layout_of(op: Any) -> Layout:
+    """Of a rock.view or a rock.place."""
+    return read_layout(op.attributes, lambda item: resolve(plain(item), enclosing_function(op.results[0])))
+
+
+def size_of(value: Any) -> Extent | None:
+    """The extent that a rock.size holds. None for any other value."""
+    op = producer(value, "rock.size")
+    return None if op is None else resolve(plain(op.attributes["value"]), enclosing_function(value))
+
+
+def declare_shape(value: ir.Value, shape: Sequence[Extent]) -> None:
+    """Of an op's only result, if that is dynamic."""
+    if not value.type.has_static_shape:
+        value.owner.attributes[SHAPE] = to_attribute(shape)
+
+
+def declared_shape(value: ir.Value) -> Any:
+    """The rock.shape of the op whose result it is, else that in the signature."""
+    if isinstance(value, ir.OpResult) and SHAPE in value.owner.attributes:
+        return plain(value.owner.attributes[SHAPE])
+    return description(value).get("shape")
+
+
 def described(value: ir.Value, field: str) -> tuple[Extent, ...] | None:
-    """A tensor's rock.shape or rock.strides."""
+    """A tensor's rock.shape or rock.strides in the signature."""
     expressions = description(value).get(field)
     if expressions is None:
         return None
@@ -131,15 +181,34 @@ def extents_of(value: ir.Value) -> tuple[Extent, ...]:
     shape = tuple(value.type.shape)
     if value.type.has_static_shape:
         return shape
-    if computed := producer(value, "rock.bound"):
+    if isinstance(value, ir.OpResult) and SHAPE in value.owner.attributes:
+        listed = declared_shape(value)
+        require(isinstance(listed, tuple) and len(listed) == len(shape), f"{SHAPE} does not fit {value.type}")
+        extents = tuple(normalised(resolve(item, enclosing_function(value))) for item in listed)
+    elif computed := producer(value, "rock.bound"):
         inputs = computed.inputs
         return extents_of(inputs[0]) if inputs and inputs[0].type.shape == value.type.shape else shape
-    extents = described(value, "shape") or shape
+    else:
+        extents = described(value, "shape") or _implied_shape(value) or shape
     fits = all(
         size < 0 or size == highest(extent) == lowest(extent) for size, extent in zip(shape, extents, strict=True)
     )
     require(fits, f"rock.shape {list(extents)} does not fit {value.type}")
     return extents
+
+
+def _implied_shape(value: ir.Value) -> tuple[Extent, ...] | None:
+    """A view has its layout's, and an attention's results have the batch and the rows of its Q."""
+    if view := producer(value, "rock.view"):
+        found = layout_of(view).shape if {"sizes", "strides"} <= set(view.attributes) else ()
+        return tuple(map(normalised, found)) if len(found) == value.type.rank else None
+    op = producer(value, "rock.attention", "rock.gridwise_attention", "rock.linear_attention")
+    queries = op.operands[0].type if op and len(op.operands) else None
+    if not isinstance(queries, ir.RankedTensorType) or queries.rank != 4 or value.type.rank < 3:
+        return None
+    shape = list(value.type.shape)
+    shape[0], _, shape[-1 if value.result_number else -2], _ = extents_of(op.operands[0])
+    return tuple(shape)
 
 
 def tensor_type(shape: Sequence[Extent], element_type: ir.Type) -> ir.Type:

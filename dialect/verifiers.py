@@ -9,9 +9,10 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.core import dtypes
+from rockgen.core import dtypes, polynomials
 from rockgen.core.expr import SCALAR_OPS
 from rockgen.core.extents import Extent, highest
+from rockgen.core.polynomials import Size, as_size
 from rockgen.core.views import Layout
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import InvalidOp, require
@@ -118,9 +119,31 @@ def verify_lookup(op: Any) -> None:
     require(op.result.type == table.type.element_type, f"must give an element of {table.type}")
 
 
+def _extent_kind(op: Any, name: str) -> type:
+    """An extent is an integer, a scalar's name or an expression."""
+    given = op.attributes.get(name)
+    return type(given) if isinstance(given, ir.ArrayAttr | ir.StringAttr) else ir.IntegerAttr
+
+
+def verify_iota(op: Any) -> None:
+    check_attributes(op, {})
+    shape_of(op.numbers, "the result", [1])
+    require(element_name(op.numbers) in ("i32", "i64"), f"the result must be i32 or i64, got {op.numbers.type}")
+
+
+def verify_size(op: Any) -> None:
+    check_attributes(op, {"value": _extent_kind(op, "value")}, required=["value"])
+    is_one = all(size == 1 for size in shape_of(op.number, "the result"))
+    require(is_one and element_name(op.number) in ("i32", "i64"), f"must give one i32 or i64, got {op.number.type}")
+    signature.size_of(op.number)
+
+
 def verify_view(op: Any) -> None:
     layout, elements = _verify_layout(op, logical=op.viewed, buffer=op.source)
-    require(layout.span <= elements, f"reaches position {layout.span - 1} of a buffer with {elements} elements")
+    require(
+        polynomials.lowest(layout.span - elements) <= 0,
+        f"reaches position {layout.span - 1} of a buffer with {elements} elements",
+    )
 
 
 def verify_place(op: Any) -> None:
@@ -128,22 +151,20 @@ def verify_place(op: Any) -> None:
     require(layout.is_permutation() and layout.span == elements, "must write each element of its result exactly once")
 
 
-def _verify_layout(op: Any, logical: ir.Value, buffer: ir.Value) -> tuple[Layout, int]:
-    """Returns the layout and the buffer's element count."""
-    check_attributes(
-        op, {"sizes": ir.ArrayAttr, "strides": ir.ArrayAttr, "offset": ir.IntegerAttr}, required=["sizes", "strides"]
-    )
-    shape, elements = shape_of(logical, "the logical tensor"), prod(shape_of(buffer, "the buffer"))
-    require(
-        logical.type.has_static_shape and buffer.type.has_static_shape and not signature.described(buffer, "strides"),
-        "needs static, row-major tensors",
-    )
+def _verify_layout(op: Any, logical: ir.Value, buffer: ir.Value) -> tuple[Layout, Size]:
+    """Returns the layout and the buffer's element count, as polynomials."""
+    kind = _extent_kind(op, "offset")
+    check_attributes(op, {"sizes": ir.ArrayAttr, "strides": ir.ArrayAttr, "offset": kind}, ["sizes", "strides"])
+    shape = tuple(map(as_size, shape_of(logical, "the logical tensor")))
+    elements = prod(map(as_size, shape_of(buffer, "the buffer")))
+    require(not signature.described(buffer, "strides"), "needs a row-major buffer")
     require(element_name(logical) == element_name(buffer), "cannot change the element type")
     layout = op.layout
     require(
-        layout.offset >= 0 and all(mode.size > 0 and mode.stride >= 0 for mode in layout.modes),
+        highest(layout.offset) >= 0 and all(highest(mode.size) > 0 <= highest(mode.stride) for mode in layout.modes),
         "sizes must be positive, and strides and the offset not negative",
     )
+    layout = layout.mapped(as_size)
     require(layout.shape == shape, f"sizes multiply to {list(layout.shape)}, but the tensor has shape {list(shape)}")
     return layout, elements
 

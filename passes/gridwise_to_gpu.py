@@ -20,7 +20,7 @@ from torch_mlir import ir
 from rockgen.dialect import LaunchOp
 from rockgen.dialect.attributes import to_attribute
 from rockgen.dialect.operations import erase_with_bundles, find_ops, rewrite_each
-from rockgen.dialect.signature import enclosing_function, plain, resolve
+from rockgen.dialect.signature import enclosing_function, plain, resolve, size_of
 from rockgen.passes.graph_options import planned_target
 from rockgen.passes.gridwise_to_launches import GridwiseToLaunches
 from rockgen.passes.kernel.ir.values import create
@@ -66,25 +66,25 @@ class _Emitter:
         for old, new in zip(outputs, launch.outputs, strict=True):
             old.replace_all_uses_with(new)
         erase_with_bundles(step)
-        for unused in [constant for constant in signature.constants if not list(constant.uses)]:
+        for unused in [constant for constant in (*signature.constants, *signature.sizes) if not list(constant.uses)]:
             unused.owner.erase()
 
     def _signature(self, step: Any, inputs: list[ir.Value], outputs: list[ir.Value]) -> Signature:
-        """Constants go into the code object, and are no parameters."""
+        """Constants go into the code object and sizes among the scalars, so neither is a pointer."""
         maps = [{item.name: item.attr for item in fields} for fields in step.attributes.get("tensorMaps", ())]
         # A tensor map is encoded on the host, from a parameter's address.
         mapped = [(inputs + outputs)[fields["parameter"].value] for fields in maps]
         contents = {buffer: embedded_bytes(buffer) for buffer in inputs if buffer not in mapped}
         constants = {buffer: data for buffer, data in contents.items() if data is not None}
-        inputs = [buffer for buffer in inputs if buffer not in constants]
+        sizes = {buffer: size for buffer in inputs if (size := size_of(buffer)) is not None}
+        inputs = [buffer for buffer in inputs if buffer not in constants and buffer not in sizes]
         for fields, buffer in zip(maps, mapped, strict=True):
             fields["parameter"] = (inputs + outputs).index(buffer)
         name, grid = self._names.claim(step, step.option("name")), step.attributes["grid"]
         threads, lds_bytes = step.attributes["block"][0], step.option("ldsBytes", 0)
         workgroups = resolve(plain(grid[0]), enclosing_function(outputs[0]))
-        return Signature(
-            name, inputs, outputs, workgroups, threads, lds_bytes, maps, step.has("overlapsPrevious"), constants
-        )
+        overlaps = step.has("overlapsPrevious")
+        return Signature(name, inputs, outputs, workgroups, threads, lds_bytes, maps, overlaps, constants, sizes)
 
     def _kernel_module(self, target: Target) -> ir.Operation:
         """One per target, so that all kernels are compiled and linked together."""

@@ -15,15 +15,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 from torch_mlir import ir
 
 from rockgen.core.dtypes import F32
-from rockgen.core.extents import Symbolic, one_if_below
+from rockgen.core.extents import Extent, Symbolic, one_if_below
 from rockgen.dialect import StepOp
 from rockgen.dialect.conversion import read_spec, read_view, written_view
 from rockgen.dialect.operations import erase_with_bundles, find_ops, rewrite_each
+from rockgen.dialect.signature import description, extents_of
 from rockgen.errors import Unsupported
 from rockgen.passes.graph_options import planned_target, target_attributes
 from rockgen.passes.kernel.attention import merge, sparse
@@ -50,13 +52,13 @@ class GridwiseToLaunches:
         planned = [op for op in find_ops(module, *PLANNED_OPS) if "arch" in op.attributes]
         if not rewrite_each(planned, pass_, _Splitter(module).lower):
             return False
-        return rewrite_each(list(reversed(find_ops(module, *_ADDRESSING_OPS))), pass_, _erase_folded)
+        return rewrite_each(list(reversed(find_ops(module, *_ADDRESSING_OPS, "rock.size"))), pass_, _erase_folded)
 
 
 def _erase_folded(op: Any) -> None:
     if not list(op.result.uses):
         erase_with_bundles(op)
-    elif not find_ops(op.operation.parent, "rock.attention"):
+    elif op.operation.name in _ADDRESSING_OPS and not find_ops(op.operation.parent, "rock.attention"):
         raise Unsupported("must stand directly before or after an attention, whose kernel then does its work")
 
 
@@ -168,6 +170,8 @@ class _Splitter:
         grid = [signature.workgroups, 1, 1]
         updated = [values[buffer] for buffer in signature.outputs if buffer in values]
         sizes = [buffer.size for buffer in signature.outputs if isinstance(buffer, Workspace) and buffer.size]
+        if any(map(_is_dynamic_intermediate, signature.outputs)):
+            sizes = [_element_count(buffer) for buffer in signature.outputs if buffer not in values]
         attributes = {
             "name": self._names.claim(op, signature.name),
             "grid": grid if isinstance(signature.workgroups, Symbolic) else ir.DenseI64ArrayAttr.get(grid),
@@ -184,6 +188,17 @@ class _Splitter:
             operands = [values.get(buffer, buffer) for buffer in signature.inputs]
             step = StepOp.build(operands + updated, [buffer.type for buffer in signature.outputs], attributes)
         return dict(zip(signature.outputs, step.outputs, strict=True))
+
+
+def _is_dynamic_intermediate(buffer: Any) -> bool:
+    """Such as one attention's result that the next reads. No signature has its size."""
+    return isinstance(buffer, ir.Value) and not buffer.type.has_static_shape and "shape" not in description(buffer)
+
+
+def _element_count(buffer: Any) -> Extent:
+    if isinstance(buffer, Workspace):
+        return buffer.size or prod(buffer.type.shape)
+    return prod(extents_of(buffer))
 
 
 def _buffers(destination: Destination) -> list[Any]:

@@ -54,7 +54,7 @@ def _convert(block: ir.Block) -> None:
     if not exponentials.products:
         return
     dead = set(dead_ops(block))
-    graph, matcher, done = Graph(), Matcher(dead), set()
+    graph, matcher, done = Graph(block), Matcher(dead), set()
     refusals: dict[ir.Operation, Refusal] = {}
     for op, weights in exponentials.products:
         if op in dead or op in done:

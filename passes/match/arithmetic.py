@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from rockgen.core.dtypes import DTYPES
-from rockgen.passes.match.index import Axis, Index
+from rockgen.core.polynomials import highest
+from rockgen.passes.match.index import Axis, Index, is_static
 from rockgen.passes.match.nodes import Node, postorder, recurse
 from rockgen.passes.match.tensors import round_to_bf16
 
@@ -95,11 +96,11 @@ def _cast(values: np.ndarray, type_: str) -> np.ndarray:
 
 
 def index_array(index: Index, axes: Sequence[Axis]) -> np.ndarray:
-    """The values of an index, with extent 1 along the axes that it does not use."""
+    """The values of an index, with extent 1 along the axes that it does not use, and the others at their longest."""
     total = np.full([1] * len(axes), index.offset, np.int64)
     for base, stride, factor in index.terms:
         if isinstance(base, Axis):
-            values = np.arange(base.extent).reshape([-1 if axis == base else 1 for axis in axes])
+            values = np.arange(highest(base.extent)).reshape([-1 if axis == base else 1 for axis in axes])
         else:
             values = index_array(base, axes)
         total = total + values // stride * factor
@@ -115,10 +116,17 @@ def constant_array(root: Node, axes: Sequence[Axis]) -> np.ndarray:
         elif node.op == "index":
             arrays[node] = as_type(index_array(node.index, axes), node.type)
         elif node.op == "load":
-            arrays[node] = as_type(node.index.layout(axes, broadcast=True).read(node.value), node.type)
+            arrays[node] = as_type(_stored(node, axes), node.type)
         else:
             arrays[node] = compute(node.op, node.type, *(arrays[arg] for arg in node.args))
     return arrays[root]
+
+
+def _stored(node: Node, axes: Sequence[Axis]) -> np.ndarray:
+    if is_static(node.axes):
+        return node.index.layout([axis if axis in node.axes else Axis("unused", 1) for axis in axes]).read(node.value)
+    # Two axes need not be at their longest in the same call.
+    return node.value.take(index_array(node.index, axes), mode="clip")
 
 
 class Ranges:
@@ -142,7 +150,7 @@ class Ranges:
         if node.constant is not None:
             return (int(node.constant),) * 2 if float(node.constant).is_integer() else _UNBOUNDED
         if node.op == "index":
-            return node.index.range
+            return node.index.limits
         if node.op == "load" and not node.is_float:
             if not node.is_runtime:
                 return int(node.value.min()), int(node.value.max())

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
 
+from rockgen.core.polynomials import divides, magnitude
 from rockgen.passes.match.graph_ops import Element
-from rockgen.passes.match.index import Axis, Digit, Index, unflatten
+from rockgen.passes.match.index import Axis, Digit, Index, is_static, unflatten
 from rockgen.passes.match.nodes import Node, postorder
 from rockgen.passes.match.products import Operand
 
@@ -94,8 +95,12 @@ class Readings:
 
     def with_splits(self) -> Iterator[Frame]:
         """A split is an axis along which Q repeats: either K and V are cut along it, or a mask picks its keys."""
-        for digit in reversed(self._digits):
-            if not self._queries.uses(digit) and self._keys.uses(digit) == self._values.uses(digit):
+        for digit in reversed(self._digits) if is_static([self._key]) else ():
+            if (
+                isinstance(digit.size, int)
+                and not self._queries.uses(digit)
+                and self._keys.uses(digit) == self._values.uses(digit)
+            ):
                 yield replace(self._frame((digit,), None), given_splits=self._keys.uses(digit))
 
     def with_other_rows(self, frame: Frame) -> Iterator[Frame]:
@@ -121,6 +126,9 @@ class Readings:
         # A block table has a row per batch entry, and there is a sink per head.
         batch = tuple(filter(self._table.uses, digits)) or self._batch(digits, split)
         batch = tuple(digit for digit in batch if not self._sinks.uses(digit))
+        # A kernel has a fixed number of heads.
+        if any(digit not in batch and not isinstance(digit.size, int) for digit in digits):
+            batch = tuple(digit for digit in digits if digit in batch or not isinstance(digit.size, int))
         heads = [digit for digit in digits if digit not in batch]
         # Query heads that share a KV head must be neighbours.
         heads.sort(key=lambda digit: -self._keys.uses(digit) - self._values.uses(digit))
@@ -167,6 +175,6 @@ def _cut(axis: Axis, indices: Sequence[Index]) -> Digits:
     cuts = {1, axis.extent}
     for index in indices:
         for base, stride, _ in index.terms:
-            if base == axis and all(max(stride, cut) % min(stride, cut) == 0 for cut in cuts):
+            if base == axis and all(divides(stride, cut) or divides(cut, stride) for cut in cuts):
                 cuts.add(stride)
-    return tuple(Digit(axis, low, high // low) for low, high in pairwise(sorted(cuts)))[::-1]
+    return tuple(Digit(axis, low, high // low) for low, high in pairwise(sorted(cuts, key=magnitude)))[::-1]

@@ -11,12 +11,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from rockgen.core.polynomials import Size, highest
 from rockgen.core.spec import SPARSE_UNIT
 from rockgen.dialect.attention_rules import TENSOR_OPERANDS
 from rockgen.passes.match.arithmetic import constant_array
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.conditions import Condition
-from rockgen.passes.match.index import Axis, Index
+from rockgen.passes.match.index import Axis, Index, is_static
 from rockgen.passes.match.inequalities import MAX_FACTORS, Linear, Lineariser
 from rockgen.passes.match.nodes import Node, const, index_value, load, postorder
 from rockgen.passes.match.simplify import COMPARISONS, apply, as_index, fits, rebuild, substitute
@@ -73,7 +74,7 @@ def bounds_of(condition: Condition, space: Space, lineariser: Lineariser) -> lis
 
 def stored_blocks(condition: Condition, space: Space) -> tuple[Blocks, list[Bound]] | None:
     """A stored mask as blocks, and the causal bound that cuts them if there is one."""
-    if (kept := _stored_table(condition, space)) is None:
+    if not is_static([space.row, space.key]) or (kept := _stored_table(condition, space)) is None:
         return None
     if blocks := blocks_of_table(kept, space, None):
         return blocks, []
@@ -87,7 +88,7 @@ def from_indices(bounds: list[Bound], space: Space) -> Node | None:
     kept = const(True, "i1")
     for bound in bounds:
         room = (bound.value.index + space.row.index * bound.follows_row - space.key.index) * (2 * bound.is_upper - 1)
-        if bound.value.terms or not fits(room.range, "i32"):
+        if bound.value.terms or not fits(room.limits, "i32"):
             return None
         kept = apply("and", "i1", kept, apply("greater_equal", "i1", index_value(room, "i32"), const(0, "i32")))
     return kept
@@ -105,16 +106,20 @@ def why_no_bounds(condition: Condition, space: Space) -> str:
 
 
 def _stored_table(condition: Condition, space: Space) -> np.ndarray | None:
-    """Where a constant mask keeps keys, if that takes no more room than the graph has given it."""
+    """Where a constant mask keeps keys, if that takes no more room than the graph has given it.
+
+    A dynamic axis is at its longest. A shorter one has the start of that table, and so the same bounds.
+    """
     predicate = condition.predicate
     if (
         predicate.is_runtime
         or space.split in predicate.axes
-        or (space.key not in predicate.axes and space.key.extent > 1)
+        or not is_static(predicate.axes & {space.batch})
+        or (space.key not in predicate.axes and space.key.extent != 1)
     ):
         return None
     stored = max((len(node.value) for node in postorder(predicate) if node.op == "load"), default=0)
-    if prod(axis.extent for axis in predicate.axes) > stored:
+    if prod(highest(axis.extent) for axis in predicate.axes) > stored:
         return None
     return constant_array(predicate, space.scores) == condition.truth
 
@@ -128,10 +133,12 @@ def _bounds_of_diagonals(condition: Condition, space: Space) -> list[Bound] | No
 
     def against_zero(node: Node) -> Node | None:
         left, right = map(as_index, node.args) if node.op in COMPARISONS else (None, None)
-        if left and right and fits((left - right).range, "i64"):
+        if left and right and fits((left - right).limits, "i64"):
             return apply(node.op, "i1", index_value(left - right, "i64"), const(0, "i64"))
         return None
 
+    if condition.predicate.is_runtime or not is_static([space.row, space.key]):
+        return None
     kept, ahead = rebuild(condition.kept, against_zero), space.key.index - space.row.index
     for node in postorder(kept):
         if node.op in ("load", "score") or (node.index - ahead * _factor(node.index, space.key)).terms:
@@ -148,6 +155,8 @@ def _bounds_of_diagonals(condition: Condition, space: Space) -> list[Bound] | No
 
 def _bound_of(form: Linear, condition: Condition, space: Space, lineariser: Lineariser) -> Bound | None:
     key, row = _factor(form.index, space.key), _factor(form.index, space.row)
+    if not (isinstance(key, int) and isinstance(row, int)):
+        return None
     rest = form - Linear(space.key.index * key + space.row.index * row)
     if space.key.extent == 1:
         # The only key is 0, so it may stand on whichever side makes a bound.
@@ -162,7 +171,7 @@ def _bound_of(form: Linear, condition: Condition, space: Space, lineariser: Line
     return Bound(key < 0, row != 0, rest * -key, condition)
 
 
-def _factor(index: Index, axis: Axis) -> int:
+def _factor(index: Index, axis: Axis) -> Size:
     return sum(factor for base, stride, factor in index.terms if base == axis and stride == 1)
 
 
@@ -224,6 +233,8 @@ def blocks_of(kept: Node, space: Space) -> Blocks | None:
     """Of a predicate that reads the row and the key only through their blocks' numbers."""
     if space.key not in kept.axes or space.split in kept.axes or kept.has_score:
         return None
+    if not is_static([space.row, space.key]) or any(node.index.sizes for node in postorder(kept)):
+        return None
     kept = _in_steps(kept, math.gcd(*(stride for stride in _strides(kept, space.key) if stride > 1)))
     rows, keys = (math.gcd(*_strides(kept, axis)) for axis in (space.row, space.key))
     size = rows or math.gcd(keys, _STORED_SIDES[0] * SPARSE_UNIT), keys
@@ -231,7 +242,7 @@ def blocks_of(kept: Node, space: Space) -> Blocks | None:
         return None
     axes = _block_axes(space, size)
     kept = substitute(kept, {space.row: axes[2].index * size[0], space.key: axes[3].index * size[1]})
-    if not kept.is_runtime:
+    if kept.is_array:
         return Blocks(size, axes, constant_array(kept, axes))
     is_inverted = kept.op == "not"
     kept = kept.args[0] if is_inverted else kept

@@ -121,7 +121,7 @@ class Precomputer:
         if tensor.producer not in (*REDUCERS, "tosa.concat", "tosa.pad", "tosa.gather"):
             return None
         inputs = tensor.inputs(1 if tensor.producer == "tosa.pad" else None)
-        if not inputs or max(item.size for item in (tensor, *inputs)) > _MAX_ELEMENTS:
+        if not inputs or not all(type(item.size) is int and item.size <= _MAX_ELEMENTS for item in (tensor, *inputs)):
             return None
         if not recurse(_needs_no_argument, tensor.value, self._is_static):
             return None

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Generator
 
+from rockgen.dialect import signature
 from rockgen.passes.match.arithmetic import FUNCTIONS
 from rockgen.passes.match.constants import Pattern, Precomputer, Splat, recognise
-from rockgen.passes.match.graph_ops import Element, along_axis, broadcast_position, is_within, source_of
+from rockgen.passes.match.graph_ops import SIZE_OPS, Element, along_axis, broadcast_position, is_within, source_of
 from rockgen.passes.match.index import Axis, Index, flatten, unflatten
 from rockgen.passes.match.nodes import Node, const, index_value, load, postorder, recurse
 from rockgen.passes.match.pages import Pages, read_through_table
@@ -57,6 +58,8 @@ class Evaluator:
         node = None
         if tensor.is_constant:
             node = self._constant(tensor, position)
+        elif tensor.producer in SIZE_OPS:
+            node = _of_sizes(tensor, position)
         elif self._reads[tensor] > _MAX_READS or position.nesting > MAX_NESTING:
             pass
         elif inputs := elementwise_inputs(tensor):
@@ -86,7 +89,7 @@ class Evaluator:
     def _constant(self, tensor: Tensor, position: Index) -> Node | None:
         if tensor.content is None:
             return None
-        if len(tensor.content) > 1 and not position.terms:
+        if len(tensor.content) > 1 and not position.terms and not position.sizes:
             return Splat(tensor.content[position.offset].item()).at(tensor, position)
         if tensor not in self._patterns:
             self._patterns[tensor] = recognise(tensor.content, tensor.type)
@@ -102,9 +105,18 @@ def elementwise_inputs(tensor: Tensor) -> list[Tensor] | None:
     if name == "arithmetic_right_shift" and tensor.op.attributes["round"].value:
         return None
     inputs = tensor.inputs(_DATA_OPERANDS.get(name))
-    if inputs is None or any(operand.size > 1 and len(operand.shape) != len(tensor.shape) for operand in inputs):
+    if inputs is None or any(operand.size != 1 and len(operand.shape) != len(tensor.shape) for operand in inputs):
         return None
     return inputs
+
+
+def _of_sizes(tensor: Tensor, position: Index) -> Node | None:
+    if tensor.producer == "rock.size":
+        if (size := tensor.graph.size(signature.plain(tensor.op.attributes["value"]))) is None:
+            return None
+        position = Index(size)
+    wide = const(position.offset, "i64") if tensor.producer == "rock.size" and not position.sizes else None
+    return apply("cast", tensor.type, wide or index_value(position, "i64"))
 
 
 def _elementwise(tensor: Tensor, args: list[Node]) -> Node:
@@ -138,10 +150,10 @@ def _concatenated(tensor: Tensor, position: Index) -> Generator[Element, Node, N
 def _short_sum(tensor: Tensor, position: Index) -> Generator[Element, Node, Node | None]:
     """torch-mlir flattens the coordinates of an indexing op with a sum."""
     inputs = tensor.inputs()
-    if not inputs or inputs[0].size > _MAX_UNROLLED * tensor.size:
+    if not inputs or not isinstance(count := inputs[0].size // tensor.size, int) or count > _MAX_UNROLLED:
         return None
     total = const(0, tensor.type)
-    for number in range(inputs[0].size // tensor.size):
+    for number in range(count):
         total = apply(
             "add", tensor.type, total, (yield inputs[0], along_axis(tensor, inputs[0], position, Index(number)))
         )

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rockgen.core.dtypes import INT32_MAX
+from rockgen.core.polynomials import highest, lowest
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.bounds import Blocks, Bound, blocks_of, bounds_of, from_indices, stored_blocks, why_no_bounds
 from rockgen.passes.match.ceilings import LOWEST, Interval, interval_of
@@ -98,7 +99,7 @@ class _Folder:
         self._conditions = self._masks.conditions
         self._bounds_of = cache(partial(bounds_of, space=space, lineariser=self._linear))
         self._where_hidden = cache(self._interval_where_hidden)
-        self._keys = space.key.extent
+        self._keys = highest(space.key.extent)
         self._folded = Folded(scores.score)
         self._staying: dict[Condition, str] = {}
         self._unused: set[Bound] = set()
@@ -160,8 +161,8 @@ class _Folder:
 
     def _ceiling(self, hiding: list[Condition]) -> float:
         """Halved, to leave room for the scores that a constant is added to."""
-        highest = max((self._where_hidden(condition).high for condition in hiding), default=-math.inf)
-        return highest / 2 if highest <= HIGHEST_HIDDEN else math.inf
+        top = max((self._where_hidden(condition).high for condition in hiding), default=-math.inf)
+        return top / 2 if top <= HIGHEST_HIDDEN else math.inf
 
     def _may_sink(self, visible: Node, hiding: list[Condition]) -> bool:
         """Whether a visible key's score may be near the hidden ones', through its product, a bias or another mask."""
@@ -179,7 +180,7 @@ class _Folder:
         if space.split.extent > 1:
             return []
         found = {condition: blocks for condition in conditions if (blocks := blocks_of(condition.kept, space))}
-        if constant := [condition for condition in found if not condition.predicate.is_runtime]:
+        if constant := [condition for condition in found if condition.predicate.is_array]:
             folded.blocks = blocks_of(reduce(partial(apply, "and", "i1"), (item.kept for item in constant)), space)
             return constant if folded.blocks else []
         for condition in conditions:
@@ -235,7 +236,7 @@ class _Folder:
         for condition in self._conditions:
             if split in condition.predicate.axes and self._masks.is_infinite(condition):
                 forms = self._linear.inequalities(condition)
-                if forms and len(forms) == 1 and not forms[0].terms:
+                if forms and len(forms) == 1 and not forms[0].terms and not forms[0].index.sizes:
                     found[forms[0].index] = condition
         for upper in found:
             length = upper.offset + 1
@@ -345,18 +346,18 @@ class _Folder:
             if node.op == "minimum" and node.args[1].constant is not None and node.args[1].constant >= INT32_MAX:
                 node = node.args[0]  # A clamp has both ends.
             floor = node.args[1].constant if (node.op, factor) == ("maximum", 1) else None
-            if floor is not None and floor + value.index.offset <= 0:
+            if floor is not None and floor + highest(value.index.offset) <= 0:
                 return self._linear.form(node.args[0]) + value.index.offset
         return lower.value
 
     def _assign_lone_lower(self, lower: Bound, uppers: list[Bound]) -> None:
-        follows_row = lower.follows_row and self._space.row.extent > 1
+        follows_row = lower.follows_row and self._space.row.extent != 1
         lasts = [upper for upper in uppers if not upper.follows_row and not follows_row]
         gap = next((gap for upper in lasts if (gap := self._distance(upper, lower)) is not None), None)
-        highest = lower.value + Linear(self._space.row.index * follows_row)
+        start = lower.value + Linear(self._space.row.index * follows_row)
         if gap is not None and not 1 <= gap < self._keys:
             why = f"the look-back {gap} is outside 1 <= L < seq_len_k ({self._keys})"
-        elif not highest.is_runtime and highest.span(self._linear.any_input)[1] <= 0:
+        elif not (start.is_runtime and start.terms) and start.span(self._linear.any_input)[1] <= 0:
             self._unused.add(lower)  # It hides no key.
             return
         elif lower.follows_row:
@@ -372,7 +373,9 @@ class _Folder:
         """Left padding, as opposed to a window that looks back from some tensor."""
         value = self._linear.expand(lower.value)
         nodes = set(postorder(*(node for node, _ in value.terms)))
-        if not value.is_runtime or value.index.offset < 0 or any(node.op in ("add", "sub") for node in nodes):
+        if value.index.sizes and not value.terms:
+            return True
+        if not value.is_runtime or lowest(value.index.offset) < 0 or any(node.op in ("add", "sub") for node in nodes):
             return False
         taken = postorder(*(node for upper in uppers for node, _ in upper.value.terms))
         return not any(node.op == "load" and node.is_runtime and node in nodes for node in taken)
@@ -387,7 +390,7 @@ class _Folder:
         if self._space.split.extent > 1:
             return True
         row = self._space.row.index
-        lowers, uppers = [Linear()], [Linear(Index(self._keys - 1))]
+        lowers, uppers = [Linear()], [Linear(Index(self._space.key.extent - 1))]
         for bound in bounds:
             (uppers if bound.is_upper else lowers).append(bound.value + Linear(row * bound.follows_row))
         if blocks := self._folded.blocks:

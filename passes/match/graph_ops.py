@@ -6,6 +6,7 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.polynomials import Size, highest, lowest, surely_at_most
 from rockgen.passes.match.index import Index, flatten, unflatten
 from rockgen.passes.match.tensors import Tensor
 
@@ -15,6 +16,7 @@ RESHAPES = ("tosa.reshape", "tosa.identity", "tensor.expand_shape", "tensor.coll
 REDUCTIONS = tuple(f"tosa.reduce_{name}" for name in ("max", "min", "sum", "product", "all", "any"))
 _SELECTIONS = ("tosa.slice", "tensor.extract_slice", "tosa.tile", "tosa.concat", "tosa.pad", *REDUCTIONS)
 VIEWS = (*RESHAPES, *_SELECTIONS, "tosa.transpose", "tosa.reverse")
+SIZE_OPS = ("rock.iota", "rock.size")
 _WITH_EFFECTS = ("tosa.custom", "tosa.variable", "tosa.yield", "tosa.assert")
 
 
@@ -35,22 +37,25 @@ def source_of(tensor: Tensor, position: Index) -> Element | None:
             coordinates[axis] = coordinates[axis] * -1 + (source.shape[axis] - 1)
         case "tosa.tile":
             sizes = zip(coordinates, source.shape, tensor.shape, strict=True)
-            coordinates = [coordinate % size if size < tiled else coordinate for coordinate, size, tiled in sizes]
-        case "tosa.slice" if (starts := tensor.shape_operand(1)) is not None:
-            if any(
-                start < 0 or start + size > whole
-                for start, size, whole in zip(starts, tensor.shape, source.shape, strict=True)
-            ):
+            coordinates = [coordinate % size if size != tiled else coordinate for coordinate, size, tiled in sizes]
+        case "tosa.slice" if (starts := tensor.starts) is not None and len(starts) == len(tensor.steps) == len(
+            coordinates
+        ):
+            if any(highest(margin) < 0 for margin in tensor.margins(source)):
                 return None
-            coordinates = [coordinate + start for coordinate, start in zip(coordinates, starts, strict=True)]
+            sliced = zip(coordinates, tensor.steps, starts, strict=True)
+            coordinates = [coordinate * step + start for coordinate, step, start in sliced]
         case "tensor.extract_slice" if len(tensor.op.operands) == 1:
             starts, steps = list(attributes["static_offsets"]), list(attributes["static_strides"])
             sliced = zip(unflatten(position, list(attributes["static_sizes"])), steps, starts, strict=True)
             coordinates = [coordinate * step + start for coordinate, step, start in sliced]
         case "tosa.pad" if (padding := tensor.shape_operand(1)) is not None:
+            sides = zip(source.shape, padding[::2], padding[1::2], strict=True)
+            if tuple(map(sum, sides)) != tensor.shape:
+                return None
             coordinates = [coordinate - low for coordinate, low in zip(coordinates, padding[::2], strict=True)]
             ends = zip((coordinate.range for coordinate in coordinates), source.shape, strict=True)
-            if any(high < 0 or low >= size for (low, high), size in ends):
+            if any(highest(high) < 0 or surely_at_most(size, low) for (low, high), size in ends):
                 filler = tensor.graph.tensor(tensor.op.operands[2])
                 return (filler, Index()) if filler else None
             if not all(map(is_within, coordinates, source.shape)):
@@ -78,7 +83,7 @@ def broadcast_position(operand: Tensor, result: Tensor, position: Index) -> Inde
     """The element of an elementwise op's operand that its result reads."""
     if operand.size == result.size:
         return position
-    return flatten(unflatten(position, result.shape), operand.shape) if operand.size > 1 else Index()
+    return flatten(unflatten(position, result.shape), operand.shape) if operand.size != 1 else Index()
 
 
 def along_axis(reduction: Tensor, source: Tensor, position: Index, coordinate: Index) -> Index:
@@ -88,8 +93,8 @@ def along_axis(reduction: Tensor, source: Tensor, position: Index, coordinate: I
     return flatten(coordinates, source.shape)
 
 
-def is_within(coordinate: Index, extent: int) -> bool:
-    return coordinate.range[0] >= 0 and coordinate.range[1] < extent
+def is_within(coordinate: Index, extent: Size) -> bool:
+    return lowest(coordinate.range[0]) >= 0 and surely_at_most(coordinate.extent, extent)
 
 
 def _keeps_order(view: Tensor, source: Tensor) -> bool:
@@ -97,7 +102,7 @@ def _keeps_order(view: Tensor, source: Tensor) -> bool:
         return False
     if view.producer == "tosa.pad":
         return view.shape == source.shape and not any(view.shape_operand(1) or [1])
-    return view.size == source.size and view.producer in (*RESHAPES, *_SELECTIONS)
+    return view.producer in RESHAPES or (view.size == source.size and view.producer in _SELECTIONS)
 
 
 def _part_of_concat(tensor: Tensor, coordinates: list[Index]) -> Element | None:
@@ -118,7 +123,7 @@ def is_pure(op: Any) -> bool:
     name = op.name
     if name.startswith("tosa."):
         return not name.startswith(_WITH_EFFECTS) and not op.regions
-    return name in VIEWS or name == "arith.constant"
+    return name in VIEWS or name in ("arith.constant", *SIZE_OPS)
 
 
 def dead_ops(block: ir.Block) -> list[Any]:

@@ -1,4 +1,7 @@
-"""Integer functions of coordinates, closed under all that reshapes, transposes, slices and tiles do to an index."""
+"""Integer functions of coordinates, closed under all that reshapes, transposes, slices and tiles do to an index.
+
+Extents, strides, factors and offsets are sizes: integers, or polynomials in the scalars of a call.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, pairwise
-from math import gcd
 from typing import NamedTuple
 
+from rockgen.core.polynomials import (
+    Polynomial,
+    Size,
+    common_divisor,
+    divides,
+    highest,
+    lowest,
+    magnitude,
+    maximum,
+    minimum,
+    surely_at_most,
+    whole_times,
+)
 from rockgen.core.views import Layout, Mode
 
 
@@ -17,7 +32,7 @@ class Axis:
     """A coordinate that runs from 0 to `extent` - 1."""
 
     name: str
-    extent: int
+    extent: Size
 
     @property
     def index(self) -> Index:
@@ -29,23 +44,28 @@ class Digit:
     """`base // stride % size`, which counts `weight` times in an index."""
 
     base: Axis | Index
-    stride: int
-    size: int
-    weight: int = 1
+    stride: Size
+    size: Size
+    weight: Size = 1
 
     @property
     def index(self) -> Index:
         return _quotient(self.base, self.stride) - _quotient(self.base, self.stride * self.size) * self.size
 
     def overlaps(self, other: Digit) -> bool:
-        below, above = self.stride < other.stride * other.size, other.stride < self.stride * self.size
-        return self.base == other.base and below and above
+        return self.base == other.base and not (
+            _fits_in(other.stride * other.size, self.stride) or _fits_in(self.stride * self.size, other.stride)
+        )
+
+    @property
+    def is_top(self) -> bool:
+        return _fits_in(self.base.extent, self.stride * self.size) or self.size == -(-self.base.extent // self.stride)
 
 
 class Term(NamedTuple):
     base: Axis | Index
-    stride: int
-    factor: int
+    stride: Size
+    factor: Size
 
 
 @dataclass(frozen=True)
@@ -56,40 +76,44 @@ class Index:
     equal maps compare equal. A base is an axis, or a non-negative index whose quotient had no simpler form.
     """
 
-    offset: int = 0
+    offset: Size = 0
     terms: tuple[Term, ...] = ()
 
-    def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+    def __add__(self, other: Index | Size) -> Index:
+        if not isinstance(other, Index):
             return Index(self.offset + other, self.terms)
-        factors: dict[tuple[Axis | Index, int], int] = {}
+        factors: dict[tuple[Axis | Index, Size], Size] = {}
         for base, stride, factor in self.terms + other.terms:
             factors[base, stride] = factors.get((base, stride), 0) + factor
         terms = [Term(base, stride, factor) for (base, stride), factor in factors.items() if factor]
-        return Index(self.offset + other.offset, tuple(sorted(terms, key=lambda term: (term.base.name, term.stride))))
+        terms.sort(key=lambda term: (term.base.name, magnitude(term.stride)))
+        return Index(self.offset + other.offset, tuple(terms))
 
-    def __sub__(self, other: Index | int) -> Index:
+    def __sub__(self, other: Index | Size) -> Index:
         return self + other * -1
 
-    def __mul__(self, scale: int) -> Index:
+    def __mul__(self, scale: Size) -> Index:
         terms = tuple(Term(base, stride, factor * scale) for base, stride, factor in self.terms) if scale else ()
         return Index(self.offset * scale, terms)
 
-    def __floordiv__(self, divisor: int) -> Index:
+    def __floordiv__(self, divisor: Size) -> Index:
         if divisor == 1:
             return self
+        if not self.terms:
+            return Index(self.offset // divisor)
         whole = Index()
         for digit in self.digits or ():
-            step = divisor // gcd(digit.weight, divisor)
-            is_top = digit.stride * digit.size >= digit.base.extent
-            if digit.size > step and (is_top or digit.size % step == 0):
+            step = divisor // common_divisor(digit.weight, divisor)
+            if not _fits_in(digit.size, step) and (divides(step, digit.size) or digit.is_top):
                 upper = Digit(digit.base, digit.stride * step, -(-digit.size // step))
                 whole += upper.index * (digit.weight * step // divisor)
         rest = self - whole * divisor
-        carried = rest.range[0] // divisor
+        if not rest.terms:
+            return whole + rest.offset // divisor
+        carried = whole_times(rest.range[0], divisor)
         return whole + carried + _quotient(rest - carried * divisor, divisor)
 
-    def __mod__(self, divisor: int) -> Index:
+    def __mod__(self, divisor: Size) -> Index:
         return self - self // divisor * divisor
 
     @cached_property
@@ -97,7 +121,7 @@ class Index:
         return f"({self.offset}{''.join(f'{term.factor:+}*{term.base.name}/{term.stride}' for term in self.terms)})"
 
     @property
-    def extent(self) -> int:
+    def extent(self) -> Size:
         return self.range[1] + 1
 
     @cached_property
@@ -106,7 +130,7 @@ class Index:
         digits = []
         for base, group in groupby(self.terms, key=lambda term: term.base):
             terms = list(group)
-            if any(upper.stride % lower.stride for lower, upper in pairwise(terms)):
+            if not all(divides(lower.stride, upper.stride) for lower, upper in pairwise(terms)):
                 return None
             carried = 0
             for term, end in zip(terms, [*(term.stride for term in terms[1:]), base.extent], strict=True):
@@ -117,13 +141,27 @@ class Index:
         return tuple(digits)
 
     @cached_property
-    def range(self) -> tuple[int, int]:
+    def range(self) -> tuple[Size, Size]:
         """Inclusive limits, which need not be reached."""
         if self.digits is None:
-            spans = [factor * ((base.extent - 1) // stride) for base, stride, factor in self.terms]
+            spans = [(factor, (base.extent - 1) // stride) for base, stride, factor in self.terms]
         else:
-            spans = [digit.weight * (digit.size - 1) for digit in self.digits]
-        return self.offset + sum(min(span, 0) for span in spans), self.offset + sum(max(span, 0) for span in spans)
+            spans = [(digit.weight, digit.size - 1) for digit in self.digits]
+        low, high = (sum(pick(weight, 0) * steps for weight, steps in spans) for pick in (minimum, maximum))
+        return self.offset + low, self.offset + high
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """Its range over all calls."""
+        return lowest(self.range[0]), highest(self.range[1])
+
+    @cached_property
+    def sizes(self) -> tuple[Polynomial, ...]:
+        """The numbers in it that only a call gives."""
+        found = [self.offset]
+        for base, stride, factor in self.terms:
+            found += [stride, factor, *(base.sizes if isinstance(base, Index) else ())]
+        return tuple(size for size in found if isinstance(size, Polynomial))
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
@@ -140,8 +178,8 @@ class Index:
         """Whether a layout can express it."""
         return (
             self.digits is not None
-            and all(isinstance(base, Axis) and base.extent % stride == 0 for base, stride, _ in self.terms)
-            and all(digit.weight > 0 for digit in self.digits)
+            and all(isinstance(base, Axis) and divides(stride, base.extent) for base, stride, _ in self.terms)
+            and all(lowest(digit.weight) >= 0 for digit in self.digits)
         )
 
     def uses(self, digit: Digit) -> bool:
@@ -172,11 +210,23 @@ class Index:
         return Layout(tuple(modes), self.offset).simplified()
 
 
-def _quotient(base: Axis | Index, stride: int) -> Index:
-    return Index(0, (Term(base, stride, 1),)) if stride < base.extent else Index()
+def is_static(axes: Iterable[Axis]) -> bool:
+    return all(isinstance(axis.extent, int) for axis in axes)
 
 
-def unflatten(position: Index, shape: Sequence[int]) -> list[Index]:
+def _fits_in(size: Size, room: Size) -> bool:
+    """Whether size <= room at every call. Both are positive wherever there is an element to index."""
+    if type(size) is type(room) is int:
+        return size <= room
+    shared = common_divisor(size, room)
+    return size == shared or surely_at_most(size, room) or surely_at_most(size // shared, room // shared)
+
+
+def _quotient(base: Axis | Index, stride: Size) -> Index:
+    return Index() if _fits_in(base.extent, stride) else Index(0, (Term(base, stride, 1),))
+
+
+def unflatten(position: Index, shape: Sequence[Size]) -> list[Index]:
     """The coordinates of a row-major position."""
     coordinates = []
     for size in reversed(shape[1:]):
@@ -184,14 +234,14 @@ def unflatten(position: Index, shape: Sequence[int]) -> list[Index]:
         coordinates.append(position - upper * size)
         position = upper
     if shape:
-        coordinates.append(position if shape[0] > 1 else Index())
+        coordinates.append(position if shape[0] != 1 else Index())
     return coordinates[::-1]
 
 
-def flatten(coordinates: Iterable[Index], shape: Sequence[int]) -> Index:
+def flatten(coordinates: Iterable[Index], shape: Sequence[Size]) -> Index:
     """The row-major position of these coordinates. An axis of extent 1 broadcasts."""
     position = Index()
     for coordinate, size in zip(coordinates, shape, strict=True):
-        if size > 1:
+        if size != 1:
             position = position * size + coordinate
     return position

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rockgen.core.polynomials import Size, highest
 from rockgen.passes.match.arithmetic import Ranges, Span, constant_array, index_array
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.conditions import Condition, conjuncts
-from rockgen.passes.match.index import Index
+from rockgen.passes.match.index import Index, is_static
 from rockgen.passes.match.nodes import Node, recurse
 from rockgen.passes.match.simplify import COMPARISONS, apply
 
 _MAX_TERMS = 16
+_LONG = 2**24  # Stands for a dynamic length, whose range may leave an i32 no room for any sum.
 # While the factors of a bound's terms add up to no more, it can be summed exactly in two halves of an i64.
 MAX_FACTORS = 2**28
 
@@ -28,8 +30,8 @@ class Linear:
     # With one row the row index is the constant 0. This tells that such a constant was added.
     adds_row: bool = False
 
-    def __add__(self, other: Linear | int) -> Linear:
-        if isinstance(other, int):
+    def __add__(self, other: Linear | Size) -> Linear:
+        if not isinstance(other, Linear):
             return Linear(self.index + other, self.terms, self.adds_row)
         factors = dict(self.terms)
         for node, factor in other.terms:
@@ -37,7 +39,7 @@ class Linear:
         terms = tuple((node, factor) for node, factor in factors.items() if factor)
         return Linear(self.index + other.index, terms, self.adds_row or other.adds_row)
 
-    def __sub__(self, other: Linear | int) -> Linear:
+    def __sub__(self, other: Linear | Size) -> Linear:
         return self + other * -1
 
     def __mul__(self, scale: int) -> Linear:
@@ -46,10 +48,12 @@ class Linear:
 
     @property
     def is_runtime(self) -> bool:
-        return any(node.is_runtime for node, _ in self.terms)
+        return (
+            bool(self.index.sizes) or not is_static(self.index.axes) or not all(node.is_array for node, _ in self.terms)
+        )
 
     def span(self, ranges: Ranges) -> Span:
-        low, high = self.index.range
+        low, high = self.index.limits
         for node, factor in self.terms:
             ends = [end * factor for end in ranges.of(node)]
             low, high = low + min(ends), high + max(ends)
@@ -64,13 +68,17 @@ class Linear:
         return total
 
 
+def _usual_length(size: Size) -> int:
+    return size if isinstance(size, int) else min(highest(size), _LONG)
+
+
 class Lineariser:
     """A sum in i32 or i64 counts as exact if it holds bounds as large as the sequences: TOSA defines no overflow."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
         self._varying = {space.row, space.key, space.split}
-        self._usual = Ranges(reach=space.row.extent + space.key.extent)
+        self._usual = Ranges(reach=sum(map(_usual_length, (space.row.extent, space.key.extent))))
         self.any_input = Ranges()
         self._forms: dict[tuple[Node, bool], Linear] = {}
 
@@ -176,6 +184,6 @@ class Lineariser:
         if node.op != "mul":
             return parts[0] * (-1 if node.op == "negate" else 1)
         for factor, other in (parts, parts[::-1]):
-            if not factor.terms and not factor.index.terms:
+            if not factor.terms and not factor.index.terms and not factor.index.sizes:
                 return other * factor.index.offset
         return itself

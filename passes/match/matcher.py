@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import reduce
 from typing import Any
 
+from rockgen.core.polynomials import Undecided, common_divisor, lowest
 from rockgen.core.views import Layout
 from rockgen.passes.match.axes import Frame, Readings, Space
 from rockgen.passes.match.evaluate import Evaluator
 from rockgen.passes.match.folding import Folded, Scores, fold_masks
 from rockgen.passes.match.graph_ops import Element
-from rockgen.passes.match.index import Axis, Index
+from rockgen.passes.match.index import Axis, Index, is_static
 from rockgen.passes.match.nodes import Node, const, load, operation, postorder
 from rockgen.passes.match.outputs import EarlyUsers, Results
 from rockgen.passes.match.pages import Pages
@@ -29,12 +30,14 @@ _MAX_EXTENT = 2**31 - 1
 class Refusal(Enum):
     """Why a product is no attention's second one, in the order in which matching finds out."""
 
-    PRODUCT = "its second product has a dynamic shape, zero points or a type that no kernel takes"
+    PRODUCT = "its second product has a shape that nothing describes, zero points or a type that no kernel takes"
+    SIZES = "what it computes depends on how its dynamic sizes compare"
     VALUES = "V is no strided view of an f16, bf16 or f32 tensor"
     SOFTMAX = "the weights are not exp(s) / sum(exp(s)) over the axis that the second product sums"
     GUARD = "a guard gives a row that is empty, or has NaN or extreme scores, a value that no kernel computes"
     SINK = "the column that is joined to the scores is no view of a tensor of sinks"
     SCORES = "the scores are not elementwise work on one product of Q and K whose keys are V's"
+    HEAD_DIM = "a head dim is dynamic"
     LAYOUT = "Q, K, V, the scores' other inputs and the result fit no common batch, head, row and key axes"
 
 
@@ -82,10 +85,13 @@ class Matcher:
         """The attention whose probabilities are operand `weights` of the product, or why there is none."""
         refusals = []
         for paged in (True, False):
-            for outcome in self._attempts(product, weights, paged):
-                if isinstance(outcome, Attention):
-                    return outcome
-                refusals.append(outcome)
+            try:
+                for outcome in self._attempts(product, weights, paged):
+                    if isinstance(outcome, Attention):
+                        return outcome
+                    refusals.append(outcome)
+            except Undecided:
+                return Refusal.SIZES
         return furthest(Refusal.VALUES, *refusals)
 
     def _attempts(self, product: Product, weights: int, paged: bool) -> Iterator[Attention | Refusal]:
@@ -119,6 +125,9 @@ class Matcher:
             lse = results.lse(outer.extent * inner.extent) if is_plain else None
             gained = apply("mul", "f32", scores, const(softmax.gain or 1, "f32"))
             for queries, keys, depth, score in self._first_products(gained, inner, key, values.pages):
+                if not is_static([depth, column]):
+                    yield Refusal.HEAD_DIM
+                    continue
                 operands, axes = [queries, keys, values], [outer, inner, key, depth]
                 described = Scores(score, kept, zeroes_nan_rows)
                 found = _Found(product, operands, sinks, described, depth, column, output, lse)
@@ -131,7 +140,7 @@ class Matcher:
         """Each way to read a product in the scores as Q times K. Other products stay as inputs of the score region."""
         for node in postorder(scores):
             product = Product.of(node.tensor) if node.op == "load" else None
-            if product is None or (key.extent > 1 and key not in node.axes):
+            if product is None or (key.extent != 1 and key not in node.axes):
                 continue
             depth = Axis("depth", product.length)
             elements, fixed = product.elements(node.index, depth.index), frozenset([depth, key, inner])
@@ -168,7 +177,7 @@ class Matcher:
 
     def _read(self, found: _Found, frame: Frame) -> Attention | None:
         space, indices = frame.space, frame.indices()
-        if max(axis.extent for axis in space.scores) > _MAX_EXTENT:
+        if max(lowest(axis.extent) for axis in space.scores) > _MAX_EXTENT:
             return None
         score, kept = substitute(found.scores.score, indices), found.scores.kept
         if not score.is_strided:
@@ -222,6 +231,8 @@ def _input_layouts(
     if pages := found.operands[1].pages:
         table = pages.entry.index.substitute(indices)
         leading, key, page = pages.pool, *_split_by_use(space.key, table)
+        if not is_static([key]):
+            return None
         in_pages = {space.key: page.index * key.extent + key.index}
         keys, values, table = (position.substitute(in_pages) for position in (keys, values, table))
         extras["block_table"] = pages.entry.tensor, _layout(table, [space.batch, page])
@@ -238,7 +249,7 @@ def _input_layouts(
 
 def _split_by_use(axis: Axis, position: Index) -> tuple[Axis, Axis]:
     """The axis as the runs along which the position stays the same, and the number of a run."""
-    run = math.gcd(axis.extent, *(stride for base, stride, _ in position.terms if base == axis))
+    run = reduce(common_divisor, (stride for base, stride, _ in position.terms if base == axis), axis.extent)
     return Axis(f"{axis.name} in run", run), Axis(f"{axis.name} run", axis.extent // run)
 
 

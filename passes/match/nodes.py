@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from rockgen.core.dtypes import DTYPES
-from rockgen.passes.match.index import Axis, Index
+from rockgen.passes.match.index import Axis, Index, is_static
 from rockgen.passes.match.tensors import Tensor
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -30,20 +30,26 @@ class Node:
         is_load = op == "load"
         is_contraction = is_load and value is None and tensor.producer.startswith(("tosa.matmul", "tosa.reduce_"))
         # Not known when compiling.
-        self.is_runtime: bool = op == "score" or (is_load and value is None) or any(arg.is_runtime for arg in args)
+        is_given = op == "score" or (is_load and value is None) or bool(index.sizes)
+        self.is_runtime: bool = is_given or any(arg.is_runtime for arg in args)
         # Derived from a product or a reduction, as scores and all parts of a softmax are.
         self.is_computed: bool = op == "score" or is_contraction or any(arg.is_computed for arg in args)
         self.has_score: bool = op == "score" or any(arg.has_score for arg in args)
         # Every load can be a view.
         self.is_strided: bool = (index.is_strided or not is_load) and all(arg.is_strided for arg in args)
         # How many leaves it has as a tree of selects between constants, or 0 if it is no such tree.
-        self.choices: int = int(op == "const" or (op == "index" and not index.terms))
+        self.choices: int = int(op == "const" or (op == "index" and not index.terms and not index.sizes))
         if op == "select" and args[1].choices and args[2].choices:
             self.choices = args[1].choices + args[2].choices
 
     @property
     def is_float(self) -> bool:
         return DTYPES[self.type].is_float
+
+    @property
+    def is_array(self) -> bool:
+        """Whether all its values can be listed when compiling."""
+        return not self.is_runtime and is_static(self.axes)
 
     @property
     def constant(self) -> Any:

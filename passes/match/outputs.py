@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.polynomials import Size
 from rockgen.passes.match.evaluate import ELEMENTWISE, MAX_NESTING, Evaluator
 from rockgen.passes.match.graph_ops import REDUCTIONS, Element, is_pure, position_in_user
 from rockgen.passes.match.index import Axis, Index, flatten, unflatten
@@ -40,7 +41,7 @@ class Results:
                 return self._last_copy(element, is_output, frozenset())
         return None
 
-    def lse(self, rows: int) -> tuple[Element, EarlyUsers] | None:
+    def lse(self, rows: Size) -> tuple[Element, EarlyUsers] | None:
         seeds = list(self._evaluate.origins[self._softmax.score])
         for element in self._reachable(seeds, ELEMENTWISE):
             if self._holds(element, self._softmax.is_lse, rows) and (early := self._early_users(element[0])):
@@ -50,7 +51,7 @@ class Results:
                     return element, early
         return None
 
-    def _holds(self, element: Element, test: Callable[[Node], bool], size: int) -> bool:
+    def _holds(self, element: Element, test: Callable[[Node], bool], size: Size) -> bool:
         tensor, position = element
         if tensor.size != size or tensor.type not in KERNEL_FLOATS or not position.is_strided:
             return False

@@ -23,7 +23,7 @@ class Pages:
 def read_through_table(chosen: Node, count: int) -> tuple[Pages, Index] | None:
     """Which of its `count` rows a gather reads, if `chosen` is a multiple of one table's entry plus an index."""
     loads = [node for node in postorder(chosen) if node.op == "load"]
-    if len(loads) != 1 or loads[0].type not in ("i32", "i64"):
+    if count < 0 or len(loads) != 1 or loads[0].type not in ("i32", "i64"):
         return None
     (entry,) = loads
 
@@ -31,12 +31,12 @@ def read_through_table(chosen: Node, count: int) -> tuple[Pages, Index] | None:
         return as_index(rebuild(chosen, {entry: index_value(page, entry.type)}.get))
 
     first, second = row_at(Index(0)), row_at(Index(1))
-    if first is None or second is None or (second - first).terms or first.range[0] < 0:
+    if first is None or second is None or (second - first).terms or (second - first).sizes or first.limits[0] < 0:
         return None
     stride = (second - first).offset
-    if stride <= 0 or first.range[1] + stride >= count:
+    if stride <= 0 or first.limits[1] + stride >= count:
         return None
-    pool = Axis("pool", (count - 1 - first.range[1]) // stride + 1)
+    pool = Axis("pool", (count - 1 - first.limits[1]) // stride + 1)
     inside = first + pool.index * stride
     if row_at(pool.index) != inside:
         return None
@@ -44,7 +44,7 @@ def read_through_table(chosen: Node, count: int) -> tuple[Pages, Index] | None:
     def clamps_or_leaves(pages: Index, nearest: int) -> bool:
         """A row outside the gather's operand is undefined, so the nearest page may stand for it."""
         row, unclamped = row_at(pages), first + pages * stride
-        return row == first + nearest * stride or (row == unclamped and (nearest > 0 or first.range[0] < stride))
+        return row == first + nearest * stride or (row == unclamped and (nearest > 0 or first.limits[0] < stride))
 
     far = Axis("far", max(INT32_MAX // stride - 2 * pool.extent, 2))
     wraps = row_at(pool.index - pool.extent) == inside

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from math import prod
 
+from rockgen.core.polynomials import Size, magnitude
 from rockgen.passes.match.evaluate import MAX_NESTING, Evaluator, elementwise_inputs
 from rockgen.passes.match.graph_ops import Element, along_axis, broadcast_position
 from rockgen.passes.match.index import Axis, Index, flatten, unflatten
@@ -22,7 +23,7 @@ class Product:
 
     result: Tensor
     operands: tuple[Tensor, Tensor]
-    length: int
+    length: Size
     summed: Tensor | None = None
     zero_points: tuple[int, ...] = (0, 0)
 
@@ -126,7 +127,7 @@ def _without_factor(
         return None, ()
     elements = [(operand, broadcast_position(operand, tensor, position)) for operand in inputs]
     # The likelier factor goes first, which spares evaluating the data.
-    elements.sort(key=lambda element: (not element[0].is_constant, element[0].size))
+    elements.sort(key=lambda element: (not element[0].is_constant, magnitude(element[0].size)))
     is_product = tensor.producer == "tosa.mul"
     for number, element in enumerate(elements):
         factor = evaluate(*element)

@@ -9,6 +9,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, math
 
 from rockgen.core.dtypes import DTYPES
+from rockgen.core.polynomials import Polynomial, Size, highest, lowest
 from rockgen.passes.match.arithmetic import as_type, limits
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.nodes import Node, postorder
@@ -51,9 +52,9 @@ _PREDICATES = {
 
 
 def emit_expressions(
-    roots: Sequence[Node], coordinates: Mapping[Axis, ir.Value], leaves: Mapping[Node, ir.Value]
+    roots: Sequence[Node], coordinates: Mapping[Axis | Polynomial, ir.Value], leaves: Mapping[Node, ir.Value]
 ) -> list[ir.Value]:
-    """At the current insertion point. `leaves` holds the block arguments for the loads and the score."""
+    """At the current insertion point. The block has an argument for each axis, size, load and score."""
     values: dict[Node, ir.Value] = {}
     for node in postorder(*roots):
         if node in leaves:
@@ -121,17 +122,25 @@ def _constant(value: float, type_: str) -> ir.Value:
 
 def _is_narrow(index: Index) -> bool:
     """Whether i32 holds the index and all its parts."""
-    reach = abs(index.offset) + sum(abs(factor) * (base.extent // stride) for base, stride, factor in index.terms)
+
+    def most(size: Size) -> int:
+        return max(-lowest(size), highest(size))
+
+    terms = (most(factor) * (most(base.extent) // max(lowest(stride), 1)) for base, stride, factor in index.terms)
+    reach = max([most(index.offset) + sum(terms), *map(most, index.sizes)])
     return fits((0, reach), "i32") and all(isinstance(base, Axis) or _is_narrow(base) for base, _, _ in index.terms)
 
 
-def _index(index: Index, coordinates: Mapping[Axis, ir.Value], type_: str) -> ir.Value:
-    total = _constant(index.offset, type_) if index.offset else None
+def _index(index: Index, coordinates: Mapping[Axis | Polynomial, ir.Value], type_: str) -> ir.Value:
+    def number(size: Size) -> ir.Value:
+        return _constant(size, type_) if isinstance(size, int) else _resize(coordinates[size], type_)
+
+    total = number(index.offset) if index.offset else None
     for base, stride, factor in index.terms:
         term = _resize(coordinates[base], type_) if isinstance(base, Axis) else _index(base, coordinates, type_)
-        if stride > 1:
-            term = arith.divsi(term, _constant(stride, type_))
+        if stride != 1:
+            term = arith.divsi(term, number(stride))
         if factor != 1:
-            term = arith.muli(term, _constant(factor, type_))
+            term = arith.muli(term, number(factor))
         total = term if total is None else arith.addi(total, term)
     return _constant(0, type_) if total is None else total

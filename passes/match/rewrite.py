@@ -10,9 +10,13 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, tosa
 
+from rockgen.core.dtypes import I32, I64, INT32_MAX, INT32_MIN
+from rockgen.core.extents import largest, smallest
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
+from rockgen.core.polynomials import Polynomial, Size, as_extent, highest, lowest, maximum, minimum
 from rockgen.core.views import Layout
-from rockgen.dialect import AttentionOp, BoundOp, PlaceOp, ViewOp, YieldOp
+from rockgen.dialect import AttentionOp, BoundOp, PlaceOp, SizeOp, ViewOp, YieldOp
+from rockgen.dialect.signature import declare_shape, tensor_type
 from rockgen.passes.graph_options import inherit_perf_config
 from rockgen.passes.match.arithmetic import Ranges, constant_array, limits
 from rockgen.passes.match.axes import Space
@@ -65,6 +69,7 @@ def _build_attention(attention: Attention) -> AttentionOp:
         extras["window_start"] = start
     scale, region = _split_scale(list(map(_without_row_traces, masks.region)))
     loads = [node for node in postorder(*region) if node.op == "load"]
+    sizes = _sizes(*region)
     is_split = space.split.extent > 1
     lse_type = attention.lse[0].type if attention.lse else "f32" if is_split else None
     rules = masks.rules(space)
@@ -77,7 +82,7 @@ def _build_attention(attention: Attention) -> AttentionOp:
         output_type=attention.output[0].value.type.element_type,
         lse_type=ir.Type.parse(lse_type) if lse_type else None,
         **{name: _bound(parts, pick, space) for name, (parts, pick) in bounds.items()},
-        score_inputs=[_input(node, space.scores) for node in loads],
+        score_inputs=[*(_input(node, space.scores) for node in loads), *(_size(size, 4) for size in sizes)],
         **extras,
         attributes={
             "scale": None if scale == 1 else scale,
@@ -95,9 +100,10 @@ def _build_attention(attention: Attention) -> AttentionOp:
     )
     block = op.score.blocks[0]
     product, *arguments = block.arguments
-    leaves = {operation("score", str(product.type)): product, **dict(zip(loads, arguments[4:], strict=True))}
+    leaves = {operation("score", str(product.type)): product, **dict(zip(loads, arguments[4:], strict=False))}
+    coordinates = dict(zip([*space.scores, *sizes], arguments[:4] + arguments[4 + len(loads) :], strict=True))
     with ir.InsertionPoint(block):
-        YieldOp(*emit_expressions(region, dict(zip(space.scores, arguments, strict=False)), leaves))
+        YieldOp(*emit_expressions(region, coordinates, leaves))
     return op
 
 
@@ -125,28 +131,42 @@ def _split_scale(region: list[Node]) -> tuple[float, list[Node]]:
 def _less_zero_point(operand: Operand) -> ir.Value:
     """The difference of two i8 does not fit in one, and f16 holds it exactly."""
     shape, half = operand.tensor.shape, ir.F16Type.get()
-    wide = tosa.cast(ir.RankedTensorType.get(shape, half), operand.tensor.value)
-    if not operand.zero_point:
-        return wide
-    return tosa.sub(wide.type, wide, _constant(np.full([1] * len(shape), operand.zero_point, np.float16)))
+    wide = tosa.cast(tensor_type(shape, half), operand.tensor.value)
+    if operand.zero_point:
+        wide = tosa.sub(wide.type, wide, _constant(np.full([1] * len(shape), operand.zero_point, np.float16)))
+    declare_shape(wide, list(map(as_extent, shape)))
+    return wide
+
+
+def _is_whole(layout: Layout, buffer: ir.Value) -> bool:
+    return buffer.type.has_static_shape and layout == Layout.row_major(buffer.type.shape).simplified()
 
 
 def _view(buffer: ir.Value, layout: Layout) -> ir.Value:
-    if layout == Layout.row_major(buffer.type.shape).simplified():
-        return buffer
-    return ViewOp.build(buffer, layout).result
+    return buffer if _is_whole(layout, buffer) else ViewOp.build(buffer, layout.mapped(as_extent)).result
 
 
 def _place(value: ir.Value, target: Strided) -> ir.Value:
     tensor, layout = target
-    if layout == Layout.row_major(tensor.shape).simplified():
+    if _is_whole(layout, tensor.value):
         return value
     with tensor.op.location:
-        return PlaceOp.build(value, layout, tensor.shape).result
+        placed = PlaceOp.build(value, layout.mapped(as_extent), tensor.value.type.shape).result
+    declare_shape(placed, list(map(as_extent, tensor.shape)))
+    return placed
 
 
 def _input(node: Node, axes: list[Axis]) -> ir.Value:
     return _view(node.tensor.value, node.index.layout(axes, broadcast=True))
+
+
+def _sizes(*roots: Node) -> list[Polynomial]:
+    """Those that the expressions use as numbers."""
+    return list(dict.fromkeys(size for node in postorder(*roots) if node.op == "index" for size in node.index.sizes))
+
+
+def _size(size: Size, rank: int) -> ir.Value:
+    return SizeOp.build(as_extent(size), rank, I32 if fits((lowest(size), highest(size)), "i32") else I64).result
 
 
 def _constant(values: np.ndarray) -> ir.Value:
@@ -157,22 +177,23 @@ def _constant(values: np.ndarray) -> ir.Value:
 def _bound(values: list[Linear], extreme: str, space: Space) -> ir.Value | None:
     if not values:
         return None
+    if any(value.index.sizes for value in values) and not any(value.terms or value.index.terms for value in values):
+        size = reduce(minimum if extreme == "minimum" else maximum, (value.index.offset for value in values))
+        return SizeOp.build(smallest(largest(as_extent(size), INT32_MIN), INT32_MAX), 2, I32).result
     node = _without_row_traces(reduce(lambda left, right: apply(extreme, "i32", left, right), map(_saturated, values)))
     axes = [space.batch, space.head]
-    if not node.is_runtime:
+    if node.is_array:
         return _constant(constant_array(node, axes))
     if node.op == "load":
         return _input(node, axes)
     loads = [leaf for leaf in postorder(node) if leaf.op == "load"]
-    inputs = [_input(leaf, axes) if leaf.is_runtime else _constant(constant_array(leaf, axes)) for leaf in loads]
-    op = BoundOp.build(inputs, [axis.extent if axis in node.axes else 1 for axis in axes])
+    inputs = [_constant(constant_array(leaf, axes)) if leaf.is_array else _input(leaf, axes) for leaf in loads]
+    sizes, shape = _sizes(node), [as_extent(axis.extent) if axis in node.axes else 1 for axis in axes]
+    op = BoundOp.build([*inputs, *(_size(size, 2) for size in sizes)], shape)
     arguments = list(op.body.blocks[0].arguments)
     with ir.InsertionPoint(op.body.blocks[0]):
-        YieldOp(
-            *emit_expressions(
-                [node], dict(zip(axes, arguments, strict=False)), dict(zip(loads, arguments[2:], strict=True))
-            )
-        )
+        coordinates = dict(zip([*axes, *sizes], arguments[:2] + arguments[2 + len(loads) :], strict=True))
+        YieldOp(*emit_expressions([node], coordinates, dict(zip(loads, arguments[2:], strict=False))))
     return op.result
 
 
@@ -180,11 +201,11 @@ def _saturated(value: Linear) -> Node:
     """The exact value, or the nearest i32: that hides and keeps the same keys."""
     ranges = Ranges()
     terms = [(apply("cast", "i64", node), factor) for node, factor in value.terms]
-    if fits(value.span(ranges), "i32") and fits(value.index.range, "i32"):
+    if fits(value.span(ranges), "i32") and fits(value.index.limits, "i32"):
         total = _sum(value.index, [(apply("cast", "i32", node), factor) for node, factor in value.terms], "i32")
-    elif fits(value.span(ranges), "i64") and fits(value.index.range, "i64"):
+    elif fits(value.span(ranges), "i64") and fits(value.index.limits, "i64"):
         total = _sum(value.index, terms, "i64")
-    elif len(terms) == 1 and fits(value.index.range, "i32"):
+    elif len(terms) == 1 and fits(value.index.limits, "i32"):
         total = _sum(value.index, [(_clamped(terms[0][0], -_HALF, _HALF, ranges), terms[0][1])], "i64")
     else:
         total = _sum_of_halves(value.index, terms, ranges)
@@ -192,7 +213,7 @@ def _saturated(value: Linear) -> Node:
 
 
 def _sum(index: Index, terms: list[tuple[Node, int]], type_: str) -> Node:
-    total = index_value(index, type_) if index.terms else const(index.offset, type_)
+    total = index_value(index, type_) if index.terms or index.sizes else const(index.offset, type_)
     for node, factor in terms:
         total = apply("add", type_, apply("mul", type_, node, const(factor, type_)), total)
     return total
@@ -200,7 +221,7 @@ def _sum(index: Index, terms: list[tuple[Node, int]], type_: str) -> Node:
 
 def _sum_of_halves(index: Index, terms: list[tuple[Node, int]], ranges: Ranges) -> Node:
     """Huge terms may cancel, or overflow i64. So their upper halves are summed apart, and only that sum is clamped."""
-    half, carried = const(_HALF, "i64"), index.offset // _HALF
+    half, carried = const(_HALF, "i64"), lowest(index.offset) // _HALF
     uppers = [(apply("intdiv", "i64", node, half), factor) for node, factor in terms]
     lowers = [
         (apply("sub", "i64", node, apply("mul", "i64", upper, half)), factor)

@@ -117,7 +117,7 @@ def _decide(predicate: Node, depth: int = 3) -> bool | None:
     if predicate.op in ("greater", "greater_equal"):
         left, right = map(as_index, predicate.args)
         if left is not None and right is not None:
-            low, high = (left - right - (predicate.op == "greater")).range
+            low, high = (left - right - (predicate.op == "greater")).limits
             return True if low >= 0 else False if high < 0 else None
     return predicate.constant
 
@@ -190,13 +190,13 @@ def _on_indices(op: str, type_: str, args: tuple[Node, ...]) -> Node | None:
         result = left * -1
     elif op == "mul" and not (left.terms and right.terms):
         result = left * right.offset if left.terms else right * left.offset
-    elif op == "intdiv" and not right.terms and right.offset > 0 and left.range[0] >= 0 and not left.nesting:
+    elif op == "intdiv" and not right.terms and right.limits[0] > 0 and left.limits[0] >= 0 and not left.nesting:
         result = left // right.offset
-    elif op in ("maximum", "minimum") and (gap := left - right).terms and gap.range[0] * gap.range[1] >= 0:
-        result = left if (gap.range[0] >= 0) == (op == "maximum") else right
+    elif op in ("maximum", "minimum") and (gap := left - right).terms and math.prod(gap.limits) >= 0:
+        result = left if (gap.limits[0] >= 0) == (op == "maximum") else right
     else:
         return None
-    return index_value(result, type_, adds_row) if fits(result.range, type_) else None
+    return index_value(result, type_, adds_row) if fits(result.limits, type_) else None
 
 
 def _is_wider_integer(type_: str, other: str) -> bool:

@@ -22,6 +22,7 @@ from functools import cached_property
 
 import numpy as np
 
+from rockgen.core.polynomials import Size, highest
 from rockgen.passes.match.arithmetic import as_type, compute
 from rockgen.passes.match.ceilings import LOWEST
 from rockgen.passes.match.conditions import Masks, conjuncts, fillings, find_masks
@@ -162,7 +163,7 @@ class Softmax:
         return self._combine(node, args) if args else None
 
     def _per_key(self, kind: Kind) -> Meaning:
-        return Form(kind) if self._columns.count > 1 else float(kind is Kind.SHOWN)
+        return Form(kind) if self._columns.count != 1 else float(kind is Kind.SHOWN)
 
     def _reduce(self, name: str, term: Meaning) -> Meaning:
         if not isinstance(term, Form):
@@ -246,7 +247,7 @@ class Softmax:
         if value.kind is Kind.EXP:
             gain = self.gain or _ONE
             if value in (Form(Kind.EXP), Form(Kind.EXP, m=-gain, z=_ONE)):
-                return 1.0, self._columns.count
+                return 1.0, highest(self._columns.count)
             if value in (Form(Kind.EXP, s=gain, m=-gain), Form(Kind.EXP, s=gain, z=-_ONE)):
                 return 0.0, 1.0
         return -math.inf, math.inf
@@ -279,7 +280,7 @@ class Softmax:
 
     def _in_row(self, root: Node, scores: tuple[float, ...]) -> float:
         """The value of a node that is one number per row, in a row with these scores where V is 1."""
-        row = np.array(scores[: self._columns.count], np.float32)
+        row = np.array(scores[: highest(self._columns.count)], np.float32)
         values = {self._exponential: np.exp(row)} if self._exponential else {self.score: row}
 
         def value_of(node: Node, depth: int) -> np.ndarray:
@@ -317,7 +318,7 @@ class Softmax:
         elif term is not None:
             values = self._in_empty_row(term, depth + 1)
             if node is self._product or node.tensor.producer == "tosa.reduce_sum":
-                values = [value * factor for value in values for factor in (1, self._columns.count)]
+                values = [value * factor for value in values for factor in (1, highest(self._columns.count))]
         elif node.type == "i1" and (self._masks.hide(node) or self._masks.hide(negation(node))):
             values = [0.0, 1.0]
         elif node.args and depth < _MAX_DEPTH and (node.is_computed or node.choices):
@@ -346,10 +347,10 @@ class Columns:
     """What a softmax runs over: the keys, and perhaps a sink, which is column `sink` and so the first or the last."""
 
     key: Axis
-    sink: int | None = None
+    sink: Size | None = None
 
     @property
-    def count(self) -> int:
+    def count(self) -> Size:
         return self.key.extent + (self.sink is not None)
 
     def terms(self, node: Node) -> list[Element]:

@@ -1,8 +1,10 @@
-"""The static tensors of a graph, and the contents of its constants."""
+"""The tensors of a graph, their sizes, and the contents of its constants."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -11,6 +13,10 @@ import numpy as np
 from torch_mlir import ir
 
 from rockgen.core.dtypes import BF16, DTYPES, FLOAT_TYPES, FP8_TYPES, KERNEL_TYPES
+from rockgen.core.extents import Extent, evaluate, is_plain
+from rockgen.core.polynomials import Size, Terms, as_facts, as_size, highest
+from rockgen.dialect import signature
+from rockgen.dialect.attributes import InvalidOp
 
 KERNEL_FLOATS = tuple(dtype.name for dtype in FLOAT_TYPES)
 _COMPUTED = {dtype.name for dtype in KERNEL_TYPES if dtype not in FP8_TYPES}
@@ -20,9 +26,8 @@ _CONTENT_ATTRIBUTE = {"tosa.const": "values", "tosa.const_shape": "values", "ari
 class Tensor:
     """A value of the graph. Each value has one Tensor, so they compare by identity."""
 
-    def __init__(self, value: ir.Value, graph: Graph) -> None:
-        self.value, self.graph = value, graph
-        self.shape: tuple[int, ...] = tuple(value.type.shape)
+    def __init__(self, value: ir.Value, shape: tuple[Size, ...], graph: Graph) -> None:
+        self.value, self.shape, self.graph = value, shape, graph
         self.size = prod(self.shape)
         self.type = str(value.type.element_type)
         self.dtype = DTYPES[self.type]
@@ -30,7 +35,7 @@ class Tensor:
         self.producer: str = self.op.name if self.op is not None else ""
 
     def inputs(self, count: int | None = None) -> list[Tensor] | None:
-        """The producer's first operands, or None if one is no static tensor of a type that we compute with."""
+        """The producer's first operands, or None if one has no known shape, or no type that we compute with."""
         found = [self.graph.tensor(value) for value in list(self.op.operands)[:count]]
         tensors = [tensor for tensor in found if tensor is not None]
         return tensors if len(tensors) == len(found) else None
@@ -45,6 +50,26 @@ class Tensor:
         if isinstance(value, ir.OpResult) and value.owner.operation.name == "tosa.const_shape":
             return list(value.owner.attributes["values"])
         return None
+
+    @property
+    def starts(self) -> Sequence[Size] | None:
+        """Of a tosa.slice."""
+        return self.graph.sizes(self.op, "rock.start") if "rock.start" in self.op.attributes else self.shape_operand(1)
+
+    @property
+    def steps(self) -> Sequence[int]:
+        """Likewise."""
+        return (
+            (self.graph.sizes(self.op, "rock.steps") or ())
+            if "rock.steps" in self.op.attributes
+            else [1] * len(self.shape)
+        )
+
+    def margins(self, source: Tensor) -> list[Size]:
+        """What a tosa.slice leaves out, before and after it along each axis."""
+        starts = self.starts or []
+        sides = zip(starts, self.steps, self.shape, source.shape, strict=False)
+        return [*starts, *(whole - start - (size - 1) * step - 1 for start, step, size, whole in sides)]
 
     @property
     def is_constant(self) -> bool:
@@ -92,16 +117,59 @@ def round_to_bf16(values: np.ndarray) -> np.ndarray:
 class Graph:
     """Hands out the Tensor of each value."""
 
-    def __init__(self) -> None:
+    def __init__(self, block: ir.Block | None = None) -> None:
+        """With a block, its dynamic tensors count too. That its shapes and slices are valid tells of their sizes."""
         self._tensors: dict[ir.Value, Tensor | None] = {}
+        self._facts: tuple[Terms, ...] = ()
+        self._symbols: dict[str, Extent] = {}
+        if block is not None and block.owner.operation.name == "func.func":
+            with suppress(InvalidOp):
+                self._symbols = signature.symbols(block.owner.operation)
+        if block is not None and self._symbols:
+            self._facts = as_facts(size for op in block.operations for size in self._not_negative(op))
+            self._tensors.clear()
+
+    def _not_negative(self, op: Any) -> Iterator[Size]:
+        for tensor in filter(None, map(self.tensor, op.results)):
+            yield from tensor.shape
+            if tensor.producer == "tosa.slice" and (inputs := tensor.inputs(1)):
+                yield from tensor.margins(inputs[0])
+
+    def size(self, expression: Any) -> Size | None:
+        """Of a plain extent, if it is one."""
+        if not is_plain(expression, self._symbols):
+            return None
+        try:
+            return as_size(evaluate(expression, self._symbols), self._facts)
+        except ZeroDivisionError:
+            return None
+
+    def sizes(self, op: Any, attribute: str) -> tuple[Size, ...] | None:
+        return self._listed(signature.plain(op.attributes[attribute]))
+
+    def _listed(self, expressions: Any) -> tuple[Size, ...] | None:
+        found = tuple(map(self.size, expressions)) if isinstance(expressions, tuple) else (None,)
+        return None if None in found else found
+
+    def _shape(self, value: ir.Value) -> tuple[Size, ...] | None:
+        if value.type.has_static_shape:
+            return tuple(value.type.shape)
+        if not self._symbols or "strides" in signature.description(value):
+            return None
+        shape = self._listed(signature.declared_shape(value))
+        if shape is None or len(shape) != value.type.rank:
+            return None
+        return shape if all(own < 0 or own == size for own, size in zip(value.type.shape, shape, strict=True)) else None
 
     def tensor(self, value: ir.Value) -> Tensor | None:
         if value not in self._tensors:
-            self._tensors[value] = Tensor(value, self) if _is_usable(value.type) else None
+            shape = self._shape(value) if _is_usable(value.type) else None
+            is_usable = shape is not None and all(highest(size) > 0 for size in shape)
+            self._tensors[value] = Tensor(value, shape or (), self) if is_usable else None
         return self._tensors[value]
 
 
 def _is_usable(type_: ir.Type) -> bool:
     if not isinstance(type_, ir.RankedTensorType) or type_.encoding is not None:
         return False
-    return str(type_.element_type) in _COMPUTED and all(size > 0 for size in type_.shape)
+    return str(type_.element_type) in _COMPUTED

@@ -55,12 +55,16 @@ class Layout:
 
     def is_permutation(self) -> bool:
         """Whether every position below `span` is reached exactly once."""
-        covered = 1
-        for mode in sorted((mode for mode in self.modes if mode.size > 1), key=lambda mode: mode.stride):
-            if mode.stride != covered:
-                return False
-            covered *= mode.size
-        return self.offset == 0
+        covered, modes = 1, [mode for mode in self.modes if mode.size != 1]
+        while following := next((mode for mode in modes if mode.stride == covered), None):
+            modes.remove(following)
+            covered *= following.size
+        return not modes and self.offset == 0
+
+    def mapped(self, change: Callable[[Extent], Extent]) -> Layout:
+        """With each size, stride and the offset changed."""
+        axes = tuple(tuple(Mode(change(mode.size), change(mode.stride)) for mode in axis) for axis in self.axes)
+        return Layout(axes, change(self.offset))
 
     def simplified(self) -> Layout:
         """The same map with the fewest modes."""

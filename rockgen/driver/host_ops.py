@@ -10,11 +10,15 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
+from rockgen.core.dtypes import DTYPES
+from rockgen.core.extents import Symbolic
+from rockgen.dialect import signature
 from rockgen.dialect.operations import BUNDLE, LITERALS, all_ops, producer
 from rockgen.dialect.parsing import describe_location
 from rockgen.driver import modules, report
 from rockgen.errors import RockgenError
 from rockgen.passes.host_lowering import to_linalg
+from rockgen.passes.match.graph_ops import SIZE_OPS
 from rockgen.passes.parameters import MAX_EMBEDDED_BYTES, RESHAPES, fits_code_object, unreshaped
 
 _ADVICE = "--emit=program writes the whole function, and its `kernels` have the code"
@@ -33,7 +37,7 @@ def fold_kernel_operands(function: Any) -> None:
     varying = set(function.arguments)
     wanted: dict[ir.Value, None] = {}
     for op in ops:
-        is_ours = op.name.startswith("rock.") or op.name == BUNDLE
+        is_ours = _is_ours(op)
         for value in op.operands if is_ours and op.name != "rock.launch" else ():
             if value not in varying and value.owner.operation.name not in LITERALS and fits_code_object(value):
                 wanted[value] = None
@@ -43,14 +47,45 @@ def fold_kernel_operands(function: Any) -> None:
         return
     sources = _ops_behind(wanted, ops)
     for value, array in zip(wanted, evaluate(sources, list(wanted)), strict=True):
-        bits = array if array.dtype == bool else array.view(f"u{array.itemsize}")
-        content = ir.DenseElementsAttr.get(bits, type=None if array.dtype == bool else value.type)
-        place = ir.InsertionPoint(value.owner.operation)
-        literal = ir.Operation.create("arith.constant", [value.type], attributes={"value": content}, ip=place)
-        value.replace_all_uses_with(literal.result)
+        _replace_by_literal(value, array)
     for op in reversed(sources):
         if not any(list(result.uses) for result in op.results):
             op.erase()
+
+
+def require_static_host_ops(function: Any) -> None:
+    """Only kernels take dynamic sizes. A static rock.iota or rock.size that the host needs becomes a literal."""
+    *ops, end = (op.operation for op in modules.body_ops(function))
+    for op in _ops_behind(end.operands, ops):
+        if op.name in SIZE_OPS and op.result.type.has_static_shape:
+            size = signature.size_of(op.result)
+            if not isinstance(size, Symbolic):
+                shape, dtype = op.result.type.shape, DTYPES[str(op.result.type.element_type)].numpy
+                values = np.arange(shape[0]) if size is None else np.full(shape, size)
+                _replace_by_literal(op.result, values.astype(dtype))
+                op.erase()
+        elif not _is_ours(op) and op.name not in RESHAPES and any(map(_is_dynamic, [*op.operands, *op.results])):
+            message = f"{op.name} is in no kernel, and the host runs only ops whose sizes are static"
+            raise RockgenError("\n".join([describe_location(op.location) + message, *report.not_taken(function)]))
+
+
+def _is_ours(op: ir.Operation) -> bool:
+    return op.name.startswith("rock.") or op.name == BUNDLE
+
+
+def _is_dynamic(value: ir.Value) -> bool:
+    if isinstance(value.type, ir.ShapedType) and not value.type.has_static_shape:
+        return True
+    sliced = producer(value, "tosa.slice")
+    return producer(value, "rock.size") is not None or (sliced is not None and "rock.start" in sliced.attributes)
+
+
+def _replace_by_literal(value: ir.Value, array: np.ndarray) -> None:
+    bits = array if array.dtype == bool else array.view(f"u{array.itemsize}")
+    content = ir.DenseElementsAttr.get(bits, type=None if array.dtype == bool else value.type)
+    place = ir.InsertionPoint(value.owner.operation)
+    literal = ir.Operation.create("arith.constant", [value.type], attributes={"value": content}, ip=place)
+    value.replace_all_uses_with(literal.result)
 
 
 def used_values(op: ir.Operation) -> list[ir.Value]:

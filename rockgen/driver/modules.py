@@ -125,9 +125,8 @@ def require_static_tensors(function: func.FuncOp) -> None:
         for index, type_ in enumerate(types):
             entry = signature.entry(function, kind[:3], index)
             is_tensor = isinstance(type_, ir.RankedTensorType) and find_dtype(str(type_.element_type))
-            if "name" in entry and (
-                "shape" in entry if is_tensor else kind == "argument" and str(type_) in SCALAR_FORMATS
-            ):
+            is_scalar = kind == "argument" and "name" in entry and str(type_) in SCALAR_FORMATS
+            if is_scalar or (is_tensor and "shape" in entry):
                 continue
             require_buffer_type(type_, f"{where}{kind} {index} of @{function.name.value}")
 
@@ -136,6 +135,6 @@ def require_buffer_type(type_: ir.Type, what: str) -> None:
     if not isinstance(type_, ir.RankedTensorType | ir.UnrankedTensorType):
         raise RockgenError(f"{what} must be a tensor, got {type_}")
     if not type_.has_static_shape:
-        raise RockgenError(f"{what} has the dynamic shape {type_}; a graph's shapes must be static")
+        raise RockgenError(f"{what} has the dynamic shape {type_}, whose sizes do not follow from the arguments' axes")
     if find_dtype(str(type_.element_type)) is None:
         raise RockgenError(f"{what} has the element type {type_.element_type}, which is not supported")

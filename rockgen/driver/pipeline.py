@@ -18,7 +18,7 @@ from torch_mlir import ir
 
 from rockgen import dialect
 from rockgen.driver import modules, report
-from rockgen.driver.host_ops import fold_kernel_operands, require_only_kernels
+from rockgen.driver.host_ops import fold_kernel_operands, require_only_kernels, require_static_host_ops
 from rockgen.driver.options import Options
 from rockgen.driver.plan_builder import schedule
 from rockgen.driver.source import Source
@@ -40,9 +40,17 @@ Result = TypeVar("Result")
 _SPARE_REGISTERS = (0, 24, 56)
 
 
+def _infer_shapes(module: ir.Module) -> None:
+    from rockgen.passes.shape_inference import infer_shapes
+
+    for function in modules.functions(module) if _stage_of(module) == "tosa" else ():
+        infer_shapes(function)
+
+
 def _match(module: ir.Module, source: Source, options: Options) -> None:
     from rockgen.passes.tosa_to_rock import TosaToRock
 
+    _infer_shapes(module)
     modules.run_pass(module, TosaToRock())
     if not isinstance(source.content, Problem):
         return
@@ -60,6 +68,7 @@ def _match(module: ir.Module, source: Source, options: Options) -> None:
 
 def _plan_grid(module: ir.Module, source: Source, options: Options) -> None:
     for function in modules.functions(module):
+        require_static_host_ops(function)
         modules.require_static_tensors(function)
         fold_kernel_operands(function)
     modules.run_pass(module, planner(options))
@@ -110,6 +119,7 @@ def emit(source: Source, stage: str, options: Options) -> str | bytes:
 def _compile_plan(source: Source, options: Options) -> tuple[Plan, list[codegen.GeneratedKernel]]:
     with modules.opened(source, options.arch) as module, _collected_notes() as notes:
         function = modules.keep_only(module, options.function)
+        _infer_shapes(module)
         modules.require_static_tensors(function)
         options = replace(options, arch=_target(module, options))
         _advance(module, source, options, "gridwise")
@@ -156,6 +166,7 @@ def advance_to_rock(module: ir.Module, source: Source, options: Options) -> str:
     if options.function is not None or not modules.functions(module):
         modules.keep_only(module, options.function)
     modules.inline_calls(module)
+    _infer_shapes(module)
     for function in modules.functions(module):
         modules.require_static_tensors(function)
     _advance(module, source, options, "rock")

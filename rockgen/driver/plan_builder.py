@@ -92,6 +92,7 @@ class _Scheduler:
             steps=tuple(self.steps),
             constants=tuple(self.constants.items()),
             scalars=tuple(scalars),
+            requirements=signature.requirements(self.function),
         )
 
     def _launch_buffers(self, op: ir.Operation) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -7,12 +7,11 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from rockgen.core.extents import Symbolic
 from rockgen.core.spec import SPLIT, MergeSpec, Spec
 from rockgen.core.views import View
 from rockgen.dialect.attributes import to_attribute
 from rockgen.dialect.conversion import build_op
-from rockgen.dialect.signature import tensor_type
+from rockgen.dialect.signature import scalar_entry, tensor_type
 
 
 def build(spec: Spec, arch: str) -> ir.Module:
@@ -25,7 +24,7 @@ def build(spec: Spec, arch: str) -> ir.Module:
     module = ir.Module.create()
     with ir.InsertionPoint(module.body):
         function = func.FuncOp(f"rock_{spec.operation}", (inputs, list(map(_type_of, results))))
-    function.attributes["arg_attrs"] = to_attribute([*map(_entry, tensors.values()), *map(_scalar_entry, spec.symbols)])
+    function.attributes["arg_attrs"] = to_attribute([*map(_entry, tensors.values()), *map(scalar_entry, spec.symbols)])
     function.attributes["res_attrs"] = to_attribute(list(map(_entry, results)))
     with ir.InsertionPoint(function.add_entry_block()):
         names = [*tensors, *(symbol.value.name for symbol in spec.symbols)]
@@ -44,15 +43,4 @@ def _entry(view: View) -> dict[str, Any]:
     return {
         "rock.name": view.buffer,
         **{f"rock.{name}": getattr(view, name) for name in ("shape", "strides", "alignment")},
-    }
-
-
-def _scalar_entry(symbol: Symbolic) -> dict[str, Any]:
-    if symbol.dtype.is_float:
-        return {"rock.name": symbol.value.name}
-    return {
-        "rock.name": symbol.value.name,
-        "rock.range": [symbol.low, symbol.high],
-        "rock.typical": symbol.typical,
-        "rock.multiple_of": symbol.factor if symbol.factor > 1 else None,
     }

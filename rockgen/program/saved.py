@@ -120,6 +120,8 @@ def _check(plan: Any) -> None:
     def indices(*values: Any) -> bool:
         return _all(int, *values) and all(0 <= value < len(plan.buffers) for value in values)
 
+    for number, low, high, complaint in plan.requirements:
+        _require(extents([number]) and _all(int, low, high) and _all(str, complaint), "bad requirement")
     for buffer in plan.buffers:
         strides = buffer.shape if buffer.strides is None else buffer.strides
         _require(_all(str, buffer.name) and buffer.dtype in DTYPES and buffer.alignment > 0, "bad buffer")

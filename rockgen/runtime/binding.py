@@ -103,6 +103,7 @@ def measure(plan: Plan, given: Mapping[str, Extent]) -> Binding:
 
 def limits(plan: Plan, binding: Binding) -> Iterator[tuple[Extent, int, int, str]]:
     """Each number that has a range, its ends, and the complaint about a value outside them."""
+    yield from ((evaluate(item[0], binding.scalars), *item[1:]) for item in plan.requirements)
     for buffer, shape, strides in zip(plan.buffers, binding.shapes, binding.strides, strict=True):
         complaint = f"{buffer.name} would have a negative extent or stride, or one past 64 bits: {{}}"
         yield from ((number, 0, _integers("i64")[1], complaint) for number in shape + strides)

@@ -139,6 +139,8 @@ class Plan:
     constants: tuple[tuple[int, bytes], ...] = field(default=(), repr=False)
     scalars: tuple[Scalar, ...] = ()
     report: dict[str, Any] = field(default_factory=dict, repr=False)
+    requirements: tuple[tuple[Plain, int, int, str], ...] = ()
+    """What a graph demands of its dynamic sizes: a number, its ends, and the complaint about a value outside them."""
 
     @property
     def parameters(self) -> tuple[int, ...]:

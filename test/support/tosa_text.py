@@ -1,13 +1,27 @@
 """Writes TOSA functions as text, with NumPy-like operators and broadcasting."""
 
+import json
 import math
 
 import ml_dtypes
 import numpy as np
 
+from rockgen.core.extents import plain, symbol
+from rockgen.core.polynomials import as_extent, as_size
+
 DTYPES = {"i1": np.bool_, "i8": np.int8, "i16": np.int16, "i32": np.int32, "i64": np.int64}
 DTYPES |= {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
 DTYPES["f8E4M3FN"] = ml_dtypes.float8_e4m3fn
+
+
+def is_static(*sizes):
+    return all(isinstance(size, int | np.integer) for size in sizes)
+
+
+def _broadcast(*shapes):
+    padded = [(1,) * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes]
+    axes = [set(sizes) - {1} or {1} for sizes in zip(*padded, strict=True)]
+    return tuple(size for (size,) in axes)
 
 
 class Function:
@@ -69,17 +83,87 @@ class Inputs(Function):
         return self.data(2, 3, 8, dtype=dtype), self.data(2, 6, 8, dtype=dtype), self.data(2, 6, 8, dtype=dtype)
 
 
+class Dynamic(Inputs):
+    """Its sizes are scalars, and the graph has `?` for them. With `at`, they are those numbers instead.
+
+    A graph that is not `described` has no rock.shape, and computes its shapes with TOSA's ops.
+    """
+
+    def __init__(self, described=True, at=None):
+        super().__init__()
+        self.described, self.at, self.scalars = described, at, {}
+
+    def length(self, name, high=2**30):
+        if self.at:
+            return self.at[name]
+        return as_size(self.scalars.setdefault(name, symbol(name, low=1, high=high, typical=64)))
+
+    def data(self, *shape, dtype="f32"):
+        return super().data(*shape, dtype=dtype) if self.at else self.argument(None, dtype, shape)
+
+    def integers(self, values, *shape, dtype="i32"):
+        return self.argument(np.resize(values, shape) if self.at else None, dtype, shape)
+
+    def op(self, name, operands, shape, dtype, attributes=""):
+        if dtype and not is_static(*shape) and self.described:
+            attributes = ", ".join(filter(None, [attributes, f"rock.shape = {_spelt(shape)}"]))
+        return super().op(name, operands, shape, dtype, attributes)
+
+    def shape(self, sizes):
+        if is_static(*sizes) or self.described:
+            return super().shape([size if is_static(size) else 1 for size in sizes])
+        return self.op("tosa.concat_shape", [self._dim(plain(as_extent(size))) for size in sizes], sizes, None)
+
+    def _dim(self, extent):
+        if isinstance(extent, int):
+            return self.shape([extent])
+        if isinstance(extent, tuple):
+            name = {"+": "add", "-": "sub", "*": "mul", "floordiv": "div_floor"}[extent[0]]
+            return self.op(f"tosa.{name}_shape", [self._dim(side) for side in extent[1:]], [1], None)
+        size = self.length(extent)
+        holder = next(x for x in reversed(self.arguments) if size in x.shape)
+        return self.op("tosa.dim", [holder], [1], None, f"axis = {holder.shape.index(size)} : i32")
+
+    def arange(self, count, dtype="i64"):
+        return super().arange(count, dtype) if self.at else self.op("rock.iota", [], [count], "i64").cast(dtype)
+
+    def number(self, size, dtype="i64"):
+        if self.at:
+            return self.const([size], dtype)
+        return self.op("rock.size", [], [1], "i64", f"value = {_spelt(size)}").cast(dtype)
+
+    def text(self, *results):
+        text = super().text(*results)
+        if self.at or not self.described:
+            return text
+        arguments = [f"{x.name}: {x.type} {{rock.shape = {_spelt(x.shape)}}}" for x in self.arguments]
+        for name, scalar in self.scalars.items():
+            arguments.append(
+                f'%{name}: i32 {{rock.name = "{name}", rock.range = [1, {scalar.high}], rock.typical = 64}}'
+            )
+        return f"func.func @{self.name}({', '.join(arguments)}{text[text.index(') -> (') :]}"
+
+
+def _spelt(sizes):
+    extents = [plain(as_extent(size)) for size in sizes] if isinstance(sizes, tuple | list) else plain(as_extent(sizes))
+    return json.dumps(extents)
+
+
 class Value:
     def __init__(self, function, name, shape, dtype):
         self.function, self.name, self.shape, self.dtype = function, name, tuple(shape), dtype
         self.rank = len(self.shape)
-        self.type = f"tensor<{''.join(f'{size}x' for size in shape)}{dtype}>" if dtype else f"!tosa.shape<{self.rank}>"
+        self.type = (
+            f"tensor<{''.join(f'{size}x' if is_static(size) else '?x' for size in shape)}{dtype}>"
+            if dtype
+            else f"!tosa.shape<{self.rank}>"
+        )
 
     def map(self, name, *others, dtype=None, attributes=""):
         """An elementwise op, where the others may be numbers or have a lower rank."""
         last = next(x for x in (*others[::-1], self) if isinstance(x, Value))
         operands = [x if isinstance(x, Value) else self.function.const(x, last.dtype) for x in (self, *others)]
-        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        shape = _broadcast(*(x.shape for x in operands))
         operands = [x.reshape(*[1] * (len(shape) - x.rank), *x.shape) for x in operands]
         if name == "mul":
             operands.append(self.function.const([0], "i8"))
@@ -150,7 +234,7 @@ class Value:
         return self if dtype == self.dtype else self.function.op("tosa.cast", [self], self.shape, dtype)
 
     def reshape(self, *shape):
-        shape = [math.prod(self.shape) // -math.prod(shape) if size < 0 else size for size in shape]
+        shape = [math.prod(self.shape) // -math.prod(shape) if size == -1 else size for size in shape]
         if tuple(shape) == self.shape:
             return self
         return self.function.op("tosa.reshape", [self, self.function.shape(shape)], shape, self.dtype)
@@ -175,7 +259,8 @@ class Value:
         starts = [start * (number == axis) for number in range(self.rank)]
         shape = [size if number == axis else old for number, old in enumerate(self.shape)]
         operands = [self, self.function.shape(starts), self.function.shape(shape)]
-        return self.function.op("tosa.slice", operands, shape, self.dtype)
+        start = f"rock.start = {_spelt(starts)}" if not is_static(start) and self.function.described else ""
+        return self.function.op("tosa.slice", operands, shape, self.dtype, start)
 
     def concat(self, other):
         shape = [*self.shape[:-1], self.shape[-1] + other.shape[-1]]

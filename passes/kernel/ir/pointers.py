@@ -103,3 +103,13 @@ class Tensor:
 
     def read(self, *indices: Val | int) -> Val:
         return self.load_from(self.at(*indices))[0]
+
+
+@dataclass(frozen=True)
+class SizeTensor(Tensor):
+    """Its one element is an extent, and lies in no memory."""
+
+    extent: Extent
+
+    def load_from(self, pointer: Pointer, length: int = 1) -> Sequence[Val]:
+        return [constant(self.extent, I64).to(self.dtype)] * length

@@ -12,7 +12,7 @@ from torch_mlir import ir
 from rockgen.core.dtypes import I64, DType
 from rockgen.core.extents import Extent, Symbolic
 from rockgen.core.views import VECTOR_BYTES, View
-from rockgen.passes.kernel.ir.pointers import GLOBAL, SHARED, Pointer, Tensor, pointer_type
+from rockgen.passes.kernel.ir.pointers import GLOBAL, SHARED, Pointer, SizeTensor, Tensor, pointer_type
 from rockgen.passes.kernel.ir.values import PARAMETER, create, int_attribute, ir_type
 from rockgen.passes.kernel.isa.amdgpu import AmdGpu
 from rockgen.passes.kernel.isa.base import Isa
@@ -37,6 +37,7 @@ class Signature:
     tensor_maps: Sequence[dict[str, Any]] = ()
     overlaps_previous: bool = False
     constants: Mapping[Any, bytes] = field(default_factory=dict)  # Buffers that lie in the code object.
+    sizes: Mapping[Any, Extent] = field(default_factory=dict)  # Buffers of one extent, which is a scalar parameter.
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,11 @@ class Frame:
     pointers: dict[Any, Pointer]
     tensor_maps: Sequence[Pointer]
     scalars: dict[tuple[Symbolic, DType], ir.Value] = field(default_factory=dict)  # Those used so far.
+    sizes: dict[Any, Extent] = field(default_factory=dict)
 
     def tensor(self, operand: View) -> Tensor:
+        if operand.buffer in self.sizes:
+            return SizeTensor(operand, _address_of(None, GLOBAL), self.sizes[operand.buffer])
         return Tensor(operand, self.pointers[operand.buffer])
 
 
@@ -85,6 +89,7 @@ def kernel_frame(target: Target, signature: Signature) -> Iterator[Frame]:
         lds, isa = _address_of(lds_name, SHARED), _ISAS[target.backend](target)
         frame = Frame(function, isa, lds, dict(zip(buffers, pointers, strict=False)), pointers[len(buffers) :])
         frame.pointers.update({buffer: _address_of(symbol, GLOBAL) for buffer, symbol in constants.items()})
+        frame.sizes.update(signature.sizes)
 
         def parameter(number: Symbolic, dtype: DType) -> ir.Value:
             if (number, dtype) not in frame.scalars:

@@ -1,0 +1,167 @@
+"""Graphs with `?`: what folds, and that one program gives the static graph's values at every size."""
+
+import numpy as np
+import pytest
+
+import rockgen
+from support.matching import as_tuple, match
+from support.oracle import run_oracle
+from support.tosa_text import Dynamic
+
+SIZES = [{"B": 1, "Sq": 1, "Sk": 1}, {"B": 3, "Sq": 5, "Sk": 18}, {"B": 2, "Sq": 34, "Sk": 71}]
+D = 8
+
+
+def lengths(f):
+    return f.length("B"), f.length("Sq"), f.length("Sk")
+
+
+def qkv(f, heads=2, kv_heads=2):
+    batch, rows, keys = lengths(f)
+    return f.data(batch, heads, rows, D), f.data(batch, kv_heads, keys, D), f.data(batch, kv_heads, keys, D)
+
+
+def positions(f, dtype="i64"):
+    """Of the rows, with the last row at the last key, and of the keys."""
+    _, rows, keys = lengths(f)
+    return (f.arange(rows, dtype) + f.number(keys - rows, dtype)).reshape(rows, 1), f.arange(keys, dtype).reshape(
+        1, keys
+    )
+
+
+def masked(hidden, fill=-np.inf):
+    def build(f):
+        q, k, v = qkv(f)
+        return (q @ k.mT).fill(hidden(f, *positions(f)), fill).softmax() @ v
+
+    return build
+
+
+def plain(f):
+    q, k, v = qkv(f)
+    return (q @ k.mT * 0.25).softmax() @ v
+
+
+def with_lse(f):
+    q, k, v = qkv(f)
+    scores = q @ k.mT
+    return scores.softmax() @ v, scores.logsumexp()
+
+
+def grouped(f):
+    """Heads last in memory, and K and V expanded and reshaped."""
+    batch, rows, keys = lengths(f)
+    q = f.data(batch, rows, 6 * D).reshape(batch, rows, 6, D).permute(0, 2, 1, 3)
+    k, v = (f.data(batch, keys, 2, D).permute(0, 2, 1, 3).repeat(3, 1) for _ in range(2))
+    return ((q @ k.mT).softmax() @ v).permute(0, 2, 1, 3).reshape(batch, rows, 6 * D)
+
+
+def heads_in_rows(f):
+    batch, rows, keys = lengths(f)
+    q, k, v = qkv(f, heads=4)
+    scores = (q.reshape(batch, 2, 2 * rows, D) @ k.mT).reshape(batch, 4, rows, keys)
+    i, j = positions(f)
+    return scores.fill(j > i).softmax().reshape(batch, 2, 2 * rows, keys) @ v
+
+
+def packed(f):
+    """One buffer holds Q, K and V, and only the last rows ask."""
+    batch, rows, keys = lengths(f)
+    parts = f.data(batch, keys, 3, 2, D).permute(2, 0, 3, 1, 4)
+    bias = f.data(batch, 1, rows, keys)
+    q, k, v = (parts.slice(0, number, 1).reshape(batch, 2, keys, D) for number in range(3))
+    return (q.slice(2, keys - rows, rows) @ k.mT + bias).softmax() @ v
+
+
+def decode(f):
+    batch, past = f.length("B"), f.length("Sk")
+    f.data(past, 1)
+    q, k, v = f.data(batch, 2, 1, D), f.data(batch, 2, past + 1, D), f.data(batch, 2, past + 1, D)
+    j = f.arange(past + 1)
+    return (q @ k.mT).fill((j > f.number(past)) | (j < f.number(past - 6))).softmax() @ v
+
+
+def half_of_the_keys(f):
+    q, k, v = qkv(f)
+    keys = f.length("Sk")
+    k, v = (x.slice(2, keys // 2, keys - keys // 2) for x in (k, v))
+    return (q @ k.mT).softmax() @ v
+
+
+def stored_triangle(f):
+    _, rows, keys = lengths(f)
+    q, k, v = qkv(f)
+    hidden = f.const(~np.tri(80, dtype=bool), "i1").slice(0, 0, rows).slice(1, 0, keys)
+    return (q @ k.mT).fill(hidden).softmax() @ v
+
+
+def last_valid(f, dtype="i32"):
+    return f.integers([0, 7, 3], f.length("B"), 1, 1, 1, dtype=dtype)
+
+
+def window_behind_p(f):
+    q, k, v = qkv(f)
+    last, j = last_valid(f), f.arange(f.length("Sk"), "i32")
+    return (q @ k.mT).fill((j > last) | (j < last - 2)).softmax() @ v
+
+
+def alibi(f):
+    q, k, v = qkv(f)
+    i, j = positions(f)
+    return (q @ k.mT + (j - i).cast("f32") * f.data(1, 2, 1, 1)).softmax() @ v
+
+
+def two_layers(f):
+    q, k, v = qkv(f)
+    return (((q @ k.mT).softmax() @ v) @ k.mT).softmax() @ v
+
+
+CAUSAL = {"causal": True, "offset": True}
+# With the masks that fold, and how many stay in the score region.
+GRAPHS = {
+    "plain": (plain, {}, 0),
+    "lse": (with_lse, {}, 0),
+    "grouped": (grouped, {}, 0),
+    "packed": (packed, {}, 0),
+    "half": (half_of_the_keys, {}, 0),
+    "stored": (stored_triangle, {"causal": True}, 0),
+    "layers": (two_layers, {}, 0),
+    "heads_in_rows": (heads_in_rows, CAUSAL, 0),
+    "decode": (decode, {"P": True, "L": 6}, 0),
+    "window_behind_p": (window_behind_p, {"P": True, "L": 2}, 0),
+    "alibi": (alibi, {}, 0),
+    "top_left": (masked(lambda f, i, j: j > f.arange(i.shape[0]).reshape(*i.shape)), {"causal": True}, 0),
+    "band": (masked(lambda f, i, j: (j > i) | (i - j > 3)), {**CAUSAL, "C": 3}, 0),
+    "finite_fill": (masked(lambda f, i, j: j > i - 2, -1e9), CAUSAL, 0),
+    "padded": (masked(lambda f, i, j: j > f.number(j.shape[1] - 1) - last_valid(f, "i64")), {"P": True}, 0),
+    "second_half": (masked(lambda f, i, j: j < f.number(j.shape[1] // 2)), {"F": True}, 0),
+    "growing_band": (masked(lambda f, i, j: (j > i) | (i - j > f.number(j.shape[1] // 2))), CAUSAL, 1),
+    # The sum wraps around in 8 bits, which a bound would not.
+    "narrow": (masked(lambda f, i, j: j.cast("i8") > i.cast("i8") + 100, -5.0), {}, 1),
+}
+# Without rock.iota and rock.size, these are plain TOSA.
+UNDESCRIBED = ["plain", "grouped", "packed", "half", "stored"]
+
+
+def written(build, **options):
+    function = Dynamic(**options)
+    return function.text(*as_tuple(build(function))), function.inputs
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_folds(name):
+    build, masks, unfolded = GRAPHS[name]
+    found = match(written(build)[0])
+    assert found.attentions, found.text
+    assert not found.host_ops, found.text
+    assert (found.attentions[0].masks, len(found.attentions[0].unfolded)) == (masks, unfolded), found.text
+
+
+@pytest.mark.parametrize(("name", "described"), [(name, name not in UNDESCRIBED) for name in GRAPHS])
+def test_one_program_for_all_sizes(name, described):
+    build = GRAPHS[name][0]
+    program = rockgen.compile(written(build, described=described)[0], arch="gfx942")
+    for sizes in SIZES:
+        static, inputs = written(build, at=sizes)
+        for found, wanted in zip(as_tuple(program(*inputs)), as_tuple(run_oracle(static, inputs)), strict=True):
+            np.testing.assert_allclose(found, np.nan_to_num(wanted), rtol=0, atol=2e-5, err_msg=str(sizes))
