@@ -102,7 +102,7 @@ class _Inference:
     def run(self) -> None:
         self._shapes: dict[ir.Value, Sizes] = dict(self._arguments)
         self._numbers: dict[ir.Value, Sizes] = {}  # What the values of shape ops, and indices, hold.
-        self._starts: dict[ir.Operation, Sizes] = {}
+        self._starts: dict[ir.Value, Sizes] = {}
         self._requirements: dict[tuple[Size, int, int], str] = {}
         for op in self._ops:
             self._op = op
@@ -200,7 +200,7 @@ class _Inference:
 
     def _slice(self, op: Any, source: Sizes, starts: Sizes, sizes: Sizes) -> Sizes:
         """A size of -1 takes the rest."""
-        self._starts[op] = starts = self._listed(op, "rock.start") if "rock.start" in op.attributes else starts
+        self._starts[op.result] = starts = self._listed(op, "rock.start") if "rock.start" in op.attributes else starts
         steps = self._listed(op, "rock.steps") if "rock.steps" in op.attributes else (1,) * len(source)
         sides = list(zip(source, starts, sizes, steps, strict=True))
         sizes = tuple(whole - start if size == -1 else size for whole, start, size, _ in sides)
@@ -287,8 +287,8 @@ class _Inference:
 
     def _cut_shape_operands(self, op: Any) -> None:
         """They would keep alive the tensors whose dims they read. Attributes say the same now."""
-        if op in self._starts and not all(isinstance(size, int) for size in self._starts[op]):
-            op.attributes["rock.start"] = to_attribute(list(map(as_extent, self._starts[op])))
+        if op.result in self._starts and not all(isinstance(size, int) for size in self._starts[op.result]):
+            op.attributes["rock.start"] = to_attribute(list(map(as_extent, self._starts[op.result])))
         for number, value in enumerate(op.operands):
             if value in self._numbers and value.owner.operation.name not in ("tosa.const_shape", "arith.constant"):
                 with ir.InsertionPoint(op), op.location:

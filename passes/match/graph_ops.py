@@ -38,10 +38,9 @@ def source_of(tensor: Tensor, position: Index) -> Element | None:
         case "tosa.tile":
             sizes = zip(coordinates, source.shape, tensor.shape, strict=True)
             coordinates = [coordinate % size if size != tiled else coordinate for coordinate, size, tiled in sizes]
-        case "tosa.slice" if (starts := tensor.starts) is not None and len(starts) == len(tensor.steps) == len(
-            coordinates
-        ):
-            if any(highest(margin) < 0 for margin in tensor.margins(source)):
+        case "tosa.slice" if (starts := tensor.starts) is not None:
+            is_complete = len(starts) == len(tensor.steps) == len(coordinates)
+            if not is_complete or any(highest(margin) < 0 for margin in tensor.margins(source)):
                 return None
             sliced = zip(coordinates, tensor.steps, starts, strict=True)
             coordinates = [coordinate * step + start for coordinate, step, start in sliced]
