@@ -103,6 +103,7 @@ class _Inference:
         self._shapes: dict[ir.Value, Sizes] = dict(self._arguments)
         self._numbers: dict[ir.Value, Sizes] = {}  # What the values of shape ops, and indices, hold.
         self._starts: dict[ir.Value, Sizes] = {}
+        self._reshapes: list[tuple[Sizes, Sizes]] = []
         self._requirements: dict[tuple[Size, int, int], str] = {}
         for op in self._ops:
             self._op = op
@@ -117,6 +118,8 @@ class _Inference:
             elif (shape := self._shape(op)) is not None:
                 declared = (size if own < 0 else own for own, size in zip(op.result.type.shape, shape, strict=True))
                 self._shapes[op.result] = self._same(tuple(declared), shape)
+        for source, sizes in self._reshapes:
+            self._pair_up(source, sizes)
         self.is_done = True
 
     def _shape_of(self, value: ir.Value) -> Sizes | None:
@@ -219,7 +222,17 @@ class _Inference:
                 self._make_multiple(total // common_divisor(total, others), others // common_divisor(total, others))
             sizes = tuple(total // others if size == -1 else size for size in sizes)
         self._equate(total, prod(sizes))
+        self._reshapes.append((source, sizes))
         return sizes
+
+    def _pair_up(self, source: Sizes, sizes: Sizes) -> None:
+        """`k.reshape(b * h, s, d)` with Q's b and s forces only a product. Its scalars are taken to agree in order."""
+        before, after = (symbols_in(*map(as_extent, shape)) for shape in (source, sizes))
+        pairs = zip(
+            [item for item in before if item not in after], [item for item in after if item not in before], strict=False
+        )
+        for left, right in pairs if len(before) == len(after) and prod(source) != prod(sizes) else ():
+            self._solve(as_size(left), as_size(right))
 
     def _broadcast(self, *shapes: Sizes) -> Sizes:
         """Only a static 1 broadcasts."""
@@ -233,8 +246,12 @@ class _Inference:
         return first
 
     def _equate(self, left: Size, right: Size) -> None:
-        if left == right:
-            return
+        if left != right:
+            self._solve(left, right)
+            self._require(left - right, 0, 0, "needs two sizes to be equal, but they differ by {}")
+
+    def _solve(self, left: Size, right: Size) -> None:
+        """Replaces a scalar, if that makes them equal."""
         shared = common_divisor(left, right)
         gap = left // shared - right // shared if lowest(shared) > 0 else left - right
         # The later of two arguments takes its size from the earlier.
@@ -244,7 +261,6 @@ class _Inference:
                 if scalar not in symbols_in(as_extent(value)) and lowest(value) > 0:
                     del self._own[name]
                     self._replace(name, value)
-        self._require(left - right, 0, 0, "needs two sizes to be equal, but they differ by {}")
 
     def _make_multiple(self, size: Size, divisor: Size) -> None:
         for name, scalar in self._own.items():

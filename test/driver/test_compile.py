@@ -130,7 +130,11 @@ def test_errors_name_the_file_line_and_column(tmp_path):
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (ABS.format("f", t="?x4xf32"), {}, r"<input>:1:1: argument 0 of @f has the dynamic shape tensor<\?x4xf32>"),
+        (
+            ABS.format("f", t="?x4xf32"),
+            {},
+            "tosa.abs is in no kernel, and the host runs only ops whose sizes are static",
+        ),
         (ABS.format("f", t="*xf32"), {}, "dynamic shape"),
         ("func.func @f(%x: f32) { return }", {}, "argument 0 of @f must be a tensor, got f32"),
         ("func.func @f(%x: tensor<2xi4>) { return }", {}, "element type i4"),

@@ -121,7 +121,7 @@ class Dynamic(Inputs):
             name = {"+": "add", "-": "sub", "*": "mul", "floordiv": "div_floor"}[extent[0]]
             return self.op(f"tosa.{name}_shape", [self._dim(side) for side in extent[1:]], [1], None)
         size = self.length(extent)
-        holder = next(x for x in reversed(self.arguments) if size in x.shape)
+        holder = next(x for x in self.arguments if size in x.shape)
         return self.op("tosa.dim", [holder], [1], None, f"axis = {holder.shape.index(size)} : i32")
 
     def arange(self, count, dtype="i64"):
