@@ -140,7 +140,7 @@ class _Inference:
     def _number(self, op: Any) -> Sizes | None:
         name, known = op.name, self._all(self._numbers.get, op.operands)
         if name == "tosa.const_shape":
-            return tuple(op.attributes["values"])
+            return tuple((size + 2**63) % 2**64 - 2**63 for size in op.attributes["values"])  # They come unsigned.
         if name == "arith.constant" and isinstance(op.result.type, ir.IndexType):
             return (op.attributes["value"].value,)
         if name in ("tosa.dim", "tensor.dim") and (shape := self._shape_of(op.operands[0])):

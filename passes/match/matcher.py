@@ -21,6 +21,7 @@ from rockgen.passes.match.pages import Pages
 from rockgen.passes.match.products import Operand, Product, trace_operand
 from rockgen.passes.match.simplify import apply, rebuild, substitute
 from rockgen.passes.match.softmax_proof import Softmax, score_candidates, without_zeroing
+from rockgen.passes.match.tables import with_lookups
 from rockgen.passes.match.tensors import Tensor
 
 Strided = tuple[Tensor, Layout]
@@ -184,7 +185,7 @@ class Matcher:
             return None
         scores = replace(found.scores, score=score, kept=kept and substitute(kept, indices))
         if (scores, space) not in self._folded:
-            self._folded[scores, space] = fold_masks(scores, space)
+            self._folded[scores, space] = with_lookups(fold_masks(scores, space), space, self._evaluate)
         masks = self._folded[scores, space]
         if frame.given_splits:
             masks = replace(masks, split_length=frame.graph_key.extent)

@@ -20,7 +20,8 @@ class Node:
     """An interned expression: equal expressions are one object.
 
     `op` is the name of a TOSA elementwise op, or one of the leaves: `const` (holds `value`), `index` (holds `index`),
-    `load` (`tensor` at the row-major position `index`) and `score` (the product of Q and K).
+    `load` (`tensor` at the row-major position `index`) and `score` (the product of Q and K). tables.py
+    adds `lookup`.
     """
 
     def __init__(self, op: str, type_: str, args: tuple[Node, ...], value: Any, index: Index, tensor: Any) -> None:

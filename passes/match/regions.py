@@ -10,6 +10,7 @@ from torch_mlir.dialects import arith, math
 
 from rockgen.core.dtypes import DTYPES
 from rockgen.core.polynomials import Polynomial, Size, highest, lowest
+from rockgen.dialect.conversion import lookup_op
 from rockgen.passes.match.arithmetic import as_type, limits
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.nodes import Node, postorder
@@ -58,7 +59,7 @@ def emit_expressions(
     values: dict[Node, ir.Value] = {}
     for node in postorder(*roots):
         if node in leaves:
-            values[node] = _to_f32(leaves[node]) if node.is_float else leaves[node]
+            values[node] = _widened(leaves[node])
         elif node.constant is not None:
             values[node] = _constant(node.constant, node.type)
         elif node.op == "index":
@@ -74,6 +75,8 @@ def _operation(node: Node, args: list[ir.Value]) -> ir.Value:
     match node.op:
         case "select":
             return arith.select(*args)
+        case "lookup":
+            return _widened(lookup_op(args[0], [_resize(index, "i32") for index in args[1:]]))
         case "cast":
             return _cast(args[0], is_float, node.type)
         case "equal" | "greater" | "greater_equal":
@@ -102,6 +105,10 @@ def _cast(value: ir.Value, from_float: bool, type_: str) -> ir.Value:
     rounded = arith.maximumf(math.roundeven(value), _constant(low, "f32"))
     too_large = arith.cmpf(arith.CmpFPredicate.OGE, rounded, _constant(float(high + 1), "f32"))
     return arith.select(too_large, _constant(high, type_), arith.fptosi(ir.Type.parse(type_), rounded))
+
+
+def _widened(value: ir.Value) -> ir.Value:
+    return _to_f32(value) if isinstance(value.type, ir.FloatType) else value
 
 
 def _to_f32(value: ir.Value) -> ir.Value:

@@ -27,6 +27,7 @@ from rockgen.passes.match.nodes import Node, const, index_value, operation, post
 from rockgen.passes.match.products import Operand
 from rockgen.passes.match.regions import emit_expressions
 from rockgen.passes.match.simplify import apply, fits, rebuild, without_row_trace
+from rockgen.passes.match.tables import table_axes
 
 _HALF = 2**32
 
@@ -70,6 +71,8 @@ def _build_attention(attention: Attention) -> AttentionOp:
     scale, region = _split_scale(list(map(_without_row_traces, masks.region)))
     loads = [node for node in postorder(*region) if node.op == "load"]
     sizes = _sizes(*region)
+    tables = {node.args[0] for node in postorder(*region) if node.op == "lookup"}
+    inputs = [_input(node, table_axes(node) if node in tables else space.scores) for node in loads]
     is_split = space.split.extent > 1
     lse_type = attention.lse[0].type if attention.lse else "f32" if is_split else None
     rules = masks.rules(space)
@@ -82,7 +85,8 @@ def _build_attention(attention: Attention) -> AttentionOp:
         output_type=attention.output[0].value.type.element_type,
         lse_type=ir.Type.parse(lse_type) if lse_type else None,
         **{name: _bound(parts, pick, space) for name, (parts, pick) in bounds.items()},
-        score_inputs=[*(_input(node, space.scores) for node in loads), *(_size(size, 4) for size in sizes)],
+        score_inputs=[*inputs, *(_size(size, 4) for size in sizes)],
+        tables=[number for number, node in enumerate(loads) if node in tables],
         **extras,
         attributes={
             "scale": None if scale == 1 else scale,

@@ -79,7 +79,6 @@ def test_a_name_that_is_not_utf8(graph):
         rockgen.compile(graph.replace("@rock_attention", r'@"a\FF"'), arch="gfx942")
 
 
-@pytest.mark.parametrize("shape", ["?x4x16", "*"])
-def test_a_dynamic_shape_is_refused_by_name(graph, command, shape):
-    status, message = command(graph.replace("tensor<1x4x16xf16>", f"tensor<{shape}xf16>").encode(), "--emit=asm")
-    assert status == 1 and f"argument 0 of @rock_attention has the dynamic shape tensor<{shape}xf16>" in message
+def test_an_unranked_tensor_is_refused_by_name(graph, command):
+    status, message = command(graph.replace("tensor<1x4x16xf16>", "tensor<*xf16>").encode(), "--emit=asm")
+    assert status == 1 and "argument 0 of @rock_attention has the dynamic shape tensor<*xf16>" in message

@@ -1,9 +1,12 @@
 """Graphs with `?`: what folds, and that one program gives the static graph's values at every size."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
 import rockgen
+from rockgen import driver
 from support.matching import as_tuple, match
 from support.oracle import run_oracle
 from support.tosa_text import Dynamic
@@ -111,6 +114,15 @@ def alibi(f):
     return (q @ k.mT + (j - i).cast("f32") * f.data(1, 2, 1, 1)).softmax() @ v
 
 
+def relative_bias(f):
+    """T5's: a table of buckets by distance, and a table of biases by bucket and head."""
+    q, k, v = qkv(f)
+    i, j = positions(f)
+    buckets = f.const([3, 0, 1, 1, 2, 0, 3], "i32").take((j - i).maximum(-3).minimum(3) + 3)
+    bias = f.data(2, 4, dtype="f16").mT.cast("f32").take(buckets).permute(2, 0, 1)
+    return (q @ k.mT + bias).softmax() @ v
+
+
 def two_layers(f):
     q, k, v = qkv(f)
     return (((q @ k.mT).softmax() @ v) @ k.mT).softmax() @ v
@@ -130,6 +142,7 @@ GRAPHS = {
     "decode": (decode, {"P": True, "L": 6}, 0),
     "window_behind_p": (window_behind_p, {"P": True, "L": 2}, 0),
     "alibi": (alibi, {}, 0),
+    "relative_bias": (relative_bias, {}, 0),
     "top_left": (masked(lambda f, i, j: j > f.arange(i.shape[0]).reshape(*i.shape)), {"causal": True}, 0),
     "band": (masked(lambda f, i, j: (j > i) | (i - j > 3)), {**CAUSAL, "C": 3}, 0),
     "finite_fill": (masked(lambda f, i, j: j > i - 2, -1e9), CAUSAL, 0),
@@ -141,6 +154,7 @@ GRAPHS = {
 }
 # Without rock.iota and rock.size, these are plain TOSA.
 UNDESCRIBED = ["plain", "grouped", "packed", "half", "stored"]
+QUICK = ["packed", "grouped", "growing_band", "relative_bias"]
 
 
 def written(build, **options):
@@ -157,11 +171,65 @@ def test_folds(name):
     assert (found.attentions[0].masks, len(found.attentions[0].unfolded)) == (masks, unfolded), found.text
 
 
-@pytest.mark.parametrize(("name", "described"), [(name, name not in UNDESCRIBED) for name in GRAPHS])
-def test_one_program_for_all_sizes(name, described):
-    build = GRAPHS[name][0]
-    program = rockgen.compile(written(build, described=described)[0], arch="gfx942")
+def check(name, program, sizes):
+    static, inputs = written(GRAPHS[name][0], at=sizes)
+    for found, wanted in zip(as_tuple(program(*inputs)), as_tuple(run_oracle(static, inputs)), strict=True):
+        np.testing.assert_allclose(found, np.nan_to_num(wanted), rtol=0, atol=2e-5, err_msg=str(sizes))
+
+
+@cache
+def compiled(name):
+    return rockgen.compile(written(GRAPHS[name][0], described=name not in UNDESCRIBED)[0], arch="gfx942")
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_one_program_for_all_sizes(name, full):
+    if name not in QUICK and not full:
+        pytest.skip("runs with --full")
     for sizes in SIZES:
-        static, inputs = written(build, at=sizes)
-        for found, wanted in zip(as_tuple(program(*inputs)), as_tuple(run_oracle(static, inputs)), strict=True):
-            np.testing.assert_allclose(found, np.nan_to_num(wanted), rtol=0, atol=2e-5, err_msg=str(sizes))
+        check(name, compiled(name), sizes)
+
+
+def test_a_static_gather_is_a_lookup_too():
+    found = match(written(relative_bias, at={"B": 1, "Sq": 600, "Sk": 600})[0])
+    assert "rock.lookup" in found.text and not found.host_ops
+
+
+def test_a_saved_program_checks_its_sizes(tmp_path):
+    compiled("packed").save(tmp_path / "packed.rockgen")
+    program = rockgen.load(tmp_path / "packed.rockgen")
+    with pytest.raises(rockgen.RockgenError, match="slice would start at -2"):
+        program(np.zeros((1, 3, 3, 2, D), np.float32), np.zeros((1, 1, 5, 3), np.float32))
+    with pytest.raises(rockgen.RockgenError, match=r"arg1 must have shape \[2, 1, 2, 3\], got \[1, 1, 2, 3\]"):
+        program(np.zeros((2, 3, 3, 2, D), np.float32), np.zeros((1, 1, 2, 3), np.float32))
+    with pytest.raises(rockgen.RockgenError, match="arg0_dim0 must be from 1 to 16777216, got 0"):
+        program(np.zeros((0, 3, 3, 2, D), np.float32), np.zeros((0, 1, 2, 3), np.float32))
+
+
+def test_a_reshape_infers_its_minus_one():
+    """The leading axis holds batch and heads, so it must be a multiple of 4."""
+    f = Dynamic(described=False)
+    count, keys = f.length("B") * 4, f.length("Sk")
+    q, k, v = f.data(count, 1, D), f.data(count, keys, D), f.data(count, keys, D)
+    output = (q @ k.mT).softmax() @ v
+    output = f.op("tosa.reshape", [output, f.shape([-1, 4 * D])], (f.length("B"), 4 * D), "f32")
+    text = driver.emit(f.text(output), "rock")
+    assert "rock.multiple_of = 4" in text and "must be a multiple of 4" in text and "tosa." not in text
+
+
+def gated(f):
+    return plain(f).map("tanh")
+
+
+def dynamic_head_dim(f):
+    q, k, v = (f.data(1, 4, f.length("D")) for _ in range(3))
+    return (q @ k.mT).softmax() @ v
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [(gated, "tanh is in no kernel, and the host runs only"), (dynamic_head_dim, "a head dim is dynamic")],
+)
+def test_refusals(build, message):
+    with pytest.raises(rockgen.RockgenError, match=message):
+        rockgen.compile(written(build, described=False)[0], arch="gfx942")
