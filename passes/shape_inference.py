@@ -118,6 +118,8 @@ class _Inference:
             elif (shape := self._shape(op)) is not None:
                 declared = (size if own < 0 else own for own, size in zip(op.result.type.shape, shape, strict=True))
                 self._shapes[op.result] = self._same(tuple(declared), shape)
+                for size in shape:
+                    self._require(size, 0, _ANY, "would have an axis of {} elements")
         for source, sizes in self._reshapes:
             self._pair_up(source, sizes)
         self.is_done = True
@@ -281,7 +283,7 @@ class _Inference:
     def _require(self, size: Size, low: int, high: int, complaint: str) -> None:
         if highest(size) < low or lowest(size) > high:
             raise self._error(complaint.replace("{}", str(size)))
-        if lowest(size) < low or highest(size) > high:
+        if lowest(size) < low or (high != _ANY and highest(size) > high):
             self._requirements.setdefault(
                 (size, low, high), f"{describe_location(self._op.location)}{self._op.name} {complaint}"
             )

@@ -336,6 +336,9 @@ def _run_graph(source: Source, options: Mapping[str, Any], values: Mapping[str, 
         if _checks(values):
             raise _NoKernel(f"{problem}, so there is nothing to check: rockgen found no attention that it can take")
         note(f"{problem}: all of it runs on the host")
+    if program.plan.scalars:
+        advice = "run a static graph of the same kind, or call this one from Python"
+        raise RockgenError(f"@{program.name} has dynamic sizes, so there are none to draw its data for: {advice}")
     harness.require_small_buffers(program.arguments, program.results)
     attentions = graph_data.attentions_of(source, program.name)
     reference = graphs.GraphReference(source, program.name) if _checks(values) else None

@@ -100,7 +100,7 @@ def why_no_bounds(condition: Condition, space: Space) -> str:
         return "the mask depends on the scores"
     if not predicate.is_runtime:
         return "the constant mask is not a triangle, a band, a range of keys or a set of blocks"
-    if any(node.op == "load" and node.is_runtime and space.key in node.axes for node in postorder(predicate)):
+    if any(node.op == "load" and node.value is None and space.key in node.axes for node in postorder(predicate)):
         return "the mask is run-time data that varies along the keys"
     return "the mask does not compare the key index with a per-batch bound, or with the row index plus such a bound"
 

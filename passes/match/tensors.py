@@ -154,7 +154,7 @@ class Graph:
     def _shape(self, value: ir.Value) -> tuple[Size, ...] | None:
         if value.type.has_static_shape:
             return tuple(value.type.shape)
-        if not self._symbols or "strides" in signature.description(value):
+        if "strides" in signature.description(value):
             return None
         shape = self._listed(signature.declared_shape(value))
         if shape is None or len(shape) != value.type.rank:
