@@ -34,6 +34,8 @@ def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
     """Makes a function that describes a call run it. A call like an earlier one only passes that one's guards."""
     families: guards.Families = {}
     name, parameters = describe.__name__, list(signature(describe).parameters)
+    # Every call asks this, so it is torch's own function where torch came first.
+    is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling if sys.modules.get("torch") else _is_compiling
 
     def in_full(key: Any, values: tuple[Any, ...], arrays: Any, keywords: Any) -> Any:
         call, arguments = describe(*arrays, **keywords), dict(zip(parameters, arrays, strict=False)) | keywords
@@ -44,7 +46,7 @@ def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
 
     @wraps(describe)
     def function(*arrays: P.args, **keywords: P.kwargs) -> Any:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        if is_compiling():
             return as_op(name, arrays, keywords)
         values = (*arrays, *keywords.values())
         key = (*keywords, *map(type, values))
@@ -67,6 +69,10 @@ def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
 
     function.families = families  # type: ignore[attr-defined]
     return function
+
+
+def _is_compiling() -> bool:
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def is_traced(values: Sequence[Any]) -> bool:

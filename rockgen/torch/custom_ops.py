@@ -66,6 +66,7 @@ def attention(
     **options: Any,
 ) -> Any:
     """rockgen.attention, with all its keywords, as one op that torch.compile and torch.export can trace."""
+    transforms.run_eagerly_in_forward_mode()
     if isinstance(causal, str):
         if causal != "bottom_right":
             raise RockgenError(f"causal must be True, False or 'bottom_right', got {causal!r}")
@@ -94,11 +95,13 @@ def attention(
 
 def linear_attention(q: Any, k: Any, v: Any, *, causal: bool = False, eps: float = 0.0, arch: str | None = None) -> Any:
     """rockgen.linear_attention as one op that torch.compile and torch.export can trace."""
+    transforms.run_eagerly_in_forward_mode()
     return torch.ops.rockgen.linear_attention.default(q, k, v, causal, eps, arch)
 
 
 def merge_attention(outputs: Any, lses: Any, *, arch: str | None = None) -> tuple[Any, Any]:
     """rockgen.merge_attention as one op that torch.compile and torch.export can trace."""
+    transforms.run_eagerly_in_forward_mode()
     stacked = [torch.stack(parts) if isinstance(parts, (list, tuple)) else parts for parts in (outputs, lses)]
     return torch.ops.rockgen.merge_attention.default(*stacked, arch)
 

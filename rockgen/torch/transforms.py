@@ -21,6 +21,12 @@ def has_tangent(values: Sequence[Any]) -> bool:
     return any(isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value)[1] is not None for value in values)
 
 
+def run_eagerly_in_forward_mode() -> None:
+    """torch.compile would wrap an op's refusal in an error of its own."""
+    if torch.compiler.is_dynamo_compiling() and forward_ad._current_level >= 0:
+        torch._dynamo.graph_break()
+
+
 class _NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, name: str, run: Callable[[], Any], *_inputs: Any) -> Any:

@@ -224,10 +224,12 @@ def test_a_derivative_is_right_or_refused(name, device, caplog):
             derive(lambda k, function=function: function(q, k, v), k)
 
 
-def test_a_compiled_jvp_through_the_drop_in_is_right():
+def test_a_compiled_jvp_is_right_or_refused():
     q, k, v = random(*SAME)
     found = torch.compile(lambda k: DERIVATIVES["jvp"](lambda k: sdpa(q, k, v), k), backend="aot_eager")(k)
     torch.testing.assert_close(found, DERIVATIVES["jvp"](lambda k: by_hand(q, k, v), k))
+    with pytest.raises(rockgen.RockgenError, match="has a tangent"):
+        torch.compile(lambda k: DERIVATIVES["jvp"](lambda k: rockgen.attention(q, k, v), k), backend="aot_eager")(k)
 
 
 @pytest.mark.parametrize("function", [sdpa, rockgen.attention, rockgen.torch.attention, spec_op])

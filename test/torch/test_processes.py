@@ -64,3 +64,14 @@ def test_a_pretrained_model_generates_eagers_tokens(calls, capsys):
     main = runpy.run_path(str(Path(__file__).parents[2] / "examples/generate.py"))["main"]
     assert main(["--tokens", "2", "One, two, three,"]) == 0
     assert len(calls) == 2 * 30 and "three, four," in capsys.readouterr().out
+
+
+def test_the_plain_call_compiles_where_rockgen_torch_was_never_imported():
+    script = """
+from rockgen import attention
+import torch
+x = torch.ones(1, 1, 2, 16, device="meta")
+assert torch.compile(lambda x: attention(x, x, x), backend="eager", fullgraph=True)(x).shape == x.shape
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
