@@ -7,17 +7,20 @@ from typing import Any
 
 
 class Band:
-    """A row sees `ahead` keys after its own and `behind` keys before it. None is all of them."""
+    """A row sees `ahead` keys after its own and `behind` keys before it. None is all of them.
+
+    Each of `groups` cuts the positions into runs, such as packed sequences, and a row sees only the keys of its own.
+    """
 
     device = None
 
-    def __init__(self, ahead: int | None = None, behind: int | None = None) -> None:
-        self.ahead, self.behind = ahead, behind
+    def __init__(self, ahead: int | None = None, behind: int | None = None, groups: tuple[Any, ...] = ()) -> None:
+        self.ahead, self.behind, self.groups = ahead, behind, groups
 
     def __and__(self, other: Any) -> Band:
         if not isinstance(other, Band):
             raise TypeError("not a band")
-        return Band(_least(self.ahead, other.ahead), _least(self.behind, other.behind))
+        return Band(_least(self.ahead, other.ahead), _least(self.behind, other.behind), self.groups + other.groups)
 
     def __bool__(self) -> bool:
         raise TypeError("a band is no single truth value")
@@ -35,6 +38,19 @@ def band_of(function: Callable[..., Any]) -> Band | None:
     if not isinstance(band, Band):
         return None
     return band if band.behind is None or (band.ahead is not None and band.ahead + band.behind >= 0) else None
+
+
+def grouping(function: Callable[..., Any], group: Any) -> Callable[..., Any]:
+    """The same mask function, which `band_of` reads as `group`, although it looks its indices up in a tensor."""
+
+    def mask(batch: Any, head: Any, row: Any, key: Any) -> Any:
+        if not isinstance(row, _Index):
+            return function(batch, head, row, key)
+        if (row.rows, row.keys, row.constant, key.rows, key.keys, key.constant) != (1, 0, 0, 0, 1, 0):
+            raise TypeError("not the row and the key")
+        return Band(groups=(group,))
+
+    return mask
 
 
 def _least(first: int | None, second: int | None) -> int | None:

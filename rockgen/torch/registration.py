@@ -31,10 +31,11 @@ def register_with_transformers() -> None:
 
 def _register_attention() -> None:
     try:
-        from rockgen.torch import transformers_attention, transformers_masks
+        from rockgen.torch import transformers_attention, transformers_masks, transformers_models
 
         sys.modules[_MODELS].AttentionInterface.register(NAME, transformers_attention.attention_forward)
         transformers_masks.register(NAME)
+        transformers_models.register(NAME, sys.modules[_MODELS].PreTrainedModel)
     except (ImportError, AttributeError) as error:
         logging.getLogger("rockgen").warning("this version of Transformers cannot use rockgen: %s", error)
 

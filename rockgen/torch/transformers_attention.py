@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import rockgen
 from rockgen.errors import RockgenError
@@ -13,6 +15,10 @@ from rockgen.torch.transformers_masks import Bounds
 
 # With these a model leaves it to the kernel to choose the keys, and its eager attention would ignore them too.
 _KEY_SELECTIONS = ("indices", "block_indices", "cache")
+# Where SDPA cannot take a fallback, PyTorch holds the scores of this many rows at a time.
+_ROWS_AT_ONCE = 256
+# What the running model's hooks are collecting, for layers that get neither the keyword nor the model's config.
+_collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
 
 
 def attention_forward(
@@ -48,21 +54,29 @@ def attention_forward(
         mask, is_bounds = mask.explicit(), False
 
     reason = fallback.refusal(query, key, value, s_aux, position_bias, None if is_bounds else mask)
-    if dropout:
-        reason = fallback.DROPOUT
-    elif kwargs.get("output_attentions"):
+    # SDPA has no weights to return and no forward mode, and takes only regular operands.
+    is_whole = True
+    if _wants_weights(module, kwargs.get("output_attentions")):
         reason = "output_attentions asks for the attention weights, which our kernels never store"
     elif query.dim() != 4 or key.dim() != 4 or not query.dtype == key.dtype == value.dtype:
         reason = "its operands are not 4D tensors of one type"
+    elif reason != fallback.TANGENTS:
+        reason, is_whole = fallback.DROPOUT if dropout else reason, False
     if reason is not None:
         fallback.notify(f"{type(module).__name__} stays with PyTorch: {reason}", getattr(module, "config", module))
-        mask = _additive(mask.explicit() if is_bounds else mask, query)
-        return _eager(query, key, value, mask, position_bias, scaling, softcap, s_aux, dropout)
+        if not is_whole and softcap is None and s_aux is None:
+            return _with_sdpa(query, key, value, mask, position_bias, scaling, dropout), None
+        # torch.func cannot pass through a checkpoint.
+        if is_whole or torch._C._are_functorch_transforms_active():
+            return _eager(slice(None), query, key, value, mask, position_bias, scaling, softcap, s_aux, dropout)
+        return _in_parts(query, key, value, mask, position_bias, scaling, softcap, s_aux, dropout), None
 
     options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "bias": mask}
     if is_bounds:
         options["prefix_offset"], options["causal_look_back"], options["bias"] = mask.offset, mask.look_back, mask.kept
         options["first_valid_kv_index"], options["last_valid_kv_index"] = mask.first, mask.last
+        if mask.ranges is not None:
+            options["key_ranges"] = mask.ranges
     if position_bias is not None:
         options["bias"] = _joined(position_bias, options["bias"])
     if torch.compiler.is_compiling() or type(query) is not torch.Tensor or not query.is_cuda or _is_recorded():
@@ -72,6 +86,14 @@ def attention_forward(
     output = query.new_empty((query.shape[0], rows, query.shape[1], value.shape[3]))
     rockgen.attention(query, key, value, out=output.transpose(1, 2), **options)
     return output, None
+
+
+def _wants_weights(module: Any, asked: bool | None) -> bool:
+    if asked:
+        return True
+    if _collector is not None and (collected := _collector.get()) is not None:
+        return any(name.endswith("attentions") for name in collected)
+    return asked is None and bool(getattr(getattr(module, "config", None), "output_attentions", False))
 
 
 def _is_recorded() -> bool:
@@ -86,26 +108,75 @@ def _joined(bias: Any, mask: Any) -> Any:
 
 
 def _additive(mask: Any, like: Any) -> Any:
-    if mask is None or mask.dtype != torch.bool:
+    if mask.dtype != torch.bool:
         return mask
     return torch.where(mask, like.new_zeros(()), torch.finfo(like.dtype).min)
 
 
+def _repeated(tensor: Any, heads: int) -> Any:
+    return tensor if tensor.shape[-3] == heads else tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+
+
+def _with_sdpa(query: Any, key: Any, value: Any, mask: Any, bias: Any, scale: Any, dropout: float) -> Any:
+    """As attn_implementation="sdpa" calls it, so that it picks the same kernel and saves as little."""
+    is_causal = False
+    if type(mask) is Bounds:
+        if mask.is_plain() and (bias is None or mask.offset is None):
+            is_causal, mask = mask.offset is not None, None
+        else:
+            mask = mask.visible()
+    if bias is not None:
+        mask = _joined(bias, mask)
+    if mask is not None and mask.dtype != torch.bool:
+        mask = mask.to(query.dtype)
+    # The fused kernels on a GPU take grouped heads only without a mask.
+    if mask is not None or key.shape[3] != value.shape[3] or key.shape[3] > 256:
+        key, value = _repeated(key, query.shape[1]), _repeated(value, query.shape[1])
+    if is_causal:
+        key, value = key[:, :, : query.shape[2]], value[:, :, : query.shape[2]]
+    is_grouped = bool(key.shape[1] != query.shape[1] or value.shape[1] != query.shape[1])
+    output = sdpa.TORCH_SDPA(query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped)
+    return output.transpose(1, 2).contiguous()
+
+
+def _in_parts(query: Any, *others: Any) -> Any:
+    """For a soft cap or sinks, which SDPA lacks. The backward pass computes each part's scores again."""
+
+    def attend(rows: slice, *given: Any) -> Any:
+        return _eager(rows, *given)[0]
+
+    if torch.compiler.is_compiling():  # A loop would fix the length.
+        return checkpoint(
+            lambda *given: attend(slice(None), *given, *others[2:]), query, *others[:2], use_reentrant=False
+        )
+    parts = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, max(query.shape[2], 1), _ROWS_AT_ONCE))
+    return torch.cat([checkpoint(attend, rows, query, *others, use_reentrant=False) for rows in parts], 1)
+
+
 def _eager(
-    query: Any, key: Any, value: Any, mask: Any, bias: Any, scale: Any, softcap: Any, sinks: Any, dropout: float
+    rows: slice,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    bias: Any,
+    scale: Any,
+    softcap: Any,
+    sinks: Any,
+    dropout: float,
 ) -> tuple[Any, Any]:
-    """What the models' own eager attention computes, in its order, so that a seed drops the same weights."""
-    key, value = (
-        tensor.repeat_interleave(query.shape[-3] // tensor.shape[-3], -3)
-        if tensor.shape[-3] != query.shape[-3]
-        else tensor
-        for tensor in (key, value)
-    )
-    scores = query @ key.to(query.dtype).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    """What the models' own eager attention computes for these rows, in its order."""
+    key, value = _repeated(key, query.shape[-3]), _repeated(value, query.shape[-3])
+    scores = query[..., rows, :] @ key.to(query.dtype).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     for added in (bias, mask):
-        scores = scores if added is None else scores + added
+        if type(added) is Bounds:
+            scores = scores + _additive(added.visible(rows), query)
+        elif added is not None:
+            scores = scores + _additive(
+                added[..., rows, :] if added.dim() > 1 and added.shape[-2] > 1 else added, query
+            )
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
     weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))[..., : key.shape[-2]]

@@ -37,8 +37,14 @@ CONFIGS = {
     "t5": _SEQ2SEQ | {"d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2},
     "bart": _SEQ2SEQ | _BART | {"init_std": 0.2, "forced_eos_token_id": None},
     "bloom": {"vocab_size": 64, "hidden_size": 32, "n_layer": 1, "n_head": 2},
+    "llama4_text": _DECODER
+    | {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32, "moe_layers": []},
+    "falcon": {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "gptj": {"vocab_size": 64, "n_embd": 32, "n_layer": 1, "n_head": 2, "rotary_dim": 4},
+    "deberta-v2": _COMMON,
+    "longformer": _COMMON | {"attention_window": 4},
 }
-ENCODERS = ("bert", "modernbert", "vit")
+ENCODERS = ("bert", "modernbert", "vit", "deberta-v2", "longformer")
 
 
 def build(name, implementation, device="cpu", **changes):

@@ -113,16 +113,116 @@ def test_cross_attention_and_position_bias(name, calls):
     assert len(calls) == 1 + 3 * 2
 
 
-def test_packed_sequences_get_the_whole_mask(caplog, calls):
-    inputs = {"input_ids": batch("none", 9)["input_ids"], "use_cache": False}
-    inputs["position_ids"] = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 0, 1]])
-    torch.testing.assert_close(*(model(**inputs)[0] for model in pair("llama")), atol=1e-4, rtol=1e-4)
-    assert "the whole mask is built" in caplog.text and len(calls) == LAYERS
+def packed():
+    positions = torch.tensor([[0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2], [0, 1, 0, 1, 2, 0, 1, 2, 3, 4, 5]])
+    return {"input_ids": batch("none", 11)["input_ids"], "position_ids": positions, "use_cache": False}
 
 
-def test_a_model_with_its_own_attention_gets_a_real_mask(caplog):
-    assert_same_outputs(*pair("bloom"), batch("left", 9))
+@pytest.mark.parametrize(
+    ("name", "is_compiled"), [("mistral", False), ("llama4_text", True), *with_full(("llama", True), ("mistral", True))]
+)
+def test_packed_sequences_reach_the_kernel_as_bounds(name, is_compiled, calls):
+    model, eager = pair(name)
+    model = torch.compile(model, backend="eager", fullgraph=True) if is_compiled else model
+    torch.testing.assert_close(model(**packed())[0], eager(**packed())[0], atol=1e-4, rtol=1e-4)
+    assert len(calls) == LAYERS and all(call.bias is None for call in calls)
+    assert calls[-1].key_ranges[1, 3].tolist() == [2, 4]
+
+
+def test_chunks_reach_the_kernel_as_bounds(calls):
+    model, eager = pair("llama4_text")
+    with Watch() as watch:
+        model(**batch("left", 19))
+    assert [op for op, shape in watch.seen if shape[-2:] == (19, 19)] == []
+    assert calls[0].bias is None and calls[0].key_ranges[:, 9].tolist() == [[8, 11], [7, 10]]
+    assert_same_generation(model, eager, batch("left", 7), 3)
+
+
+def test_sequences_that_are_not_runs_get_the_whole_mask(caplog):
+    ids, masks = torch.tensor([[0, 1, 0, 1]]), transformers.masking_utils
+    config = build("bert", "rockgen").config
+    function = masks.packed_sequence_mask_function(ids)
+    mask = masks.create_bidirectional_mask(config, torch.zeros(1, 4, 8), None, and_mask_function=function)
+    assert torch.equal(mask[0, 0] == 0, ids == ids.T) and "the whole mask is built" in caplog.text
+
+
+def test_a_model_that_computes_with_its_mask_gets_a_real_one(caplog):
+    mask = transformers.masking_utils.create_causal_mask(
+        build("llama", "rockgen").config, torch.zeros(1, 3, 8), None, None
+    )
+    assert torch.equal((torch.zeros(()) + mask)[0, 0] == 0, torch.ones(3, 3, dtype=torch.bool).tril())
     assert "computes with its attention mask" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["bloom", "falcon", "gptj", "deberta-v2", "longformer"])
+def test_a_model_that_bypasses_the_interface_says_what_to_do(name, caplog):
+    model, eager = pair(name)
+    assert_same_outputs(model, eager, batch("right", 9))
+    assert caplog.text.count('torch.compile(model, backend="rockgen")') == 1
+    assert model.config._attn_implementation == ("sdpa" if name == "falcon" else "eager")
+
+
+def test_only_the_layers_that_bypass_the_interface_stay_with_torch(caplog, calls):
+    vision = {"hidden_size": 16, "output_channels": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "mlp_dim": 8}
+    vision |= {"image_size": 8, "patch_size": 4, "window_size": 2, "global_attn_indexes": [0], "num_pos_feats": 16}
+    prompts = {"hidden_size": 32, "image_size": 8, "patch_size": 4}
+    decoder = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "mlp_dim": 8}
+    found = []
+    for implementation in ("rockgen", "eager"):
+        torch.manual_seed(0)
+        config = transformers.SamConfig(
+            vision_config=vision, prompt_encoder_config=prompts, mask_decoder_config=decoder
+        )
+        model = transformers.AutoModel.from_config(config, attn_implementation=implementation).eval()
+        found.append(model(torch.randn(1, 3, 8, 8), input_points=torch.ones(1, 1, 1, 2)).iou_scores)
+    torch.testing.assert_close(*found)
+    assert caplog.text.count("SamVisionSdpaAttention stays with PyTorch") == 1 and len(calls) == 4
+
+
+@pytest.mark.parametrize("name", ["llama", "bert", "t5", "vit"])
+def test_a_model_that_uses_the_interface_loads_without_a_warning(name, caplog):
+    assert build(name, "rockgen").config._attn_implementation == "rockgen" and "stays with" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["llama", "bert", "t5"])
+def test_output_attentions_in_the_config_gives_weights(name):
+    inputs, field = batch("right", 9), "encoder_attentions" if name == "t5" else "attentions"
+    inputs |= {"decoder_input_ids": inputs["input_ids"]} if name == "t5" else {}
+    found, wanted = (model(**inputs)[field] for model in pair(name, output_attentions=True))
+    torch.testing.assert_close(found, wanted)
+    assert len(found) > 0
+
+
+def saved_bytes(model, inputs):
+    sizes = {}
+
+    def pack(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loss = model.train()(**inputs).logits.square().mean()
+    loss.backward()
+    return sum(sizes.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "padding"), [("llama", "none"), ("llama", "right"), ("mistral", "none"), ("gemma2", "right")]
+)
+def test_a_training_step_saves_no_more_than_with_sdpa(name, padding):
+    """SDPA drops Gemma 2's soft cap, so the gradients are compared with eager's."""
+    (model, eager), inputs = pair(name), batch(padding, 600)
+    assert saved_bytes(model, inputs) <= saved_bytes(build(name, "sdpa"), inputs) < saved_bytes(eager, inputs) / 2
+    torch.testing.assert_close(*([p.grad for p in item.parameters()] for item in (model, eager)), atol=1e-5, rtol=1e-3)
+
+
+def test_a_forward_mode_derivative_is_eagers(caplog):
+    x = torch.randn(2, 5, 32)
+    found = (
+        torch.func.jvp(lambda x, m=model: m(inputs_embeds=x).logits, (x,), (x.flip(1),)) for model in pair("llama")
+    )
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    assert "forward-mode" in caplog.text
 
 
 def test_attention_weights_come_from_torch(caplog, calls):
