@@ -11,7 +11,7 @@ from torch_mlir import ir
 from rockgen.core.dtypes import F64, FP8_TYPES, I1, I8, I32, INDEX_TYPES, INT32_MAX
 from rockgen.core.extents import Extent, highest, lowest
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
-from rockgen.core.spec import SPARSE_UNIT
+from rockgen.core.spec import BLOCK_FORMS, SPARSE_UNIT
 from rockgen.core.views import Layout
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import InvalidOp, require
@@ -40,6 +40,8 @@ _TENSORS = {
     "block_mask": (4, (I1.name, I8.name, *_INDICES, *_FLOATS)),
     "block_counts": (3, _INDICES),
     "block_indices": (4, _INDICES),
+    "full_block_counts": (3, _INDICES),
+    "full_block_indices": (4, _INDICES),
 }
 TENSOR_OPERANDS = {attribute_name(name): rule for name, rule in _TENSORS.items()}
 OPTIONAL_OPERANDS = (*BOUNDS, *_TENSORS)
@@ -254,13 +256,15 @@ def _verify_operand_shapes(op: Any, batch: Extent, scores: tuple[Extent, ...]) -
 
 def _verify_blocks(op: Any, batch: Extent, scores: tuple[Extent, ...]) -> None:
     operands = op.optional_operands
-    given = [name for name in ("blockMask", "blockCounts", "blockIndices") if name in operands]
+    forms = [list(map(attribute_name, names)) for names in BLOCK_FORMS.values()]
+    given = [name for name in (*forms[0], *forms[-1]) if name in operands]
+    asks = any(step.operation.name == "rock.in_full_block" for block in op.score for step in block)
+    require(not asks or given == forms[-1], "rock.in_full_block requires fullBlockCounts and fullBlockIndices")
+    require(not asks or op.hiddenScore is None, "hiddenScore excludes rock.in_full_block")
     require(bool(given) == ("blockSize" in op.attributes), "blockSize and the sparse blocks need each other")
     if not given:
         return
-    require(
-        given in (["blockMask"], ["blockCounts", "blockIndices"]), "takes blockMask, or blockCounts and blockIndices"
-    )
+    require(given in forms, "takes blockMask, or blockCounts and blockIndices, and with those perhaps both full ones")
     require(not operands.keys() & {"cuSeqlensQ", "cuSeqlensK"}, "sparse blocks cannot be used with packed sequences")
     size = list(op.attributes["blockSize"])
     require(

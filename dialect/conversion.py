@@ -11,7 +11,18 @@ from torch_mlir.dialects import arith
 from rockgen.core.dtypes import DTYPES, FP8_TYPES, KERNEL_TYPES, DType
 from rockgen.core.expr import DIAGONAL, INDICES, LOOKUPS, ROW_INDEX, Expr, load, lookup, product
 from rockgen.core.masks import RULES, Bound, Masks, attribute_name
-from rockgen.core.spec import HEAD, SPLIT, AttentionSpec, HiddenKeys, MergeSpec, Score, SparseBlocks, Spec
+from rockgen.core.spec import (
+    BLOCK_FORMS,
+    BLOCK_OPERANDS,
+    HEAD,
+    SPLIT,
+    AttentionSpec,
+    HiddenKeys,
+    MergeSpec,
+    Score,
+    SparseBlocks,
+    Spec,
+)
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import set_attributes
@@ -23,7 +34,6 @@ from rockgen.errors import Unsupported
 _OPERANDS = ("block_table", "cu_seqlens_q", "cu_seqlens_k", "sinks", "key_scale", "value_scale")
 _SWITCHES = ("wraps_pages", "checks_pages", "zeroes_nan_rows")
 _NUMBERS = ("split_length", "merged_splits")
-_BLOCKS = {1: ["block_mask"], 2: ["block_counts", "block_indices"]}
 _PREDICATES = {"arith.cmpi": arith.CmpIPredicate, "arith.cmpf": arith.CmpFPredicate}
 
 
@@ -40,14 +50,14 @@ def read_spec(op: Any) -> AttentionSpec:
 
     operands: dict[str, Any] = {
         name: signature.scalar(value) if isinstance(value.type, ir.F32Type) else read_view(value)
-        for name in (*_OPERANDS, *_BLOCKS[1], *_BLOCKS[2])
+        for name in (*_OPERANDS, *BLOCK_OPERANDS)
         if (value := getattr(op, name)) is not None
     }
     if (head_dim_v := op.option("headDimV")) and values.stride(-1) is None:
         raise Unsupported("headDimV needs a V whose head dim has one stride")
     score, *of_any_key = _read_scores(op)
     blocks = None
-    if given := tuple(operands[name] for names in _BLOCKS.values() for name in names if name in operands):
+    if given := tuple(operands[name] for name in BLOCK_OPERANDS if name in operands):
         rows, columns = op.attributes["blockSize"]
         blocks = SparseBlocks(rows, columns, given, is_inverted="invertsBlockMask" in op.attributes)
     named: dict[str, Any] = {name: operands.get(name) for name in _OPERANDS}
@@ -174,7 +184,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
 
     operands = {name: getattr(spec, name) for name in _OPERANDS if getattr(spec, name) is not None}
     if blocks := spec.blocks:
-        operands |= zip(_BLOCKS[len(blocks.given)], blocks.given, strict=True)
+        operands |= zip(BLOCK_FORMS[len(blocks.given)], blocks.given, strict=True)
     first = product() if spec.queries.dtype.is_float else product(DTYPES["i32"])
     scores = [spec.score or Score(first), *([spec.hidden.score or Score(first)] if spec.hidden else [])]
     scores += [spec.hidden.weight_factor] if spec.hidden and spec.hidden.weight_factor else []

@@ -93,6 +93,14 @@ class SizeOp(RockOp, name="size", traits=[Pure]):
     verify_invariants = partialmethod(run_verifier, verifiers.verify_size)
 
 
+class InFullBlockOp(RockOp, name="in_full_block", traits=[Pure]):
+    """In a score region: whether the score lies in a sparse block that fullBlockIndices lists."""
+
+    is_full: Result[Any]
+
+    verify_invariants = partialmethod(run_verifier, verifiers.verify_in_full_block)
+
+
 class ViewOp(RockOp, name="view", traits=[Pure]):
     """Reads a buffer through a layout. A kernel that uses the result addresses the buffer itself."""
 

@@ -20,6 +20,7 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.conditions import with_condition_apart
 from rockgen.core.dtypes import F32
 from rockgen.core.extents import Extent, Symbolic, one_if_below
 from rockgen.dialect import StepOp
@@ -31,7 +32,7 @@ from rockgen.passes.graph_options import planned_target, target_attributes
 from rockgen.passes.kernel.attention import merge, sparse
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Signature
-from rockgen.passes.kernel.schedules import scheduled_signature
+from rockgen.passes.kernel.schedules import scheduled_signature, tile_listing
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.linear_attention import LinearAttention
 from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
@@ -39,7 +40,7 @@ from rockgen.passes.planning.choose import second_pass_plan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.steps import AttentionKernel, ClearCounter, read_plan, work_attributes
 from rockgen.passes.targets import Target
-from rockgen.passes.workspaces import Workspace, block_table, partial_results, tile_counter, workspace
+from rockgen.passes.workspaces import Workspace, block_table, partial_results, tile_counter, tile_lists, workspace
 
 PLANNED_OPS = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention")
 _ADDRESSING_OPS = ("rock.bound", "rock.view", "rock.place")
@@ -94,12 +95,15 @@ class _Splitter:
         return self._launch(op, planned_target(op), signature, merging, {})
 
     def _lower_attention(self, op: Any, name: str) -> dict[Any, ir.Value]:
-        plan = read_plan(read_spec(op), planned_target(op), op.attributes["tiling"], op.splits_at_launch)
+        attention = with_condition_apart(read_spec(op))
+        plan = read_plan(attention, planned_target(op), op.attributes["tiling"], op.splits_at_launch)
         if plan.splits_at_launch is not None and not plan.merges:
             raise Unsupported("splitsAtLaunch needs a tiling with splits of the compiler's own")
         produced: dict[Any, ir.Value] = {}
         if plan.attention.blocks is not None:
             plan, produced = self._index_blocks(op, plan, name)
+        if plan.attention.condition is not None:
+            plan, produced = self._list_tiles(op, plan, name, produced)
         if plan.attention.hidden is None:
             return self._launch_plan(op, plan, name, produced)
         return self._launch_both_passes(op, plan, name, produced)
@@ -110,7 +114,7 @@ class _Splitter:
         assert attention.hidden is not None
         results = Destination(attention.output, attention.lse)
         visible_lse = workspace(F32, *attention.output.shape[:-1])
-        produced = self._launch_plan(op, plan, name, produced, Destination(attention.output, visible_lse))
+        produced = produced | self._launch_plan(op, plan, name, produced, Destination(attention.output, visible_lse))
         plan = second_pass_plan(attention, target)
         signature = Signature(
             f"{name}_hidden",
@@ -161,6 +165,17 @@ class _Splitter:
         signature = Signature(f"{name}_blocks", inputs, [table.buffer], indexing.workgroups, plan.target.wave_size)
         produced = self._launch(op, plan.target, signature, indexing, {})
         return replace(plan, attention=replace(plan.attention, blocks=blocks)), produced
+
+    def _list_tiles(
+        self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value]
+    ) -> tuple[Plan, dict[Any, ir.Value]]:
+        """Likewise for the key tiles that the condition leaves."""
+        inputs = _in_argument_order(operand.buffer for operand in replace(plan.attention, hidden=None).inputs)
+        plan = replace(plan, attention=replace(plan.attention, tile_lists=tile_lists(plan)))
+        listing = tile_listing.ListTiles(plan)
+        outputs, threads = [listing.table.buffer], tile_listing.THREADS
+        signature = Signature(f"{name}_tiles", inputs, outputs, listing.workgroups, threads, listing.lds_bytes)
+        return plan, produced | self._launch(op, plan.target, signature, listing, produced)
 
     def _launch(
         self, op: Any, target: Target, signature: Signature, work: Any, values: dict[Any, ir.Value]

@@ -14,6 +14,7 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rockgen.core.conditions import with_condition_apart
 from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import GridwiseAttentionOp, signature
 from rockgen.dialect.attributes import set_attributes, to_attribute
@@ -54,6 +55,7 @@ class RockToGridwise:
         config = self.config(op, attention, target)
         if attention.merged_splits:
             config = replace(config, choices=config.choices | {"splits": attention.merged_splits})
+        attention = with_condition_apart(attention)
         plan = choose_plan(attention.typical(), target, config)
         if attention.is_dynamic and "splits" not in config.choices:
             return splits_at_launch(replace(plan, attention=attention), config.choices)

@@ -28,6 +28,7 @@ from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
 from rockgen.passes.kernel.schedules import emit_attention
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
+from rockgen.passes.kernel.schedules.tile_listing import ListTiles
 from rockgen.passes.planning.choose import checked_plan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.tiling import Tiling
@@ -54,6 +55,7 @@ class ClearCounter:
 
 KINDS: dict[str, type] = {
     "block_index": sparse.IndexBlocks,
+    "tile_list": ListTiles,
     "counter": ClearCounter,
     "attention": AttentionKernel,
     "merge": merge.Merge,

@@ -7,12 +7,14 @@ from math import prod
 
 from torch_mlir import ir
 
+from rockgen.core.conditions import lists_tiles
 from rockgen.core.dtypes import F32, I32, DType
-from rockgen.core.extents import Extent, ceil_div, one_if_below, round_up
+from rockgen.core.extents import Extent, ceil_div, largest, one_if_below, round_up
 from rockgen.core.spec import AttentionSpec, SparseBlocks
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect.signature import tensor_type
 from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.attention.visibility import FIRST_ENTRY
 from rockgen.passes.kernel.ir.values import ir_type
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
 from rockgen.passes.planning.hopper import FIXED_ROUNDS, WarpgroupPlan
@@ -65,10 +67,24 @@ def _moved(operand: View, buffer: Workspace, start: Extent) -> View:
 
 
 def block_table(attention: AttentionSpec, blocks: SparseBlocks) -> View:
-    """For each block of rows, two lists over the blocks of keys. See kernel/attention/sparse.py."""
+    """For each block of rows, lists over the blocks of keys. See kernel/attention/sparse.py."""
     batch, heads = attention.batch if blocks.per_batch else 1, attention.heads if blocks.per_head else 1
     row_blocks, key_blocks = ceil_div(attention.rows, blocks.rows), ceil_div(attention.key_count, blocks.keys)
-    return workspace(I32, batch, heads, row_blocks, 2, key_blocks + 1)
+    return workspace(I32, batch, heads, row_blocks, 2 + blocks.has_full_blocks, key_blocks + 1)
+
+
+def tile_lists(plan: Plan) -> View:
+    """For each query tile, a list of key tiles. It is empty in a call that lists none. See ListedTiles."""
+    attention = plan.attention
+    assert attention.condition is not None
+    others = [*attention.masks.bounds.values(), *([attention.blocks] if attention.blocks else [])]
+    per_batch = attention.cu_seqlens_k is not None or any(other.per_batch for other in others)
+    batch = largest(attention.batch * (1 if per_batch else attention.condition.follows_batch), 1)
+    per_head = any(other.per_head for other in others)
+    groups = largest(plan.head_groups * (1 if per_head else attention.condition.follows_heads), 1)
+    batch, tiles = (batch, plan.row_tiles) if attention.cu_seqlens_q is None else (1, plan.query_tiles)
+    entries = FIRST_ENTRY + ceil_div(attention.key_count, plan.tiling.block_n)
+    return workspace(I32, batch * lists_tiles(attention), groups, tiles, entries)
 
 
 def tile_counter(plan: Plan) -> TileCounter | None:

@@ -48,6 +48,7 @@ def attention(
     block_counts: Any = None,
     block_indices: Any = None,
     block_size: int | tuple[int, int] = 128,
+    key_ranges: Any = None,
     arch: str | None = None,
     perf_config: str | None = None,
 ) -> Any:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from rockgen.core.conditions import with_condition_apart
 from rockgen.core.extents import ceil_div, round_up
 from rockgen.core.spec import AttentionSpec
 from rockgen.errors import Unsupported
@@ -44,7 +45,7 @@ _SPLIT_CHOICES = {"splits", "balanced"}
 
 
 def choose_plan(attention: AttentionSpec, target: Target, config: PerfConfig, keeps_signature: bool = True) -> Plan:
-    wanted = config.choices.get("warpgroups")
+    attention, wanted = with_condition_apart(attention), config.choices.get("warpgroups")
     is_tall = attention.rows * attention.shared_heads >= WARPGROUP_MIN_ROWS
     # TMA would need a constant K or V as a parameter, since the host encodes its address.
     has_constant = any(is_embedded(operand.buffer) for operand in (attention.keys, attention.values))

@@ -148,10 +148,11 @@ def _probabilities(plan: Plan) -> int:
 
 
 def _score_inputs(plan: Plan) -> int:
-    tables = len(plan.attention.score_inputs) - len(plan.attention.broadcast_inputs)
-    return tables * _scores(plan) + sum(
+    attention = plan.attention
+    tables = sum(len(score.tables) for score in (attention.score, attention.condition) if score)
+    return min(tables, 2) * _scores(plan) + sum(
         _scores(plan) * max(operand.dtype.size * operand.vector_width(KEY), 4) // (4 * operand.vector_width(KEY)) + 4
-        for operand in plan.attention.broadcast_inputs
+        for operand in (*attention.broadcast_inputs, *attention.condition_inputs)
         if operand.varies_along(KEY)
     )
 
@@ -211,6 +212,7 @@ def _amd_working_set(plan: Plan) -> int:
     query_width = attention.queries.vector_width(HEAD_DIM)
     query_loads = plan.lane_rows * tiling.block_d // (qk.inner_groups * query_width)
     has_edges = bool(attention.masks.bounds or attention.masks.causal or attention.key_count % tiling.block_n)
+    has_edges |= attention.condition is not None
     has_inputs, holds_queries = bool(attention.score_inputs), plan.head_dim_chunks == 1
     is_wide = holds_queries and qk.operand_words >= 8
     has_narrow_loads = any(_load_width(operand) * operand.dtype.size < VECTOR_BYTES for operand, *_ in _streamed(plan))
@@ -222,7 +224,7 @@ def _amd_working_set(plan: Plan) -> int:
         (8, is_wide and has_narrow_loads),
         (32, has_inputs and holds_queries and plan.pv.dtype == F32),
         (12, tiling.key_waves > 1),
-        (_scores(plan) // 2, attention.score is not None),
+        (_scores(plan) // 2, bool(attention.score or attention.condition)),
         # Q is loaded within the loop, and its narrow loads take a register each before they are packed.
         (20 + (query_loads if query_width * qk.dtype.size < 4 else 0), not holds_queries),
         # In vector code, LLVM reads a whole row of V's tile ahead.

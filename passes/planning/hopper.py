@@ -74,6 +74,7 @@ class WarpgroupPlan(Plan):
         """What a consumer has left beside O, one tile's scores and the previous tile's weights."""
         tiling, attention = self.tiling, self.attention
         region = 0 if attention.score is None else 16 + 16 * len(attention.score_inputs)
+        region = max(region, 16 * bool(attention.condition))
         used = tiling.block_dv // 2 + tiling.block_n * 3 // 4 + region + _BOOKKEEPING_REGISTERS
         return REGISTER_SHARES[self.consumers][0] - used
 
@@ -102,6 +103,7 @@ class WarpgroupPlan(Plan):
             attention.masks.causal
             or attention.masks.bounds
             or attention.blocks
+            or attention.condition
             or attention.cu_seqlens_q
             or attention.cu_seqlens_k
         )

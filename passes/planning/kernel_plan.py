@@ -152,7 +152,7 @@ class Plan:
         """Tiles start at multiples of this, so that operands whose keys are neighbours can load several at once."""
         attention = self.attention
         widths = [operand.vector_width(POSITION) for operand in (attention.keys, attention.values)]
-        widths += [operand.vector_width(KEY) for operand in attention.broadcast_inputs]
+        widths += [operand.vector_width(KEY) for operand in (*attention.broadcast_inputs, *attention.condition_inputs)]
         return max(page_group(attention), *widths)
 
     @property
@@ -269,6 +269,7 @@ class Plan:
         is_uneven = (
             attention.cu_seqlens_q
             or attention.blocks
+            or attention.condition
             or any(bound.per_head for bound in attention.masks.bounds.values())
         )
         return has_one_tile and not is_uneven

@@ -171,3 +171,4 @@ BATCH_INDEX, HEAD_INDEX, ROW_INDEX, KEY_INDEX = INDICES = tuple(
     Expr("index", I32, value=name) for name in ("batch", "head", "row", "key")
 )
 DIAGONAL = Expr("index", I32, value="diagonal")  # The row's own place among the keys.
+IN_FULL_BLOCK = Expr("rock.in_full_block", I1)  # Whether the score's sparse block is one of those listed as full.

@@ -10,8 +10,8 @@ from math import gcd, inf, prod
 from typing import Any, Self
 
 from rockgen.core.dtypes import F32, FP8_TYPES, DType
-from rockgen.core.expr import KEY_INDEX, LOOKUPS, READS, Expr
-from rockgen.core.extents import Extent, Symbolic, evaluate, highest, plain, symbols_in, typical
+from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, LOOKUPS, READS, ROW_INDEX, Expr
+from rockgen.core.extents import Extent, Symbolic, evaluate, highest, largest, one_if_below, plain, symbols_in, typical
 from rockgen.core.masks import Masks, VisibleKeys
 from rockgen.core.views import Mode, View
 from rockgen.errors import RockgenError
@@ -22,6 +22,10 @@ POSITION, HEAD_DIM = ROW, KEY
 SPLIT = 2  # The results have this axis more.
 
 SPARSE_UNIT = 16  # Divides both sides of a sparse block.
+_LISTS = ("block_counts", "block_indices")
+# The names of the tensors that give the sparse blocks, by how many they are.
+BLOCK_FORMS = {1: ("block_mask",), 2: _LISTS, 4: (*_LISTS, "full_block_counts", "full_block_indices")}
+BLOCK_OPERANDS = (*BLOCK_FORMS[1], *BLOCK_FORMS[4])
 _LARGE_SCORE = 256  # From here on, rounding a score times log2(e) moves its weight by more than 1e-5.
 
 # Run-time data, by the names of the bounds, cu_seqlens_q and cu_seqlens_k.
@@ -55,6 +59,19 @@ class Score:
         """The others, by their numbers."""
         return {number: item for number, item in enumerate(self.inputs) if number not in self.tables}
 
+    @property
+    def follows_batch(self) -> Extent:
+        """1 or 0. A launch may give an input the stride 0."""
+        return self._follows(BATCH, BATCH_INDEX)
+
+    @property
+    def follows_heads(self) -> Extent:
+        return self._follows(HEAD, HEAD_INDEX)
+
+    def _follows(self, axis: int, index: Expr) -> Extent:
+        strides = (mode.stride for view in self.broadcast_inputs.values() for mode in view.layout.axes[axis])
+        return largest(int(self.value.uses(index)), *(one_if_below(0, stride) for stride in strides))
+
 
 @dataclass(frozen=True)
 class HiddenKeys:
@@ -63,17 +80,25 @@ class HiddenKeys:
     highest_score: float
     score: Score | None  # Of any key, hidden or not.
     weight_factor: Score | None = None
+    keeps_masks: bool = False  # The fill is only that of the spec's condition. What the others hide stays hidden.
 
 
 @dataclass(frozen=True)
 class SparseBlocks:
-    """Which blocks of `rows` by `keys` scores exist: a mask, or a count and a list per block of rows."""
+    """Which blocks of `rows` by `keys` scores exist: a mask, or a count and a list per block of rows.
+
+    A second count and list name more blocks, the full ones, which a score can tell by IN_FULL_BLOCK.
+    """
 
     rows: int
     keys: int
     given: tuple[View, ...]
     is_inverted: bool = False  # The mask marks the blocks that are absent.
     table: View | None = None  # What the kernel reads instead, once a launch has listed the present blocks.
+
+    @property
+    def has_full_blocks(self) -> bool:
+        return len(self.given) == 4
 
     @property
     def per_batch(self) -> bool:
@@ -187,6 +212,10 @@ class AttentionSpec(Spec):
     # Where Q or K is an identity, the other as [B,Hq,Sq,Sk]. It stands in for a product that 0 * inf has made NaN.
     known_product: View | None = None
 
+    # conditions.py moves a mask from the score to here, for the kernel alone. It keeps a key where this i1 holds.
+    condition: Score | None = None
+    tile_lists: View | None = None  # The key tiles that it leaves, once a launch has listed them.
+
     row_limit: int | None = None  # The most rows at run time, where `rows` is only typical.
     is_typical: bool = False  # The extents stand for those that a launch will give.
 
@@ -199,7 +228,8 @@ class AttentionSpec(Spec):
         """The same attention with no bounds and no blocks: its score does all the masking."""
         assert self.hidden is not None
         score, factor = self.hidden.score, self.hidden.weight_factor
-        return replace(self, score=score, weight_factor=factor, masks=Masks(), blocks=None, hidden=None)
+        spec = replace(self, score=score, weight_factor=factor, hidden=None, condition=None, tile_lists=None)
+        return spec if self.hidden.keeps_masks else replace(spec, masks=Masks(), blocks=None)
 
     @property
     def inputs(self) -> list[View]:
@@ -207,7 +237,7 @@ class AttentionSpec(Spec):
         bounds = (view for bound in self.masks.bounds.values() for view in bound.inputs)
         operands = self.queries, self.cu_seqlens_q, self.block_table, self.cu_seqlens_k, self.keys, self.values
         others = *self.score_inputs, self.key_scale, self.value_scale, *blocks, *bounds, self.sinks
-        rest = _parts((self.weight_factor, self.hidden), View)
+        rest = _parts((self.weight_factor, self.hidden, self.condition, self.tile_lists), View)
         return [view for view in (*operands, *others, *rest) if isinstance(view, View)]
 
     @property
@@ -222,6 +252,11 @@ class AttentionSpec(Spec):
     def broadcast_inputs(self) -> list[View]:
         """The score's inputs, less its tables."""
         return list(self.score.broadcast_inputs.values()) if self.score else []
+
+    @property
+    def condition_inputs(self) -> list[View]:
+        """Likewise."""
+        return list(self.condition.broadcast_inputs.values()) if self.condition else []
 
     @property
     def batch(self) -> Extent:
@@ -287,7 +322,8 @@ class AttentionSpec(Spec):
     def may_yield_fill(self) -> bool:
         """Whether the score has a large constant, or a bias, that may put a whole row far from zero."""
         nodes = list(self.score.value.nodes()) if self.score else []
-        if any(node.op in LOOKUPS and node.dtype.is_float for node in nodes):
+        biases = (node for node in nodes if node.op in LOOKUPS and node.dtype.is_float)
+        if any(bias.uses(ROW_INDEX) or bias.uses(KEY_INDEX) for bias in biases):
             return True
         numbers = (node.value for node in nodes if node.op == "arith.constant" and node.dtype.is_float)
         return any(_LARGE_SCORE <= abs(number) < inf for number in numbers) or any(

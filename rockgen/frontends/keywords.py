@@ -30,6 +30,8 @@ from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
 from rockgen.core.spec import (
     BATCH,
+    BLOCK_FORMS,
+    BLOCK_OPERANDS,
     HEAD,
     HEAD_DIM,
     KEY,
@@ -289,6 +291,9 @@ class _Attention:
             score = scores.with_bias(score, bias.broadcast(*shape))
         if slopes := self._array("alibi_slopes", _WIDE_FLOATS):
             score = scores.with_alibi(score, slopes.broadcast((self.batch, self.heads), "[B,Hq]"))
+        if ranges := self._array("key_ranges", INDEX_TYPES):
+            require(ranges.shape[-1:] == (2,), f"key_ranges must have shape [B,Sq,2], got {list(ranges.shape)}")
+            score = scores.within_ranges(score, ranges.broadcast((self.q.shape[BATCH], self.rows, 2), "[B,Sq,2]"))
         return score
 
     def _inputs(self, formula: Score | Bound, shape: Sequence[int], axes: str) -> tuple[Array, ...]:
@@ -411,11 +416,11 @@ class _Attention:
         return self._call.view(scale, (entries, cache.shape[HEAD], positions if per_key else 1))
 
     def _blocks(self, key_count: Extent, is_inverted: bool) -> SparseBlocks | None:
-        given = [name for name in ("block_mask", "block_counts", "block_indices") if self._get(name) is not None]
+        given = [name for name in BLOCK_OPERANDS if self._get(name) is not None]
         if not given:
             return None
         require(
-            given in (["block_mask"], ["block_counts", "block_indices"]),
+            tuple(given) in BLOCK_FORMS.values(),
             "give block_mask, or both block_counts and block_indices",
         )
         if starts := self.row_starts or self.key_starts:
@@ -429,11 +434,13 @@ class _Attention:
             if name == "block_mask":
                 array = array.broadcast((*grid, ceil_div(self.keys, keys)), "[B,Hq,row blocks,key blocks]")
                 last.append(ceil_div(key_count, keys))
-            elif name == "block_counts":
+            elif name.endswith("counts"):
                 array = array.broadcast(grid, "[B,Hq,row blocks]")
             else:
                 array = array.broadcast((*grid, array.padded(1).shape[-1]), "[B,Hq,row blocks,listed blocks]")
-                last.append(self._call.extent("listed", array.shape[-1], typical=16, low=0))
+                last.append(
+                    self._call.extent(name.replace("block_indices", "listed"), array.shape[-1], typical=16, low=0)
+                )
             outer = (size if array.varies_along(axis) else 1 for axis, size in enumerate((self._batch, self.heads)))
             views.append(self._call.view(array, (*outer, ceil_div(self._rows, rows), *last)))
         return SparseBlocks(rows, keys, tuple(views), is_inverted)

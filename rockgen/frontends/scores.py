@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from rockgen.core.dtypes import DTYPES, F32, I1, I32
-from rockgen.core.expr import DIAGONAL, KEY_INDEX, Expr, load, product
+from rockgen.core.dtypes import DTYPES, F32, I1, I32, INT32_MAX
+from rockgen.core.expr import BATCH_INDEX, DIAGONAL, KEY_INDEX, ROW_INDEX, Expr, constant, load, lookup, product
 from rockgen.core.spec import Score
 
 _PRODUCT = Score(product())
@@ -42,6 +42,16 @@ def with_bias(score: Score | None, bias: Any) -> Score:
     return _with_input(
         score, bias, lambda value, bias: value.where(bias, -math.inf) if bias.dtype == I1 else value + bias.to(F32)
     )
+
+
+def within_ranges(score: Score | None, ranges: Any) -> Score:
+    """`ranges` is [B,Sq,2]: each row's first and last key."""
+    score, dtype = score or _PRODUCT, DTYPES[str(ranges.dtype)]
+    first, last = (lookup(len(score.inputs), dtype, BATCH_INDEX, ROW_INDEX, constant(end, I32)) for end in (0, 1))
+    if dtype != I32:  # Past the range of int32, no end hides or shows another key.
+        first, last = (end.apply("arith.maxsi", -1).apply("arith.minsi", INT32_MAX).to(I32) for end in (first, last))
+    inside = KEY_INDEX.compare("sge", first).apply("arith.andi", KEY_INDEX.compare("sle", last))
+    return Score(score.value.where(inside, -math.inf), (*score.inputs, ranges))
 
 
 def _with_input(score: Score | None, tensor: Any, combine: Callable[[Expr, Expr], Expr]) -> Score:

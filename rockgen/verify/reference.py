@@ -11,9 +11,20 @@ from typing import Any, cast
 
 import numpy as np
 
-from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, KEY_INDEX, LOOKUPS, ROW_INDEX, Expr, load, product
+from rockgen.core.expr import (
+    BATCH_INDEX,
+    DIAGONAL,
+    HEAD_INDEX,
+    IN_FULL_BLOCK,
+    KEY_INDEX,
+    LOOKUPS,
+    ROW_INDEX,
+    Expr,
+    load,
+    product,
+)
 from rockgen.core.masks import Bound
-from rockgen.core.spec import AttentionSpec
+from rockgen.core.spec import AttentionSpec, SparseBlocks
 from rockgen.core.views import View
 from rockgen.verify.floats import largest_denormals, least_result, smallest_normal, underflow_of
 
@@ -199,6 +210,8 @@ class _Head:
             return scores, bound
         diagonal = row + self.offset + (self.positions - self.key)[0]
         indices = {ROW_INDEX: position, KEY_INDEX: self.positions, DIAGONAL: diagonal}
+        if spec.blocks and spec.blocks.has_full_blocks:
+            indices[IN_FULL_BLOCK] = self._listed(row, 2)
         leaves = {leaf: (index, np.abs(index)) for leaf, index in indices.items()}
         leaves |= {node: (scores, bound) for node in spec.score.value.nodes() if node == product(node.dtype)}
         inputs: list[Any] = list(spec.score_inputs)
@@ -226,11 +239,17 @@ class _Head:
             kept = kept & (distance >= 0) & (masks.causal_look_back is None or distance <= masks.causal_look_back)
         if blocks is None:
             return kept
-        place, block = (self.entry, self.head, row // blocks.rows), self.key // blocks.keys
         if len(blocks.given) == 1:
-            return kept & ((at(blocks.given[0], *place, block) == 0) == blocks.is_inverted)
-        counts, lists = (at(view, *place)[:, 0] for view in blocks.given)
-        return kept & np.array([np.isin(block, own[: max(count, 0)]) for count, own in zip(counts, lists, strict=True)])
+            marks = at(blocks.given[0], self.entry, self.head, row // blocks.rows, self.key // blocks.keys)
+            return kept & ((marks == 0) == blocks.is_inverted)
+        return kept & (self._listed(row, 0) | (blocks.has_full_blocks and self._listed(row, 2)))
+
+    def _listed(self, row: np.ndarray, first: int) -> np.ndarray:
+        """By the counts and the lists that are given from `first` on."""
+        blocks = cast(SparseBlocks, self.spec.blocks)
+        place, block = (self.entry, self.head, row // blocks.rows), self.key // blocks.keys
+        counts, lists = (self.tensors.at(view, *place)[:, 0] for view in blocks.given[first : first + 2])
+        return np.array([np.isin(block, own[: max(count, 0)]) for count, own in zip(counts, lists, strict=True)])
 
 
 def _widened(values: Any, node: Expr) -> np.ndarray:

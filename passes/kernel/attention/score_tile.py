@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import repeat
 
 from rockgen.core.dtypes import F32, I8, I32
 from rockgen.core.extents import Symbolic
@@ -16,7 +17,7 @@ from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import update_if
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
-from rockgen.passes.kernel.ir.values import Val, clamp, constant, minimum, select, vector
+from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, minimum, select, vector
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
 from rockgen.passes.planning.kernel_plan import Plan
@@ -76,19 +77,22 @@ class EdgeMask:
 
     def __init__(self, frame: Frame, work: Work, visibility: Visibility, rows: Sequence[Row]) -> None:
         self._isa, self._table, self._visibility, self._rows = frame.isa, work.page_table(frame), visibility, rows
+        condition = work.plan.attention.condition
+        self._condition = condition and TileExpression(frame, work, rows, condition)
 
     def __call__(self, scores: RegisterTile, keys: Columns, has_strays: Val) -> RegisterTile:
         isa, table, visibility = self._isa, self._table, self._visibility
 
-        def mask_row(row_scores: list[Val], row: Row) -> Iterator[Val]:
+        def mask_row(row_scores: list[Val], row: Row, conditions: Iterator[Val]) -> Iterator[Val]:
             begin, end = visibility.row_begin(row.position) - keys.first, visibility.row_end(row.position) - keys.first
             for number, (offset, score) in enumerate(zip(keys.offsets, row_scores, strict=True)):
                 if number % 8 == 7:
                     isa.fence_schedule()  # Bounds how many lane masks are live.
                 keep = (end > offset) & (begin <= offset) if visibility.masks_low_keys else end > offset
-                yield select(keep, score, -math.inf)
+                yield select(keep & next(conditions), score, -math.inf)
 
-        masked = scores.map_rows(mask_row, self._rows)
+        conditions = list(self._condition.rows(keys, True)) if self._condition else [repeat(TRUE)] * len(self._rows)
+        masked = scores.map_rows(mask_row, self._rows, conditions)
         if table is None:
             return masked
         return update_if(

@@ -2,6 +2,7 @@
 
 For each block of rows the table has two lists: how many present blocks lie before each block of keys, and the present
 blocks in ascending order. So a user's list may be in any order, and may repeat a block or name one that does not exist.
+Where some blocks are listed as full, a third list has a flag for each block of keys.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from rockgen.passes.kernel.ir.control import loop, when
 from rockgen.passes.kernel.ir.values import FALSE, Val, clamp, constant, minimum, select
 from rockgen.passes.kernel.isa.frame import Frame
 
-COUNTS, BLOCKS = range(2)
+COUNTS, BLOCKS, FULL = range(3)
 
 
 def _table(blocks: SparseBlocks | None) -> View:
@@ -43,11 +44,15 @@ class IndexBlocks:
 
         def add_blocks(round_: Val, passed: Val) -> Val:
             block = round_ * wave + isa.lane
-            is_present = (block < key_blocks) & self._is_present(frame, place, minimum(block, key_blocks - 1))
+            own_block, given = minimum(block, key_blocks - 1), self.blocks.given
+            is_full = self._is_present(frame, given[2:], place, own_block) if self.blocks.has_full_blocks else FALSE
+            is_present = (block < key_blocks) & (is_full | self._is_present(frame, given[:2], place, own_block))
             own = select(is_present, 1, 0)
             through = isa.running_total(own) + passed
             with when(block < key_blocks):
                 table.at(*place, COUNTS, block).store(through - own)
+                if self.blocks.has_full_blocks:
+                    table.at(*place, FULL, block).store(select(is_full, 1, 0))
             with when(is_present):
                 table.at(*place, BLOCKS, through - 1).store(block)
             return isa.read_lane(through, constant(wave - 1))
@@ -56,8 +61,8 @@ class IndexBlocks:
         with when(isa.lane.equals(0)):
             table.at(*place, COUNTS, key_blocks).store(total)
 
-    def _is_present(self, frame: Frame, place: tuple[Val, Val, Val], block: Val) -> Val:
-        first, *rest = map(frame.tensor, self.blocks.given)
+    def _is_present(self, frame: Frame, given: tuple[View, ...], place: tuple[Val, Val, Val], block: Val) -> Val:
+        first, *rest = map(frame.tensor, given)
         if not rest:
             is_zero = first.read(*place, block).equals(0)
             return is_zero if self.blocks.is_inverted else ~is_zero
@@ -87,6 +92,9 @@ class PresentKeys:
         key = clamp(key, 0, self._key_count)
         before, through = (self._read(COUNTS, key // self._size + step) for step in (0, 1))
         return before * self._size + (through - before) * (key % self._size)
+
+    def is_full(self, key: Val) -> Val:
+        return self._table.read(*self._place, FULL, minimum(key // self._size, self._key_blocks - 1)) > 0
 
     def key_of(self, number: Val) -> Val:
         """Any value, for a number past the last."""

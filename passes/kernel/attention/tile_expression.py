@@ -7,10 +7,11 @@ from enum import Flag, auto
 from functools import reduce
 from operator import or_
 
-from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, KEY_INDEX, LOOKUPS, Expr
+from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, IN_FULL_BLOCK, KEY_INDEX, LOOKUPS, Expr
 from rockgen.core.extents import highest
 from rockgen.core.narrowing import narrowed
 from rockgen.core.spec import HEAD, KEY, ROW, Score
+from rockgen.passes.kernel.attention.sparse import PresentKeys
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.values import Val, minimum
 from rockgen.passes.kernel.isa.expressions import look_up, operate
@@ -31,7 +32,7 @@ class TileExpression:
     def __init__(self, frame: Frame, work: Work, rows: Sequence[Row], score: Score) -> None:
         attention = work.plan.attention
         self._isa, self._work, self._rows, self._score = frame.isa, work, rows, score
-        self._tensors = [frame.tensor(view) for view in score.inputs]
+        self._frame, self._tensors = frame, [frame.tensor(view) for view in score.inputs]
         self._has_one_head = work.plan.tiling.packed_heads == 1
         self._own_key = work.visibility(frame).own_key if score.value.uses(DIAGONAL) else None
         self.value = narrowed(score.value, highest(attention.rows), highest(attention.key_count))
@@ -45,6 +46,8 @@ class TileExpression:
             view = self._score.inputs[node.value]
             by_row = view.varies_along(ROW) or (view.varies_along(HEAD) and not self._has_one_head)
             return Follows(by_row * Follows.ROW.value | view.varies_along(KEY) * Follows.KEY.value)
+        if node == IN_FULL_BLOCK:
+            return Follows.KEY
         if node.op != "index" or node == BATCH_INDEX or (node == HEAD_INDEX and self._has_one_head):
             return Follows.BOTH if node.op == "product" else Follows.NOTHING
         return Follows.KEY if node == KEY_INDEX else Follows.ROW
@@ -79,7 +82,8 @@ class TileExpression:
                     elif node == KEY_INDEX:
                         values[node] = keys.first + offset
                     else:
-                        values[node] = self.compute(node, [known[self.follows[arg]][arg] for arg in node.args], row)
+                        args = [known[self.follows[arg]][arg] for arg in node.args]
+                        values[node] = self.compute(node, args, row, keys.first)  # A tile lies in one sparse block.
                 yield known[self.follows[self.value]][self.value]
 
         return (values_of(number, row) for number, row in enumerate(self._rows))
@@ -91,6 +95,9 @@ class TileExpression:
             return self._tensors[node.value].read(*place, 0 if key is None else key)
         if node.op in LOOKUPS:
             return look_up(self._tensors[node.value], args, wraps=node.op == "wrapping_lookup")
+        if node == IN_FULL_BLOCK and key is not None:
+            place = self._work.batch, self._work.first_head, self._work.row(0).position
+            return PresentKeys(self._frame, self._work.plan.attention, *place).is_full(key)
         if node.op != "index":
             return operate(self._isa, node, args)
         if node == DIAGONAL and self._own_key:

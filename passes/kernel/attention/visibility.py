@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from rockgen.core.conditions import lists_tiles
 from rockgen.core.dtypes import I32, I64
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX
 from rockgen.core.extents import MAX_EXTENT, Extent
 from rockgen.core.masks import Integers, VisibleKeys
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.sparse import PresentKeys
+from rockgen.passes.kernel.ir.control import update_if
 from rockgen.passes.kernel.ir.values import Val, clamp, constant, divide_up, index, maximum, minimum, select
 from rockgen.passes.kernel.isa.expressions import evaluate
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.planning.kernel_plan import Plan
 
 _INTEGERS = Integers(minimum, maximum, lambda value: value.to(I64), lambda value: value.to(I32), constant(0))
+WHOLE_TILES, CUT_TILES, FIRST_ENTRY = range(3)  # Places in a list of tiles.
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,62 @@ class TileWalk:
     leading_edges: Val
     interior: Val  # The number of tiles that every row sees whole.
     key_of: Callable[[Val], Val] | None = None  # With sparse blocks, `origin` counts present keys, and this finds one.
+    listed_key: Callable[[Val], Val] | None = None  # Under a condition, this gives each step's first key.
 
     def first_key(self, step: Val) -> Val:
+        if self.listed_key is not None:
+            return select(step < self.count, self.listed_key(step), 0)
         tile = step + self.leading_edges
         if self.leading_edges.known != 0:
             tile = select(tile >= self.count, tile - self.count, tile)
         key = self.origin + tile * self.tile_keys
         return key if self.key_of is None else select(step < self.count, self.key_of(key), 0)
+
+
+class ListedTiles:
+    """The key tiles that a condition leaves one query tile, as schedules/tile_listing.py has listed them.
+
+    Two counts come first. The first keys of the tiles that need no mask follow, and those of the others lie backwards
+    from the list's end. A call that is too small for a listing takes all tiles as edges.
+    """
+
+    def __init__(self, frame: Frame, plan: Plan, batch: Val, group: Val, tile: Val) -> None:
+        assert plan.attention.tile_lists is not None
+        self._isa, self._table = frame.isa, frame.tensor(plan.attention.tile_lists)
+        entries, groups, _, self._length = plan.attention.tile_lists.shape
+        self._place = minimum(batch, constant(entries) - 1), minimum(group, constant(groups) - 1), tile
+        self._is_listed = constant(lists_tiles(plan.attention)) > 0
+
+    def _read(self, entry: Val | int) -> Val:
+        return self._isa.uniform(self._table.read(*self._place, entry))
+
+    def walk(self, bounded: TileWalk, split: Val, splits: Val) -> TileWalk:
+        """One split's share. `bounded` is its share of the tiles that the bounds leave."""
+        zero = constant(0)
+
+        def counted() -> tuple[Val, Val, Val]:
+            whole = self._read(WHOLE_TILES)
+            return *_share(whole + self._read(CUT_TILES), split, splits), whole
+
+        start, count, whole = update_if(self._is_listed, (zero, bounded.count, zero), counted)
+
+        def key_of(step: Val) -> Val:
+            def listed() -> Val:
+                number = start + step
+                entry = select(number < whole, number + FIRST_ENTRY, constant(self._length) - 1 - (number - whole))
+                return self._read(select(step < count, entry, WHOLE_TILES))
+
+            return update_if(self._is_listed, bounded.first_key(step), listed)
+
+        return replace(bounded, count=count, interior=clamp(whole - start, 0, count), listed_key=key_of)
+
+
+def _share(tiles: Val, split: Val, splits: Val) -> tuple[Val, Val]:
+    """A split's first tile, and how many it has."""
+    share, extra = tiles // splits, tiles % splits
+    longer_before = constant(0) if extra.known == 0 else minimum(split, extra)
+    count = share if extra.known == 0 else share + select(split < extra, 1, 0)
+    return split * share + longer_before, count
 
 
 @dataclass(frozen=True)
@@ -45,6 +97,7 @@ class PackedRows:
     start: Val
     end: Val
     is_idle: Val  # The tile has no rows, or they are the padding after the last sequence. It sees no key.
+    tile: Val  # Its number among the query tiles of all sequences.
 
 
 def packed_start(frame: Frame, starts: View, sequence: Val, total: Extent) -> Val:
@@ -67,10 +120,11 @@ class Visibility:
         rows: tuple[Val, Val],
         split: Val | None = None,
         sequence: PackedRows | None = None,
+        listed: ListedTiles | None = None,
     ) -> None:
         """`rows` are the tile's first and last. With `split`, fixed split borders count as bounds too."""
         attention = plan.attention
-        self._plan = plan
+        self._plan, self._listed = plan, listed
 
         def read(name: str) -> Val:
             bound = attention.masks.bounds[name]
@@ -129,19 +183,22 @@ class Visibility:
 
     def key_range(self, walk: TileWalk) -> tuple[Val, Val]:
         """Holds all visible keys of the walk."""
-        if walk.key_of is not None:
+        if walk.key_of or walk.listed_key:
             return self.begin, self.end
         return maximum(self.begin, walk.origin), minimum(self.end, walk.origin + walk.count * walk.tile_keys)
 
     def walk(self, split: Val, splits: Val | int) -> TileWalk:
-        """One split's share. Tiles start at the first visible key, not at a multiple of their size."""
+        """One split's share."""
+        bounded = self.bounded_walk(split, splits)
+        return bounded if self._listed is None else self._listed.walk(bounded, split, index(splits))
+
+    def bounded_walk(self, split: Val, splits: Val | int) -> TileWalk:
+        """With no look at a condition. Tiles start at the first visible key, not at a multiple of their size."""
         tile_keys, splits = self._plan.tiling.block_n, index(splits)
         if self._plan.attention.split_length is not None:
             split, splits = constant(0), constant(1)
-        share, extra = self.tiles // splits, self.tiles % splits
-        longer_before = constant(0) if extra.known == 0 else minimum(split, extra)
-        count = share if extra.known == 0 else share + select(split < extra, 1, 0)
-        origin = self._origin + (split * share + longer_before) * tile_keys
+        start, count = _share(self.tiles, split, splits)
+        origin = self._origin + start * tile_keys
 
         leading = constant(0)
         if self.masks_low_keys:

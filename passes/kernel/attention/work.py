@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rockgen.core.spec import HEAD, HEAD_DIM
 from rockgen.core.views import View
 from rockgen.passes.bits import apply, powers
-from rockgen.passes.kernel.attention.visibility import PackedRows, Visibility
+from rockgen.passes.kernel.attention.visibility import ListedTiles, PackedRows, Visibility
 from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, lane_index, minimum, select, vector
 from rockgen.passes.kernel.isa.base import Isa, Words, to_words
 from rockgen.passes.kernel.isa.frame import Frame
@@ -58,7 +58,11 @@ class Work:
 
     def visibility(self, frame: Frame) -> Visibility:
         rows = self.row(0).position, self.row(self.plan.tiling.block_m - 1).position
-        return Visibility(frame, self.plan, self.batch, self.first_head, rows, self.split, self.sequence)
+        listed = None
+        if self.plan.attention.tile_lists is not None:
+            tile = self.first_row // self.plan.tiling.block_m if self.sequence is None else self.sequence.tile
+            listed = ListedTiles(frame, self.plan, self.batch, self.first_head // self.plan.tiling.packed_heads, tile)
+        return Visibility(frame, self.plan, self.batch, self.first_head, rows, self.split, self.sequence, listed)
 
 
 def lane_rows(isa: Isa, work: Work, instruction: MatrixInstruction, row_wave: Val) -> list[Row]:

@@ -212,8 +212,9 @@ def _locate_work(frame: Frame, plan: Plan, number: Val) -> Work:
     attention, tiling = plan.attention, plan.tiling
     if attention.cu_seqlens_q is not None:
         return _locate_packed_work(frame, plan, number)
-    is_triangular = attention.masks.causal and plan.row_tiles != 1
-    if plan.target.chiplets > 1 and plan.row_tiles != 1 and not attention.masks.causal:
+    # Most conditions are causal too.
+    is_triangular = bool(attention.masks.causal or attention.condition) and plan.row_tiles != 1
+    if plan.target.chiplets > 1 and plan.row_tiles != 1 and not is_triangular:
         number = _keep_neighbours_on_a_chiplet(number, plan.workgroups, plan.target.chiplets)
     value_tile, number = _divide(frame, number, plan.value_tiles)
     row_tile, number = _longest_first(frame, plan, number) if is_triangular else _divide(frame, number, plan.row_tiles)
@@ -235,7 +236,7 @@ def _locate_packed_work(frame: Frame, plan: Plan, number: Val) -> Work:
         digit, number = _divide(frame, number, size)
         digits.append(digit)
     value_tile, group, split = digits
-    batch, sequence, first_row = _find_sequence(frame, plan, plan.query_tiles - 1 - number)
+    batch, sequence, first_row = find_sequence(frame, plan, plan.query_tiles - 1 - number)
     first_head, first_value = group * tiling.packed_heads, value_tile * tiling.block_dv
     return Work(plan, batch, first_head, first_row, first_value, split, constant(plan.splits), split, sequence)
 
@@ -320,7 +321,7 @@ def _search(frame: Frame, plan: Plan, slot: Val) -> tuple[Val, Val, Val]:
     return owner, split, splits
 
 
-def _find_sequence(frame: Frame, plan: Plan, tile: Val) -> tuple[Val, PackedRows, Val]:
+def find_sequence(frame: Frame, plan: Plan, tile: Val) -> tuple[Val, PackedRows, Val]:
     """The batch entry of a query tile, its rows, and the tile's first packed row.
 
     Sequence b's tiles start at number (its first packed row) // blockM + b, which leaves each sequence enough.
@@ -348,4 +349,4 @@ def _find_sequence(frame: Frame, plan: Plan, tile: Val) -> tuple[Val, PackedRows
     first_row = start * tiling.packed_heads + clamp(own_tile, 0, plan.row_tiles) * tiling.block_m
     first_row = minimum(first_row, end * tiling.packed_heads)
     is_idle = is_padding | first_row.equals(end * tiling.packed_heads)
-    return entry, PackedRows(start, end, is_idle), first_row
+    return entry, PackedRows(start, end, is_idle, tile), first_row
