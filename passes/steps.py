@@ -55,11 +55,11 @@ class ClearCounter:
 
 KINDS: dict[str, type] = {
     "block_index": sparse.IndexBlocks,
-    "tile_list": ListTiles,
     "counter": ClearCounter,
     "attention": AttentionKernel,
     "merge": merge.Merge,
     "hidden_keys": SecondPass,
+    "tile_list": ListTiles,
     "feature_map": FeatureMap,
     "chunk_scan": ChunkScan,
     "spread_nans": SpreadNans,

@@ -50,6 +50,7 @@ _CLASHES = {
     "compare": ("show", "json", "modules", "model", "chart", "csv"),
     "show": ("json", "modules", "model"),
     "modules": (*_OF_THE_SHAPES, "budget"),
+    "flex": (*_OF_THE_SHAPES, "budget", "serving", "problems", "compare", "show"),
     "model": (*_OF_THE_SHAPES, "budget"),
 }
 
@@ -84,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         "--show", metavar="FILE", help="print the JSON or CSV of an earlier run, and write its reports, without running"
     )
     add("--modules", nargs="?", const="*", metavar="GLOBS", help="time PyTorch modules: eager, Inductor and ours")
+    add("--flex", nargs="?", const="*", metavar="GLOBS", help="time masks and score functions beside FlexAttention")
     add("--model", action="store_true", help="time a Mistral-shaped Transformers model beside its sdpa attention")
     add("--version", action="version", version=f"{NAME} {__version__}")
     add = parser.add_argument_group("lists and reports").add_argument
@@ -264,31 +266,39 @@ def _serving(options: Namespace) -> int:
 def _torch(options: Namespace) -> int:
     for package in ["torch", *["transformers"] * options.model]:
         require(find_spec(package), f"this benchmark needs {package}, which is not installed")
-    from rockgen.bench import model, torch_modules
+    from rockgen.bench import flex_variants, model, torch_modules
 
     names = select(torch_modules.SUITE, options.modules, "module") if options.modules else []
+    variants = select(flex_variants.SUITE, options.flex, "variant") if options.flex else []
     if options.compile_only:
         arch = options.arch or _USUAL_ARCH
         torch_modules.compile_ahead(names, arch)
+        flex_variants.compile_ahead(variants, arch)
         if options.model:
             model.compile_ahead(arch)
         write_output(f"the kernels for {arch} are in {cache.directory()}\n")
         return 0
-    runner = _start(options, {name: partial(torch_modules.compile_with_inductor, name) for name in names})
+    jobs = {name: partial(torch_modules.compile_with_inductor, name) for name in names}
+    runner = _start(
+        options, jobs | {f"flex {name}": partial(flex_variants.compile_with_inductor, name) for name in variants}
+    )
     machine = {"format": FORMAT, "device": runner.results.device, "torch": runner.results.versions["torch"]}
-    rows: dict[str, list[dict[str, Any]]] = {"modules": [], "model": []}
+    rows: dict[str, list[dict[str, Any]]] = {"modules": [], "model": [], "flex": []}
     runs = {"modules": torch_modules.measure(names, runner), "model": model.measure() if options.model else iter(())}
+    runs["flex"] = flex_variants.measure(variants, runner)
 
     def describe() -> str:
         heading = f"{machine['device']} (torch {machine['torch']})"
-        return tables.document(heading, torch_modules.describe(rows["modules"]), model.describe(rows["model"]))
+        parts = (("modules", torch_modules), ("model", model), ("flex", flex_variants))
+        return tables.document(heading, *(part.describe(rows[name]) for name, part in parts))
 
     with reporting(options, describe, {options.json: lambda: json.dumps(machine | rows, indent=1) + "\n"}) as save:
         for part, row in ((part, row) for part, run in runs.items() for row in run):
             rows[part].append(row)
             print(f"{row['name']}: done", file=sys.stderr)
             save()
-    return int(any(OURS in row["failures"] for row in rows["modules"] + rows["model"]))
+    ours = {OURS, *flex_variants.CONTENDERS[1:]}
+    return int(any(ours & row["failures"].keys() for part in rows.values() for row in part))
 
 
 def _counts_instead(options: Namespace) -> bool:
@@ -396,7 +406,7 @@ def _run(arguments: Sequence[str]) -> int:
     _check_options(options)
     if options.arch is not None and not options.problems:
         options.arch = resolve(options.arch, None, None, None, None).arch
-    modes = {"serving": _serving, "modules": _torch, "model": _torch}
+    modes = {"serving": _serving, "modules": _torch, "model": _torch, "flex": _torch}
     modes |= {"problems": _problems, "show": _show, "compare": _compare}
     chosen = next((run for name, run in modes.items() if getattr(options, name)), None)
     with cache.as_product() if options.compile_only else nullcontext():

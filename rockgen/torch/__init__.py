@@ -4,6 +4,7 @@ from rockgen.torch import registration
 from rockgen.torch.backend import explain
 from rockgen.torch.custom_ops import attention, linear_attention, merge_attention
 from rockgen.torch.findings import Finding, Findings
+from rockgen.torch.flex import flex_attention
 from rockgen.torch.sdpa import scaled_dot_product_attention
 from rockgen.torch.targeting import target
 
@@ -12,6 +13,7 @@ __all__ = [
     "Findings",
     "attention",
     "explain",
+    "flex_attention",
     "linear_attention",
     "merge_attention",
     "scaled_dot_product_attention",

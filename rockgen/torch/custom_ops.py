@@ -48,6 +48,8 @@ _library.define(
 _library.define("merge_attention(Tensor outputs, Tensor lses, str? arch=None) -> (Tensor, Tensor)")
 # Any attention that the matcher finds. The tensors are q, k, v and those that the description names.
 _library.define("spec(str description, Tensor[] tensors, SymInt[] numbers, bool rows_first) -> Tensor")
+# Likewise for FlexAttention. It gives O, whose axes lie in memory in this order, and perhaps the LSE.
+_library.define("flex(str description, Tensor[] tensors, int[] order, float scale, bool return_lse) -> Tensor[]")
 
 _OPTIONS = {item.name: item for item in torch.ops.rockgen.attention.default._schema.arguments[3:]}
 _TAKES_TENSOR = {name: "Tensor" in str(item.type) for name, item in _OPTIONS.items()}
@@ -200,6 +202,18 @@ def _spec(run: Callable[..., Any], description: str, tensors: list[Any], numbers
     return run(described_attention, q, k, v, description=description, **given, out=_empty_output(q, v, rows_first))
 
 
+def _flex(
+    run: Callable[..., Any], description: str, tensors: list[Any], order: list[int], scale: float, return_lse: bool
+) -> list[Any]:
+    q, k, v, *others = tensors
+    given = dict(zip(read_description(description)[0], others, strict=True))
+    out = torch.empty_permuted((*q.shape[:3], v.shape[3]), order, dtype=q.dtype, device=q.device)
+    results = run(
+        described_attention, q, k, v, description=description, **given, scale=scale, return_lse=return_lse, out=out
+    )
+    return list(results) if return_lse else [results]
+
+
 def _run_fake(function: Callable[..., Any], first: Any, *others: Any, **options: Any) -> Any:
     """A plain meta tensor under a named target fills the cache. A fake tensor is being traced, and is not one."""
     if type(first) is torch.Tensor and (targeting.is_named() or options.get("arch")):
@@ -231,3 +245,4 @@ _register("attention_lse", _attention_lse)
 _register("linear_attention", _linear_attention)
 _register("merge_attention", _merge_attention)
 _register("spec", _spec)
+_register("flex", _flex)
