@@ -190,11 +190,13 @@ def _our_arguments(module: Any, node: Any, finding: Finding) -> tuple[Any, ...]:
     if not (kept.op == "arith.constant" and kept.value):
         score = score.where(IN_FULL_BLOCK.apply("arith.ori", kept) if len(lists) == 4 else kept, -math.inf)
 
-    read = sorted({item.value for item in score.nodes() if item.op in READS})
+    # In the order of use, since Dynamo's own order changes once sizes are dynamic.
+    read = list(dict.fromkeys(item.value for item in score.nodes() if item.op in READS))
     for tensor in (examples[number] for number in read if isinstance(examples[number], torch.Tensor)):
         if tensor.dim() and (tensor.device != q.device or tensor.numel() == 0):
             raise Declined("it captures a tensor that is empty, or on another device")
-    named = Score.among(score, [f"captured{number}" for number in range(len(captured))])
+    numbers = {old: new for new, old in enumerate(read)}
+    named = Score(score.renumbered(numbers), tuple(f"captured{number}" for number in numbers.values()))
     names = [*BLOCK_FORMS.get(len(lists), ()), *named.inputs]
     formulas = Formulas(None if score == product() else named)
     description = custom_ops.description(names, {"block_size": sides} if lists else {}, formulas)
