@@ -35,6 +35,9 @@ def pytest_addoption(parser):
     parser.addoption("--arch", help="the targets of the tests that take `arch`, with commas")
     parser.addoption("--full", action="store_true", help="run every case on every target, however long it takes")
     parser.addoption(
+        "--programs", default="4", help="how many random PyTorch programs to try, or FIRST:STOP of their seeds"
+    )
+    parser.addoption(
         "--compile-ahead", action="store_true", help="with no GPU: put what the GPU tests need in ROCKGEN_CACHE_DIR"
     )
 

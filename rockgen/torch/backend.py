@@ -2,45 +2,37 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rockgen.torch.fallback import log
-from rockgen.torch.findings import Findings
+from rockgen.torch.findings import Finding, Findings
 
 
 def compile_graph(
     module: Any, inputs: list[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
-    from rockgen.torch.capture.planning import plan_graph
     from rockgen.torch.capture.rewriting import rewrite
 
-    plans = plan_graph(module, inputs, explaining=False)
-    for plan in plans:
-        finding = plan.finding
+    findings = _before_tracing(module, rewrites=True)
+    trace, plans = _plan(module, inputs, explaining=False)
+    for finding in (*findings, *(plan.finding for plan in plans)):
         if finding.reason is not None:
             log.warning("the attention at %s stays with PyTorch: %s", finding.source, finding.reason)
         else:
             log.debug("%s", finding)
-    rewrite(module, plans)
+    if not any(plan.function for plan in plans):
+        return _with_inductor(module, inputs, mode, options) if uses_gpu(module) else module.forward
+    rewrite(trace.module, plans)
     if not uses_gpu(module):
-        return module.forward
-
-    stored = [item for plan in plans for item in plan.stored]
-    eager = module.forward
-    if stored:  # Inductor may change the graph that it is given.
-        eager = torch.fx.GraphModule(module, _copied(module.graph)).forward
-    compiled = _with_inductor(module, inputs, mode, options)
-    if not stored:
-        return compiled
-
-    def run(*values: Any) -> Any:
-        return (compiled if all(item.is_in(values[item.position]) for item in stored) else eager)(*values)
-
-    return run
+        return trace.wrapped(trace.module.forward)
+    # The ATen graph has autocast's conversions in it.
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return trace.wrapped(_with_inductor(trace.module, trace.example_inputs(), mode, options))
 
 
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Findings:
@@ -48,13 +40,12 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Findings:
 
     The model runs once, as it is written.
     """
-    from rockgen.torch.capture.planning import plan_graph
-
     findings = Findings()
     model = getattr(model, "_orig_mod", model)
 
     def backend(module: Any, inputs: list[Any]) -> Any:
-        findings.extend(plan.finding for plan in plan_graph(module, inputs, explaining=True))
+        findings.extend(_before_tracing(module, rewrites=False))
+        findings.extend(plan.finding for plan in _plan(module, inputs, explaining=True)[1])
         return module.forward
 
     def call() -> Any:
@@ -71,10 +62,31 @@ def uses_gpu(module: Any) -> bool:
     return any(getattr(node.meta.get("example_value"), "is_cuda", False) for node in module.graph.nodes)
 
 
-def _copied(graph: Any) -> Any:
-    copy = torch.fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
-    return copy
+def _before_tracing(module: Any, *, rewrites: bool) -> list[Finding]:
+    """Takes what must be taken in Dynamo's own graph, and says what it found."""
+    # FX would print `a @= b` as that statement, which renames `a`. A tensor has no such op in place.
+    for node in module.graph.find_nodes(op="call_function", target=operator.imatmul):
+        node.target = operator.matmul
+        module.recompile()
+    return []
+
+
+def _plan(module: Any, inputs: list[Any], *, explaining: bool) -> tuple[Any, list[Any]]:
+    from rockgen.torch.capture.planning import plan_graph
+    from rockgen.torch.capture.tracing import Trace
+
+    try:
+        trace = Trace(module, inputs)
+    except torch._dynamo.exc.RestartAnalysis:
+        raise
+    except Exception as error:  # PyTorch refuses with every kind of exception, and can still run the graph.
+        log.warning("a graph stays with PyTorch, with any attention in it, as AOTAutograd cannot trace it: %s", error)
+        return None, []
+    reason = getattr(module, "compile_subgraph_reason", None)
+    ends_in_break = bool(reason and reason.graph_break)
+    return trace, plan_graph(
+        trace.module, needs_gradients=trace.needs_gradients, ends_in_break=ends_in_break, explaining=explaining
+    )
 
 
 def _with_inductor(module: Any, inputs: list[Any], mode: str | None, options: dict[str, Any] | None) -> Any:

@@ -146,23 +146,17 @@ class Masked(torch.nn.Module):
         return (q @ k.mT).masked_fill(self.mask[: q.shape[2], : k.shape[2]] == 0, -math.inf).softmax(-1) @ v
 
 
-def test_a_stored_block_mask_is_sparse(device, calls):
-    blocks = torch.tensor([[1, 0, 1], [0, 1, 0], [1, 0, 1]], dtype=torch.bool)
-    module = Masked(blocks.repeat_interleave(64, 0).repeat_interleave(64, 1)).to(device)
-    inputs = qkv(192, 192, batch=1, heads=1, kv_heads=1, device=device)
-    check(module, *inputs)
-    assert calls[0].bias is None and calls[0].block_mask.flatten().tolist() == blocks.flatten().tolist()
-    assert rockgen.torch.explain(module, *inputs)[0].variant == "block-sparse"
-
-
-def test_a_stored_mask_folds_until_it_changes(device, calls, caplog):
-    module, inputs = Masked(torch.ones(32, 32).tril()).to(device), qkv(21, device=device)
-    compiled = torch.compile(module, backend="rockgen")
+@pytest.mark.parametrize("side", [21, *with_full(192)])
+def test_a_stored_mask_is_read_in_every_call(side, device, calls):
+    module, backend = Masked(torch.ones(side, side).tril()).to(device), Backend()
+    inputs, compiled = (
+        qkv(side, side, batch=1, heads=1, kv_heads=1, device=device),
+        torch.compile(module, backend=backend),
+    )
     for _ in range(2):
         torch.testing.assert_close(compiled(*inputs), module(*inputs), atol=2e-5, rtol=2e-5)
-        module.mask[2, 7] = 1
-    assert [(call.causal, call.bias is None) for call in calls] == [(True, True), (False, False)]
-    assert "stored mask differs" in caplog.text
+        module.mask.data.copy_(module.mask.T.clone())
+    assert len(backend.graphs) == 1 and [call.bias.data_ptr() for call in calls] == [module.mask.data_ptr()] * 2
 
 
 def test_a_growing_cache_compiles_once_and_keeps_its_window(device, calls):
@@ -208,7 +202,7 @@ def test_sizes_that_a_mask_uses_as_numbers(name, calls):
     assert len(calls) == 3 and (calls[2].bias is None) == folds
 
 
-def test_a_rule_that_no_tie_describes_is_left_outside(calls):
+def test_a_float_that_follows_the_sizes(calls):
     def attend(q, k, v):
         return (q @ k.mT).masked_fill(positions(q, k)[1] > math.sqrt(k.shape[2]) * 2, -math.inf).softmax(-1) @ v
 
@@ -249,14 +243,14 @@ def test_cosine_scores_and_a_bias_hide_the_nan_of_masked_keys():
     assert not check(attend, q, k * keeps[:, None], v, torch.randn(5, 21), keeps).left_to_torch
 
 
-def test_a_stored_mask_with_a_finite_fill_folds(calls):
+def test_a_stored_mask_with_a_finite_fill(calls):
     class Filled(Masked):
         def forward(self, q, k, v):
             return (q @ k.mT).masked_fill(~self.mask, -1e4).softmax(-1) @ v
 
     q, k, v = qkv(21)
     check(Filled(torch.ones(21, 21, dtype=torch.bool).tril()), q.round() * 4096, k.round(), v)
-    assert calls[0].causal and calls[0].bias is None
+    assert len(calls) == 1
 
 
 def test_a_finite_mask_keeps_the_mean_of_a_hidden_row(calls):
@@ -337,9 +331,14 @@ def test_a_layer_whose_weights_are_used_stays_with_torch(caplog, calls):
     assert "need_weights=False" in caplog.text and not calls
 
 
-def test_attention_in_a_checkpoint_is_reported(caplog, calls):
+def test_attention_in_a_checkpoint_is_taken(calls):
     check(lambda *inputs: torch.utils.checkpoint.checkpoint(grouped, *inputs, use_reentrant=False), *qkv())
-    assert "inside a checkpoint" in caplog.text and not calls
+    assert len(calls) == 1
+
+
+def test_attention_in_a_condition_is_reported(caplog, calls):
+    check(lambda q, k, v: torch.cond(q.sum() > 0, squashed, lambda q, k, v: q + 1, (q, k, v)), *qkv())
+    assert "inside torch.cond" in caplog.text and not calls
 
 
 def test_autocast(calls):

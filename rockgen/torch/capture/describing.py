@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -14,18 +14,18 @@ from rockgen.core.masks import RULES
 from rockgen.core.spec import HEAD, HEAD_DIM, AttentionSpec, Score
 from rockgen.torch.capture.graph_nodes import (
     Kind,
+    arguments_of,
     example,
     is_tensor,
     kind_of,
     name_of,
-    named_arguments,
     source_of,
     storage_of,
     tensor_inputs,
     value_of,
 )
 from rockgen.torch.capture.linear import LinearAttention
-from rockgen.torch.capture.search import Site
+from rockgen.torch.capture.search import Site, operands_of
 from rockgen.torch.findings import Finding, variant_of
 
 # The causal switch comes first, then the masks that need it, and then the others.
@@ -36,32 +36,24 @@ _OF_SOFT_CAP = ("product", "arith.constant", "arith.mulf", "math.tanh", *_CONVER
 _READS_BIAS = "the kernel reads a bias or an explicit mask"
 
 
-def describe(
-    site: Site, spec: AttentionSpec, unfolded: list[str], leaves: Sequence[Node], members: Sequence[Node]
-) -> Finding:
+def describe(site: Site, spec: AttentionSpec, unfolded: list[str], leaves: Mapping[int, Node]) -> Finding:
     options = {"block_table": spec.block_table, "block_mask": spec.blocks, "sinks": spec.sinks}
     folded = _folded(spec.masks.given | options | {"softcap": spec.score and _soft_cap(spec.score)})
     k, v = spec.keys.buffer, spec.values.buffer
     is_latent = "input" in k and "input" in v and spec.head_dim_v < spec.keys.shape[HEAD_DIM]
     is_latent = is_latent and _is_part_of(leaves[v["input"]], leaves[k["input"]])
-    is_latent = is_latent and (k["input"] != v["input"] or not any(v["starts"]))
+    is_latent = is_latent and (k["input"] != v["input"] or spec.values.layout.offset == spec.keys.layout.offset)
     read = [view.buffer.get("input") for view in spec.score_inputs]
     if not is_latent and "input" in v and spec.values.shape[HEAD] == 1:
-        is_latent = _is_half_of_keys(leaves[v["input"]], site, [leaf for n, leaf in enumerate(leaves) if n in read])
+        is_latent = _is_half_of_keys(leaves[v["input"]], site, [leaves[n] for n in read if n is not None])
     finding = _finding(site.second, spec.queries.shape, spec.keys.shape, spec.values.shape, folded, is_latent)
     finding.shape["Sk"] = spec.key_count
     finding.unfolded += unfolded
-    if any(size > 1 for view in spec.score_inputs for size in view.shape):
+    if any(view.varies_along(axis) for view in spec.broadcast_inputs for axis in range(4)):
         finding.unfolded.append(_READS_BIAS)
     elif spec.score and any(node.op not in _OF_SOFT_CAP for node in spec.score.value.nodes()):
         finding.unfolded.append("the kernel does other work on each score")
-    inside = set(members)
-    shared = [node for node in site.core if node is not site.result and is_tensor(node)]
-    if any(
-        user not in inside and (user.op == "output" or (user.users and is_tensor(user)))
-        for node in shared
-        for user in node.users
-    ):
+    if site.is_shared:
         finding.unfolded.append(
             "the graph uses the scores or the weights elsewhere too, so PyTorch still computes them"
         )
@@ -74,10 +66,10 @@ def describe_operands(node: Node, q: Node, k: Node, v: Node, folded: list[str]) 
 
 
 def describe_own_op(node: Node) -> Finding | None:
-    op = getattr(node.target, "overloadpacket", node.target) if node.op == "call_function" else None
-    if op is not torch.ops.rockgen.attention and op is not torch.ops.rockgen.linear_attention:
+    op = getattr(node.target, "overloadpacket", None)
+    if op not in (torch.ops.rockgen.attention, torch.ops.rockgen.attention_lse, torch.ops.rockgen.linear_attention):
         return None
-    given = named_arguments(node, [argument.name for argument in op.default._schema.arguments])
+    given = arguments_of(node)
     if given.get("diagonal") is not None:
         given["prefix_offset"] = given["diagonal"]
     given["causal"] = given.get("causal") or given.get("prefix_offset") is not None
@@ -132,7 +124,7 @@ def _is_part_of(values: Node, keys: Node) -> bool:
     """Whether V starts where K does, or K is V with more columns joined to it."""
     while kind_of(keys) is Kind.VIEW and is_tensor(keys.args[0]) and storage_of(keys) != storage_of(values):
         keys = keys.args[0]
-    if name_of(keys) in ("cat", "concat") and keys.args and storage_of(keys) != storage_of(values):
+    if name_of(keys) == "cat" and storage_of(keys) != storage_of(values):
         keys = keys.args[0][0]
     starts = [example(value_of(node).storage_offset()) for node in (keys, values)]
     return storage_of(keys) == storage_of(values) and starts[0] == starts[1]
@@ -142,7 +134,7 @@ def _is_half_of_keys(values: Node, site: Site, added: list[Node]) -> bool:
     """Whether the scores are the sum of two products, one of which takes V for its keys."""
     sources = [_source(node, (Kind.VIEW, Kind.CAST, Kind.POINTWISE)) for node in added]
     products = [node for node in sources if kind_of(node) is Kind.PRODUCT]
-    operands = [item for node in (site.first, *products) for item in tensor_inputs(node)[:2]]
+    operands = [item for node in (site.first, *products) for item in operands_of(node)[:2]]
     return bool(products) and _source(values) in map(_source, operands)
 
 

@@ -9,23 +9,22 @@ from typing import Any
 
 from rockgen import cache
 from rockgen.runtime.plan import Plan
-from rockgen.torch.capture.subgraph import Subgraph
 from rockgen.torch.fallback import Declined
 
 
-def match_of(subgraph: Subgraph) -> dict[str, Any]:
-    """What spec_reader.match returns."""
-    key = cache.key(b"subgraph " + subgraph.key(), {"capture": _own_digest()})
+def match_of(text: str) -> dict[str, Any]:
+    """What spec_reader.match returns for this TOSA."""
+    key = cache.key(b"subgraph " + text.encode(), {"capture": _reader_digest()})
     if (entry := cache.fetch(key)) is None:
         # A match is stored as the report of an empty program, and so shares the cache's checks and its limit.
-        entry = Plan("match", "", (), (), (), (), report=_match(subgraph))
+        entry = Plan("match", "", (), (), (), (), report=_match(text))
         cache.store(key, entry)
     if "declined" in entry.report:
         raise Declined(entry.report["declined"])
     return entry.report
 
 
-def _match(subgraph: Subgraph) -> dict[str, Any]:
+def _match(text: str) -> dict[str, Any]:
     try:
         from rockgen.torch.capture.spec_reader import match
     except ModuleNotFoundError as error:
@@ -33,12 +32,12 @@ def _match(subgraph: Subgraph) -> dict[str, Any]:
             raise
         raise Declined(f"it is not in the cache ({cache.directory()}), and matching it needs torch-mlir") from None
     try:
-        return match(subgraph)
+        return match(text)
     except Declined as refusal:
         return {"declined": str(refusal)}
 
 
 @memoised
-def _own_digest() -> str:
-    sources = [path.read_bytes().replace(b"\r\n", b"\n") for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))]
-    return hashlib.sha256(b"\0".join(sources)).hexdigest()
+def _reader_digest() -> str:
+    source = Path(__file__).with_name("spec_reader.py").read_bytes()
+    return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()

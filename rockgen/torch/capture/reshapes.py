@@ -1,59 +1,66 @@
-"""A rock layout as reshapes, slices and a permutation, which torch applies to a tensor of any strides with no copy."""
+"""A rock layout as reshapes, slices and a permutation, which torch applies to a tensor of any strides with no copy.
+
+Sizes may be symbolic. Each comparison that PyTorch cannot prove then becomes a guard.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
 from typing import Any
 
 from rockgen.core.views import Layout
+from rockgen.torch.capture.graph_nodes import example
 from rockgen.torch.fallback import Declined
 
 
-def selection(shape: list[int], layout: Layout) -> dict[str, Any]:
+def select(tensor: Any, layout: Layout) -> Any:
     """Cuts the tensor's row-major index into digits, so that each of the layout's digits is a slice of one."""
-    modes, offset = [(mode.size, mode.stride) for mode in layout.modes], layout.offset
-    moving = [(size, stride) for size, stride in modes if stride]
-    borders = {1, prod(shape), *(stride for _, stride in moving)}
+    modes = [(mode.size, 0 if mode.size == 1 else mode.stride) for mode in layout.modes]
+    moving, offset = [(size, stride) for size, stride in modes if stride != 0], layout.offset
+    borders = _descending([1, tensor.numel(), *(stride for _, stride in moving)])
     # The tensor's own axes are kept apart where the layout allows, since joining them may take a copy.
-    for own in (prod(shape[axis:]) for axis in range(len(shape))):
-        is_nested = all(max(own, border) % min(own, border) == 0 for border in borders)
+    for own in (prod(tensor.shape[axis:]) for axis in range(1, tensor.dim())):
+        is_nested = all((own % border if own > border else border % own) == 0 for border in borders)
         if is_nested and not any(stride < own < stride * (offset % own // stride + size) for size, stride in moving):
-            borders.add(own)
-    strides = sorted(borders, reverse=True)
-    digits = [outer // inner for outer, inner in pairwise(strides)]
-    starts = [offset % outer // inner for outer, inner in pairwise(strides)]
-    sizes = {stride: size for size, stride in moving}
-    lengths = [sizes.get(stride, 1) for stride in strides[1:]]
-    fits = all(start + length <= digit for start, length, digit in zip(starts, lengths, digits, strict=True))
-    if not fits or len(sizes) < len(moving) or any(outer % inner for outer, inner in pairwise(strides)):
+            borders = _descending([*borders, own])
+    strides, used = borders[1:], [borders.index(stride) - 1 for _, stride in moving]
+    if len(set(used)) < len(used) or any(outer % inner != 0 for outer, inner in pairwise(borders)):
         raise Declined("it reads a tensor in overlapping or uneven steps")
-    used = [strides.index(stride) - 1 for _, stride in moving]
-    return {
-        "digits": digits,
-        "starts": starts,
-        "lengths": lengths,
-        "order": used + [digit for digit in range(len(digits)) if digit not in used],
-        "stored": [size if stride else 1 for size, stride in modes],
-        "repeated": [size for size, _ in modes],
-        "shape": list(layout.shape),
-    }
-
-
-def select(tensor: Any, steps: dict[str, Any]) -> Any:
-    tensor = tensor.reshape(steps["digits"])
-    for digit, (start, length) in enumerate(zip(steps["starts"], steps["lengths"], strict=True)):
+    tensor = tensor.reshape([outer // inner for outer, inner in pairwise(borders)])
+    lengths = {digit: size for digit, (size, _) in zip(used, moving, strict=True)}
+    for digit, (outer, inner) in enumerate(pairwise(borders)):
+        start, length = offset % outer // inner, lengths.get(digit, 1)
+        if start + length > tensor.shape[digit]:
+            raise Declined("it reads a tensor in overlapping or uneven steps")
         tensor = tensor.narrow(digit, start, length)
-    return tensor.permute(steps["order"]).reshape(steps["stored"]).expand(steps["repeated"]).reshape(steps["shape"])
+    tensor = tensor.permute([*used, *(digit for digit in range(len(strides)) if digit not in used)])
+    stored = tensor.reshape([size if stride != 0 else 1 for size, stride in modes])
+    return stored.expand([size for size, _ in modes]).reshape(layout.shape)
 
 
-def placement(layout: Layout) -> dict[str, Any]:
-    modes = [mode for mode in layout.modes if mode.size > 1]
-    return {
-        "digits": [mode.size for mode in modes],
-        "order": sorted(range(len(modes)), key=lambda digit: -modes[digit].stride),
-    }
+def _descending(sizes: Sequence[Any]) -> list[Any]:
+    """Each once. Symbolic sizes have no hash."""
+    ordered = sorted(sizes, reverse=True)
+    return [ordered[0], *(size for larger, size in pairwise(ordered) if size != larger)]
 
 
-def place(tensor: Any, steps: dict[str, Any], shape: list[int]) -> Any:
-    return tensor.reshape(steps["digits"]).permute(steps["order"]).reshape(shape)
+def digit_order(layout: Layout) -> list[int]:
+    strides = [mode.stride for mode in layout.modes if mode.size != 1]
+    return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+
+
+def place(tensor: Any, layout: Layout, shape: Sequence[Any]) -> Any:
+    digits = [mode.size for mode in layout.modes if mode.size != 1]
+    return tensor.reshape(digits).permute(digit_order(layout)).reshape(shape)
+
+
+def memory_order(tensor: Any) -> list[int]:
+    strides = [example(stride) for stride in tensor.stride()]
+    return sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+
+
+def in_order(tensor: Any, order: list[int]) -> Any:
+    """With the strides that later views were traced for."""
+    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])

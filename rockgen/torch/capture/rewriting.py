@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rockgen.torch.capture.graph_nodes import is_tensor, name_of, value_of, written_by
+from rockgen.torch.capture.graph_nodes import name_of, value_of
 from rockgen.torch.capture.planning import Plan
-from rockgen.torch.capture.sizes import Symbols, Tie, resolve, symbols_in
+from rockgen.torch.capture.sizes import Symbols, computed, plain_extent, symbols_in
+
+_SIZES = ("sym_size", "sym_numel", "sym_stride")
 
 
 def rewrite(module: Any, plans: Sequence[Plan]) -> None:
     graph = module.graph
+    symbols = Symbols(graph)
     replaced: dict[Node, Node] = {}
-    members: set[Node] = set()
     for plan in plans:
         if plan.function is None:
             continue
@@ -24,37 +26,26 @@ def rewrite(module: Any, plans: Sequence[Plan]) -> None:
             arguments = torch.fx.map_arg(tuple(plan.arguments), lambda node: replaced.get(node, node))
             call = replaced[plan.result] = graph.call_function(plan.function, arguments)
         plan.result.replace_all_uses_with(call, propagate_meta=True)
-        members.update(plan.members)
-    symbols = Symbols(graph)
-    # Only the attentions' own nodes are erased: elsewhere a node with no user may be there for its effect.
-    for node in reversed(list(graph.nodes)):
-        if node in members and all(_asks_for_sizes(user, symbols) or _is_unused(user) for user in node.users):
-            for user in list(node.users):
-                if user.users:
-                    _answer_from_symbols(graph, user, symbols)
-                graph.erase_node(user)
+        graph.erase_node(plan.result)
+    # Asking for the size or the type of the scores must not keep them alive.
+    for node in list(graph.nodes):
+        if name_of(node) == "_assert_tensor_metadata":
             graph.erase_node(node)
+        elif name_of(node) in _SIZES and node.args[0].op != "placeholder":
+            _answer_from_symbols(graph, node, symbols)
+    graph.eliminate_dead_code()
     module.recompile()
 
 
-def _is_unused(node: Node) -> bool:
-    return not node.users and is_tensor(node) and bool(name_of(node)) and not written_by(node)
-
-
-def _asks_for_sizes(node: Node, symbols: Symbols) -> bool:
-    return name_of(node) in ("size", "shape", "sym_size", "numel") and symbols_in(node) <= symbols.nodes.keys()
-
-
 def _answer_from_symbols(graph: Any, node: Node, symbols: Symbols) -> None:
-    """So that asking for the size of the scores does not keep them alive."""
-    value, free = value_of(node), sorted(symbols_in(node), key=str)
-    is_shape = isinstance(value, tuple)
-    ties = [size if isinstance(size, int) else Tie(size.node.expr) for size in (value if is_shape else [value])]
+    if not symbols.is_plain(value_of(node)):
+        return
+    names = {symbol: str(symbol) for symbol in sorted(symbols_in(node), key=str)}
+    extent = plain_extent(value_of(node).node.expr, names)
 
-    def rockgen_sizes(*sizes: Any) -> Any:
-        found = resolve(ties, dict(zip(free, sizes, strict=True)))
-        return torch.Size(found) if is_shape else found[0]
+    def rockgen_size(*sizes: Any) -> Any:
+        return computed(extent, dict(zip(names.values(), sizes, strict=True)))
 
     with graph.inserting_before(node):
-        answer = graph.call_function(rockgen_sizes, tuple(symbols.nodes[symbol] for symbol in free))
+        answer = graph.call_function(rockgen_size, tuple(symbols.nodes[symbol] for symbol in names))
     node.replace_all_uses_with(answer, propagate_meta=True)

@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rockgen.torch.capture.graph_nodes import (
     Kind,
+    arguments_of,
     data_inputs,
+    example,
     is_tensor,
     kind_of,
     name_of,
-    storage_of,
     value_of,
-    written_by,
 )
-from rockgen.torch.fallback import Declined
 
-_EXPONENTIALS = ("softmax", "exp", "exp2")
-_DIVISIONS = ("truediv", "div", "divide", "true_divide")
+SOFTMAXES = ("_softmax", "_safe_softmax")
+_EXPONENTIALS = (*SOFTMAXES, "exp", "exp2")
 _SEE_THROUGH = (Kind.VIEW, Kind.CAST, Kind.POINTWISE, Kind.COMBINING)
 
 
@@ -35,27 +32,36 @@ class Site:
     second: Node  # The product with V, or the SDPA.
     core: frozenset[Node]  # All that lies on a path from the first product to the result.
 
+    @property
+    def scores(self) -> Any:
+        """The exponential's value, whose shape tells batch from heads."""
+        found = [value_of(node) for node in sorted(self.core) if name_of(node) in _EXPONENTIALS]
+        return found[0]
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the graph uses the scores or the weights elsewhere too."""
+        users = {user for node in self.core - {self.result} for user in node.users} - self.core
+        return any(user.op == "output" or (data_inputs(user) and is_tensor(user) and user.users) for user in users)
+
 
 class Survey:
     """What is known of each node of a graph."""
 
     def __init__(self, graph: Any) -> None:
-        self.position = {node: number for number, node in enumerate(graph.nodes)}
-        self.kind = {node: kind_of(node) for node in self.position}
-        self.inputs = {node: data_inputs(node) for node in self.position}
-        self.writes: dict[int | None, list[int]] = defaultdict(list)
+        self.kind = {node: kind_of(node) for node in graph.nodes}
+        self.inputs = {node: data_inputs(node) for node in graph.nodes}
         self.constants: set[Node] = set()
-        self._positional: set[Node] = set()  # Made from indices, lengths or constants, as masks are.
+        self._positional: set[Node] = set()  # Made from indices, lengths or small tensors, as masks are.
         self._scores: set[Node] = set()
         self._weights: set[Node] = set()
         for node, kind in self.kind.items():
-            for written in written_by(node):
-                self.writes[storage_of(written)].append(self.position[node])
             inputs = self.inputs[node]
             if kind not in (Kind.OTHER, Kind.PRODUCT, Kind.SDPA) and all(item in self.constants for item in inputs):
                 self.constants.add(node)
             is_index = is_tensor(node) and not value_of(node).is_floating_point()
-            if is_index or node in self.constants or (kind in _SEE_THROUGH and self._positional & {*inputs}):
+            follows = kind in (*_SEE_THROUGH, Kind.GATHER) and self._positional & {*inputs}
+            if is_index or follows or node in self.constants or (kind is Kind.POINTWISE and self._is_outer(node)):
                 self._positional.add(node)
             if kind is Kind.PRODUCT or (kind in _SEE_THROUGH and self._scores & {*inputs}):
                 self._scores.add(node)
@@ -63,24 +69,53 @@ class Survey:
                 if kind is not Kind.PRODUCT and is_exponential:
                     self._weights.add(node)
 
+    def _is_outer(self, node: Node) -> bool:
+        """Whether it has more elements than any operand, as the difference of a row and a column has."""
+        tensors = [node, *self.inputs[node]]
+        sizes = [example(value_of(item).numel()) for item in tensors if is_tensor(item)]
+        return len(sizes) > 2 and sizes[0] > max(sizes[1:])
+
     def sites(self) -> Iterator[Site]:
         for node, kind in self.kind.items():
             if kind is Kind.SDPA:
                 yield Site(node, node, node, frozenset([node]))
-            elif kind is Kind.PRODUCT and (weights := [item for item in self.inputs[node] if item in self._weights]):
+            elif kind is Kind.PRODUCT and (weights := [item for item in operands_of(node) if item in self._weights]):
                 yield self._site(node, weights[0])
+
+    def halves(self) -> Iterator[tuple[Node, bool]]:
+        """Each softmax that lacks one of its two products, and whether it is the first that it has."""
+        for node in self.kind:
+            if name_of(node) in SOFTMAXES and value_of(node).dim() > 2:
+                ends, has_first = self._ends(node), node in self._scores
+                has_second = any(self.kind[end] is Kind.PRODUCT for end in ends)
+                is_given = any(item.op == "placeholder" for item in self._starts(node))
+                if not has_second if has_first else has_second and is_given:
+                    yield from [(node, has_first)] if has_second or any(end.op == "output" for end in ends) else []
+
+    def _ends(self, node: Node) -> set[Node]:
+        return self._reach(node, lambda item: item.users)
+
+    def _starts(self, node: Node) -> set[Node]:
+        return self._reach(node, self.inputs.__getitem__)
+
+    def _reach(self, node: Node, neighbours: Any) -> set[Node]:
+        seen, pending = set(), [node]
+        while pending:
+            fresh = set(neighbours(pending.pop())) - seen
+            seen |= fresh
+            pending += [item for item in fresh if self.kind[item] in _SEE_THROUGH]
+        return {item for item in seen if self.kind[item] not in _SEE_THROUGH}
 
     def _site(self, second: Node, weights: Node) -> Site:
         region = self._ancestors([weights])
         exponents = self._ancestors([node for node in region if name_of(node) in _EXPONENTIALS])
         first = next(node for node in exponents if self.kind[node] is Kind.PRODUCT)
         result = second
-        if not any(name_of(node) == "softmax" for node in region):
+        if not any(name_of(node) in SOFTMAXES for node in region):
             result = self._division_after(second) or second
-        if len(result.users) == 1 and self._narrows(user := next(iter(result.users))):
-            result = user
+        result = self._narrowed(result) or result
         core = {first}
-        for node in sorted(self._ancestors([weights, result]), key=self.position.__getitem__):
+        for node in sorted(self._ancestors([weights, result])):
             if core & {*self.inputs[node]} and (self.kind[node] is not Kind.PRODUCT or node is second):
                 core.add(node)
         return Site(result, first, second, frozenset(core))
@@ -96,114 +131,79 @@ class Survey:
                 pending += self.inputs[node][::-1] if self.kind[node] is not Kind.PRODUCT else []
         return list(found)
 
-    def _division_after(self, node: Node) -> Node | None:
-        while len(node.users) == 1 and self.kind[user := next(iter(node.users))] in _SEE_THROUGH:
-            if name_of(user) in (*_DIVISIONS, "mul") and self._weights & {*self.inputs[user]}:
-                return user
-            if self.kind[user] not in (Kind.VIEW, Kind.CAST):
+    def _only_users(self, node: Node) -> Iterator[Node]:
+        """The chain of a node's only users, as far as views and casts lead."""
+        while len(users := [user for user in node.users if is_tensor(user) or user.op == "output"]) == 1:
+            node = users[0]
+            yield node
+            if self.kind[node] not in (Kind.VIEW, Kind.CAST):
                 break
-            node = user
+
+    def _division_after(self, node: Node) -> Node | None:
+        users = (user for user in self._only_users(node) if name_of(user) in ("div", "mul"))
+        return next((user for user in users if self._weights & {*self.inputs[user]}), None)
+
+    def _narrowed(self, node: Node) -> Node | None:
+        for user in self._only_users(node):
+            before, after = value_of(node), value_of(user)
+            if self.kind[user] is Kind.CAST:
+                is_narrower = after.is_floating_point() and 1 < after.itemsize < before.itemsize
+                return user if is_narrower and after.device == before.device else None
+            if name_of(user) not in ("view", "_unsafe_view"):
+                break
         return None
 
-    def _narrows(self, node: Node) -> bool:
-        if self.kind[node] is not Kind.CAST or not value_of(node).is_floating_point():
-            return False
-        return value_of(node).element_size() < value_of(node.args[0]).element_size()
-
-    def cut(self, site: Site, *, masks: bool, operands: bool, kept: frozenset[Node] = frozenset()) -> list[Node]:
-        """The site's nodes in order, with those that make its masks and those that arrange Q, K and V, if asked.
-
-        Slices of the `kept` tensors are never left outside.
-        """
-        if not all(self.can_wait(node, site.result) for node in site.core):
-            raise Declined("a tensor is changed in place while the attention is computed")
+    def cut(self, site: Site, *, masks: bool, operands: bool) -> list[Node]:
+        """The site's nodes in order, with those that make its masks and those that arrange Q, K and V, if asked."""
         pending = []
         for node in site.core:
             for item in self.inputs[node]:
-                is_operand = node in (site.first, site.second) and item not in _added_inputs(node)
+                is_operand = node in (site.first, site.second) and item in operands_of(node)
                 if item not in site.core and (operands if is_operand else masks):
                     pending.append((item, is_operand))
         members, seen = set(site.core), set()
         while pending:
             node, is_operand = entry = pending.pop()
-            belongs = self._arranges(node) if is_operand else self._makes_mask(node)
-            if entry not in seen and belongs and self.can_wait(node, site.result):
+            if entry not in seen and (self._arranges(node) if is_operand else self._makes_mask(node)):
                 seen.add(entry)
                 members.add(node)
-                pending += [(item, is_operand and number == 0) for number, item in enumerate(self.inputs[node])]
-        return self._without_leading_slices(sorted(members, key=self.position.__getitem__), kept)
+                is_scaling = self.kind[node] is Kind.POINTWISE
+                pending += [
+                    (item, is_operand and (item not in self.constants if is_scaling else number == 0))
+                    for number, item in enumerate(self.inputs[node])
+                ]
+        return self._without_leading_slices(sorted(members))
 
     def _arranges(self, node: Node) -> bool:
         kind = self.kind[node]
         if kind is Kind.CAST:
             source = value_of(node.args[0])
-            return source.is_floating_point() and 1 < source.element_size() <= value_of(node).element_size()
-        if kind is Kind.POINTWISE:
-            return name_of(node) in ("mul", *_DIVISIONS) and len(self.inputs[node]) == 1 and _scales(node)
+            return source.is_floating_point() and 1 < source.itemsize <= value_of(node).itemsize
+        if name_of(node) in ("mul", "div"):
+            data = [item for item in self.inputs[node] if item not in self.constants or value_of(item).dim()]
+            return len(data) == 1 and (name_of(node) == "mul" or data[0] is node.args[0])
         return kind in (Kind.VIEW, Kind.GATHER)
 
     def _makes_mask(self, node: Node) -> bool:
-        kind = self.kind[node]
-        if node in self.constants and _depends_on_extents(node):
-            return False
-        if node in self.constants or kind is Kind.VIEW:
+        if node in self.constants or self.kind[node] is Kind.VIEW:
             return True
-        if kind is Kind.GATHER:
-            return all(item in self.constants for item in self.inputs[node][1:])
-        return (
-            kind in (Kind.CAST, Kind.POINTWISE) and node in self._positional and all(map(is_tensor, self.inputs[node]))
-        )
+        is_scatter = name_of(node) in ("slice_scatter", "select_scatter")
+        return (self.kind[node] in (Kind.CAST, Kind.POINTWISE, Kind.GATHER) or is_scatter) and node in self._positional
 
-    def can_wait(self, node: Node, until: Node) -> bool:
-        """Whether the node gives the same when it is computed as late as `until`."""
-        storages = {storage_of(item) for item in (node, *self.inputs[node]) if is_tensor(item)}
-        if self.kind[node] in (Kind.VIEW, Kind.CAST) and len(storages) == 1:
-            return True
-        start, end = self.position[node], self.position[until]
-        return not any(start < write < end for storage in storages for write in self.writes.get(storage, ()))
-
-    def _without_leading_slices(self, members: list[Node], kept: frozenset[Node]) -> list[Node]:
+    def _without_leading_slices(self, members: list[Node]) -> list[Node]:
         """A slice of an input costs nothing, and outside the cut the size of its buffer does not matter."""
         inside = set(members)
         for node in members:
-            inputs = self.inputs[node]
-            if self.kind[node] is Kind.VIEW and name_of(node) in ("getitem", "narrow", "select") and inputs:
-                value, whole = value_of(node), value_of(inputs[0])
-                is_lengths = not value.is_floating_point() and value.element_size() > 1
-                if (
-                    not {inputs[0]} & (inside | kept)
-                    and not is_lengths
-                    and not statically_known_true(value.numel() == whole.numel())
-                ):
+            if name_of(node) in ("slice", "select") and node.args[0] not in inside:
+                value, whole = value_of(node), value_of(node.args[0])
+                is_lengths = not value.is_floating_point() and value.itemsize > 1
+                if not is_lengths and not statically_known_true(value.numel() == whole.numel()):
                     inside.remove(node)
         return [node for node in members if node in inside]
 
 
-def _depends_on_extents(node: Node) -> bool:
-    """Whether a dynamic size decides the values of a constant, and not only how many it has."""
-    is_dynamic = any(has_free_symbols(value_of(item)) for item in node.all_input_nodes if _has_sizes(item))
-    if not is_dynamic or kind_of(node) in (Kind.COMBINING, Kind.GATHER):
-        return is_dynamic
-    name = name_of(node)
-    if name not in ("getitem", "narrow", "select"):
-        return False
-    index = node.args[1] if name == "getitem" else node.args[2:3] or tuple(node.kwargs.values())
-    starts = [
-        item.start if isinstance(item, slice) else item for item in (index if isinstance(index, tuple) else [index])
-    ]
-    return any(isinstance(start, Node) or (isinstance(start, int) and start < 0) for start in starts)
-
-
-def _has_sizes(node: Node) -> bool:
-    return isinstance(value_of(node), torch.Tensor | torch.SymInt)
-
-
-def _added_inputs(node: Node) -> list[Any]:
-    if name_of(node) == "baddbmm":
-        return [node.args[0] if node.args else node.kwargs["input"]]
-    return [*node.args[3:4], node.kwargs.get("attn_mask")] if kind_of(node) is Kind.SDPA else []
-
-
-def _scales(node: Node) -> bool:
-    is_product = name_of(node) == "mul" and len(node.all_input_nodes) == sum(isinstance(x, Node) for x in node.args)
-    return not node.kwargs and (is_product or is_tensor(node.args[0]))
+def operands_of(node: Node) -> list[Node]:
+    """Of a product or an SDPA, less the tensor that it adds to the scores."""
+    given = arguments_of(node)
+    names = ("query", "key", "value") if "query" in given else ("batch1", "batch2") if "batch1" in given else ()
+    return [given[name] for name in names] or list(node.args[:2])

@@ -1,4 +1,4 @@
-"""Runs the matcher on a subgraph, and reads the rock op that it makes into a spec."""
+"""Runs the matcher on a subgraph's TOSA, and reads the rock op that it makes into a spec."""
 
 from __future__ import annotations
 
@@ -8,43 +8,48 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen import dialect
 from rockgen.core.json_form import to_data
-from rockgen.core.spec import AttentionSpec, HiddenKeys
-from rockgen.core.views import Layout, Mode, View
+from rockgen.core.spec import AttentionSpec
+from rockgen.core.views import Layout, View
+from rockgen.dialect import signature
 from rockgen.dialect.conversion import read_spec
-from rockgen.dialect.operations import find_ops, producer
+from rockgen.dialect.operations import NOT_TAKEN, find_ops, producer
 from rockgen.driver import modules
 from rockgen.errors import Unsupported
 from rockgen.passes.match.tensors import Graph
 from rockgen.passes.tosa_to_rock import TosaToRock
-from rockgen.torch.capture import reshapes
-from rockgen.torch.capture.exporting import export
-from rockgen.torch.capture.subgraph import Subgraph
 from rockgen.torch.fallback import Declined
 
 _MAX_CONSTANT_ELEMENTS = 1 << 16
-_RESHAPES = ("tosa.reshape", "tosa.identity", "tensor.cast")
 
 
-def match(subgraph: Subgraph) -> dict[str, Any]:
-    """The spec as data, and why masks did not fold. Each buffer is the steps of `reshapes` that make its tensor."""
-    module = export(subgraph)
-    with module.context, ir.Location.unknown():
+def match(text: str) -> dict[str, Any]:
+    """The spec as data, and why masks did not fold.
+
+    A buffer is {"input": the number of a value}, {"size": a plain extent} or {"elements": those of a constant}.
+    """
+    with dialect.create_context(), ir.Location.unknown():
         try:
+            module = ir.Module.parse(text)
             modules.run_pass(module, TosaToRock())
         except ir.MLIRError as error:
-            raise Declined(f"the matcher failed on it: {' '.join(str(error).split())[:200]}") from error
-        found = find_ops(module.operation, "rock.attention")
+            raise Declined(f"the matcher failed on it: {' '.join(str(error).split())[:300]}") from error
+        function, found = modules.functions(module)[0], find_ops(module.operation, "rock.attention")
         if len(found) != 1:
-            raise Declined("it is not a softmax over the keys between two products")
+            reasons = [
+                op.attributes[NOT_TAKEN].value for op in modules.body_ops(function) if NOT_TAKEN in op.attributes
+            ]
+            detail = f" ({reasons[0].partition(': ')[2]})" if reasons else ""
+            raise Declined(f"it is not a softmax over the keys between two products{detail}")
         try:
-            spec = _spec_of(found[0], modules.functions(module)[0], subgraph)
+            spec = _spec_of(found[0], function)
         except Unsupported as refusal:
             raise Declined(str(refusal)) from None
         return {"spec": to_data(spec), "unfolded": found[0].unfolded}
 
 
-def _spec_of(op: Any, function: Any, subgraph: Subgraph) -> AttentionSpec:
+def _spec_of(op: Any, function: Any) -> AttentionSpec:
     spec = read_spec(op)
     if op.splitKV != 1 or (spec.lse is not None and list(op.lse.uses)):
         raise Declined("it computes partial results or uses the softmax's sum")
@@ -54,40 +59,34 @@ def _spec_of(op: Any, function: Any, subgraph: Subgraph) -> AttentionSpec:
         raise Declined("it is quantised")
     if spec.blocks is not None and len(spec.blocks.given) != 1:
         raise Declined("it lists its blocks")
-    # It is torch-mlir that narrows P, and not PyTorch.
-    spec = replace(spec, lse=None, masks=replace(spec.masks, window_start=None))
-    if spec.hidden and subgraph.constants:  # The caller has these scores from the tensors that hold the constants.
-        spec = replace(spec, hidden=HiddenKeys(spec.hidden.highest_score, None))
-    numbers = [number for number in range(len(subgraph.inputs)) if number not in subgraph.constants]
-    arguments = dict(zip(function.arguments, numbers, strict=True))
-    whole = spec.queries, spec.keys, spec.values, spec.block_table, spec.sinks
-
-    def with_steps(view: View) -> View:
-        if view is spec.output:
-            return View(reshapes.placement(view.layout), view.dtype, Layout.row_major(view.shape))
-        if not any(view is operand for operand in whole):  # The others broadcast, so they need not be expanded.
-            axes = enumerate(view.layout.axes)
-            view = view.with_axes(*(modes if view.varies_along(axis) else (Mode(1, 0),) for axis, modes in axes))
-        return View(_steps(view, arguments), view.dtype, Layout.row_major(view.shape))
-
-    return spec.with_views(with_steps)
+    if spec.masks.window_start:
+        raise Declined("its window starts at an index that may wrap around")
+    spec = replace(spec, lse=None)
+    return spec.with_views(lambda view: replace(view, buffer={}) if view is spec.output else _described(view))
 
 
-def _steps(view: View, arguments: dict[ir.Value, int]) -> dict[str, Any]:
+def _described(view: View) -> View:
     buffer, layout = _before_reshapes(view.buffer), view.layout
-    if buffer in arguments:
-        return {"input": arguments[buffer], **reshapes.selection(list(buffer.type.shape), layout)}
+    if size := producer(buffer, "rock.size"):
+        return replace(view, buffer={"size": to_data(signature.plain(size.attributes["value"]))})
     tensor = Graph().tensor(buffer)
     if tensor is None or tensor.content is None:
-        raise Declined(f"the matcher leaves a {buffer.owner.operation.name} outside the kernel")
-    if prod(layout.shape) > _MAX_CONSTANT_ELEMENTS:
-        raise Declined("it reads a large constant that is no bound or block mask")
+        name = getattr(buffer.location, "name_str", "")
+        if not name.isdigit():
+            raise Declined(f"the matcher leaves a {buffer.owner.operation.name} outside the kernel")
+        return replace(view, buffer={"input": int(name)})
     if tensor.content.size == 1:
-        layout = Layout.strided(layout.shape, [0] * len(layout.shape))
-    return {"elements": layout.read(tensor.content.copy()).tolist()}
+        return replace(view, buffer={"elements": tensor.content.tolist()}, layout=_repeated(layout))
+    if prod(tensor.shape) > _MAX_CONSTANT_ELEMENTS:
+        raise Declined("it reads a large constant that is no bound or block mask")
+    return replace(view, buffer={"elements": tensor.content.tolist()})
+
+
+def _repeated(layout: Layout) -> Layout:
+    return Layout.strided(layout.shape, [0] * len(layout.shape))
 
 
 def _before_reshapes(value: ir.Value) -> ir.Value:
-    while producer(value, *_RESHAPES):
+    while producer(value, "tosa.reshape"):
         value = value.owner.operands[0]
     return value

@@ -1,0 +1,143 @@
+"""Dynamo's graph through AOTAutograd: ATen ops with no mutation and no aliasing, and SDPA kept whole."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.autograd import forward_ad
+from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.fx import Node
+
+from rockgen.torch import fallback
+from rockgen.torch.capture.graph_nodes import SDPA, arguments_of, name_of, storage_of, value_of
+from rockgen.torch.capture.layers import DECOMPOSITIONS
+
+_BACK_ENDS = (
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_fused_attention_overrideable",
+)
+_ALIASED = "the graph writes to an input, and its inputs overlap otherwise than when it was compiled (clone one)"
+
+
+class Trace:
+    """`module` is the ATen graph. `wrapped` calls something in its place, and then applies its writes to the inputs."""
+
+    module: Any
+
+    def __init__(self, source: Any, inputs: Sequence[Any]) -> None:
+        self._source, self._inputs = source, inputs
+        self._run: Callable[..., Any]
+        values = [node.meta.get("example_value") for node in source.graph.nodes if node.op != "placeholder"]
+        leaves = torch.utils._pytree.tree_leaves(values)
+        self.needs_gradients = any(isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for leaf in leaves)
+        backend = aot_autograd(
+            fw_compiler=self._keep, decompositions=DECOMPOSITIONS, keep_inference_input_mutations=True
+        )
+        # A graph with gradients is only looked at, so its backward pass is not traced.
+        with (
+            _override_composite_implicit_decomp({SDPA: lambda *_, **__: NotImplemented}),
+            torch.no_grad() if self.needs_gradients else nullcontext(),
+        ):
+            self._outer = backend(_without_grad_switches(source) if self.needs_gradients else source, list(inputs))
+        _join_back_ends(self.module.graph)
+
+    def _keep(self, module: Any, _: Any) -> Any:
+        def run(values: list[Any]) -> Any:
+            return self._run(*values)
+
+        inputs = torch._guards.TracingContext.get().fw_metadata.input_info
+        self._writes_inputs = any(info.mutates_data for info in inputs)
+        self.module, run._boxed_call = module, True  # type: ignore[attr-defined]
+        return run
+
+    def example_inputs(self) -> list[Any]:
+        """For a compiler of `module`. It learns from Dynamo's marks which inputs a CUDA graph need not copy."""
+        own, marked = (list(item.graph.find_nodes(op="placeholder")) for item in (self.module, self._source))
+        if [getattr(node.meta.get("desc"), "idx", None) for node in own] == list(range(len(marked))):
+            for node, twin in zip(own, marked, strict=True):
+                node._dynamo_source = getattr(twin, "_dynamo_source", None)
+                node.meta["tensor_dict"] = twin.meta.get("tensor_dict", {})
+            self.module.meta["dynamo_compile_id"] = self._source.meta.get("dynamo_compile_id")
+            self.module._param_name_to_source = {}
+        else:
+            self.module.meta.pop("dynamo_compile_id", None)
+        return list(map(value_of, own))
+
+    def wrapped(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        self._run, inputs, self._inputs = run, self._inputs, ()
+        # PyTorch has no guard on which inputs overlap, though a graph that writes is right only for those that it saw.
+        tensors = [number for number, value in enumerate(inputs) if self._writes_inputs and storage_of(value)]
+        tensors = [number for number in tensors if not isinstance(inputs[number], torch.nn.Parameter)]
+        compiled_for = _overlaps(inputs, tensors)
+
+        def checked(*values: Any) -> Any:
+            if forward_ad._current_level >= 0:
+                reason = fallback.TANGENTS
+            elif tensors and _overlaps(values, tensors) != compiled_for:
+                reason = _ALIASED
+            else:
+                return self._outer(*values)
+            fallback.notify(f"in this call a compiled graph's attention stays with PyTorch: {reason}", self)
+            return self._source(*values)
+
+        return checked
+
+
+def _overlaps(values: Sequence[Any], numbers: Sequence[int]) -> list[tuple[int, int, int]]:
+    """The pairs of inputs whose memory may overlap, and how far apart they start."""
+    sharing = defaultdict(list)
+    for number in numbers:
+        sharing[storage_of(values[number])].append(number)
+    found = []
+    for group in (group for group in sharing.values() if len(group) > 1):
+        spans = sorted((*_span(values[number]), number) for number in group)
+        for place, (start, end, number) in enumerate(spans):
+            found += [(number, other, begin - start) for begin, _, other in spans[place + 1 :] if begin < end]
+    return found
+
+
+def _span(tensor: Any) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.storage_offset() * tensor.itemsize, (tensor.storage_offset() + last + 1) * tensor.itemsize
+
+
+def _without_grad_switches(source: Any) -> Any:
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(source.graph, {}))
+    for node in list(graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)):
+        graph.erase_node(node)
+    return torch.fx.GraphModule(source, graph)
+
+
+def _join_back_ends(graph: Any) -> None:
+    """Writes the op of one of SDPA's back ends, which an exported program may hold, as SDPA."""
+    for node in list(graph.nodes):
+        if name_of(node) not in _BACK_ENDS or not _uses_only_output(node):
+            continue
+        given = arguments_of(node)
+        q, k, v = given["query"], given["key"], given["value"]
+        rows, keys = (value_of(item).shape[-2] for item in (q, k))
+        # This back end alone puts the diagonal at the bottom right.
+        if name_of(node) == "_scaled_dot_product_flash_attention" and given["is_causal"] and rows != keys:
+            continue
+        arguments = q, k, v, given.get("attn_mask", given.get("attn_bias")), given["dropout_p"], given["is_causal"]
+        grouped = bool(value_of(q).shape[1] != value_of(k).shape[1])
+        for user in list(node.users):
+            if user.args[1] == 0:
+                user.target, user.args, user.kwargs = SDPA, arguments, {"scale": given["scale"], "enable_gqa": grouped}
+            else:
+                graph.erase_node(user)
+        graph.erase_node(node)
+
+
+def _uses_only_output(node: Node) -> bool:
+    return all(user.target is operator.getitem and (user.args[1] == 0 or not user.users) for user in node.users)
