@@ -64,11 +64,13 @@ def uses_gpu(module: Any) -> bool:
 
 def _before_tracing(module: Any, *, rewrites: bool) -> list[Finding]:
     """Takes what must be taken in Dynamo's own graph, and says what it found."""
+    from rockgen.torch.flex import take_flex_attention
+
     # FX would print `a @= b` as that statement, which renames `a`. A tensor has no such op in place.
     for node in module.graph.find_nodes(op="call_function", target=operator.imatmul):
         node.target = operator.matmul
         module.recompile()
-    return []
+    return take_flex_attention(module, rewrites=rewrites)
 
 
 def _plan(module: Any, inputs: list[Any], *, explaining: bool) -> tuple[Any, list[Any]]:
