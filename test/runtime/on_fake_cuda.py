@@ -142,6 +142,7 @@ def test_torch_tensors_use_torchs_stream_and_allocator(inputs, monkeypatch):
         float32="torch.float32",
         version=SimpleNamespace(hip=None),
         is_grad_enabled=bool,
+        autograd=SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1)),
         empty_strided=lambda shape, strides, dtype, device: allocate(shape, dtype),
         cuda=SimpleNamespace(
             Stream=namedtuple("Stream", "device"),
@@ -151,7 +152,7 @@ def test_torch_tensors_use_torchs_stream_and_allocator(inputs, monkeypatch):
             caching_allocator_alloc=lambda size, device, stream: allocate((size,), "torch.uint8").data_ptr(),
             caching_allocator_delete=released.append,
         ),
-        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda index: STREAM),
+        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda index: STREAM, _are_functorch_transforms_active=bool),
     )
     monkeypatch.setitem(sys.modules, "torch", torch)
     program = rockgen.compile(small_kernels.two_launches("sm_90a"))
