@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from typing import NamedTuple
 
 _DUAL_PAIR = re.compile(r"^([ \t]*)v_dual_(\w+) ([^:\n]+) :: v_dual_(\w+) ([^;\n]+).*$", re.MULTILINE)
@@ -97,6 +98,65 @@ def break_unreplayable_clauses(assembly: str) -> str:
         elif code and not code.startswith(".") and not code.endswith(":"):
             clause = None
         lines.append(line)
+    return "\n".join(lines)
+
+
+_LOOK_BACK = 20  # The most wait states that any hazard needs, and so how far LLVM looks.
+
+
+def _wait_states(code: str) -> int:
+    return int(code.split()[1], 0) + 1 if code.startswith("s_nop") else int(not code.endswith(":"))
+
+
+def _longest_wait(first: str, second: str) -> int:
+    """No less than the wait states that must lie between two instructions."""
+    shared = _registers(first.replace("vcc", "s[106:107]")) & _registers(second.replace("vcc", "s[106:107]"))
+    if not shared or first.startswith("s_") or second.startswith("s_"):
+        return 0
+    if first.startswith("v_mfma"):
+        accumulates = first.partition(",")[0] == second.partition(",")[0]
+        return 0 if accumulates else 12 if "_16x16x" in first else _LOOK_BACK
+    return 5 if first.startswith("v_") and any(file == "s" for file, _ in shared) else 3
+
+
+def _path_lengths(code: list[str], labels: dict[str, int], branch: int) -> dict[int, set[int]]:
+    """The wait states from before a branch to each line near it, by every path."""
+    lengths: dict[int, set[int]] = defaultdict(set)
+    stack = [(branch, 0)]
+    while stack:
+        index, length = stack.pop()
+        if index < len(code) and length <= 2 * _LOOK_BACK and length not in lengths[index]:
+            lengths[index].add(length)
+            length += _wait_states(code[index])
+            if code[index].startswith(("s_branch", "s_cbranch")):
+                stack.append((labels[code[index].split()[1]], length))
+            if not code[index].startswith(("s_branch", "s_endpgm")):
+                stack.append((index + 1, length))
+    return lengths
+
+
+def pad_shorter_paths(assembly: str) -> str:
+    """Adds an s_nop where two paths of different length lead from an instruction to one that may have to wait for it.
+
+    LLVM's search for hazards enters each block once, so it may count the wait states of the longer path.
+    """
+    lines = assembly.split("\n")
+    stripped = (line.partition(";")[0].strip() for line in lines)
+    listed = {n: text for n, text in enumerate(stripped) if text.endswith(":") or text[:1].isalpha()}
+    numbers, code = list(listed), list(listed.values())
+    labels = {text[:-1]: index for index, text in enumerate(code) if text.endswith(":")}
+    padding: dict[int, int] = defaultdict(int)
+    for branch in (index for index, text in enumerate(code) if text.startswith(("s_branch", "s_cbranch"))):
+        for second, lengths in _path_lengths(code, labels, branch).items():
+            if len(lengths) == 1 or second == branch:
+                continue
+            first, gap, spread = branch - 1, min(lengths), max(lengths) - min(lengths)
+            while first >= 0 and gap < _LOOK_BACK and not code[first].startswith("s_branch"):
+                missing = min(spread, _longest_wait(code[first], code[second]) - gap)
+                padding[numbers[second]] = max(padding[numbers[second]], missing)
+                first, gap = first - 1, gap + _wait_states(code[first])
+    for number, missing in padding.items():
+        lines[number] = "".join(f"\ts_nop {min(left, 8) - 1}\n" for left in range(missing, 0, -8)) + lines[number]
     return "\n".join(lines)
 
 

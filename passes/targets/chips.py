@@ -39,7 +39,7 @@ GFX90A = Target(
     flushes_denormals=True,
     read_ahead_words=16,
     dot_products=(F16,),
-    errata=(Erratum.CLAUSE_REPLAY,),
+    errata=(Erratum.CLAUSE_REPLAY, Erratum.SHORTER_PATH),
 )
 GFX942 = replace(
     GFX90A,
@@ -73,7 +73,7 @@ GFX950 = replace(
     direct_copy=DirectCopy.BY_WAVE,
     tile_keys=(128, 64, 32, 16),
     transposed_read=TransposedRead(4, ((4, 0, 0), (8, 0, 0), (0, 0, 1), (0, 0, 2))),
-    errata=(Erratum.CLAUSE_REPLAY, Erratum.PACKED_F32_OP_SEL),
+    errata=(Erratum.CLAUSE_REPLAY, Erratum.SHORTER_PATH, Erratum.PACKED_F32_OP_SEL),
 )
 
 _WMMA = (("f32.16x16x16.f16", F16), ("f32.16x16x16.bf16", BF16), ("i32.16x16x16.iu8", I8))

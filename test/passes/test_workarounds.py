@@ -10,7 +10,7 @@ import rockgen
 from rockgen.emulator import decode
 from rockgen.frontends.flags import parse_problem
 from rockgen.passes import codegen
-from rockgen.passes.workarounds import break_unreplayable_clauses, split_same_parity_pairs
+from rockgen.passes.workarounds import break_unreplayable_clauses, pad_shorter_paths, split_same_parity_pairs
 from support import handwritten
 
 FLAGS = "-g 2 -seq_len_q 256 -seq_len_k 512 -head_dim_qk 64 -head_dim_v 64 -transK"
@@ -99,6 +99,32 @@ def test_long_clauses_of_a_kernel_can_be_replayed(arch):
     flags += " -last_valid_kv_index 141,81,136,9,257 -sliding_window_look_back 1 -causal -causal_look_back 32"
     config = "matrix=16x16x16,directToLds=0,blockDv=16,packedHeads=8,splits=40,blockD=32,blockN=48"
     kernel = rockgen.compile(parse_problem(flags), arch=arch, perf_config=config).kernels[0]
+    assert decode(kernel.assembly, kernel.name).hazards == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "skipped", "is_padded"),
+    [
+        ("v_mfma_f32_16x16x16_f16 v[8:11], v[4:5], v[6:7], 0", "v_mov_b32 v2, v9", 6, True),
+        ("v_mfma_f32_32x32x8_f16 v[8:23], v[4:5], v[6:7], 0", "v_mov_b32 v2, v9", 10, True),
+        ("v_readfirstlane_b32 s9, v0", "buffer_load_dword v2, v1, s[12:15], s9 offen", 4, True),
+        ("v_mfma_f32_16x16x16_f16 v[8:11], v[4:5], v[6:7], 0", "v_mov_b32 v2, v12", 6, False),
+        (*["v_mfma_f32_16x16x16_f16 v[8:11], v[4:5], v[6:7], v[8:11]"] * 2, 6, False),
+    ],
+)
+def test_the_shorter_of_two_paths_gets_its_wait_states(first, second, skipped, is_padded):
+    """Enough lies between the two only where the branch is not taken."""
+    filler = "v_mov_b32 v3, 0\n" * skipped
+    text = handwritten.kernel_text(f"{first}\ns_cbranch_scc0 .LBB0_1\n{filler}.LBB0_1:\n{second}")
+    mended = pad_shorter_paths(text)
+    assert (mended != text) == is_padded and re.sub(r"\ts_nop \d\n", "", mended) == text
+    assert bool(decode(text).hazards) == is_padded and not decode(mended).hazards
+
+
+def test_a_kernel_whose_last_tile_may_be_skipped_waits_for_its_product():
+    flags = "-g 2 -num_heads_q 4 -num_heads_kv 2 -seq_len_q 5 -seq_len_k 96 -head_dim_qk 16 -head_dim_v 64 -transK"
+    config = "blockM=96,blockN=64,blockDv=16,keyWaves=2,packedHeads=2"
+    kernel = rockgen.compile(parse_problem(f"{flags} -with-attn-bias"), arch="gfx90a", perf_config=config).kernels[0]
     assert decode(kernel.assembly, kernel.name).hazards == []
 
 
