@@ -16,9 +16,9 @@ from rockgen.core.spec import SPARSE_UNIT
 from rockgen.dialect.attention_rules import TENSOR_OPERANDS
 from rockgen.passes.match.arithmetic import constant_array
 from rockgen.passes.match.axes import Space
-from rockgen.passes.match.conditions import Condition
 from rockgen.passes.match.index import Axis, Index, is_static
 from rockgen.passes.match.inequalities import MAX_FACTORS, Linear, Lineariser
+from rockgen.passes.match.mask_conditions import Condition
 from rockgen.passes.match.nodes import Node, const, index_value, load, postorder
 from rockgen.passes.match.simplify import COMPARISONS, apply, as_index, fits, rebuild, substitute
 from rockgen.passes.match.tensors import Tensor

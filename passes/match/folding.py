@@ -16,9 +16,9 @@ from rockgen.core.polynomials import highest, lowest
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.bounds import Blocks, Bound, blocks_of, bounds_of, from_indices, stored_blocks, why_no_bounds
 from rockgen.passes.match.ceilings import LOWEST, Interval, interval_of
-from rockgen.passes.match.conditions import HIGHEST_HIDDEN, Condition, conjuncts, facts, find_masks
 from rockgen.passes.match.index import Index
 from rockgen.passes.match.inequalities import Linear, Lineariser
+from rockgen.passes.match.mask_conditions import HIGHEST_HIDDEN, Condition, conjuncts, facts, find_masks
 from rockgen.passes.match.nodes import Node, const, postorder
 from rockgen.passes.match.simplify import COMPARISONS, apply, fits, negation, rebuild, select
 

@@ -10,8 +10,8 @@ import numpy as np
 from rockgen.core.polynomials import Size, highest
 from rockgen.passes.match.arithmetic import Ranges, Span, constant_array, index_array
 from rockgen.passes.match.axes import Space
-from rockgen.passes.match.conditions import Condition, conjuncts
 from rockgen.passes.match.index import Index, is_static
+from rockgen.passes.match.mask_conditions import Condition, conjuncts
 from rockgen.passes.match.nodes import Node, recurse
 from rockgen.passes.match.simplify import COMPARISONS, apply
 

@@ -15,13 +15,13 @@ from rockgen.passes.match.evaluate import Evaluator
 from rockgen.passes.match.folding import Folded, Scores, fold_masks
 from rockgen.passes.match.graph_ops import Element
 from rockgen.passes.match.index import Axis, Index, is_static
+from rockgen.passes.match.lookups import with_lookups
 from rockgen.passes.match.nodes import Node, const, load, operation, postorder
 from rockgen.passes.match.outputs import EarlyUsers, Results
 from rockgen.passes.match.pages import Pages
 from rockgen.passes.match.products import Operand, Product, trace_operand
 from rockgen.passes.match.simplify import apply, rebuild, substitute
 from rockgen.passes.match.softmax_proof import Softmax, score_candidates, without_zeroing
-from rockgen.passes.match.tables import with_lookups
 from rockgen.passes.match.tensors import Tensor
 
 Strided = tuple[Tensor, Layout]

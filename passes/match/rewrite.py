@@ -22,12 +22,12 @@ from rockgen.passes.match.arithmetic import Ranges, constant_array, limits
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.inequalities import MAX_FACTORS, Linear
+from rockgen.passes.match.lookups import table_axes
 from rockgen.passes.match.matcher import Attention, Strided
 from rockgen.passes.match.nodes import Node, const, index_value, operation, postorder
 from rockgen.passes.match.products import Operand
 from rockgen.passes.match.regions import emit_expressions
 from rockgen.passes.match.simplify import apply, fits, rebuild, without_row_trace
-from rockgen.passes.match.tables import table_axes
 
 _HALF = 2**32
 

@@ -25,11 +25,11 @@ import numpy as np
 from rockgen.core.polynomials import Size, highest
 from rockgen.passes.match.arithmetic import as_type, compute
 from rockgen.passes.match.ceilings import LOWEST
-from rockgen.passes.match.conditions import Masks, conjuncts, fillings, find_masks
 from rockgen.passes.match.constants import REDUCERS
 from rockgen.passes.match.evaluate import Evaluator
 from rockgen.passes.match.graph_ops import REDUCTIONS, Element, along_axis
 from rockgen.passes.match.index import Axis, Index
+from rockgen.passes.match.mask_conditions import Masks, conjuncts, fillings, find_masks
 from rockgen.passes.match.nodes import Node, const, postorder
 from rockgen.passes.match.simplify import COMPARISONS, apply, negation, rebuild, select
 
