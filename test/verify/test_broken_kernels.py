@@ -83,9 +83,9 @@ def test_one_missing_hazard_wait(arch, wait):
 
 def test_a_missing_s_nop_in_a_serving_kernel():
     problem = parse_problem("-dynamic -seq_len_q 2 -seq_len_k 96 -head_dim_qk 32 -head_dim_v 32")
-    program = driver.compile(problem, arch="gfx942")
+    broken = with_assembly(driver.compile(problem, arch="gfx942"), without_first(NOP_AFTER_MFMA))
     with pytest.raises(SanitizerError, match="hazard"):
-        check_problem(problem, partial(run_problem, problem, with_assembly)(program, without_first(NOP_AFTER_MFMA)))
+        check_problem(problem, partial(run_problem, problem, broken))
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
