@@ -62,7 +62,8 @@ class Launcher:
                 checked = self._checked.get(signature := (*tensors, *scalars.items()))
             except (AttributeError, TypeError, RuntimeError):
                 signature = checked = None
-            if checked is not None:
+            # No signature shows a tangent, but there is none outside a dual level.
+            if checked is not None and sys.modules["torch"].autograd.forward_ad._current_level < 0:
                 launch, binding, launch_numbers, layouts = checked
                 addresses = [tensor.data_ptr() for tensor in values]
                 if outputs is not None or any(map(int.__mod__, addresses, self._alignments)):
