@@ -151,6 +151,7 @@ SM_90A = Target(
     direct_copy=DirectCopy.BY_LANE,
     native_fp8=F8_OCP,
     warpgroups=True,
+    has_tanh=True,
     early_launch=True,
     dynamic_lds=True,
     splits_in_rounds=True,

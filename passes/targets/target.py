@@ -86,6 +86,7 @@ class Target:
     direct_copy: DirectCopy | None = None
     native_fp8: DType | None = None  # The e4m3 format that an instruction widens.
     warpgroups: bool = False  # wgmma and TMA.
+    has_tanh: bool = False  # As one instruction, which is less accurate than f32.
     early_launch: bool = False  # A kernel may start while the one before it still runs.
     dynamic_lds: bool = False  # LDS is asked for at launch, as CUDA grants more than 48 KiB in no other way.
     grid_in_threads: bool = False  # The driver counts a grid in threads, in 32 bits, and not in workgroups.

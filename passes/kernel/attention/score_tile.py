@@ -5,19 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
-from itertools import repeat
+from functools import partial, reduce
+from itertools import product
+from operator import itemgetter, or_
 
 from rockgen.core.dtypes import F32, I8, I32
+from rockgen.core.expr import IN_FULL_BLOCK
 from rockgen.core.extents import Symbolic
-from rockgen.core.spec import KEY, POSITION, AttentionSpec
+from rockgen.core.spec import KEY, POSITION, ROW, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.attention.tile_expression import TileExpression
 from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import update_if
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
-from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, minimum, select, vector
+from rockgen.passes.kernel.ir.values import Val, clamp, constant, minimum, select, vector
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
 from rockgen.passes.planning.kernel_plan import Plan
@@ -78,26 +80,63 @@ class EdgeMask:
     def __init__(self, frame: Frame, work: Work, visibility: Visibility, rows: Sequence[Row]) -> None:
         self._isa, self._table, self._visibility, self._rows = frame.isa, work.page_table(frame), visibility, rows
         condition = work.plan.attention.condition
+        root = condition and condition.value
+        self._spares_full_blocks = root is not None and root.op == "arith.ori" and root.args[0] == IN_FULL_BLOCK
+        if condition and self._spares_full_blocks:
+            condition = replace(condition, value=condition.value.args[1])
         self._condition = condition and TileExpression(frame, work, rows, condition)
+        self._reads_rows = any(view.varies_along(ROW) for view in work.plan.attention.condition_inputs)
 
     def __call__(self, scores: RegisterTile, keys: Columns, has_strays: Val) -> RegisterTile:
         isa, table, visibility = self._isa, self._table, self._visibility
-
-        def mask_row(row_scores: list[Val], row: Row, conditions: Iterator[Val]) -> Iterator[Val]:
-            begin, end = visibility.row_begin(row.position) - keys.first, visibility.row_end(row.position) - keys.first
-            for number, (offset, score) in enumerate(zip(keys.offsets, row_scores, strict=True)):
-                if number % 8 == 7:
-                    isa.fence_schedule()  # Bounds how many lane masks are live.
-                keep = (end > offset) & (begin <= offset) if visibility.masks_low_keys else end > offset
-                yield select(keep & next(conditions), score, -math.inf)
-
-        conditions = list(self._condition.rows(keys, True)) if self._condition else [repeat(TRUE)] * len(self._rows)
-        masked = scores.map_rows(mask_row, self._rows, conditions)
+        if self._condition is None:
+            masked = self._within_bounds(scores, keys)
+        else:
+            # Most tiles that a condition cuts lie within the bounds.
+            masked = update_if(self._meets_a_bound(keys), scores, partial(self._within_bounds, scores, keys))
+            kept = partial(self._kept, self._condition, masked, keys)
+            if self._spares_full_blocks:
+                is_full = self._condition.compute(IN_FULL_BLOCK, [], self._rows[0], keys.first)
+                masked = update_if(isa.any(~is_full), masked, kept)
+            else:
+                masked = kept()
         if table is None:
             return masked
         return update_if(
             has_strays, masked, lambda: table.mask_strays(isa, masked, keys, visibility.begin, visibility.end)
         )
+
+    def _bounds(self, row: Row, keys: Columns) -> tuple[Val, Val]:
+        """As offsets of the lane's keys."""
+        visibility = self._visibility
+        return visibility.row_begin(row.position) - keys.first, visibility.row_end(row.position) - keys.first
+
+    def _meets_a_bound(self, keys: Columns) -> Val:
+        bounds = [self._bounds(row, keys) for row in self._rows]
+        cuts = [end <= max(keys.offsets) for _, end in bounds]
+        cuts += [begin > min(keys.offsets) for begin, _ in bounds if self._visibility.masks_low_keys]
+        return self._isa.any(reduce(or_, cuts))
+
+    def _within_bounds(self, scores: RegisterTile, keys: Columns) -> RegisterTile:
+        def mask_row(row_scores: list[Val], row: Row) -> Iterator[Val]:
+            begin, end = self._bounds(row, keys)
+            for number, (offset, score) in enumerate(zip(keys.offsets, row_scores, strict=True)):
+                if number % 8 == 7:
+                    self._isa.fence_schedule()  # Bounds how many lane masks are live.
+                keep = (end > offset) & (begin <= offset) if self._visibility.masks_low_keys else end > offset
+                yield select(keep, score, -math.inf)
+
+        return scores.map_rows(mask_row, self._rows)
+
+    def _kept(self, condition: TileExpression, scores: RegisterTile, keys: Columns) -> RegisterTile:
+        """Key by key, so that what follows a key need not stay in registers. A stored mask is read row by row."""
+        conditions, rows = list(condition.rows(keys, True)), [list(row) for row in scores.rows]
+        places = list(product(range(len(rows)), range(len(keys.offsets))))
+        for number, (row, column) in enumerate(places if self._reads_rows else sorted(places, key=itemgetter(1))):
+            if number % 8 == 7:
+                self._isa.fence_schedule()
+            rows[row][column] = select(next(conditions[row]), rows[row][column], -math.inf)
+        return RegisterTile(rows)
 
 
 class WeightFactors:

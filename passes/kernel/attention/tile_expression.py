@@ -1,13 +1,18 @@
-"""A score or a condition on a lane's share of a tile. What follows only the row, or only the key, is computed once."""
+"""A score or a condition on a lane's share of a tile.
+
+What follows only the row, only the key, or only the distance between them, is computed once.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from enum import Flag, auto
 from functools import reduce
 from operator import or_
 
-from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, IN_FULL_BLOCK, KEY_INDEX, LOOKUPS, Expr
+from rockgen.core.dtypes import F32
+from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, IN_FULL_BLOCK, KEY_INDEX, LOOKUPS, ROW_INDEX, Expr
 from rockgen.core.extents import highest
 from rockgen.core.narrowing import narrowed
 from rockgen.core.spec import HEAD, KEY, ROW, Score
@@ -17,6 +22,9 @@ from rockgen.passes.kernel.ir.values import Val, minimum
 from rockgen.passes.kernel.isa.expressions import look_up, operate
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
+
+# The chip's own tanh has about 16 good bits. Up to this factor, it moves a weight about as far as rounding to f16 does.
+_MOST_TANH_GAIN = 64
 
 
 class Follows(Flag):
@@ -40,6 +48,31 @@ class TileExpression:
         self.follows: dict[Expr, Follows] = {}
         for node in self.nodes:
             self.follows[node] = reduce(or_, (self.follows[arg] for arg in node.args), self._leaf_follows(node))
+        self._diagonal = {
+            node for node, step in self._steps().items() if step == 0 and self.follows[node] == Follows.BOTH
+        }
+        is_coarse = work.plan.target.has_tanh and work.plan.pv.dtype.size <= 2
+        gains = _gains(self.nodes) if is_coarse else {}
+        self._coarse = {node for node, gain in gains.items() if node.op == "math.tanh" and gain <= _MOST_TANH_GAIN}
+
+    def _steps(self) -> dict[Expr, int | None]:
+        """By how much each node changes from a score to the next on its diagonal, where that is a constant."""
+        steps: dict[Expr, int | None] = {}
+        for node in self.nodes:
+            known = [step for arg in node.args if (step := steps[arg]) is not None]
+            if node in (ROW_INDEX, KEY_INDEX, DIAGONAL):
+                steps[node] = 1
+            elif node.op == "input":
+                steps[node] = None if any(map(self._score.inputs[node.value].varies_along, (ROW, KEY))) else 0
+            elif node.op == "product" or node == IN_FULL_BLOCK or len(known) < len(node.args):
+                steps[node] = None
+            elif node.op in ("arith.addi", "arith.subi"):
+                steps[node] = known[0] + known[1] * (1 if node.op == "arith.addi" else -1)
+            elif node.op == "arith.extsi" and node.args[0].op == "index":  # Another number might have wrapped around.
+                steps[node] = known[0]
+            else:
+                steps[node] = None if any(known) else 0
+        return steps
 
     def _leaf_follows(self, node: Expr) -> Follows:
         if node.op == "input":
@@ -56,6 +89,7 @@ class TileExpression:
         """The values of each row, whose code is emitted as they are taken."""
         per_tile: dict[Expr, Val] = {}
         per_key: list[dict[Expr, Val]] = [{} for _ in keys.offsets]
+        per_diagonal: dict[int, dict[int, dict[Expr, Val]]] = {}  # Then by the number of the row.
 
         def values_of(number: int, row: Row) -> Iterator[Val]:
             per_row: dict[Expr, Val] = {}
@@ -71,6 +105,9 @@ class TileExpression:
                     Follows.KEY: per_key[column],
                     Follows.BOTH: {},
                 }
+                # Only later rows take a value over, since a row that does not exist has the position of another.
+                diagonal = {} if row.ahead is None else per_diagonal.setdefault(offset - row.ahead, {})
+                known[Follows.BOTH] |= next((shared for at, shared in diagonal.items() if at < number), {})
                 for node in self.nodes:
                     if node in (values := known[self.follows[node]]):
                         continue
@@ -84,6 +121,7 @@ class TileExpression:
                     else:
                         args = [known[self.follows[arg]][arg] for arg in node.args]
                         values[node] = self.compute(node, args, row, keys.first)  # A tile lies in one sparse block.
+                diagonal[number] = {node: known[Follows.BOTH][node] for node in self._diagonal}
                 yield known[self.follows[self.value]][self.value]
 
         return (values_of(number, row) for number, row in enumerate(self._rows))
@@ -98,6 +136,8 @@ class TileExpression:
         if node == IN_FULL_BLOCK and key is not None:
             place = self._work.batch, self._work.first_head, self._work.row(0).position
             return PresentKeys(self._frame, self._work.plan.attention, *place).is_full(key)
+        if node in self._coarse:
+            return self._isa.approximate("tanh", args[0].to(F32)).to(node.dtype)
         if node.op != "index":
             return operate(self._isa, node, args)
         if node == DIAGONAL and self._own_key:
@@ -120,3 +160,16 @@ class TileExpression:
             loaded = tensor.load_from(start + tensor.split_offset(KEY, *parts), length)
             values.update(enumerate(loaded, offset))
         return values
+
+
+def _gains(nodes: Sequence[Expr]) -> dict[Expr, float]:
+    """At most how far the last node moves when another moves by 1."""
+    gains = dict.fromkeys(nodes, 0.0) | {nodes[-1]: 1.0}
+    for node in reversed(nodes):
+        numbers = [abs(arg.value) for arg in node.args if arg.op == "arith.constant"]
+        factor = numbers[0] if node.op == "arith.mulf" and numbers else math.inf
+        if node.op in ("arith.addf", "arith.subf", "arith.negf", "arith.extf", "arith.truncf", "arith.select"):
+            factor = 1.0 if node.dtype.is_float else math.inf
+        for arg in node.args:
+            gains[arg] += gains[node] * factor
+    return gains

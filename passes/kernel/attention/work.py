@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rockgen.core.spec import HEAD, HEAD_DIM
 from rockgen.core.views import View
@@ -25,6 +25,7 @@ class Row:
     head: Val
     position: Val  # In Q, so with packed sequences from the start of the first.
     exists: Val
+    ahead: int | None = None  # Of the lane's first row, in positions, where both are known to have the same head.
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def lane_rows(isa: Isa, work: Work, instruction: MatrixInstruction, row_wave: Va
     wave_rows = work.plan.wave_rows
     first = row_wave * wave_rows + lane_index(instruction.row_lanes, isa.thread)
     blocks = range(0, wave_rows, instruction.rows)
-    return [work.row(first + (block + row)) for block in blocks for row in instruction.lane_rows]
+    offsets, heads = [block + row for block in blocks for row in instruction.lane_rows], work.plan.tiling.packed_heads
+    return [replace(work.row(first + at), ahead=None if at % heads else at // heads) for at in offsets]
 
 
 def load_queries(frame: Frame, work: Work, rows: Sequence[Row], gemm: Gemm, first_element: Val) -> list[Words]:

@@ -74,8 +74,8 @@ class Isa(ABC):
         return self.uniform(self.reduce_lanes(value, powers(self.target.wave_size), maximum))
 
     @abstractmethod
-    def approximate(self, function: Literal["exp2", "log2", "rcp", "sqrt"], value: Val) -> Val:
-        """One instruction on an f32."""
+    def approximate(self, function: Literal["exp2", "log2", "rcp", "sqrt", "tanh"], value: Val) -> Val:
+        """One instruction on an f32. Not every target has tanh."""
 
     def exp2(self, value: Val) -> Val:
         return self.approximate("exp2", value)

@@ -77,7 +77,8 @@ class Nvptx(Isa):
 
     def approximate(self, function: str, value: Val) -> Val:
         name = {"exp2": "ex2", "log2": "lg2"}.get(function, function)
-        return ptx(f"{name}.approx.ftz.f32 $0, $1;", value, results=[F32], pure=True)[0]
+        flush = "" if function == "tanh" else ".ftz"
+        return ptx(f"{name}.approx{flush}.f32 $0, $1;", value, results=[F32], pure=True)[0]
 
     def _widen_native_fp8(self, word: Val) -> list[Val]:
         halves = word.to(I16), (word >> 16).to(I16)
