@@ -17,12 +17,13 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rockgen import cache
-from rockgen.bench import goals, tables
+from rockgen.bench import tables
 from rockgen.bench.charts import speed_chart
 from rockgen.bench.page import page
 from rockgen.bench.records import Record, from_results, is_json, pair_up, parse_records, read_records, to_csv
-from rockgen.bench.results import FORMAT, OURS, OUT_OF_TIME, PEERS, WRONG_OUTPUT, Measurement, Results
-from rockgen.bench.shapes import SHAPES, select, select_shapes
+from rockgen.bench.results import DISAGREES, FORMAT, OURS, PEERS, WRONG_OUTPUT, Results
+from rockgen.bench.shapes import SHAPES, select
+from rockgen.bench.suites import SUITES, select_shapes
 from rockgen.bench.trials import Trial, compile_all, in_parallel, warm_up_jobs
 from rockgen.driver.options import resolve
 from rockgen.errors import RockgenError, require
@@ -41,16 +42,18 @@ NAME = "rockgen-bench"
 T = TypeVar("T")
 
 _STDOUT = "-"
-_USUAL_ARCH = "sm_90a"
+_USUAL_ARCH, _USUAL_SUITE = "sm_90a", "kernels"
 _OF_THE_SHAPES = ("chart", "csv", "html", "count", "perf_config", "perf_configs")
+_NOT_OF_A_SUITE = ("show", "compare", "problems", "modules", "model", "flex", "count")
 # By mode, the options that it has no use for.
 _CLASHES = {
-    "serving": ("show", "compare", "problems", "modules", "model", *_OF_THE_SHAPES),
+    "serving": ("suite", *_NOT_OF_A_SUITE),
+    "suite": _NOT_OF_A_SUITE,
     "problems": ("compare", "show", "json", "modules", "model", "chart", "perf_configs"),
     "compare": ("show", "json", "modules", "model", "chart", "csv"),
     "show": ("json", "modules", "model"),
     "modules": (*_OF_THE_SHAPES, "budget"),
-    "flex": (*_OF_THE_SHAPES, "budget", "serving", "problems", "compare", "show"),
+    "flex": (*_OF_THE_SHAPES, "budget", "problems", "compare", "show"),
     "model": (*_OF_THE_SHAPES, "budget"),
 }
 
@@ -60,11 +63,16 @@ def _parser() -> argparse.ArgumentParser:
         prog=NAME,
         description="Checks and times rockgen's attention kernels beside the peers that run on this GPU. "
         "With no GPU, counts the AMD kernels' instructions, registers and bytes beside Triton's.",
-        epilog=f"The shapes are {', '.join(shape.name for shape in SHAPES)}.",
+        epilog=f"The shapes of the suite {_USUAL_SUITE} are {', '.join(shape.name for shape in SHAPES)}.",
     )
     add = parser.add_argument
+    add(
+        "--suite",
+        choices=SUITES,
+        help="static kernels (the default), calls of rockgen.attention from real models, or each of its features",
+    )
     add("--shapes", default="*", metavar="GLOBS", help="the shapes to run, such as 'decode-*,prefill-mha'")
-    add("--peers", default="*", metavar="GLOBS", help=f"'none', or some of {', '.join(PEERS)}")
+    add("--peers", metavar="GLOBS", help=f"'none', or some of {', '.join(PEERS)}; by default the suite's own")
     add(
         "--perf-config",
         action="append",
@@ -76,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--arch", "-arch", help="the target; by default the GPU found, and with --compile-only sm_90a")
     add("--compile-only", action="store_true", help="fill the cache (ROCKGEN_CACHE_DIR) and stop; needs no GPU")
     add("--count", action="store_true", help="count the AMD kernels instead of timing, even where there is a GPU")
-    add("--serving", action="store_true", help="time rockgen.attention against its goals; --shapes then picks goals")
+    add("--serving", action="store_true", help="the same as --suite serving")
     add("--repeats", type=_positive, default=25, metavar="N", help="replays whose median is taken (25)")
     add("--budget", type=_positive, metavar="SECONDS", help="start no measurement after this long")
     add("--json", metavar="FILE", help="write the results, again after each measurement")
@@ -168,7 +176,7 @@ def _progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
 
 
 def _peers(options: Namespace, names: Iterable[str]) -> list[str]:
-    return [] if options.peers == "none" else select(names, options.peers, "peer")
+    return [] if options.peers == "none" else select(names, "*" if options.peers is None else options.peers, "peer")
 
 
 def _deadline(options: Namespace) -> float:
@@ -195,15 +203,20 @@ def _start(options: Namespace, warm_up: Mapping[Any, Job]) -> Runner:
     return Runner(options.arch, options.repeats, deadline)
 
 
-def _measure(runner: Runner, trials: Sequence[Trial], save: Callable[[], None]) -> list[Measurement]:
-    """Returns our own measurements."""
-    ours = []
+def _measure(runner: Runner, trials: Sequence[Trial], save: Callable[[], None]) -> None:
     for number, (trial, item) in enumerate(zip(trials, runner.run(trials), strict=True), 1):
-        outcome = item.failure or (f"{item.microseconds:.1f}" if item.microseconds else "not applicable")
-        print(f"[{number}/{len(trials)}] {trial}: {outcome}", file=sys.stderr)
-        ours += [item] * trial.is_ours
+        print(f"[{number}/{len(trials)}] {trial}: {item.failure or f'{item.microseconds:.1f}'}", file=sys.stderr)
         save()
-    return ours
+
+
+def _has_fault(results: Results) -> bool:
+    """A kernel of ours is wrong or disagrees with a peer's, a default does not run, or nothing of ours was timed."""
+    items = [item for row in results.rows for item in row.measurements]
+    return (
+        any((item.failure or "").startswith(WRONG_OUTPUT if item.contender == OURS else DISAGREES) for item in items)
+        or any(row.is_unserved for row in results.rows)
+        or not any(item.microseconds for item in items if item.contender == OURS)
+    )
 
 
 def _compile_only(options: Namespace, trials: Sequence[Trial]) -> int:
@@ -216,17 +229,18 @@ def _compile_only(options: Namespace, trials: Sequence[Trial]) -> int:
 
 
 def _shape_trials(options: Namespace) -> list[Trial]:
-    configs, peers = {shape: [""] for shape in select_shapes(options.shapes)}, _peers(options, PEERS)
+    suite = "serving" if options.serving else options.suite or _USUAL_SUITE
+    configs, peers = {shape: [""] for shape in select_shapes(suite, options.shapes)}, _peers(options, PEERS)
     require(peers or not options.chart, "--chart compares with the peers, so it cannot go with --peers none")
     lines = [*options.perf_config, *(read_text(options.perf_configs).splitlines() if options.perf_configs else ())]
     for line in filter(None, (line.partition("#")[0].strip() for line in lines)):
         globs, _, config = line.rpartition("@")
-        for shape in configs.keys() & select_shapes(globs or "*"):
+        for shape in configs.keys() & select_shapes(suite, globs or "*"):
             configs[shape].append(config.strip())
     trials = []
     for shape, own in configs.items():
         trials += [Trial(shape, OURS, config or None) for config in dict.fromkeys(own)]
-        trials += [Trial(shape, peer) for peer in peers]
+        trials += [Trial(shape, peer) for peer in (shape.peers if options.peers is None else peers)]
     return trials
 
 
@@ -239,28 +253,13 @@ def _shapes(options: Namespace) -> int:
     files = {options.json: results.to_json, options.csv: lambda: to_csv(list(from_results(results)))}
     try:
         with reporting(options, partial(tables.describe, results), files) as save:
-            ours = _measure(runner, trials, save)
+            _measure(runner, trials, save)
     finally:
         if options.html:
             write_output(page(list(from_results(results))), options.html)
     if options.chart:
         write_output(speed_chart(results), options.chart)
-    is_wrong = any((item.failure or "").startswith(WRONG_OUTPUT) for item in ours)
-    return int(is_wrong or not any(item.microseconds for item in ours))
-
-
-def _serving(options: Namespace) -> int:
-    """A missed goal is reported. Only a kernel of ours that fails makes the exit status 1."""
-    named, peers = {goal.name: goal for goal in goals.all_goals()}, _peers(options, ["flex"])
-    chosen = [named[name] for name in select(named, options.shapes, "goal") if peers or not name.endswith("-flex")]
-    trials = goals.trials_of(chosen)
-    if options.compile_only:
-        return _compile_only(options, trials)
-    runner = _start(options, warm_up_jobs(trials, options.arch))
-    files = {options.json: partial(goals.to_json, chosen, runner.results)}
-    with reporting(options, partial(goals.describe, chosen, runner.results), files) as save:
-        tried = [item for item in _measure(runner, trials, save) if item.failure != OUT_OF_TIME]
-    return int(not tried or any(item.failure for item in tried))
+    return int(_has_fault(results))
 
 
 def _torch(options: Namespace) -> int:
@@ -307,7 +306,7 @@ def _counts_instead(options: Namespace) -> bool:
         return True
     if options.compile_only or options.chart or options.csv or options.html or options.shapes != "*":
         return False
-    if options.peers not in ("*", "none", "triton"):
+    if options.suite or options.serving or options.peers not in (None, "*", "none", "triton"):
         return False
     if options.arch is not None and lookup(options.arch).vendor != "amd":
         return False
@@ -406,7 +405,7 @@ def _run(arguments: Sequence[str]) -> int:
     _check_options(options)
     if options.arch is not None and not options.problems:
         options.arch = resolve(options.arch, None, None, None, None).arch
-    modes = {"serving": _serving, "modules": _torch, "model": _torch, "flex": _torch}
+    modes = {"modules": _torch, "model": _torch, "flex": _torch}
     modes |= {"problems": _problems, "show": _show, "compare": _compare}
     chosen = next((run for name, run in modes.items() if getattr(options, name)), None)
     with cache.as_product() if options.compile_only else nullcontext():

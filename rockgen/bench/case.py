@@ -11,11 +11,15 @@ import torch
 
 import rockgen
 from rockgen.bench.shapes import Shape
+from rockgen.core.dtypes import DTYPES
 from rockgen.verify.data import scalars_of
 from rockgen.verify.samples import SampledProblem
 
 # Rounding the probabilities and O to bf16 costs a row about 0.003. Peers that also round the scores reach 0.01.
 MAX_ROW_ERROR = 0.02
+# fp8 products round the probabilities to three bits, which costs a row about 0.03.
+MAX_FP8_ROW_ERROR = 0.1
+_QUERY_SCALE = 0.25  # A power of two, so that the problem's type holds the scaled values exactly.
 
 Call = Callable[[], Any]
 Mask = Callable[[Any, Any, Any, Any], Any]  # Of index tensors that broadcast: batch, head, row and key.
@@ -25,13 +29,57 @@ class Case(SampledProblem):
     """Q, K and V are [batch, heads, position, dim]."""
 
     def __init__(self, shape: Shape, device: str = "cuda") -> None:
-        super().__init__(shape.problem, device)
         self.shape = shape
+        super().__init__(shape.problem, device, shape.score_deviation)
+        scalars = scalars_of(self.problem)
+        self.scales = {name: scalars[name] for name in ("k_scale", "v_scale") if name in scalars}
+        self.limit = MAX_FP8_ROW_ERROR if shape.fp8_queries else MAX_ROW_ERROR
+        if shape.fp8_queries:
+            self.tensors["q"], self.scales["q_scale"] = self._fp8_queries(), _QUERY_SCALE
+        if shape.as_served:
+            self._lay_out_as_served()
         self.q, self.k, self.v = (self.tensors[name] for name in "qkv")
 
+    def _fill(self, score_deviation: float) -> None:
+        super()._fill(score_deviation)
+        if self.shape.fp8_queries:
+            self.tensors["q"].copy_(self._fp8_queries().float() * _QUERY_SCALE)
+        if self.shape.bias_is_padding:
+            bias, keys = self.tensors["bias"], self.spec.key_count
+            lengths = torch.linspace(keys, keys // 4 + 1, len(bias), device=self.device).view(-1, 1, 1, 1)
+            bias.zero_().masked_fill_(torch.arange(keys, device=self.device) >= lengths, torch.finfo(bias.dtype).min)
+
+    def _fp8_queries(self) -> Any:
+        return (self.tensors["q"] / _QUERY_SCALE).to(self.tensors["k"].dtype)
+
+    def _lay_out_as_served(self) -> None:
+        tensors, self.inputs = self.tensors, []
+        if (table := tensors.get("block_table")) is not None:
+            used = table[table >= 0].unique()
+            table.copy_(torch.where(table < 0, table, torch.searchsorted(used, table)))
+            for name in ("k", "v", *("k_scale", "v_scale") * (self.problem.kv_scale == "token")):
+                tensors[name] = pages_of(tensors[name], used).transpose(1, 2)
+        for name in "qkv":
+            tensors[name] = self._allocate(name, tensors[name].shape).copy_(tensors[name])
+        if self.problem.latent_v:
+            tensors["v"] = tensors["k"][..., : self.spec.head_dim_v]
+
+    def _allocate(self, name: str, shape: Any) -> Any:
+        array = self.shape.arrays[name]
+        dtype = getattr(torch, DTYPES[array.dtype].array_name)
+        return torch.empty_strided(shape, array.strides, dtype=dtype, device=self.device)
+
+    def new_output(self) -> Any:
+        return self._allocate("out", self.shape.arrays["out"].shape)
+
     def error(self, output: Any) -> float:
-        output = output.reshape(self.problem.arrays["out"].shape)
-        return row_error(output, self.where, self.output)
+        """Against the reference, on its sample of the rows."""
+        return row_error(output.reshape(self.shape.arrays["out"].shape), self.where, self.output)
+
+    def difference(self, output: Any, ours: Any) -> float:
+        """On every row."""
+        shape = self.shape.arrays["out"].shape
+        return row_error(output.reshape(shape), ..., ours.reshape(shape).float())
 
     def our_calls(self, program: rockgen.Program, count: int, **options: Any) -> list[Call]:
         """Of a cache that grows, only the last call holds this case's keys in order."""
@@ -45,9 +93,9 @@ class Case(SampledProblem):
 
     def keywords(self) -> dict[str, Any]:
         """Of rockgen.attention. It makes its own result, unless the problem lays that out in another way."""
-        scales = {name: value for name, value in scalars_of(self.problem).items() if name in self.problem.options}
-        output = self.empty("out")
-        return self.tensors | self.problem.options | scales | ({} if output.is_contiguous() else {"out": output})
+        output = self.new_output()
+        is_given = self.shape.as_served or not output.is_contiguous()
+        return self.tensors | self.problem.options | self.scales | ({"out": output} if is_given else {})
 
     def _cache_of(self, length: int) -> dict[str, Any]:
         """Laid out as torch.cat leaves it."""
@@ -86,6 +134,13 @@ class Case(SampledProblem):
             return compare(key, row + limit if follows_row else limit)
 
         return keeps
+
+
+def pages_of(pool: Any, numbers: Any) -> Any:
+    """A copy of these pages of a pool [pool,Hkv,page,...], as [pages,page,Hkv,...]."""
+    # As integers, which every device can index.
+    bits = pool.view(getattr(torch, f"int{8 * pool.itemsize}"))
+    return bits.transpose(1, 2).index_select(0, numbers).view(pool.dtype)
 
 
 def row_error(output: Any, where: Any, expected: Any) -> float:

@@ -27,16 +27,18 @@ _NEAR_DECADES = 0.1
 
 def speed_chart(results: Results) -> str:
     """Our speed on each shape, against that shape's best peer."""
-    bars = [(row.shape, row.speed_up, row.best_peer[1]) for row in results.rows if row.speed_up and row.best_peer]
-    if not bars:
+    rows = [row for row in results.rows if row.speed_up or row.is_unserved]
+    if results.mean_speed_up is None:
         raise RockgenError("there is nothing to chart: no shape has a time of ours and of a peer")
     title = f"Speed against the best peer on {results.device}"
-    with _axes(height=1.1 + 0.27 * len(bars)) as axes:
-        for place, (_, ratio, peer) in enumerate(bars):
+    with _axes(height=1.1 + 0.27 * len(rows)) as axes:
+        for place, row in enumerate(rows):
+            ratio, best = row.speed_up or 0, row.best_peer
+            label = f"{ratio:.2f}x {PEERS[best[1]]}" if ratio and best else "does not run"
             axes.barh(place, ratio, height=0.6, color=_BLUE if ratio >= 1 else _ORANGE, gid=f"bar-{place}")
-            axes.text(1.02, place, f"{ratio:.2f}x {PEERS[peer]}", va="center", transform=axes.get_yaxis_transform())
-        axes.set_yticks(range(len(bars)), [shape for shape, _, _ in bars])
-        axes.set(ylim=(len(bars) - 0.5, -0.5), xlabel=f"Longer is faster. Geometric mean {results.mean_speed_up:.2f}x.")
+            axes.text(1.02, place, label, va="center", transform=axes.get_yaxis_transform())
+        axes.set_yticks(range(len(rows)), [row.shape for row in rows])
+        axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"Longer is faster. Geometric mean {results.mean_speed_up:.2f}x.")
         axes.set_title(title, loc="left")
         axes.axvline(1, color=_INK, linewidth=1)
         axes.xaxis.set_major_formatter("{x:g}x")

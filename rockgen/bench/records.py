@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rockgen.bench.results import OURS, PEERS, Results
-from rockgen.bench.shapes import SHAPES
+from rockgen.bench.suites import SUITES, select_shapes
 from rockgen.core.masks import RULES
 from rockgen.errors import RockgenError
 from rockgen.files import read_text
@@ -111,7 +111,7 @@ def name_of(key: Key) -> str:
 
 
 def from_results(results: Results) -> Iterator[Record]:
-    shapes = {shape.name: shape for shape in SHAPES}
+    shapes = {shape.name: shape for suite in SUITES for shape in select_shapes(suite)}
     for row in results.rows:
         shape = shapes.get(row.shape)
         moved = shape.spec.bytes_moved(shape.problem.lengths) if shape and not row.is_decode else row.cache_bytes

@@ -13,15 +13,19 @@ from rockgen.errors import RockgenError
 FORMAT = 1
 OURS = "rockgen"
 WRONG_OUTPUT, OUT_OF_TIME = "wrong output", "out of time"
+DISAGREES = "differs from rockgen"
+FLASHINFER = {"flashinfer-fa2": "FlashInfer fa2", "flashinfer-fa3": "FlashInfer fa3"}
 PEERS = {
     "cudnn": "cuDNN",
     "cudnn-graph": "cuDNN graph",
     "flash2": "FlashAttention-2",
+    "flash3": "FlashAttention-3",
+    **FLASHINFER,
     "flex": "FlexAttention",
     "matmuls": "matmuls",
 }
 # By a key that only its JSON has.
-_OTHER_MODES = {"counts_format": "--count", "goals": "--serving", "modules": "--modules or --model"}
+_OTHER_MODES = {"counts_format": "--count", "modules": "--modules or --model"}
 # XML allows none of these, and a terminal would obey some.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -37,6 +41,8 @@ class Measurement:
     error: float | None = None
     failure: str | None = None
     tiling: dict[str, Any] | None = None
+    note: str | None = None
+    """How a peer's data differ from ours."""
 
 
 @dataclass
@@ -46,6 +52,8 @@ class Row:
     flops: int
     cache_bytes: int
     measurements: list[Measurement] = field(default_factory=list)
+    baseline: str | None = None
+    """The shape of the row that our time is also given against."""
 
     def of(self, contender: str) -> Measurement | None:
         """For rockgen, with its default configuration."""
@@ -62,6 +70,12 @@ class Row:
     def speed_up(self) -> float | None:
         ours, best = self.time_of(OURS), self.best_peer
         return best[0] / ours if ours and best else None
+
+    @property
+    def is_unserved(self) -> bool:
+        """Whether we were tried and have no time, which is a loss."""
+        ours = self.of(OURS)
+        return ours is not None and ours.failure not in (None, OUT_OF_TIME)
 
 
 @dataclass
@@ -112,6 +126,7 @@ def _printable(pair: tuple[str, Any]) -> tuple[str, Any]:
 def _read_row(data: dict[str, Any]) -> Row:
     row = Row(**data)
     row.shape, row.measurements = str(row.shape), [Measurement(**item) for item in data["measurements"]]
+    row.baseline = row.baseline and str(row.baseline)
     if not all(isinstance(item.perf_config, str | None) for item in row.measurements):
         raise ValueError("a configuration is not text")
     times = [time for item in row.measurements for time in (item.microseconds, item.host_microseconds)]

@@ -16,15 +16,18 @@ import torch
 
 from rockgen.bench import peers
 from rockgen.bench.case import MAX_ROW_ERROR, Call, Case
-from rockgen.bench.results import OUT_OF_TIME, WRONG_OUTPUT, Measurement, Results, Row
+from rockgen.bench.results import DISAGREES, OUT_OF_TIME, WRONG_OUTPUT, Measurement, Results, Row
 from rockgen.bench.trials import Trial
 from rockgen.driver.database import Chip
 from rockgen.driver.options import resolve
-from rockgen.errors import RockgenError
-from rockgen.tuning.timer import Timer
+from rockgen.errors import RockgenError, require
+from rockgen.tuning.timer import REST_SECONDS, Timer
 from rockgen.version import __version__
 
 _HOST_WARM_UPS, _HOST_CALLS = 20, 200
+# A card rests for this many times as long as it last worked, from the least rest up to the timer's usual one.
+_REST_FACTOR, _LEAST_REST_SECONDS = 8, 0.02
+_PEER_PACKAGES = ("triton", "nvidia-cudnn-frontend", "fa3-fwd", "flash-attn-3", "flashinfer-python")
 
 
 class Runner:
@@ -36,6 +39,8 @@ class Runner:
         chip = Chip.named(options.arch, options.num_cu, options.num_chiplets)
         self.results.arch, self.results.compute_units, self.results.chiplets = chip
         self.results.matmul_rate = self.timer.matmul_rate()
+        self._rest = REST_SECONDS
+        self._ours: Any = None  # Our output on the current case, once it has passed its check.
 
     def run(self, trials: Sequence[Trial]) -> Iterator[Measurement]:
         """Yields each trial's measurement as it ends, and adds it to its shape's row of the results."""
@@ -43,6 +48,7 @@ class Runner:
         for shape, neighbours in groupby(trials, lambda trial: trial.shape):
             if shape not in rows:
                 rows[shape] = Row(shape.name, shape.is_decode, shape.flops, shape.cache_bytes)
+                rows[shape].baseline = shape.baseline and shape.baseline.name
                 self.results.rows.append(rows[shape])
             case = None
             for trial in neighbours:
@@ -51,17 +57,16 @@ class Runner:
                         raise RockgenError(OUT_OF_TIME)
                     case = case or Case(shape)
                     self._measure(case, trial, measurement)
-                if measurement.microseconds or measurement.failure:
-                    rows[shape].measurements.append(measurement)
+                rows[shape].measurements.append(measurement)
                 yield measurement
-            del case
+            case = self._ours = None
             torch.cuda.empty_cache()
 
     @contextmanager
     def measuring(self, measurement: Measurement, name: str) -> Iterator[Measurement]:
         """Peers refuse shapes with every kind of exception. Only a fault of the GPU ends the run."""
         try:
-            with suppress(peers.NotApplicable), warnings.catch_warnings(action="ignore"), torch.no_grad():
+            with warnings.catch_warnings(action="ignore"), torch.no_grad():
                 yield measurement
         except Exception as error:
             measurement.failure = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
@@ -72,23 +77,43 @@ class Runner:
 
     def check_and_time(
         self, measurement: Measurement, call: Call, error_of: Callable[[Any], float], limit: float = MAX_ROW_ERROR
-    ) -> None:
+    ) -> Any:
+        """Returns the call's output."""
         graph, output = self.timer.capture(call)
         if not (error := error_of(output)) <= limit:
             raise RockgenError(f"{WRONG_OUTPUT}: a row is off by {error:.3g} of its norm")
-        measurement.error, measurement.microseconds = error, self.timer.microseconds(graph)
+        measurement.error, measurement.microseconds = error, self.timer.microseconds(graph, self._rest)
+        self._rest_after(self.results.repeats, measurement)
+        return output
+
+    def _rest_after(self, calls: int, measurement: Measurement) -> None:
+        worked = calls * (measurement.microseconds or 0) / 1e6
+        self._rest = min(max(_REST_FACTOR * worked, _LEAST_REST_SECONDS), REST_SECONDS)
+
+    def _measure_peer(self, case: Case, measurement: Measurement) -> None:
+        def error_of(output: Any) -> float:
+            error = case.error(output)
+            # Each of the two may be off by the limit.
+            if error <= case.limit and self._ours is not None:
+                difference = case.difference(output, self._ours)
+                require(difference <= 2 * case.limit, f"{DISAGREES}: a row is off by {difference:.3g} of its norm")
+            return error
+
+        call, measurement.note = peers.SET_UPS[measurement.contender](case)
+        self.check_and_time(measurement, call, error_of, case.limit)
 
     def _measure(self, case: Case, trial: Trial, measurement: Measurement) -> None:
         if not trial.is_ours:
-            self.check_and_time(measurement, peers.SET_UPS[trial.contender](case), case.error)
+            self._measure_peer(case, measurement)
             return
         program = trial.compile(self.arch)
         measurement.tiling = next((item["tiling"] for item in program.plan.report["attentions"]), None)
         if host_ops := program.plan.report["host_ops"]:
             raise RockgenError(f"ops were left on the host: {', '.join(host_ops)}")
         calls = case.our_calls(program, _HOST_WARM_UPS + _HOST_CALLS, arch=self.arch, perf_config=trial.perf_config)
-        self.check_and_time(measurement, lambda: _output(calls[-1]()), case.error)
+        self._ours = self.check_and_time(measurement, lambda: _output(calls[-1]()), case.error, case.limit).clone()
         measurement.host_microseconds = median(list(map(_host_microseconds, calls))[_HOST_WARM_UPS:])
+        self._rest_after(self.results.repeats + len(calls), measurement)
 
 
 def _output(results: Any) -> Any:
@@ -106,7 +131,7 @@ def _versions() -> dict[str, str]:
     found = {"rockgen": __version__, "torch": torch.__version__}
     if number := torch.version.cuda and torch.backends.cudnn.version():
         found["cuDNN"] = f"{number // 10000}.{number // 100 % 100}.{number % 100}"
-    for package in ("triton", "nvidia-cudnn-frontend"):
+    for package in _PEER_PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
 
+from rockgen.bench.results import PEERS
+from rockgen.core.arrays import Array
 from rockgen.core.spec import AttentionSpec
 from rockgen.errors import RockgenError
+from rockgen.frontends.call import Call
 from rockgen.frontends.flags import PROBLEM_FLAGS, parse_flags, problem_from_values
+from rockgen.frontends.keywords import attention_call
 from rockgen.frontends.problem import Problem
 
 # The cache of batch entry b holds (b + 1) / B of the keys.
@@ -26,6 +29,17 @@ class Shape:
     problem: Problem
     grows: bool = False
     """Each call has one key more than the last, in a cache of its own shape and strides."""
+    as_served: bool = False
+    """Q, K, V and O lie as [B,S,H,D], and a pool holds only the pages that are in use."""
+    fp8_queries: bool = False
+    """The problem's Q is rounded to the cache's type, and given in it with a `q_scale`."""
+    bias_is_padding: bool = False
+    """The bias is 0, and the type's lowest value past each sequence's end."""
+    score_deviation: float = 1
+    peers: tuple[str, ...] = tuple(PEERS)
+    """Those that run unless --peers names others."""
+    baseline: Shape | None = None
+    """Our time is also given against our time on this one."""
 
     @classmethod
     def of(cls, name: str, sizes: tuple[int, int, int, int, int, int], flags: str = "") -> Shape:
@@ -36,8 +50,27 @@ class Shape:
         given = parse_flags(flags.format(ragged=ragged), PROBLEM_FLAGS).values
         return cls(name, problem_from_values(usual | given, []))
 
-    def changed(self, how: str, **fields: Any) -> Shape:
-        return replace(self, name=f"{self.name} {how}", problem=replace(self.problem, **fields))
+    @cached_property
+    def arrays(self) -> dict[str, Array]:
+        """The problem's, in the layouts and types that the call has."""
+        arrays = dict(self.problem.arrays)
+        for name in ("q", "k", "v", "out") if self.as_served else ():
+            array = arrays[name]
+            by_token = Array.row_major(name, array.axes(0, 2, 1, 3).shape, array.dtype).axes(0, 2, 1, 3)
+            arrays[name] = by_token._replace(address=array.address)
+        if self.problem.latent_v:
+            arrays["v"] = arrays["k"]._replace(name="v", shape=arrays["v"].shape)
+        if self.fp8_queries:
+            arrays["q"] = arrays["q"]._replace(dtype=arrays["k"].dtype)
+        return arrays
+
+    @property
+    def call(self) -> Call:
+        """Of a dynamic problem."""
+        if not (self.grows or self.as_served or self.fp8_queries):
+            return self.problem.call
+        more = {"prefix_offset": 0 if self.grows else None, "q_scale": 1.0 if self.fp8_queries else None}
+        return attention_call(more | self.arrays | self.problem.options, lambda _, array, *__: array)
 
     @cached_property
     def spec(self) -> AttentionSpec:
@@ -79,8 +112,3 @@ def select(names: Iterable[str], patterns: str, what: str) -> list[str]:
         if not any(fnmatchcase(name, glob) for name in names):
             raise RockgenError(f"no {what} matches {glob!r}; there are {', '.join(names)}")
     return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
-
-
-def select_shapes(patterns: str) -> list[Shape]:
-    named = {shape.name: shape for shape in SHAPES}
-    return [named[name] for name in select(named, patterns, "shape")]

@@ -15,7 +15,7 @@ Table = list[list[str]]
 
 def describe(results: Results) -> str:
     tables = _main_table(results), _summary(results), _configuration_table(results)
-    return document(heading(results), *tables, failures(results))
+    return document(heading(results), *tables, _remarks(results))
 
 
 def document(*sections: str) -> str:
@@ -28,13 +28,16 @@ def heading(results: Results) -> str:
     return f"{results.device} ({versions}), reading {bandwidth}. Microseconds, the median of {results.repeats}."
 
 
-def failures(results: Results) -> str:
-    return "\n".join(
-        f"- {row.shape}, {item.contender}{f' {item.perf_config}' if item.perf_config else ''}: {item.failure}"
-        for row in results.rows
-        for item in row.measurements
-        if item.failure
-    )
+def _remarks(results: Results) -> str:
+    """Why a contender has no time, or what other data it had. Each is said once, with its shapes."""
+    shapes: dict[tuple[str, str], list[str]] = {}
+    for row in results.rows:
+        for item in row.measurements:
+            if remark := item.failure or item.note:
+                who = f"{item.contender} {item.perf_config or ''}".strip()
+                shapes.setdefault((who, str(remark)), []).append(row.shape)
+    ordered = sorted(shapes.items(), key=lambda entry: (not entry[0][0].startswith(OURS), entry[0]))
+    return "\n".join(f"- {who}: {remark} ({', '.join(names)})" for (who, remark), names in ordered)
 
 
 def rate(results: Results, row: Row, microseconds: float | None) -> str:
@@ -52,23 +55,29 @@ def _time(microseconds: float | None) -> str:
 
 def _main_table(results: Results) -> str:
     peers = [peer for peer in PEERS if any(row.time_of(peer) for row in results.rows)]
-    lines = [["shape", OURS, "rate", "host", *(PEERS[peer] for peer in peers), "against the best"]]
+    ours, lines = {row.shape: row.time_of(OURS) for row in results.rows}, []
     for row in results.rows:
-        ours = row.time_of(OURS)
+        time, baseline = ours[row.shape], ours.get(row.baseline or "")
         host = next((item.host_microseconds for item in row.measurements if item.perf_config is None), None)
-        times = [_time(row.time_of(peer)) for peer in peers]
-        lines.append([row.shape, _time(ours), rate(results, row, ours), _time(host), *times, factor(row.speed_up)])
-    return markdown_table(lines)
+        cells = [row.shape, _time(time), rate(results, row, time), _time(host)]
+        cells += [*(_time(row.time_of(peer)) for peer in peers), factor(row.speed_up)]
+        lines.append([*cells, row.baseline or "", factor(time and baseline and baseline / time)])
+    header = ["shape", OURS, "rate", "host", *(PEERS[peer] for peer in peers), "against the best"]
+    return markdown_table(_without_empty_columns([*header, "baseline", "against it"], lines))
 
 
 def _summary(results: Results) -> str:
-    if results.mean_speed_up is None:
-        return ""
     ratios = {row.shape: row.speed_up for row in results.rows if row.speed_up}
-    losses = ", ".join(f"{shape} ({ratio:.2f}x)" for shape, ratio in ratios.items() if ratio < 1)
+    losses = [f"{row.shape} (does not run)" for row in results.rows if row.is_unserved]
+    losses += [
+        f"{shape} ({ratios[shape]:.2f}x)" for shape in sorted(ratios, key=ratios.__getitem__) if ratios[shape] < 1
+    ]
+    listed = f"Losses: {', '.join(losses) or 'none'}."
+    if not ratios:
+        return listed if losses else ""
     return (
         f"Geometric mean over {len(ratios)} of {len(results.rows)} shapes, each against its best peer: "
-        f"{results.mean_speed_up:.2f}x. Losses: {losses or 'none'}."
+        f"{results.mean_speed_up:.2f}x. {listed}"
     )
 
 

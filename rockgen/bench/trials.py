@@ -13,7 +13,6 @@ from typing import Any
 import rockgen
 from rockgen.bench.results import OURS
 from rockgen.bench.shapes import Shape
-from rockgen.frontends.keywords import attention_call
 from rockgen.runtime.device import current_device
 from rockgen.workers import Job, Workers, default_count
 
@@ -38,10 +37,7 @@ class Trial:
         problem = self.shape.problem
         if not problem.dynamic:
             return rockgen.compile(problem, arch=arch, perf_config=self.perf_config)
-        call = problem.call
-        if self.shape.grows:
-            call = attention_call(problem.arrays | problem.options | {"prefix_offset": 0}, lambda _, array, *__: array)
-        return compile_call(call, arch, self.perf_config)
+        return compile_call(self.shape.call, arch, self.perf_config)
 
     def __str__(self) -> str:
         return f"{self.shape.name} {(self.perf_config or '') if self.is_ours else self.contender}".strip()
@@ -81,5 +77,5 @@ def _compile_flex(trial: Trial) -> None:
     from rockgen.bench.peers import flex_attention
 
     with torch.no_grad():
-        flex_attention(Case(trial.shape))()
+        flex_attention(Case(trial.shape)).call()
     torch.cuda.empty_cache()

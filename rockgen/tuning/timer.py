@@ -14,7 +14,7 @@ _WARM_UPS = 3
 _FLUSH_BYTES = 256 << 20
 _PROBE_BYTES = 2 << 30
 # Under load a card lowers its clock within a fraction of a second, which would count against whoever is timed next.
-_REST_SECONDS = 0.3
+REST_SECONDS = 0.3
 _MATMUL_SIZE = 8192
 
 
@@ -40,8 +40,8 @@ class Timer:
         torch.cuda.synchronize()
         return graph, output
 
-    def microseconds(self, graph: Any) -> float:
-        time.sleep(_REST_SECONDS)
+    def microseconds(self, graph: Any, rest: float = REST_SECONDS) -> float:
+        time.sleep(rest)
         events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(_WARM_UPS + self.repeats)]
         for start, end in events:
             self._flush.zero_()

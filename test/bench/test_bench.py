@@ -36,8 +36,25 @@ def test_the_table_gives_each_shape_its_best_peer_and_every_loss(results):
     cells = [[cell.strip() for cell in line.split(" | ")] for line in text.splitlines()]
     assert ["| <decode>", "50.0", "2.00 TB/s (50%)", "12.0", "400", "200", "4.00x |"] in cells
     assert ["| prefill", "1000", "500 TFLOP/s", "", "250", "", "0.25x |"] in cells
-    assert "over 2 of 3 shapes, each against its best peer: 1.00x. Losses: prefill (0.25x)." in text
-    assert "- unserved, rockgen: too wide" in text and "<decode> a\\|b" in text
+    assert "over 2 of 3 shapes, each against its best peer: 1.00x. " in text
+    assert "Losses: unserved (does not run), prefill (0.25x)." in text
+    assert "- rockgen: too wide (unserved)" in text and "<decode> a\\|b" in text
+
+
+def test_each_reason_and_note_is_given_once_with_its_shapes(results):
+    for row in results.rows[:2]:
+        row.measurements += [Measurement("flash3", None, 999, note="a copy"), Measurement("flash2", failure="absent")]
+    results.rows.append(Row("late", True, 1, 1, [Measurement("rockgen", failure="out of time")]))
+    text = tables.describe(results)
+    assert "- flash2: absent (<decode>, prefill)\n- flash3: a copy (<decode>, prefill)\n" in text
+    assert "late (does not run)" not in text
+
+
+def test_a_shape_is_also_given_against_its_baseline(results):
+    assert "baseline" not in tables.describe(results)
+    results.rows[0].baseline = "prefill"
+    line = next(line for line in tables.describe(results).splitlines() if line.startswith("| <decode>"))
+    assert line.replace(" ", "").endswith("|prefill|20.00x|")
 
 
 def test_a_run_is_read_from_its_text(results):
@@ -56,7 +73,9 @@ def test_an_earlier_run_is_shown_and_drawn(results, tmp_path, capfd):
     assert main(["--show", str(tmp_path / "run.json"), "--chart", str(tmp_path / "chart.svg")]) == 0
     assert capfd.readouterr().out == tables.describe(results)
     chart = ElementTree.parse(tmp_path / "chart.svg").getroot()
-    assert {"<decode>", "4.00x FlexAttention", "0.25x cuDNN"} <= {element.text for element in chart.iter()}
+    assert {"<decode>", "4.00x FlexAttention", "0.25x cuDNN", "does not run"} <= {
+        element.text for element in chart.iter()
+    }
     win, loss = (corners[1][0] - corners[0][0] for corners in (points_of(chart, f"bar-{place}") for place in (0, 1)))
     assert win == pytest.approx(16 * loss)
 
@@ -72,13 +91,12 @@ def test_other_json_is_refused(results, tmp_path, capfd, change):
     ("old", "new", "message"),
     [
         ('"format"', '"counts_format"', "it is from --count"),
-        ('"rows"', '"goals"', "it is from --serving"),
         ('"rows"', '"lines"', "it has no 'rows'"),
         ("100000000", "1" + "0" * 400, "not a number between"),
         (": 50,", ": 1e-310,", "not a number between"),
         ('"a|b"', "5", "a configuration is not text"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_what_is_wrong_with_a_run_is_named(results, tmp_path, capfd, old, new, message):
     (tmp_path / "run.json").write_text(results.to_json().replace(old, new))
@@ -125,7 +143,7 @@ def test_compile_only_fills_the_cache_and_names_what_it_skips(empty_cache, capfd
     ("arguments", "message"),
     [
         (["--shapes", "decod"], "no shape matches 'decod'; there are prefill-mha"),
-        (["--peers", "flash3"], "no peer matches"),
+        (["--peers", "flash9"], "no peer matches"),
         (["--arch", "sm_1"], "unknown arch"),
         (["--json", "/no/such/place.json"], "its directory does not exist"),
         (["--json", "a" * 300 + "/b"], "its directory does not exist"),
@@ -138,6 +156,10 @@ def test_compile_only_fills_the_cache_and_names_what_it_skips(empty_cache, capfd
         (["--show", "a", "--shapes", "decode-*"], "--show takes whole runs"),
         (["--compare", "a", "b", "--model"], "--compare cannot go with --model"),
         (["--serving", "--modules"], "--serving cannot go with --modules"),
+        (["--serving", "--count"], "--serving cannot go with --count"),
+        (["--serving", "--suite", "models"], "--serving cannot go with --suite"),
+        (["--suite", "models", "--flex"], "--suite cannot go with --flex"),
+        (["--suite", "models", "--shapes", "decode-mqa"], "there are latent/deepseek"),
         (["--peers", "none", "--chart", "a.svg"], "cannot go with --peers none"),
     ],
 )

@@ -18,12 +18,12 @@ def test_outputs_are_checked_before_they_are_timed(monkeypatch):
     from rockgen.bench import peers
     from rockgen.bench.runner import Runner
 
-    monkeypatch.setitem(peers.SET_UPS, "flex", lambda case: lambda: case.q * 1)
+    monkeypatch.setitem(peers.SET_UPS, "flex", lambda case: (lambda: case.q * 1, None))
     bench = Runner(gpu.ARCH, repeats=3)
-    ours, flash, wrong, _ = bench.run([Trial(shape, name) for name in ("rockgen", "flash2", "flex", "matmuls")])
+    ours, flash, wrong, unfit = bench.run([Trial(shape, name) for name in ("rockgen", "flash2", "flex", "matmuls")])
     assert (ours.failure, flash.failure) == (None, None) and ours.microseconds > 0 and flash.microseconds > 0
     assert wrong.microseconds is None and wrong.failure.startswith("wrong output")
-    assert bench.results.rows[0].measurements == [ours, flash, wrong]
+    assert bench.results.rows[0].measurements == [ours, flash, wrong, unfit] and "has no call" in unfit.failure
 
 
 @pytest.mark.gpu
