@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rockgen.passes import constants
+from rockgen.passes import parameters
 from rockgen.tools.rockgen_main import main
 from support.tosa_text import Inputs
 
@@ -46,7 +46,7 @@ def test_kernels_that_are_not_the_whole_function_are_not_written(rockgen, tmp_pa
 
 
 def test_a_constant_that_the_code_object_lacks_is_refused(rockgen, monkeypatch):
-    monkeypatch.setattr(constants, "MAX_EMBEDDED_BYTES", 64)
+    monkeypatch.setattr(parameters, "MAX_EMBEDDED_BYTES", 64)
     text = graph(lambda q, k, v: [attend(q, k, v.function.const(np.cos(np.arange(96)).reshape(2, 6, 8), "f32"))])
     status, _, errors = rockgen(text, "-o", "x.hsaco")
     assert status == 1 and "a constant that a code object cannot hold (tensor<2x6x8xf32>" in errors
