@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
+OPAQUE = "rockgen_opaque"  # In a node's meta: PyTorch is to compute it, whatever its op.
 
 
 class Kind(Enum):
@@ -39,6 +40,7 @@ _NAMES = {
     Kind.FACTORY: """arange ones zeros full eye scalar_tensor lift_fresh_copy ones_like zeros_like full_like new_ones
         new_zeros new_full fill""",
 }
+_MOST_AXES = 3
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
@@ -75,6 +77,8 @@ def arguments_of(node: Node) -> dict[str, Any]:
 
 def kind_of(node: Node) -> Kind:
     name = name_of(node)
+    if OPAQUE in node.meta:
+        return Kind.OTHER
     if node.target is operator.getitem:
         source = name_of(node.args[0])
         return Kind.COMBINING if name else Kind.POINTWISE if source == "native_dropout" else Kind.OTHER
@@ -89,6 +93,17 @@ def kind_of(node: Node) -> Kind:
     if node.target.is_view:
         return Kind.VIEW if value_of(node).dtype == value_of(node.args[0]).dtype else Kind.OTHER
     return Kind.POINTWISE if torch.Tag.pointwise in node.target.tags else Kind.OTHER
+
+
+def short_axis(node: Node) -> int | None:
+    """The axis of a reduction over as few elements as a point has coordinates."""
+    if name_of(node) not in ("amax", "amin", "max", "min", "sum", "all", "any") or kind_of(node) is not Kind.COMBINING:
+        return None
+    source = node.args[0] if node.target is operator.getitem else node
+    axes, shape = arguments_of(source).get("dim"), value_of(source.args[0]).shape
+    axes = [axes] if isinstance(axes, int) else axes or []
+    length = shape[axes[0]] if len(axes) == 1 and len(shape) > 1 else None
+    return axes[0] % len(shape) if isinstance(length, int) and 0 < length <= _MOST_AXES else None
 
 
 def caller_of(node: Node) -> str:

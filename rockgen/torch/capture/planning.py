@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from rockgen.core.json_form import from_data
 from rockgen.torch import fallback, sdpa
-from rockgen.torch.capture import describing, linear, reshapes
+from rockgen.torch.capture import describing, distances, linear, reshapes
 from rockgen.torch.capture.graph_nodes import (
     Kind,
     arguments_of,
@@ -56,6 +56,7 @@ class Plan:
 def plan_graph(module: Any, *, needs_gradients: bool, ends_in_break: bool, explaining: bool) -> list[Plan]:
     """When `explaining`, an attention that must stay with PyTorch is matched all the same."""
     graph = module.graph
+    distances.tabulate(graph)
     planner = _Planner(graph, fallback.GRADIENTS if needs_gradients else None, explaining)
     plans = [*map(planner.plan, planner.survey.sites()), *planner.linear_plans()]
     for node, has_first in planner.survey.halves():

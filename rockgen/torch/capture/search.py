@@ -17,6 +17,7 @@ from rockgen.torch.capture.graph_nodes import (
     is_tensor,
     kind_of,
     name_of,
+    short_axis,
     value_of,
 )
 
@@ -187,8 +188,8 @@ class Survey:
     def _makes_mask(self, node: Node) -> bool:
         if node in self.constants or self.kind[node] is Kind.VIEW:
             return True
-        is_scatter = name_of(node) in ("slice_scatter", "select_scatter")
-        return (self.kind[node] in (Kind.CAST, Kind.POINTWISE, Kind.GATHER) or is_scatter) and node in self._positional
+        is_local = self.kind[node] in (Kind.CAST, Kind.POINTWISE, Kind.GATHER) or short_axis(node) is not None
+        return (is_local or name_of(node) in ("slice_scatter", "select_scatter")) and node in self._positional
 
     def _without_leading_slices(self, members: list[Node]) -> list[Node]:
         """A slice of an input costs nothing, and outside the cut the size of its buffer does not matter."""

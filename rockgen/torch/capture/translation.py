@@ -18,12 +18,21 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rockgen.core.dtypes import BY_ARRAY_NAME, F32, F64, FP8_TYPES, I1, I32, I64, KERNEL_TYPES, DType
 from rockgen.torch.capture import tosa_text as tosa
-from rockgen.torch.capture.graph_nodes import Kind, arguments_of, data_inputs, is_tensor, kind_of, name_of, value_of
+from rockgen.torch.capture.graph_nodes import (
+    Kind,
+    arguments_of,
+    data_inputs,
+    is_tensor,
+    kind_of,
+    name_of,
+    short_axis,
+    value_of,
+)
 from rockgen.torch.capture.sizes import Symbols, symbols_in
 from rockgen.torch.capture.tosa_text import Value, elementwise
 from rockgen.torch.fallback import Declined
 
-_MAX_CONSTANT_ELEMENTS = 1 << 16
+MAX_CONSTANT_ELEMENTS = 1 << 16
 _RESHAPES = "view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias detach clone"
 _TRANSCENDENTAL = ("exp", "log", "tanh", "sin", "cos", "erf", "rsqrt", "sigmoid", "reciprocal")
 # A kernel computes these to within rounding, which an op that jumps can turn into a whole step.
@@ -104,11 +113,13 @@ class Translation:
             # A kernel's floats are f32, so it cannot stand in for a mask's f64 arithmetic.
             tensors = [item for item in (node, *inputs) if is_tensor(item) and name != "where"]
             _need(all(value_of(item).dtype != torch.float64 or self._is_number(item) for item in tensors))
-        is_inexact = any(item in self._inexact for item in inputs) or (name in _INEXACT and not _halves(node))
-        _need(is_core or not is_inexact or (name not in _JUMPING and value_of(node).is_floating_point()))
+        is_rounded = any(item in self._inexact for item in inputs) or is_inexact(node)
+        _need(is_core or not (is_rounded and jumps(node)))
         op = _Op(self, node.args[0] if node.target is operator.getitem else node, node)
-        value = tosa.expand(_converted(_RULES[name](op), op.dtype), op.shape)
-        if is_inexact and op.dtype.is_float:
+        axis = None if is_core else short_axis(node)
+        found = _RULES[name](op) if axis is None else _unrolled(op, axis)
+        value = tosa.expand(_converted(found, op.dtype), op.shape)
+        if is_rounded and op.dtype.is_float:
             self._inexact.add(node)
         return tosa.reshape(value, op.shape)
 
@@ -132,7 +143,7 @@ class Translation:
             return known
         if node not in self._elements:
             _need(node in members and is_tensor(node) and not symbols_in(node))
-            _need(0 < known.numel() <= _MAX_CONSTANT_ELEMENTS)
+            _need(0 < known.numel() <= MAX_CONSTANT_ELEMENTS)
             if name_of(node) == "lift_fresh_copy":
                 found = operator.attrgetter(node.args[0].target)(node.graph.owning_module)
                 _need(type(found) is torch.Tensor and not found.is_meta)
@@ -148,6 +159,14 @@ def _settled(given: Any) -> Any:
     known = value_of(given)
     kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(known))
     return kind(known) if kind and not known.node.expr.free_symbols else known
+
+
+def is_inexact(node: Node) -> bool:
+    return name_of(node) in _INEXACT and not _halves(node)
+
+
+def jumps(node: Node) -> bool:
+    return name_of(node) in _JUMPING or not value_of(node).is_floating_point()
 
 
 def _halves(node: Node) -> bool:
@@ -227,9 +246,19 @@ def _scatter(op: _Op) -> Value:
     _need(op.given.get("step", 1) == 1)
     start = op.start("index" if op.name == "select_scatter" else "start")
     end = start + part.shape[axis]
-    _need(start.is_Integer and (whole.shape[axis] - end).expand().is_Integer)
+    if not (start.is_Integer and (whole.shape[axis] - end).expand().is_Integer):
+        _need(_is_uniform(op.given["src"]))
+        places = tosa.reshape(tosa.iota(whole.shape[axis]), [whole.shape[axis], *[1] * (whole.rank - 1 - axis)])
+        inside = elementwise("greater_equal", places, _number(start)), elementwise("greater", _number(end), places)
+        return elementwise("select", elementwise("logical_and", *inside), tosa.narrow(part, axis, 0, 1), whole)
     before, after = tosa.narrow(whole, axis, 0, start), tosa.narrow(whole, axis, end, whole.shape[axis] - end)
     return tosa.concat([before, part, after], axis)
+
+
+def _is_uniform(node: Node) -> bool:
+    if name_of(node) == "copy":
+        return value_of(node.args[1]).dim() == 0
+    return name_of(node).removeprefix("new_").removesuffix("_like") in ("fill", "full", "ones", "zeros")
 
 
 def _cat(op: _Op) -> Value:
@@ -448,6 +477,16 @@ def _reduction(name: str, op: _Op) -> Value:
         return _extreme(f"{name}imum", op.at(0), op.at(1))
     name = {"max": "any", "min": "all"}.get(name, name) if op.dtype == I1 else name
     return tosa.reshape(reduce(partial(tosa.reduce_axis, name), _axes(op), op.at(0)), op.shape)
+
+
+def _unrolled(op: _Op, axis: int) -> Value:
+    """A short reduction as elementwise ops. Floats would be added in another order or width than PyTorch's."""
+    whole = op.at(0)
+    _need(op.name != "sum" or not op.dtype.is_float or whole.shape[axis] <= 2)
+    step = partial(_extreme, "minimum" if op.name in ("min", "amin", "all") else "maximum")
+    parts = [tosa.narrow(whole, axis, at, 1) for at in range(whole.shape[axis])]
+    is_sum = op.name == "sum" and op.dtype != I1
+    return tosa.reshape(reduce(partial(elementwise, "add") if is_sum else step, parts), op.shape)
 
 
 def _exponentials(scores: Value, axis: int) -> tuple[Value, Value, Value]:
