@@ -278,9 +278,7 @@ def _torch(options: Namespace) -> int:
         write_output(f"the kernels for {arch} are in {cache.directory()}\n")
         return 0
     jobs = {name: partial(torch_modules.compile_with_inductor, name) for name in names}
-    runner = _start(
-        options, jobs | {f"flex {name}": partial(flex_variants.compile_with_inductor, name) for name in variants}
-    )
+    runner = _start(options, jobs | flex_variants.warm_up_jobs(variants))
     machine = {"format": FORMAT, "device": runner.results.device, "torch": runner.results.versions["torch"]}
     rows: dict[str, list[dict[str, Any]]] = {"modules": [], "model": [], "flex": []}
     runs = {"modules": torch_modules.measure(names, runner), "model": model.measure() if options.model else iter(())}

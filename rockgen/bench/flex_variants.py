@@ -22,6 +22,7 @@ BATCH, HEADS, TOKENS, HEAD_DIM = SHAPE = 4, 16, 8192, 128
 CONTENDERS = ("flex", "drop-in", "computed")
 _DOCUMENTS = (1100, 300, 2500, 700, 1900, 192, 1500)
 _PICTURE_WIDTH = 128
+_SAMPLE = [0, BATCH - 1], [0, HEADS - 1]  # The batch entries and the heads that the reference computes.
 
 Mods = tuple[Any, Any]  # A score_mod and a mask_mod. Either may be None.
 
@@ -108,11 +109,17 @@ def compile_ahead(names: Sequence[str], arch: str) -> None:
 
 
 @torch.no_grad()
-def compile_with_inductor(name: str) -> None:
-    """Fills Inductor's cache on disk, which takes longer than all the timing."""
+def warm_up(name: str, contenders: Sequence[str]) -> None:
+    """Fills Inductor's and the driver's caches on disk, which takes longer than all the timing."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    contender(name, "flex", SUITE[name]("cuda"), _operands("cuda"))()
+    for who in contenders:
+        contender(name, who, SUITE[name]("cuda"), _operands("cuda"))()
     torch.cuda.empty_cache()
+
+
+def warm_up_jobs(names: Sequence[str]) -> dict[str, Callable[[], None]]:
+    groups = CONTENDERS[:1], CONTENDERS[1:]
+    return {f"{name} {group[0]}": partial(warm_up, name, group) for group in groups for name in names}
 
 
 def _reference(mods: Mods, operands: Sequence[Any], entry: int, head: int) -> Any:
@@ -122,29 +129,48 @@ def _reference(mods: Mods, operands: Sequence[Any], entry: int, head: int) -> An
     return _masked(*mods)(q @ k.T * HEAD_DIM**-0.5, *place, positions[:, None], positions).softmax(1) @ v
 
 
+def _error(output: Any, expected: Any, outputs: list[Any]) -> float:
+    """A sample against the reference, and all of it against the first contender's. `outputs` keeps that one."""
+    error = row_error(output, _SAMPLE, expected)
+    if error <= MAX_ROW_ERROR and not outputs:
+        outputs.append(output.float())
+    return max([error, *(row_error(output, ..., first) for first in outputs)])
+
+
+def _peak_bytes(call: Callable[[], Any]) -> int:
+    """What one call allocates beside its result."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result_bytes = call().nbytes
+    return torch.cuda.max_memory_allocated() - before - result_bytes
+
+
 def measure(names: Sequence[str], runner: Runner) -> Iterator[dict[str, Any]]:
     for name in names:
-        operands, where = _operands("cuda"), ([0, BATCH - 1], [0, HEADS - 1])
-        mods, found = SUITE[name]("cuda"), {who: Measurement(who) for who in CONTENDERS}
-        expected = torch.stack([_reference(mods, operands, *place) for place in zip(*where, strict=True)])
-        error_of = partial(row_error, where=where, expected=expected)
+        operands, mods = _operands("cuda"), SUITE[name]("cuda")
+        expected = torch.stack([_reference(mods, operands, *place) for place in zip(*_SAMPLE, strict=True)])
+        error_of = partial(_error, expected=expected, outputs=[])
+        found, peaks = {who: Measurement(who) for who in CONTENDERS}, {}
         for who, measurement in found.items():
             with runner.measuring(measurement, f"{name} {who}"):
-                runner.check_and_time(measurement, contender(name, who, mods, operands), error_of, MAX_ROW_ERROR)
-        row: dict[str, Any] = {"name": name, "shape": SHAPE}
+                call = contender(name, who, mods, operands)
+                runner.check_and_time(measurement, call, error_of, MAX_ROW_ERROR)
+                peaks[who] = _peak_bytes(call)
+        row: dict[str, Any] = {"name": name, "shape": SHAPE, "peak_bytes": peaks}
         for key, field in (("microseconds", "microseconds"), ("errors", "error"), ("failures", "failure")):
             row[key] = {who: getattr(item, field) for who, item in found.items() if getattr(item, field) is not None}
         yield row
 
 
 def describe(rows: Sequence[dict[str, Any]]) -> str:
-    lines = [["variant", "FlexAttention µs", "drop-in µs", "as fast", "computed µs", "as fast"]]
+    lines = [["variant", "FlexAttention µs", "drop-in µs", "as fast", "computed µs", "as fast", "our peak KiB"]]
     for row in rows:
-        times = row["microseconds"]
+        times, peaks = row["microseconds"], [size for who, size in row["peak_bytes"].items() if who != "flex"]
         lines.append([row["name"]])
         for who in CONTENDERS:
             lines[-1].append(f"{times[who]:.0f}" if who in times else "")
             if who != "flex":
                 lines[-1].append(factor(times["flex"] / times[who]) if {"flex", who} <= times.keys() else "")
+        lines[-1].append(f"{max(peaks) / 1024:.0f}" if peaks else "")
     notes = [f"- {row['name']}, {who}: {why}" for row in rows for who, why in row["failures"].items()]
     return document(markdown_table(lines), "\n".join(notes)).rstrip() if rows else ""
