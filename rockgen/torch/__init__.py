@@ -4,7 +4,7 @@ from rockgen.torch import registration
 from rockgen.torch.backend import explain
 from rockgen.torch.custom_ops import attention, linear_attention, merge_attention
 from rockgen.torch.findings import Finding, Findings
-from rockgen.torch.flex import flex_attention
+from rockgen.torch.flex import flex_attention, rewrite_flex_attention
 from rockgen.torch.sdpa import scaled_dot_product_attention
 from rockgen.torch.targeting import target
 
@@ -16,6 +16,7 @@ __all__ = [
     "flex_attention",
     "linear_attention",
     "merge_attention",
+    "rewrite_flex_attention",
     "scaled_dot_product_attention",
     "target",
 ]

@@ -21,7 +21,7 @@ from rockgen.core.expr import IN_FULL_BLOCK, READS, product
 from rockgen.core.spec import BLOCK_FORMS, SPARSE_UNIT, Formulas, Score
 from rockgen.torch import custom_ops, fallback
 from rockgen.torch.fallback import Declined
-from rockgen.torch.findings import Finding, variant_of
+from rockgen.torch.findings import Finding, Findings, variant_of
 
 _NO_BLOCKS = 1 << 30  # The size of the one block that stands for a missing BlockMask.
 _MOST_GRAPHS = 1024  # Of one pair of functions.
@@ -134,6 +134,15 @@ def _only_ours(module: Any, _inputs: list[Any]) -> Callable[..., Any]:
         raise Declined(reason)
 
     return decline
+
+
+def rewrite_flex_attention(module: Any) -> Findings:
+    """Puts our op in the place of each FlexAttention of an exported program's `module()`, which Dynamo cannot trace."""
+    findings = Findings()
+    findings.extend(take_flex_attention(module))
+    for finding in (finding for finding in findings if finding.reason is not None):
+        fallback.log.warning("the attention at %s stays with PyTorch: %s", finding.source, finding.reason)
+    return findings
 
 
 def take_flex_attention(module: Any, *, rewrites: bool = True) -> list[Finding]:

@@ -95,6 +95,48 @@ def test_it_runs_on_our_kernels_inside_a_compiled_model(device, calls, function,
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("decomposes", [False, True])
+def test_it_runs_on_our_kernels_after_export(calls, decomposes):
+    q, k, v = operands("cpu", 48, 48, kv_heads=HEADS)
+
+    def keeps(b, h, i, j):
+        return i // 20 == j // 20
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.slopes = torch.nn.Buffer(torch.rand(HEADS))
+            self.blocks = pytorch.create_block_mask(keeps, None, None, 48, 48, "cpu")
+
+        def score_mod(self, score, b, h, i, j):
+            return score - self.slopes[h] * (i - j).abs()
+
+        def forward(self, q, k, v):
+            return pytorch.flex_attention(q, k, v, self.score_mod, self.blocks)
+
+    model = Model()
+    program = torch.export.export(model, (q, k, v))
+    module = (program.run_decompositions() if decomposes else program).module()
+    (finding,) = rockgen.torch.rewrite_flex_attention(module)
+    assert finding.reason is None
+    output = (torch.compile(module, backend="rockgen") if decomposes else module)(q, k, v)
+    assert_close(output, written_out(q, k, v, model.score_mod, keeps)[0])
+    assert len(calls) == 1
+
+
+def test_a_compiled_model_warns_of_what_stays_with_pytorch(calls, caplog):
+    q, k, v = operands("cpu", 8, 8, kv_heads=HEADS)
+
+    def score_mod(score, b, h, i, j):
+        return torch.atan(score)
+
+    output = torch.compile(pytorch.flex_attention, backend="rockgen")(q, k, v, score_mod)
+    assert_close(output, written_out(q, k, v, score_mod)[0])
+    assert not calls and "stays with PyTorch" in caplog.text and "aten.atan" in caplog.text
+    (finding,) = rockgen.torch.explain(pytorch.flex_attention, q, k, v)
+    assert finding.reason is None
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_what_cannot_be_translated_stays_with_pytorch_and_says_why(calls, caplog):
     q, k, v = operands("cpu", 8, 8, kv_heads=HEADS)

@@ -7,7 +7,7 @@ import pytest
 
 import rockgen
 from rockgen import calls
-from rockgen.core.dtypes import I1, I32, I64, KERNEL_TYPES
+from rockgen.core.dtypes import F32, I1, I32, I64, KERNEL_TYPES
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, ROW_INDEX, load, lookup, product
 from rockgen.core.spec import Score
 from rockgen.frontends.keywords import attention_call
@@ -123,6 +123,28 @@ def test_key_ranges_take_any_values_and_combine_with_bounds(chip, keys):
         return (ranges[b, i, 0] <= j) & (j <= ranges[b, i, 1]) & (j <= last[b])
 
     np.testing.assert_allclose(output, written_out(q, k, v, keeps), atol=4e-3)
+
+
+@pytest.mark.parametrize("heads", [1, 8])
+def test_rows_share_a_bias_along_a_diagonal(chip, heads):
+    """With packed heads a lane's rows are fewer positions apart. Its last rows do not exist."""
+    random = np.random.default_rng(6)
+    q, k, v = operands(random, batch=1, heads=heads, rows=205 // heads, keys=150)
+    table = random.standard_normal((heads, 300)).astype(np.float32)
+    bias = lookup(0, F32, HEAD_INDEX, ROW - KEY, wraps=True) + lookup(
+        0, F32, HEAD_INDEX, (ROW + KEY).apply("arith.divsi", 2)
+    )
+    output, _ = run(chip, q, k, v, product() + bias, [table])
+    h, i, j = np.indices((heads, q.shape[2], 150))
+    weights = np.exp(q.astype(float) @ k.swapaxes(2, 3) / HEAD_DIM**0.5 + table[h, i - j] + table[h, (i + j) // 2])
+    np.testing.assert_allclose(output, weights / weights.sum(3, keepdims=True) @ v, atol=4e-3)
+
+
+def test_only_a_small_multiple_of_tanh_takes_the_coarse_instruction():
+    q, k, v = operands(np.random.default_rng(7), rows=1, keys=64)
+    for cap, dtype, is_coarse in ((50.0, np.float16, True), (500.0, np.float16, False), (50.0, np.float32, False)):
+        program = rockgen.compile_attention(*(x.astype(dtype) for x in (q, k, v)), softcap=cap, arch=gpu.ARCH)
+        assert any("tanh.approx" in kernel.assembly for kernel in program.kernels) == is_coarse
 
 
 def test_hidden_tiles_are_never_read(arch):
