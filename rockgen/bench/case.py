@@ -32,7 +32,7 @@ class Case(SampledProblem):
         self.shape = shape
         super().__init__(shape.problem, device, shape.score_deviation)
         scalars = scalars_of(self.problem)
-        self.scales = {name: scalars[name] for name in ("k_scale", "v_scale") if name in scalars}
+        self.scales: dict[str, float] = {name: scalars[name] for name in ("k_scale", "v_scale") if name in scalars}
         self.limit = MAX_FP8_ROW_ERROR if shape.fp8_queries else MAX_ROW_ERROR
         if shape.fp8_queries:
             self.tensors["q"], self.scales["q_scale"] = self._fp8_queries(), _QUERY_SCALE

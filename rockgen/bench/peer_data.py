@@ -64,7 +64,7 @@ def dense_operands(case: Case) -> tuple[list[Any], str | None]:
     def dense(name: str) -> Any:
         cache = case.tensors[name]
         if widens:
-            scale = case.tensors.get(f"{name}_scale", case.scales.get(f"{name}_scale", 1))
+            scale: Any = case.tensors.get(f"{name}_scale", case.scales.get(f"{name}_scale", 1))
             if torch.is_tensor(scale):
                 scale = scale[:, None, None] if scale.ndim == 1 else scale[..., None]
             cache = cache.to(case.q.dtype).mul_(scale)

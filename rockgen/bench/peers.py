@@ -24,6 +24,7 @@ from rockgen.bench.peer_data import (
     require_only,
 )
 from rockgen.bench.serving_peers import flash_attention_3, flashinfer
+from rockgen.core.dtypes import INT32_MAX
 from rockgen.core.masks import RULES
 
 
@@ -62,6 +63,9 @@ def cudnn_graph(case: Case) -> SetUp:
     """cuDNN through its own graph API, which takes lengths and a band."""
     if case.problem.latent_v and case.problem.page_size:
         raise NotApplicable("has no call here for a paged latent cache")
+    # An offset that overflowed would fault the GPU, and so end the run.
+    if case.problem.page_size and case.spec.batch * case.spec.key_count * case.k[0, :, 0].numel() > INT32_MAX:
+        raise NotApplicable("has no call here for a dense copy of 2^31 elements")
     operands, note = _operands(case, *BAND, "bottom_right", *PAGES, *FP8_CACHE)
     tensors, options = dict(zip("qkv", operands, strict=True)), dict[str, Any]()
     lengths, look_back, spec = _lengths(case), band_of(case).look_back, case.spec

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rockgen.bench.case import Call, Case
+from rockgen.bench.case import Case
 from rockgen.bench.peer_data import (
     BAND,
     FP8_CACHE,
@@ -71,7 +71,7 @@ def flash_attention_3(case: Case) -> SetUp:
     library = _library("flash_attn_interface", "fa3_fwd_interface")
     operands, note = dense_operands(case)
     q, k = map(by_token, operands[:2])
-    options = {"softmax_scale": spec.scale, "causal": band.causal, "softcap": problem.softcap or 0.0}
+    options: dict[str, Any] = {"softmax_scale": spec.scale, "causal": band.causal, "softcap": problem.softcap or 0.0}
     if band.look_back is not None:
         options["window_size"] = band.look_back, 0
     if case.shape.fp8_queries:
@@ -140,7 +140,7 @@ def _pages(case: Case, band: Band) -> tuple[int, Any, Any]:
     return page, _starts(counts, case.device), table.cpu()[is_listed].clamp(min=0).to(case.device)
 
 
-def _plan_latent(library: Any, workspace: Any, backend: str, case: Case, band: Band, q: Any) -> Call:
+def _plan_latent(library: Any, workspace: Any, backend: str, case: Case, band: Band, q: Any) -> partial[Any]:
     spec, (page, starts, pages) = case.spec, _pages(case, band)
     rows, lengths = _starts(band.rows, case.device), integers(band.keys, case.device)
     wrapper = library.mla.BatchMLAPagedAttentionWrapper(workspace, backend=backend)
@@ -158,7 +158,7 @@ def _plan_latent(library: Any, workspace: Any, backend: str, case: Case, band: B
     return partial(wrapper.run, query=q, kv_cache=by_token(case.k).view(-1, page, spec.head_dim))
 
 
-def _plan_prefill(library: Any, workspace: Any, backend: str, case: Case, band: Band, q: Any) -> Call:
+def _plan_prefill(library: Any, workspace: Any, backend: str, case: Case, band: Band, q: Any) -> partial[Any]:
     problem, spec, rows = case.problem, case.spec, _starts(band.rows, case.device)
     options = {
         "num_qo_heads": spec.heads,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
-from rockgen.bench import shapes
 from rockgen.bench.results import FLASHINFER
-from rockgen.bench.shapes import RAGGED, Shape, select
+from rockgen.bench.shapes import RAGGED, SHAPES, Shape, select
 
 # Query heads, KV heads, and the head dims of K and V, from each model's configuration. A -tpN is one of N GPUs' share.
 MODELS = {
@@ -129,7 +129,7 @@ def _serving() -> Iterator[Shape]:
     def feature(name: str, shape: Shape, baseline: Shape | None = None, **fields: Any) -> Shape:
         return Shape(name, replace(shape.problem, **fields), baseline=baseline, peers=())
 
-    named, dense = {shape.name: shape for shape in shapes.SHAPES}, {}
+    named, dense = {shape.name: shape for shape in SHAPES}, {}
     yield (latent := feature("latent", named["decode-mla"]))
     for name, shape in named.items():
         static = feature(f"static-{name}", shape, dynamic=False, latent_v=False)
@@ -161,9 +161,9 @@ def _serving() -> Iterator[Shape]:
 
 
 SUITES: dict[str, Callable[[], Iterable[Shape]]] = {
-    "kernels": lambda: shapes.SHAPES,
-    "models": _models,
-    "serving": _serving,
+    "kernels": lambda: SHAPES,
+    "models": cache(lambda: tuple(_models())),
+    "serving": cache(lambda: tuple(_serving())),
 }
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from rockgen.bench.shapes import RAGGED, Shape
+from rockgen.bench.suites import SUITES
 from rockgen.bench.trials import Trial
 from rockgen.tools.bench_main import main
 from support import gpu
@@ -31,7 +32,7 @@ def test_the_command_writes_what_show_reads(tmp_path, capfd, monkeypatch):
     shape = Shape.of("small", (4, 8, 2, 1, 1024, 64), f"{RAGGED} -sliding_window_look_back 300")
     Trial(shape).compile(gpu.ARCH)
     gpu.cuda_torch()
-    monkeypatch.setattr("rockgen.bench.shapes.SHAPES", (shape,))
+    monkeypatch.setitem(SUITES, "kernels", lambda: [shape])
     monkeypatch.chdir(tmp_path)
     flags = f"--arch {gpu.ARCH} --peers flash2 --repeats 3 --json - --csv a.csv --chart a.svg"
     assert main(flags.split()) == 0

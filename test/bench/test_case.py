@@ -1,6 +1,7 @@
 """A shape's data, calls, masks and check, and the runner around them, on CPU tensors."""
 
 import json
+import os
 from dataclasses import replace
 from functools import partial, reduce
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from rockgen.bench import peers, runner
 from rockgen.bench.case import MAX_ROW_ERROR, Case
 from rockgen.bench.peer_data import NotApplicable, dense_operands
 from rockgen.bench.shapes import RAGGED, Shape
+from rockgen.bench.suites import SUITES
 from rockgen.bench.trials import Trial
 from rockgen.tools.bench_main import main
 from support.serving import call_of
@@ -121,8 +123,8 @@ def run_on_the_cpu(monkeypatch, capfd):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0})
 
     def run(shapes, *flags):
-        monkeypatch.setattr("rockgen.bench.shapes.SHAPES", shapes)
-        status = main(["--arch", "gfx942", "--shapes", "?*", "--json", "-", *flags])
+        monkeypatch.setitem(SUITES, "kernels", lambda: shapes)
+        status = main(["--arch", "gfx942", "--shapes", "?*", "--json", "-", "--csv", os.devnull, *flags])
         rows = json.loads(capfd.readouterr().out)["rows"]
         return status, [{item["contender"]: item for item in row["measurements"]} for row in rows]
 
