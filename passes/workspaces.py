@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any
 
 from torch_mlir import ir
 
@@ -77,7 +78,7 @@ def tile_lists(plan: Plan) -> View:
     """For each query tile, a list of key tiles. It is empty in a call that lists none. See ListedTiles."""
     attention = plan.attention
     assert attention.condition is not None
-    others = [*attention.masks.bounds.values(), *([attention.blocks] if attention.blocks else [])]
+    others: list[Any] = [*attention.masks.bounds.values(), *([attention.blocks] if attention.blocks else [])]
     per_batch = attention.cu_seqlens_k is not None or any(other.per_batch for other in others)
     batch = largest(attention.batch * (1 if per_batch else attention.condition.follows_batch), 1)
     per_head = any(other.per_head for other in others)

@@ -89,13 +89,13 @@ def _operands(device: str) -> list[Any]:
 
 def contender(name: str, who: str, mods: Mods, operands: Sequence[Any]) -> Callable[[], Any]:
     """A BlockMask is built beforehand, and that is not timed."""
-    score_mod, mask_mod = mods
+    (score_mod, mask_mod), (q, k, v) = mods, operands
     if who == "computed":
-        return partial(rockgen.torch.flex_attention, *operands, _masked(*mods))
+        return partial(rockgen.torch.flex_attention, q, k, v, _masked(*mods))
     batch = BATCH if name in ("document", "prefix-lm") else None
     blocks = mask_mod and flex.create_block_mask(mask_mod, batch, None, TOKENS, TOKENS, operands[0].device)
     if who == "drop-in":
-        return partial(rockgen.torch.flex_attention, *operands, score_mod, blocks)
+        return partial(rockgen.torch.flex_attention, q, k, v, score_mod, blocks)
     torch.compiler.reset()  # After a few functions, Dynamo would give up and run the slow eager form.
     return partial(torch.compile(flex.flex_attention, dynamic=False), *operands, score_mod, blocks)
 

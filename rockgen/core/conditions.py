@@ -73,13 +73,13 @@ def _masked(node: Expr, args: list[_Masked], has_static_choice: bool) -> _Masked
     if node.op in ("arith.extf", "arith.truncf"):
         first = args[0]
         is_exact = node.op == "arith.extf" or _number(first._replace(condition=None)) in (0, -math.inf)
-        kept = constant(first.kept.value, node.dtype) if is_exact and first.kept.op == "arith.constant" else None
+        cast = constant(first.kept.value, node.dtype) if is_exact and first.kept.op == "arith.constant" else None
         ceiling = first.ceiling * (1 if node.op == "arith.extf" else 1 - _ROUNDING)
-        return _Masked(kept or Expr(node.op, node.dtype, first.kept), first.condition, ceiling)
+        return _Masked(cast or Expr(node.op, node.dtype, first.kept), first.condition, ceiling)
     if node.op in ("arith.mulf", "arith.divf"):
         value, factor = args[::-1] if node.op == "arith.mulf" and _number(args[0]) is not None else args
-        if value.condition and 0 < (number := _number(factor) or 0) < math.inf:
-            scaled = value.ceiling * (number if node.op == "arith.mulf" else 1 / number) * (1 - _ROUNDING)
+        if value.condition and 0 < (gain := _number(factor) or 0) < math.inf:
+            scaled = value.ceiling * (gain if node.op == "arith.mulf" else 1 / gain) * (1 - _ROUNDING)
             ceiling = max(scaled, -3e38) if value.ceiling > -math.inf else scaled
             return _Masked(value.kept.apply(node.op, factor.kept), value.condition, ceiling)
     if node.op in ("arith.addf", "arith.subf"):
@@ -88,8 +88,8 @@ def _masked(node: Expr, args: list[_Masked], has_static_choice: bool) -> _Masked
             for at, (arg, whole) in enumerate(zip(args, node.args, strict=True))
         )
         if left.condition or right.condition:
-            kept = left.kept if _number(_Masked(right.kept)) == 0 else left.kept.apply(node.op, right.kept)
-            return _Masked(kept, _both(left.condition, right.condition), max(left.ceiling, right.ceiling) / 2)
+            total = left.kept if _number(_Masked(right.kept)) == 0 else left.kept.apply(node.op, right.kept)
+            return _Masked(total, _both(left.condition, right.condition), max(left.ceiling, right.ceiling) / 2)
     return None
 
 

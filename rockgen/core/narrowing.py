@@ -40,15 +40,23 @@ def limits(dtype: DType) -> tuple[int, int]:
 
 def narrowed(expression: Expr, rows: int, keys: int) -> Expr:
     """It has the same value for all rows and keys below these. Equal nodes of the result are one object."""
-    ends = {BATCH_INDEX: MAX_EXTENT, HEAD_INDEX: MAX_EXTENT, ROW_INDEX: rows, KEY_INDEX: keys}
-    leaves = {index: _Known(index, 0, min(end, MAX_EXTENT)) for index, end in ends.items()}
     shared: dict[Expr, Expr] = {}
 
     def interned(node: Expr, args: list[Expr]) -> Expr:
         rebuilt = Expr(node.op, node.dtype, *args, value=node.value)
         return shared.setdefault(rebuilt, rebuilt)
 
-    return expression.fold(leaves, _rewritten).value.to(expression.dtype).fold({}, interned)
+    return _known(expression, rows, keys).value.to(expression.dtype).fold({}, interned)
+
+
+def may_wrap(integer: Expr, rows: int, keys: int) -> bool:
+    """Of sums and multiples. One that has overflowed leaves them the whole range of their type."""
+    return _known(integer, rows, keys)[1:] == limits(integer.dtype)
+
+
+def _known(expression: Expr, rows: int, keys: int) -> _Known:
+    ends = {BATCH_INDEX: MAX_EXTENT, HEAD_INDEX: MAX_EXTENT, ROW_INDEX: rows, KEY_INDEX: keys}
+    return expression.fold({index: _Known(index, 0, min(end, MAX_EXTENT)) for index, end in ends.items()}, _rewritten)
 
 
 def _rewritten(node: Expr, args: list[_Known]) -> _Known:

@@ -43,7 +43,7 @@ class ScoreMod:
         self._attention, self._batch, self._rows, self._keys = attention, work.batch, rows, keys
         self._isa, self._known_product = frame.isa, attention.known_product and frame.tensor(attention.known_product)
         self._key_scale = attention.key_scale and Scale(frame, work, attention.key_scale)
-        self._score = attention.score and TileExpression(frame, work, rows, attention.score)
+        self._score = TileExpression(frame, work, rows, attention.score) if attention.score else None
         self.deferred_scale = deferred_scale(attention)
 
     def __call__(self, scores: RegisterTile, first_key: Val, is_edge: bool) -> RegisterTile:
@@ -80,11 +80,11 @@ class EdgeMask:
     def __init__(self, frame: Frame, work: Work, visibility: Visibility, rows: Sequence[Row]) -> None:
         self._isa, self._table, self._visibility, self._rows = frame.isa, work.page_table(frame), visibility, rows
         condition = work.plan.attention.condition
-        root = condition and condition.value
+        root = condition.value if condition else None
         self._spares_full_blocks = root is not None and root.op == "arith.ori" and root.args[0] == IN_FULL_BLOCK
         if condition and self._spares_full_blocks:
             condition = replace(condition, value=condition.value.args[1])
-        self._condition = condition and TileExpression(frame, work, rows, condition)
+        self._condition = TileExpression(frame, work, rows, condition) if condition else None
         self._reads_rows = any(view.varies_along(ROW) for view in work.plan.attention.condition_inputs)
 
     def __call__(self, scores: RegisterTile, keys: Columns, has_strays: Val) -> RegisterTile:

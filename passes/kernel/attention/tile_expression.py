@@ -14,7 +14,7 @@ from operator import or_
 from rockgen.core.dtypes import F32
 from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, IN_FULL_BLOCK, KEY_INDEX, LOOKUPS, ROW_INDEX, Expr
 from rockgen.core.extents import highest
-from rockgen.core.narrowing import narrowed
+from rockgen.core.narrowing import may_wrap, narrowed
 from rockgen.core.spec import HEAD, KEY, ROW, Score
 from rockgen.passes.kernel.attention.sparse import PresentKeys
 from rockgen.passes.kernel.attention.work import Row, Work
@@ -43,7 +43,8 @@ class TileExpression:
         self._frame, self._tensors = frame, [frame.tensor(view) for view in score.inputs]
         self._has_one_head = work.plan.tiling.packed_heads == 1
         self._own_key = work.visibility(frame).own_key if score.value.uses(DIAGONAL) else None
-        self.value = narrowed(score.value, highest(attention.rows), highest(attention.key_count))
+        self._ends = highest(attention.rows), highest(attention.key_count)
+        self.value = narrowed(score.value, *self._ends)
         self.nodes = list(self.value.nodes())
         self.follows: dict[Expr, Follows] = {}
         for node in self.nodes:
@@ -68,7 +69,9 @@ class TileExpression:
                 steps[node] = None
             elif node.op in ("arith.addi", "arith.subi"):
                 steps[node] = known[0] + known[1] * (1 if node.op == "arith.addi" else -1)
-            elif node.op == "arith.extsi" and node.args[0].op == "index":  # Another number might have wrapped around.
+            elif node.op == "arith.muli" and (factors := [arg for arg in node.args if arg.op == "arith.constant"]):
+                steps[node] = sum(known) * factors[0].value
+            elif node.op == "arith.trunci" or (node.op == "arith.extsi" and not may_wrap(node.args[0], *self._ends)):
                 steps[node] = known[0]
             else:
                 steps[node] = None if any(known) else 0

@@ -131,7 +131,7 @@ def test_rows_share_a_bias_along_a_diagonal(chip, heads):
     random = np.random.default_rng(6)
     q, k, v = operands(random, batch=1, heads=heads, rows=205 // heads, keys=150)
     table = random.standard_normal((heads, 300)).astype(np.float32)
-    bias = lookup(0, F32, HEAD_INDEX, ROW - KEY, wraps=True) + lookup(
+    bias = lookup(0, F32, HEAD_INDEX, (KEY * -1 + ROW).to(I32), wraps=True) + lookup(
         0, F32, HEAD_INDEX, (ROW + KEY).apply("arith.divsi", 2)
     )
     output, _ = run(chip, q, k, v, product() + bias, [table])
