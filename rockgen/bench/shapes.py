@@ -18,6 +18,7 @@ from rockgen.frontends.problem import Problem
 
 # The cache of batch entry b holds (b + 1) / B of the keys.
 RAGGED = "-last_valid_kv_index {ragged}"
+MISTRAL_WINDOW = "-causal_look_back 4095"
 SIZES = ("g", "num_heads_q", "num_heads_kv", "seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v")
 
 
@@ -94,7 +95,7 @@ SHAPES = (
     Shape.of("prefill-mha", (4, 32, 32, 4096, 4096, 128)),
     Shape.of("prefill-llama", (2, 32, 8, 8192, 8192, 128), "-causal"),
     Shape.of("prefill-d64", (8, 16, 16, 4096, 4096, 64)),
-    Shape.of("prefill-window", (1, 32, 8, 16384, 16384, 128), "-causal_look_back 4095"),
+    Shape.of("prefill-window", (1, 32, 8, 16384, 16384, 128), MISTRAL_WINDOW),
     Shape.of("decode-llama", (32, 32, 8, 1, 8192, 128)),
     Shape.of("decode-long", (1, 32, 8, 1, 131072, 128)),
     Shape.of("decode-ragged", (32, 32, 8, 1, 16384, 128), RAGGED),

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from rockgen.bench.results import FLASHINFER
-from rockgen.bench.shapes import RAGGED, SHAPES, Shape, select
+from rockgen.bench.shapes import MISTRAL_WINDOW, RAGGED, SHAPES, Shape, select
 
 # Query heads, KV heads, and the head dims of K and V, from each model's configuration. A -tpN is one of N GPUs' share.
 MODELS = {
@@ -116,7 +116,7 @@ def _models() -> Iterator[Shape]:
     yield _dense("prefill", "llama3-70b", 1, 4096, 4096, "-causal")
     yield _dense("prefill", "flux", 1, 4608, 4608)
     yield _packed("prefill", "deepseek-expanded-tp8", _spread(4, 1000, 6000), "-causal")
-    yield _dense("prefill-window", "mistral-7b", 1, 12288, 12288, "-causal_look_back 4095")
+    yield _dense("prefill-window", "mistral-7b", 1, 12288, 12288, MISTRAL_WINDOW)
     yield _paged("decode", "llama3-8b", 1, _spread(64, 1000, 8000))
     yield _paged("decode", "llama3-70b-tp8", 1, _spread(128, 500, 8000))
     yield _paged("decode-alone", "qwen2-7b", 1, [20000])
