@@ -17,6 +17,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import compress
 from math import lcm, prod
 from typing import Any
 
@@ -24,7 +25,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from rockgen.core import polynomials
-from rockgen.core.extents import Symbolic, evaluate, largest, plain, symbol, symbols_in
+from rockgen.core.extents import MAX_EXTENT, Symbolic, evaluate, largest, plain, symbol, symbols_in
 from rockgen.core.polynomials import Polynomial, Size, as_extent, as_size, common_divisor, divides, highest, lowest
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import InvalidOp, to_attribute
@@ -33,25 +34,26 @@ from rockgen.dialect.parsing import describe_location
 from rockgen.errors import RockgenError
 from rockgen.passes.match.evaluate import ELEMENTWISE
 from rockgen.passes.match.graph_ops import REDUCTIONS, is_pure
+from rockgen.passes.specialization import shape_constant, specialize
 
-MAX_LENGTH = 2**24  # Of a `?` that the signature gives no range.
+MAX_LENGTH = 2**24  # Of a `?` that the signature gives no range, or of its quotient if it must be a multiple.
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 1024
 _ANY = 2**62
 
-_ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
-    "tosa.add_shape": operator.add,
-    "tosa.sub_shape": operator.sub,
-    "tosa.mul_shape": operator.mul,
-    "tosa.div_floor_shape": operator.floordiv,
-    "tosa.div_ceil_shape": lambda left, right: (left + right - 1) // right,
-    "tosa.mod_shape": operator.mod,
-    "tosa.min_shape": polynomials.minimum,
-    "tosa.max_shape": polynomials.maximum,
-    "arith.addi": operator.add,
-    "arith.subi": operator.sub,
-    "arith.muli": operator.mul,
+_Rule = Callable[[Size, Size], Size]
+_DIVISIONS: dict[str, _Rule] = {
+    **dict.fromkeys(("tosa.div_floor_shape", "arith.divsi", "arith.divui", "arith.floordivsi"), operator.floordiv),
+    **dict.fromkeys(("tosa.div_ceil_shape", "arith.ceildivsi", "arith.ceildivui"), lambda a, b: (a + b - 1) // b),
+    **dict.fromkeys(("tosa.mod_shape", "arith.remsi", "arith.remui"), operator.mod),
 }
-_DIVISIONS = ("tosa.div_floor_shape", "tosa.div_ceil_shape", "tosa.mod_shape")
+_ON_SIZES: dict[str, _Rule] = {
+    **dict.fromkeys(("tosa.add_shape", "arith.addi"), operator.add),
+    **dict.fromkeys(("tosa.sub_shape", "arith.subi"), operator.sub),
+    **dict.fromkeys(("tosa.mul_shape", "arith.muli"), operator.mul),
+    **dict.fromkeys(("tosa.min_shape", "arith.minsi"), polynomials.minimum),
+    **dict.fromkeys(("tosa.max_shape", "arith.maxsi"), polynomials.maximum),
+    **_DIVISIONS,
+}
 Sizes = tuple[Size, ...]
 
 
@@ -60,10 +62,16 @@ class _Learnt(Exception):
 
 
 def infer_shapes(function: Any) -> None:
-    """A function whose tensors are all static, or that has been through this, stays as it is."""
-    types = [argument.type for argument in function.arguments]
-    is_dynamic = any(isinstance(type_, ir.IntegerType) or _is_dynamic(type_) for type_ in types)
-    if not is_dynamic or signature.REQUIRES in function.attributes or len(function.body.blocks) != 1:
+    """A function whose tensors are all static, or that has been through this, stays as it is.
+
+    One whose `?` all turn out to be numbers becomes static.
+    """
+    if signature.REQUIRES in function.attributes or len(function.body.blocks) != 1:
+        return
+    values = (*function.arguments, *(result for op in function.entry_block.operations for result in op.results))
+    if not any(isinstance(value.type, ir.IntegerType) for value in function.arguments) and not any(
+        _is_dynamic(value.type) for value in values
+    ):
         return
     try:
         inference = _Inference(function)
@@ -71,6 +79,8 @@ def infer_shapes(function: Any) -> None:
             with suppress(_Learnt):
                 inference.run()
         inference.write()
+        if not signature.symbols(function):
+            specialize(function, {})
     except InvalidOp as broken:
         raise RockgenError(f"{describe_location(function.location)}@{function.name.value}: {broken}") from None
 
@@ -102,7 +112,8 @@ class _Inference:
     def run(self) -> None:
         self._shapes: dict[ir.Value, Sizes] = dict(self._arguments)
         self._numbers: dict[ir.Value, Sizes] = {}  # What the values of shape ops, and indices, hold.
-        self._starts: dict[ir.Value, Sizes] = {}
+        self._slices: dict[ir.Value, tuple[Sizes, Sizes, Sizes]] = {}  # Starts, sizes and steps.
+        self._unknown: list[Any] = []  # The ops whose dynamic results have no shape.
         self._reshapes: list[tuple[Sizes, Sizes]] = []
         self._requirements: dict[tuple[Size, int, int], str] = {}
         for op in self._ops:
@@ -120,6 +131,8 @@ class _Inference:
                 self._shapes[op.result] = self._same(tuple(declared), shape)
                 for size in shape:
                     self._require(size, 0, _ANY, "would have an axis of {} elements")
+            elif _is_dynamic(op.result.type):
+                self._unknown.append(op)
         for source, sizes in self._reshapes:
             self._pair_up(source, sizes)
         self.is_done = True
@@ -154,6 +167,9 @@ class _Inference:
             if literals := self._all(_literal, op.operands[1:]):
                 return whole[literals[0][0] :][: literals[1][0]]
         elif name in _ON_SIZES and known and (name not in _DIVISIONS or min(map(lowest, known[1])) > 0):
+            # Signed, unsigned and floored division agree only from 0 on.
+            if name in _DIVISIONS and name.startswith("arith."):
+                self._require(known[0][0], 0, _ANY, "would divide a size of {}")
             return tuple(map(_ON_SIZES[name], *known))
         return None
 
@@ -164,7 +180,9 @@ class _Inference:
         shapes, numbers = self._all(self._shape_of, tensors), self._all(self._numbers.get, others)
         declared = self._listed(op, signature.SHAPE) if signature.SHAPE in attributes else None
         if name == "tosa.slice" and shapes and numbers:
-            return self._slice(op, shapes[0], numbers[0], declared or numbers[1])
+            starts = self._listed(op, "rock.start") if "rock.start" in attributes else numbers[0]
+            steps = self._listed(op, "rock.steps") if "rock.steps" in attributes else (1,) * rank
+            return self._slice(op, shapes[0], starts, declared or numbers[1], steps)
         is_dynamic = any(_is_dynamic(value.type) for value in (*tensors, op.result))
         if declared or not shapes or numbers is None or not is_dynamic:
             return declared
@@ -197,22 +215,24 @@ class _Inference:
             case "tensor.collapse_shape":
                 return _collapsed(source, op)
             case "tensor.expand_shape":
-                given = iter(numbers)
-                shape = [size if size >= 0 else next(given)[0] for size in attributes["static_output_shape"]]
+                (shape,) = _filled_in(op, numbers, "static_output_shape")
                 self._same(source, _collapsed(shape, op))
-                return tuple(shape)
+                return shape
+            case "tensor.extract_slice":
+                starts, sizes, steps = _filled_in(op, numbers, "static_offsets", "static_sizes", "static_strides")
+                if all(isinstance(step, int) and step > 0 for step in steps):
+                    return tuple(compress(self._slice(op, source, starts, sizes, steps), _kept_axes(op)))
         return None
 
-    def _slice(self, op: Any, source: Sizes, starts: Sizes, sizes: Sizes) -> Sizes:
+    def _slice(self, op: Any, source: Sizes, starts: Sizes, sizes: Sizes, steps: Sizes) -> Sizes:
         """A size of -1 takes the rest."""
-        self._starts[op.result] = starts = self._listed(op, "rock.start") if "rock.start" in op.attributes else starts
-        steps = self._listed(op, "rock.steps") if "rock.steps" in op.attributes else (1,) * len(source)
         sides = list(zip(source, starts, sizes, steps, strict=True))
         sizes = tuple(whole - start if size == -1 else size for whole, start, size, _ in sides)
         for (whole, start, _, step), size in zip(sides, sizes, strict=True):
             self._require(start, 0, _ANY, "would start at {}")
             self._require(size, 1, _ANY, "would take {} elements")
             self._require(start + (size - 1) * step + 1 - whole, -_ANY, 0, "would reach {} past the end of an axis")
+        self._slices[op.result] = starts, sizes, steps
         return sizes
 
     def _reshaped(self, source: Sizes, sizes: Sizes) -> Sizes:
@@ -249,6 +269,7 @@ class _Inference:
 
     def _equate(self, left: Size, right: Size) -> None:
         if left != right:
+            self._make_exact(left - right)
             self._solve(left, right)
             self._require(left - right, 0, 0, "needs two sizes to be equal, but they differ by {}")
 
@@ -264,14 +285,21 @@ class _Inference:
                     del self._own[name]
                     self._replace(name, value)
 
+    def _make_exact(self, gap: Size) -> None:
+        """`n // 12 * 12` equals n where n is a multiple of 12."""
+        nodes = as_extent(gap).nodes() if isinstance(gap, Polynomial) else ()
+        for quotient in (node for node in nodes if isinstance(node, Symbolic) and node.op == "floordiv"):
+            size, divisor = map(as_size, quotient.args)
+            if (rest := size % divisor) != 0 and divides(rest, gap):
+                self._make_multiple(size // common_divisor(size, divisor), divisor // common_divisor(size, divisor))
+
     def _make_multiple(self, size: Size, divisor: Size) -> None:
         for name, scalar in self._own.items():
             if isinstance(divisor, int) and divides(size, as_size(scalar)) and isinstance(size, Polynomial):
                 factor = lcm(scalar.factor, divisor * (as_size(scalar) // size))
-                if factor <= MAX_LENGTH // 2:
-                    self._own[name] = symbol(
-                        name, scalar.dtype, factor, MAX_LENGTH, max(scalar.typical, factor), factor
-                    )
+                if scalar.factor < factor <= MAX_EXTENT // 2:
+                    high = min(MAX_LENGTH, MAX_EXTENT // factor) * factor
+                    self._own[name] = symbol(name, scalar.dtype, factor, high, max(scalar.typical, factor), factor)
                     self._replace(name, as_size(self._own[name]))
 
     def _replace(self, name: str, value: Size) -> None:
@@ -292,9 +320,14 @@ class _Inference:
         return RockgenError(f"{describe_location(self._op.location)}{self._op.name} {complaint}")
 
     def write(self) -> None:
+        if self._unknown and any(_is_dynamic(v.type) and v not in self._shapes for v in self._ops[-1].operands):
+            self._op = self._unknown[0]
+            raise self._error(f"gives a {self._op.result.type} whose sizes do not follow from the arguments' axes")
         self._write_signature()
         for op in self._ops:
-            if len(op.results) == 1 and op.result in self._shapes:
+            if op.name == "tensor.extract_slice" and op.result in self._slices:
+                self._respell_slice(op)
+            elif len(op.results) == 1 and op.result in self._shapes:
                 signature.declare_shape(op.result, list(map(as_extent, self._shapes[op.result])))
                 self._cut_shape_operands(op)
         for op in reversed(self._ops):
@@ -303,10 +336,24 @@ class _Inference:
             if is_unused or (op.name == "tosa.assert_equal_shape" and self._all(self._numbers.get, op.operands)):
                 op.erase()
 
+    def _respell_slice(self, op: Any) -> None:
+        """As the tosa.slice that the matcher reads with dynamic sizes, and a reshape that drops its unit axes."""
+        (starts, sizes, steps), type_ = self._slices[op.result], op.result.type
+        shape = [size if isinstance(size, int) else ir.ShapedType.get_dynamic_size() for size in sizes]
+        attributes = {"rock.start": to_attribute(list(map(as_extent, starts))), "rock.steps": to_attribute(steps)}
+        with ir.InsertionPoint(op), op.location:
+            operands = [op.operands[0], _shape_placeholder(starts), _shape_placeholder(sizes)]
+            whole = ir.RankedTensorType.get(shape, type_.element_type)
+            sliced = ir.Operation.create("tosa.slice", [whole], operands, attributes).result
+            result = ir.Operation.create("tosa.reshape", [type_], [sliced, _shape_placeholder(self._shapes[op.result])])
+        signature.declare_shape(sliced, list(map(as_extent, sizes)))
+        signature.declare_shape(result.result, list(map(as_extent, self._shapes[op.result])))
+        op.result.replace_all_uses_with(result.result)
+
     def _cut_shape_operands(self, op: Any) -> None:
         """They would keep alive the tensors whose dims they read. Attributes say the same now."""
-        if op.result in self._starts and not all(isinstance(size, int) for size in self._starts[op.result]):
-            op.attributes["rock.start"] = to_attribute(list(map(as_extent, self._starts[op.result])))
+        if op.result in self._slices and not all(isinstance(size, int) for size in self._slices[op.result][0]):
+            op.attributes["rock.start"] = to_attribute(list(map(as_extent, self._slices[op.result][0])))
         for number, value in enumerate(op.operands):
             if value in self._numbers and value.owner.operation.name not in ("tosa.const_shape", "arith.constant"):
                 with ir.InsertionPoint(op), op.location:
@@ -349,6 +396,21 @@ def _collapsed(shape: Sequence[Size], op: Any) -> Sizes:
     return tuple(prod(shape[axis] for axis in group) for group in signature.plain(op.attributes["reassociation"]))
 
 
+def _filled_in(op: Any, numbers: Sequence[Sizes], *attributes: str) -> list[Sizes]:
+    """These lists of the op, with its index operands in the dynamic places."""
+    given, dynamic = iter(numbers), ir.ShapedType.get_dynamic_size()
+    return [tuple(next(given)[0] if size == dynamic else size for size in op.attributes[name]) for name in attributes]
+
+
+def _kept_axes(op: Any) -> list[bool]:
+    """A tensor.extract_slice may drop axes of size 1."""
+    rest, kept = list(op.result.type.shape), []
+    for size in op.attributes["static_sizes"]:
+        kept.append(size != 1 or rest[:1] == [1])
+        rest = rest[kept[-1] :]
+    return kept
+
+
 def _entries(function: Any, kind: str, number: int) -> list[tuple[str, Any]]:
     entries = function.attributes.get(f"{kind}_attrs")
     return [] if entries is None else [(item.name, item.attr) for item in entries[number]]
@@ -361,8 +423,10 @@ def _literal(value: ir.Value) -> Sizes | None:
 
 def _placeholder(sizes: Sizes, type_: ir.Type) -> ir.Value:
     """A constant that verifies in place of these sizes."""
-    known = [size if isinstance(size, int) else 1 for size in sizes]
     if isinstance(type_, ir.IndexType):
-        return arith.constant(type_, known[0])
-    values = ir.Attribute.parse(f"dense<{known}> : tensor<{len(known)}xindex>")
-    return ir.Operation.create("tosa.const_shape", [type_], attributes={"values": values}).result
+        return arith.constant(type_, sizes[0] if isinstance(sizes[0], int) else 1)
+    return _shape_placeholder(sizes)
+
+
+def _shape_placeholder(sizes: Sizes) -> ir.Value:
+    return shape_constant([size if isinstance(size, int) else 1 for size in sizes])

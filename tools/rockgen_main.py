@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,6 +61,13 @@ def _seed(text: str) -> int | str:
     return int(text)
 
 
+def _sizes(text: str) -> dict[str, int]:
+    pairs = [item.partition("=") for item in text.split(",")]
+    if not all(name and size.isascii() and size.isdigit() and len(size) <= 18 for name, _, size in pairs):
+        raise ValueError("a list such as arg0_dim0=2,arg1_dim2=300")
+    return {name: int(size) for name, _, size in pairs}
+
+
 OUTPUT_FLAGS = (
     Flag("emit", f"what to write: {', '.join(STAGES)}; rock by default", one_of(*STAGES), "STAGE"),
     Flag("emit-tuning-key", "write the key by which a tuning database knows each attention"),
@@ -83,6 +90,7 @@ DATA_FLAGS = (
     Flag("rand_max", "upper end for floats, 1 by default", number, "X"),
     Flag("rand_min_int", "lower end for integers, -5 by default", integer, "N"),
     Flag("rand_max_int", "upper end for integers, not included; 5 by default", integer, "N"),
+    Flag("sizes", "values for the ? of a file's graph, small ones by default", _sizes, "NAME=N,..."),
 )
 THRESHOLD_FLAGS = (
     Flag("RMS_threshold", "limit on the RMS error over the largest value", non_negative_number, "X", key="rms"),
@@ -325,7 +333,8 @@ def _run_problem(problem: Problem, options: Mapping[str, Any], values: Mapping[s
 
 def _run_graph(source: Source, options: Mapping[str, Any], values: Mapping[str, Any]) -> tuple[Program, Outcome]:
     from rockgen import driver
-    from rockgen.verify import compare, data, graph_data, graphs, harness
+    from rockgen.core.extents import evaluate
+    from rockgen.verify import compare, data, graph_data, graph_sizes, graphs, harness
 
     drawn = _from_flags(data.DataOptions, values)
     program = driver.compile(source, **options)
@@ -336,14 +345,21 @@ def _run_graph(source: Source, options: Mapping[str, Any], values: Mapping[str, 
         if _checks(values):
             raise _NoKernel(f"{problem}, so there is nothing to check: rockgen found no attention that it can take")
         note(f"{problem}: all of it runs on the host")
-    if program.plan.scalars:
-        advice = "run a static graph of the same kind, or call this one from Python"
-        raise RockgenError(f"@{program.name} has dynamic sizes, so there are none to draw its data for: {advice}")
-    harness.require_small_buffers(program.arguments, program.results)
+    sizes: Mapping[str, int] = {}
+    if program.plan.scalars:  # The data and the reference are those of the static graph.
+        source, sizes = graph_sizes.static_graph(source, program.name, values.get("sizes", {}))
+        note(f"@{program.name} runs with -sizes {','.join(f'{name}={size}' for name, size in sizes.items())}")
+    elif "sizes" in values:
+        note(f"-sizes has no effect: @{program.name} is static")
+    arguments, outputs = (
+        [replace(buffer, shape=tuple(evaluate(size, sizes) for size in buffer.shape)) for buffer in buffers]
+        for buffers in (program.arguments, program.results)
+    )
+    harness.require_small_buffers(arguments, outputs)
     attentions = graph_data.attentions_of(source, program.name)
     reference = graphs.GraphReference(source, program.name) if _checks(values) else None
     harness.require_small_attentions(attentions)
-    inputs = graph_data.graph_inputs(program.arguments, attentions, drawn, values)
+    inputs = graph_data.graph_inputs(arguments, attentions, drawn, values)
     if reference is not None:
         outcome = graphs.check_graph(program, reference, attentions, inputs, _from_flags(compare.Thresholds, values))
     else:

@@ -56,6 +56,7 @@ def fold_kernel_operands(function: Any) -> None:
 def require_static_host_ops(function: Any) -> None:
     """Only kernels take dynamic sizes. A static rock.iota or rock.size that the host needs becomes a literal."""
     *ops, end = (op.operation for op in modules.body_ops(function))
+    has_scalars = bool(signature.symbols(function))  # Without, a `?` is one that the host's ops work out themselves.
     for op in _ops_behind(end.operands, ops):
         if op.name in SIZE_OPS and op.result.type.has_static_shape:
             size = signature.size_of(op.result)
@@ -64,9 +65,13 @@ def require_static_host_ops(function: Any) -> None:
                 values = np.arange(shape[0]) if size is None else np.full(shape, size)
                 _replace_by_literal(op.result, values.astype(dtype))
                 op.erase()
-        elif not _is_ours(op) and op.name not in RESHAPES and any(map(_is_dynamic, [*op.operands, *op.results])):
+        elif has_scalars and _needs_sizes_on_the_host(op):
             message = f"{op.name} is in no kernel, and the host runs only ops whose sizes are static"
             raise RockgenError("\n".join([describe_location(op.location) + message, *report.not_taken(function)]))
+
+
+def _needs_sizes_on_the_host(op: ir.Operation) -> bool:
+    return not _is_ours(op) and op.name not in RESHAPES and any(map(_is_dynamic, [*op.operands, *op.results]))
 
 
 def _is_ours(op: ir.Operation) -> bool:

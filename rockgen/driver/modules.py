@@ -134,6 +134,8 @@ def require_static_tensors(function: func.FuncOp) -> None:
 def require_buffer_type(type_: ir.Type, what: str) -> None:
     if not isinstance(type_, ir.RankedTensorType | ir.UnrankedTensorType):
         raise RockgenError(f"{what} must be a tensor, got {type_}")
+    if isinstance(type_, ir.UnrankedTensorType):
+        raise RockgenError(f"{what} has the dynamic shape {type_}: give it a rank, with `?` for each size that varies")
     if not type_.has_static_shape:
         raise RockgenError(f"{what} has the dynamic shape {type_}, whose sizes do not follow from the arguments' axes")
     if find_dtype(str(type_.element_type)) is None:

@@ -68,8 +68,8 @@ def _match(module: ir.Module, source: Source, options: Options) -> None:
 
 def _plan_grid(module: ir.Module, source: Source, options: Options) -> None:
     for function in modules.functions(module):
-        require_static_host_ops(function)
         modules.require_static_tensors(function)
+        require_static_host_ops(function)
         fold_kernel_operands(function)
     modules.run_pass(module, planner(options))
 

@@ -21,6 +21,7 @@ from rockgen.dialect.conversion import read_spec
 from rockgen.dialect.operations import find_ops
 from rockgen.driver import Source, modules
 from rockgen.errors import RockgenError
+from rockgen.passes.shape_inference import infer_shapes
 from rockgen.passes.tosa_to_rock import TosaToRock
 from rockgen.verify.data import DataOptions, DataSource
 from rockgen.verify.edges import edge_values
@@ -33,6 +34,7 @@ def attentions_of(source: Source, function: str) -> list[AttentionSpec]:
     """Each buffer is the number of an argument, or the set of those that it is computed from."""
     with modules.opened(source) as module:
         chosen = modules.keep_only(module, function)
+        infer_shapes(chosen)
         modules.run_pass(module, TosaToRock())
         specs = map(read_spec, find_ops(chosen.operation, "rock.attention", "rock.gridwise_attention"))
         return [spec.with_views(lambda view: replace(view, buffer=_origin(view.buffer))) for spec in specs]

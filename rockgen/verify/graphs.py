@@ -16,6 +16,7 @@ from rockgen.dialect.operations import all_ops
 from rockgen.driver import Source, modules
 from rockgen.errors import RockgenError
 from rockgen.passes.host_lowering import to_linalg
+from rockgen.passes.shape_inference import infer_shapes
 from rockgen.program import Program
 from rockgen.runtime.host_function import HostFunction
 from rockgen.verify.compare import Expected, Outcome, Thresholds, Verdict, compare
@@ -34,7 +35,7 @@ class GraphReference:
     def __init__(self, source: Source, function: str) -> None:
         self._source, self._function = source, function
         with modules.opened(source) as module:
-            modules.keep_only(module, function)
+            infer_shapes(modules.keep_only(module, function))
             ops = all_ops(module)
             if any(op.name.startswith("rock.") for op in ops):
                 raise RockgenError("the reference is computed from TOSA, but this is rock IR; use --emit=tosa for it")
@@ -65,7 +66,7 @@ class GraphReference:
 
     def _compile(self, guarded: bool) -> HostFunction:
         with modules.opened(self._source) as module:
-            modules.keep_only(module, self._function)
+            infer_shapes(modules.keep_only(module, self._function))
             if guarded:
                 _guard_softmaxes(module)
             to_linalg(module)

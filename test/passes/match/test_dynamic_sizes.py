@@ -7,6 +7,7 @@ import pytest
 
 import rockgen
 from rockgen import driver
+from rockgen.tools.rockgen_main import main
 from support.matching import as_tuple, match
 from support.oracle import run_oracle
 from support.tosa_text import Dynamic
@@ -233,3 +234,89 @@ def dynamic_head_dim(f):
 def test_refusals(build, message):
     with pytest.raises(rockgen.RockgenError, match=message):
         rockgen.compile(written(build, described=False)[0], arch="gfx942")
+
+
+# As MIGraphX spells it: flat buffers, Q sliced from a packed one, and sizes computed as indices.
+FLAT = """
+func.func @flat(%qkv: tensor<?xf32>, %k: tensor<?xf32>, %v: tensor<?xf32>) -> tensor<?xf32> {
+  %c0 = arith.constant 0 : index
+  %row = arith.constant 48 : index
+  %block = arith.constant 40 : index
+  %zero = "tosa.const"() <{values = dense<0.0> : tensor<1xf32>}> : () -> tensor<1xf32>
+  %shift = "tosa.const"() <{values = dense<0> : tensor<1xi8>}> : () -> tensor<1xi8>
+  %n = tensor.dim %qkv, %c0 : tensor<?xf32>
+  %b = arith.divui %n, %row : index
+  %m = tensor.dim %k, %c0 : tensor<?xf32>
+  %bk = arith.divsi %m, %block : index
+  %packed = tensor.expand_shape %qkv [[0, 1, 2, 3]] output_shape [%b, 3, 2, 8] : tensor<?xf32> into tensor<?x3x2x8xf32>
+  %q = tensor.extract_slice %packed[0, 0, 1, 0] [%b, 2, 1, 8] [1, 2, 1, 1] : tensor<?x3x2x8xf32> to tensor<?x2x8xf32>
+  %kt = tensor.expand_shape %k [[0, 1, 2]] output_shape [%bk, 8, 5] : tensor<?xf32> into tensor<?x8x5xf32>
+  %vs = tensor.expand_shape %v [[0, 1, 2]] output_shape [%b, 5, 8] : tensor<?xf32> into tensor<?x5x8xf32>
+  %s = tosa.matmul %q, %kt, %zero, %zero
+    : (tensor<?x2x8xf32>, tensor<?x8x5xf32>, tensor<1xf32>, tensor<1xf32>) -> tensor<?x2x5xf32>
+  %max = tosa.reduce_max %s {axis = 2 : i32} : (tensor<?x2x5xf32>) -> tensor<?x2x1xf32>
+  %shifted = tosa.sub %s, %max : (tensor<?x2x5xf32>, tensor<?x2x1xf32>) -> tensor<?x2x5xf32>
+  %e = tosa.exp %shifted : (tensor<?x2x5xf32>) -> tensor<?x2x5xf32>
+  %sum = tosa.reduce_sum %e {axis = 2 : i32} : (tensor<?x2x5xf32>) -> tensor<?x2x1xf32>
+  %r = tosa.reciprocal %sum : (tensor<?x2x1xf32>) -> tensor<?x2x1xf32>
+  %p = tosa.mul %e, %r, %shift : (tensor<?x2x5xf32>, tensor<?x2x1xf32>, tensor<1xi8>) -> tensor<?x2x5xf32>
+  %o = tosa.matmul %p, %vs, %zero, %zero
+    : (tensor<?x2x5xf32>, tensor<?x5x8xf32>, tensor<1xf32>, tensor<1xf32>) -> tensor<?x2x8xf32>
+  %flat = tensor.collapse_shape %o [[0, 1, 2]] : tensor<?x2x8xf32> into tensor<?xf32>
+  return %flat : tensor<?xf32>
+}
+"""
+
+
+def test_flat_buffers_with_a_dynamic_batch():
+    program, random = rockgen.compile(FLAT, arch="gfx942"), np.random.default_rng(0)
+    for batch in (1, 3):
+        qkv, k, v = (random.standard_normal((batch, *shape), np.float32) for shape in ((3, 2, 8), (8, 5), (5, 8)))
+        weights = np.exp(qkv[:, ::2, 1] @ k)
+        wanted = weights / weights.sum(2, keepdims=True) @ v
+        np.testing.assert_allclose(program(qkv.ravel(), k.ravel(), v.ravel()), wanted.ravel(), atol=1e-5)
+    with pytest.raises(rockgen.RockgenError, match="must be a multiple of 48"):
+        program(np.zeros(50, np.float32), k[0].ravel(), v[0].ravel())
+
+
+def test_the_op_that_hides_a_size_is_named():
+    with pytest.raises(rockgen.RockgenError, match=r":12:\d+: tensor.expand_shape gives a tensor<\?x3x2x8xf32> whose"):
+        rockgen.compile(FLAT.replace("arith.divui", "arith.xori"), arch="gfx942")
+
+
+def test_a_graph_whose_arguments_are_static_becomes_static(tmp_path):
+    """The host can then run its other ops."""
+    static, inputs = written(gated, at=SIZES[1])
+    signature, body = static.split("\n", 1)
+    body = body.replace("x5x18x", "x?x?x").replace("x5x1x", "x?x1x")
+    program = rockgen.compile(f"{signature}\n{body}", arch="gfx942")
+    assert "?" in body and len(program.kernels) == 1 and not program.plan.scalars
+    np.testing.assert_allclose(program(*inputs), as_tuple(run_oracle(static, inputs))[0], atol=2e-5)
+    (tmp_path / "graph.mlir").write_text(f"{signature}\n{body}")
+    assert main([str(tmp_path / "graph.mlir"), "-arch", "gfx942", "-pv"]) == 0
+
+
+@pytest.mark.parametrize("name", ["flat", *GRAPHS])
+def test_the_command_checks_a_dynamic_graph(name, full, tmp_path, capsys):
+    if name not in ("flat", "packed", "growing_band") and not full:
+        pytest.skip("runs with --full")
+    path = tmp_path / "graph.mlir"
+    path.write_text(FLAT if name == "flat" else written(GRAPHS[name][0], described=name not in UNDESCRIBED)[0])
+    assert main([str(path), "-arch", "gfx942", "-pv"]) == 0
+    output, notes = capsys.readouterr()
+    assert output.startswith("[1 1 1]") and "runs with -sizes" in notes
+
+
+@pytest.mark.parametrize(
+    ("sizes", "status", "said"),
+    [
+        ("arg0_dim0=144", 0, "runs with -sizes arg0_dim0=144"),
+        ("arg0_dim0=50", 1, "must be a multiple of 48"),
+        ("batch=2", 1, "the sizes of @flat are arg0_dim0"),
+        ("2", 1, "a list such as"),
+    ],
+)
+def test_the_command_takes_sizes(sizes, status, said, tmp_path, capsys):
+    (tmp_path / "graph.mlir").write_text(FLAT)
+    assert main([str(tmp_path / "graph.mlir"), "-arch", "gfx942", "-ph", "-sizes", sizes]) == status
+    assert said in capsys.readouterr().err
