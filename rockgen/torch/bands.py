@@ -22,6 +22,20 @@ class Band:
             raise TypeError("not a band")
         return Band(_least(self.ahead, other.ahead), _least(self.behind, other.behind), self.groups + other.groups)
 
+    def __or__(self, other: Any) -> Band:
+        if not isinstance(other, Band) or self.groups or other.groups:
+            raise TypeError("not a band")
+        if self.is_empty or other.is_empty:
+            return other if self.is_empty else self
+        shared = self & other
+        if shared.ahead is not None and shared.behind is not None and shared.ahead + shared.behind < -1:
+            raise TypeError("two bands with a gap between them")
+        return Band(_most(self.ahead, other.ahead), _most(self.behind, other.behind))
+
+    @property
+    def is_empty(self) -> bool:
+        return self.ahead is not None and self.behind is not None and self.ahead + self.behind < 0
+
     def __bool__(self) -> bool:
         raise TypeError("a band is no single truth value")
 
@@ -37,7 +51,7 @@ def band_of(function: Callable[..., Any]) -> Band | None:
         return None
     if not isinstance(band, Band):
         return None
-    return band if band.behind is None or (band.ahead is not None and band.ahead + band.behind >= 0) else None
+    return band if band.behind is None or band.ahead is not None else None
 
 
 def grouping(function: Callable[..., Any], group: Any) -> Callable[..., Any]:
@@ -55,6 +69,10 @@ def grouping(function: Callable[..., Any], group: Any) -> Callable[..., Any]:
 
 def _least(first: int | None, second: int | None) -> int | None:
     return second if first is None else first if second is None else min(first, second)
+
+
+def _most(first: int | None, second: int | None) -> int | None:
+    return None if first is None or second is None else max(first, second)
 
 
 class _Index:
@@ -76,6 +94,9 @@ class _Index:
 
     def __sub__(self, other: Any) -> _Index:
         return self._plus(other, -1)
+
+    def __neg__(self) -> _Index:
+        return _Index(0, 0)._plus(self, -1)
 
     def __ge__(self, other: Any) -> Band:
         gap = self._plus(other, -1)

@@ -28,6 +28,10 @@ def scaled_dot_product_attention(
 ) -> Any:
     """PyTorch's arguments, results and strides. What our kernels cannot take goes to PyTorch, with a warning."""
     query, key, value = autocast(query, key, value)
+    given, named = (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
+    # There is nothing to compute, and PyTorch has rules of its own for the shape.
+    if not torch.compiler.is_compiling() and (query.numel() == 0 or key.numel() == 0 or value.numel() == 0):
+        return _torchs(given, named)
     is_bias = isinstance(attn_mask, CausalBias)
     mask, diagonal = (None, _diagonal(attn_mask)) if is_bias else (attn_mask, 0)
     reason = refusal(query, key, value, mask, dropout_p, enable_gqa)
@@ -37,7 +41,6 @@ def scaled_dot_product_attention(
     if reason is None:
         layout = _torchs_layout(query, key, value, mask, is_causal, enable_gqa)
         return attend(query, key, value, mask, is_causal or is_bias, scale, enable_gqa, diagonal, layout)
-    given, named = (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
     if reason == fallback.TANGENTS:
         with sdpa_kernel(SDPBackend.MATH):  # PyTorch's fused kernels have no forward mode either.
             result = _torchs(given, named)

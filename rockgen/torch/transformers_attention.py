@@ -14,7 +14,7 @@ from rockgen.torch import custom_ops, fallback, sdpa
 from rockgen.torch.transformers_masks import Bounds
 
 # With these a model leaves it to the kernel to choose the keys, and its eager attention would ignore them too.
-_KEY_SELECTIONS = ("indices", "block_indices", "cache")
+_KEY_SELECTIONS = ("block_indices", "cache")
 # Where SDPA cannot take a fallback, PyTorch holds the scores of this many rows at a time.
 _ROWS_AT_ONCE = 256
 # What the running model's hooks are collecting, for layers that get neither the keyword nor the model's config.
@@ -33,6 +33,7 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Any = None,
     position_bias: Any = None,
+    indices: Any = None,
     **kwargs: Any,
 ) -> tuple[Any, Any]:
     """Returns the output as [B,Sq,Hq,Dv], and no attention weights unless PyTorch computed them."""
@@ -45,13 +46,17 @@ def attention_forward(
         mask = Bounds((query.shape[0], 1, rows, key.shape[-2]), query.dtype, query.device)
         mask.offset = 0
     is_bounds = type(mask) is Bounds
-    if is_bounds and (mask.shape[3] != key.shape[-2] or mask.shape[2] not in (1, rows)):
+    if is_bounds and (mask.shape[3] not in (1, key.shape[-2]) or mask.shape[2] not in (1, rows)):
         raise RockgenError(
             f"{type(module).__name__} has {rows} rows and {key.shape[-2]} keys, but made its mask for "
             f"{mask.shape[2]} and {mask.shape[3]}: use another attn_implementation"
         )
-    if is_bounds and mask.shape[2] != rows:
+    if is_bounds and (mask.shape[2] != rows or mask.shape[3] != key.shape[-2]):  # It broadcasts.
         mask, is_bounds = mask.explicit(), False
+    if indices is not None:
+        message = f"{type(module).__name__} picks its keys with `indices`, which the kernel reads as a whole mask"
+        fallback.notify(message, getattr(module, "config", module))
+        mask, is_bounds = _only_picked(mask.visible() if is_bounds else mask, indices, key.shape[-2]), False
 
     reason = fallback.refusal(query, key, value, s_aux, position_bias, None if is_bounds else mask)
     # SDPA has no weights to return and no forward mode, and takes only regular operands.
@@ -105,6 +110,15 @@ def _joined(bias: Any, mask: Any) -> Any:
     if mask is None:
         return bias
     return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _only_picked(mask: Any, indices: Any, keys: int) -> Any:
+    """`indices` [B,Sq,n] lists the keys of each row. A negative one is no key."""
+    picked = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
+    picked = picked.scatter(-1, torch.where(indices < 0, keys, indices).long(), True)[:, None, :, :keys]
+    if mask is None or mask.dtype == torch.bool:
+        return picked if mask is None else mask & picked
+    return torch.where(picked, mask, torch.finfo(mask.dtype).min)
 
 
 def _additive(mask: Any, like: Any) -> Any:

@@ -15,6 +15,8 @@ from rockgen.torch.bands import band_of, grouping
 # With more rows it pays to wait for the GPU once, and learn whether the padding is a plain range.
 _FEW_ROWS = 16
 _ALL = slice(None)
+# The config classes, by name, of the models that pass over a mask that is no tensor.
+NEED_TENSORS: set[str] = set()
 
 
 class Bounds:
@@ -94,6 +96,20 @@ Bounds.size = lambda self, dim=None: self.shape if dim is None else self.shape[d
 Bounds.contiguous = lambda self: self  # type: ignore[attr-defined]
 
 
+def _to(self: Bounds, *args: Any, **kwargs: Any) -> Any:
+    """A model that is spread over devices moves its mask to each layer's."""
+    if len(args) != 1 or not isinstance(args[0], (torch.device, str, int)) or kwargs.keys() - {"non_blocking"}:
+        return _spelt_out(self).to(*args, **kwargs)
+    moved = Bounds(self.shape, self.dtype, torch.device(args[0]))
+    for name in ("offset", "look_back", "first", "last", "ranges", "kept"):
+        part = getattr(self, name)
+        setattr(moved, name, part.to(*args, **kwargs) if isinstance(part, torch.Tensor) else part)
+    return moved
+
+
+Bounds.to = _to  # type: ignore[attr-defined]
+
+
 class _Sequences:
     """Positions with the same number in `ids` [B,S] belong together."""
 
@@ -150,7 +166,9 @@ def make_mask(
         return masking_utils.eager_mask(*sizes, mask_function, attention_mask, dtype=dtype, device=device, **kwargs)
     bounds = Bounds((batch_size, 1, q_length, kv_length), dtype, device)
     ahead, behind = band.ahead, band.behind
-    if ahead is not None:
+    if band.is_empty:  # Qwen2-MoE makes a mask for a window of 0, which none of its layers reads.
+        bounds.offset = -q_length
+    elif ahead is not None:
         # This also copies a static cache's length, which the first layer is about to advance in place.
         bounds.offset = q_offset + (ahead - kv_offset)
         bounds.look_back = None if behind is None else ahead + behind
@@ -159,7 +177,7 @@ def make_mask(
     for group in band.groups:
         first, last = group.run_of((torch.arange(q_length, device=device) + q_offset).expand(batch_size, -1))
         _add_ranges(bounds, first - kv_offset, last - kv_offset)
-    return bounds
+    return _spelt_out(bounds) if type(owner).__name__ in NEED_TENSORS else bounds
 
 
 def _add_ranges(bounds: Bounds, first: Any, last: Any) -> None:

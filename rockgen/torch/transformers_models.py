@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import re
 import sys
@@ -11,23 +12,24 @@ from typing import Any
 
 import torch
 
-from rockgen.torch import fallback
+from rockgen.torch import fallback, transformers_masks
 
 _INTERFACE = {"ALL_ATTENTION_FUNCTIONS", "AttentionInterface"}
 _LAYER_NAME = re.compile("Attention|Attn")
 _SOFTMAX = re.compile("softmax|scaled_dot_product_attention|multi_head_attention_forward", re.IGNORECASE)
+_TENSOR_TEST = re.compile(r"isinstance \w*mask torch Tensor")
 
 
 def register(name: str, base: Any) -> None:
     """`base` is PreTrainedModel, which has no hook for a model's attention being chosen."""
 
-    def after(method: str, step: Any) -> None:
+    def after(method: str, step: Any, always: bool = False) -> None:
         original = getattr(base, method)
 
         @wraps(original)
         def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(model, *args, **kwargs)
-            if model.config._attn_implementation == name:
+            if always or model.config._attn_implementation == name:
                 step(model, name)
             return result
 
@@ -35,6 +37,7 @@ def register(name: str, base: Any) -> None:
 
     after("__init__", _complete_tables)
     after("post_init", _check_layers)
+    after("set_attn_implementation", _update_copies, always=True)
     after("set_attn_implementation", _check_layers)
 
 
@@ -50,10 +53,22 @@ def _complete_tables(model: Any, name: str) -> None:
                 table[name] = table.get(_default(model), table["eager"])
 
 
+def _update_copies(model: Any, name: str) -> None:
+    """T5's encoder and decoder hold copies of its config, which Transformers leaves as they were."""
+    chosen = model.config._attn_implementation
+    for module in model.modules():
+        config: Any = getattr(module, "config", None)
+        is_copy = type(config) is type(model.config) and config is not model.config
+        if is_copy and name in (chosen, config._attn_implementation):
+            config._attn_implementation_internal = chosen
+
+
 def _check_layers(model: Any, name: str) -> None:
     layers = list(_own_modules(model, name))
     kinds = {type(module) for module in model.modules()}
     may_call_us = any(_calls_interface(kind) or any(_INTERFACE & n.keys() for n in _namespaces(kind)) for kind in kinds)
+    if any(_tests_its_mask(kind) for kind in {type(layer) for layer in layers} if _calls_interface(kind)):
+        transformers_masks.NEED_TENSORS.add(type(model.config).__name__)
     own = [layer for layer in layers if _computes_attention(layer)]
     if not own and not may_call_us:
         own = [layer for layer in layers if _LAYER_NAME.search(type(layer).__name__)]
@@ -90,6 +105,12 @@ def _calls_interface(kind: Any) -> bool:
     return bool(_INTERFACE & _names_in(kind))
 
 
+def _tests_its_mask(kind: Any) -> bool:
+    """Whether it asks `isinstance(attention_mask, torch.Tensor)`, as DeepSeek V4 does before it adds keys."""
+    steps = (step for code in _codes_of(kind) for step in dis.get_instructions(code))
+    return bool(_TENSOR_TEST.search(" ".join(step.argval for step in steps if isinstance(step.argval, str))))
+
+
 def _own_classes(kind: Any) -> list[Any]:
     """Its classes, less those that all models have."""
     classes = (item for item in kind.__mro__ if issubclass(item, torch.nn.Module) and item is not torch.nn.Module)
@@ -103,6 +124,9 @@ def _namespaces(kind: Any) -> list[dict[str, Any]]:
 @lru_cache(1024)
 def _names_in(kind: Any) -> frozenset[str]:
     """The globals and attributes that its methods name. The source may not be there to read."""
+    return frozenset(name for code in _codes_of(kind) for name in code.co_names)
+
+
+def _codes_of(kind: Any) -> list[Any]:
     methods = (value for item in _own_classes(kind) for value in vars(item).values() if inspect.isfunction(value))
-    codes = (getattr(inspect.unwrap(method), "__code__", None) for method in methods)
-    return frozenset(name for code in codes if code for name in code.co_names)
+    return [code for method in methods if (code := getattr(inspect.unwrap(method), "__code__", None))]

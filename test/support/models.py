@@ -17,6 +17,8 @@ _BART = {
     for side in ("encoder", "decoder")
     for name, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_INDEXER = {"index_topk": 4, "index_n_heads": 2, "index_head_dim": 16, "q_lora_rank": 16}
 CONFIGS = {
     "mistral": _DECODER | {"sliding_window": WINDOW},
     "gemma2": _DECODER | {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
@@ -39,6 +41,15 @@ CONFIGS = {
     "bloom": {"vocab_size": 64, "hidden_size": 32, "n_layer": 1, "n_head": 2},
     "llama4_text": _DECODER
     | {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32, "moe_layers": []},
+    "qwen2_moe": _DECODER | _EXPERTS | {"num_experts": 2, "shared_expert_intermediate_size": 16},
+    "deepseek_v32": _COMMON
+    | _INDEXER
+    | {"num_key_value_heads": 4, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
+    "deepseek_v4": _COMMON
+    | _INDEXER
+    | _EXPERTS
+    | {"head_dim": 16, "qk_rope_head_dim": 8, "o_groups": 2, "o_lora_rank": 8, "n_routed_experts": 2}
+    | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "compressed_sparse_attention"]},
     "falcon": {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
     "gptj": {"vocab_size": 64, "n_embd": 32, "n_layer": 1, "n_head": 2, "rotary_dim": 4},
     "deberta-v2": _COMMON,

@@ -16,6 +16,9 @@ ROWS, KEYS, TABLE = torch.arange(9)[:, None], torch.arange(9), torch.arange(9) /
         lambda b, h, i, j: (j < i + 1) & (j > i - 4) & (i - j <= 5),
         lambda b, h, i, j: abs(i - j) < 3,
         lambda b, h, i, j: (i >= 0) & (j >= 0),
+        lambda b, h, i, j: (j < i) & (j > i),
+        lambda b, h, i, j: ((i - j >= 0) & (i - j < 3)) | ((i - j < 0) & (-(i - j) < 2)),
+        lambda b, h, i, j: (j < i - 3) | ((i - j < 0) & (j <= i)),
     ],
 )
 def test_a_band_keeps_the_same_keys(function):
@@ -32,7 +35,7 @@ def test_a_band_keeps_the_same_keys(function):
         lambda b, h, i, j: j <= i + h,
         lambda b, h, i, j: (j <= i) | (j < 2),
         lambda b, h, i, j: (j <= i) & (j != i),
-        lambda b, h, i, j: (j < i) & (j > i),
+        lambda b, h, i, j: (j < i) | ((j > i) & (j < i + 3)),
         lambda b, h, i, j: j <= i and j > i - 3,
         lambda b, h, i, j: (j <= i) & (TABLE[i] == TABLE[j]),
     ],

@@ -47,7 +47,6 @@ CASES = {
     "two axes": ([(5,), (9,), (9,)], {}, None),
     "three axes": ([(4, 5), (4, 9), (4, 9)], {}, lambda: torch.randn(4, 5, 9)),
     "five axes that broadcast": ([(3, 2, 1, 5), (2, 4, 9), (3, 1, 4, 9)], {}, lambda: torch.randn(2, 1, 5, 9)),
-    "empty": ([(0, 4, 5), (0, 4, 9), (0, 4, 9)], {}, None),
 }
 
 
@@ -58,6 +57,13 @@ def test_the_drop_in_gives_torchs_results(name, device, calls):
     wanted = torch_sdpa(*(tensor if tensor is None else tensor.cpu() for tensor in inputs), **options)
     torch.testing.assert_close(sdpa(*inputs, **options).cpu(), wanted, atol=1e-5, rtol=1e-5)
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("shapes", [[(0, 4, 5), (0, 4, 9)], [(1, 4, 0), (1, 4, 9)], [(1, 1, 5), (2, 4, 0)]])
+def test_the_drop_in_gives_torchs_results_for_empty_operands(shapes, caplog):
+    inputs = *random(*shapes, shapes[1]), torch.zeros(shapes[1][2])
+    torch.testing.assert_close(sdpa(*inputs), torch_sdpa(*inputs))
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("is_traced", [False, True])
@@ -147,6 +153,22 @@ def test_the_op_takes_packed_rows_scales_and_an_output(device):
     assert found[0] is out
     with pytest.raises(rockgen.RockgenError, match="out must be"):
         rockgen.torch.attention(q, k, v, out=out[None], **options)
+
+
+def test_the_compiled_op_takes_key_ranges_and_bounds_that_vary():
+    def attend(q, k, v):
+        rows = torch.arange(q.shape[2])
+        ranges = torch.stack([rows // 2, rows + 2], -1).int()
+        last = k.shape[2] - 4
+        return rockgen.torch.attention(q, k, v, key_ranges=ranges[None], last_valid_kv_index=last, return_lse=True)
+
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
+    for rows, keys in ((5, 9), (7, 12)):
+        q, k, v = random((2, 4, rows), (2, 4, keys), (2, 4, keys))
+        i, j = torch.arange(rows)[:, None], torch.arange(keys)
+        scores = (q @ k.mT / 4).masked_fill((j < i // 2) | (j > i + 2) | (j > keys - 4), -torch.inf)
+        wanted = scores.softmax(-1) @ v, scores.logsumexp(-1)
+        torch.testing.assert_close(compiled(q, k, v), wanted)
 
 
 def in_two_parts(q, k, v):

@@ -101,6 +101,28 @@ def test_other_architectures(name, calls):
     assert len(calls) == LAYERS and all(call.bias is None for call in calls)
 
 
+@pytest.mark.parametrize(
+    ("name", "said"), [("deepseek_v32", "picks its keys with `indices`"), ("deepseek_v4", "the whole mask is built")]
+)
+def test_a_model_that_picks_or_adds_keys_gets_a_whole_mask(name, said, caplog, calls):
+    caplog.set_level("DEBUG", "rockgen")
+    assert_same_outputs(*pair(name), batch("left", 19))
+    assert len(calls) == LAYERS and said in caplog.text
+
+
+def test_an_unused_window_of_no_keys_builds_no_mask(caplog):
+    assert_same_outputs(*pair("qwen2_moe"), batch("left", 19))
+    assert "whole mask" not in caplog.text
+
+
+def test_bounds_move_to_another_device_as_bounds():
+    config, padding = build("mistral", "rockgen").config, batch("left", 9)["attention_mask"]
+    mask = transformers.masking_utils.create_sliding_window_causal_mask(config, torch.zeros(2, 9, 8), padding, None)
+    moved = mask.to("meta", non_blocking=False)
+    assert type(moved) is type(mask) and moved.first.is_meta and moved.kept.is_meta and moved.look_back == WINDOW - 1
+    assert torch.equal(mask.to(mask.device).visible(), mask.visible()) and mask.to(torch.half).dtype == torch.half
+
+
 def test_an_encoder_with_no_mask(calls):
     pixels = torch.randn(2, 3, 8, 8)
     torch.testing.assert_close(*(model(pixels)[0] for model in pair("vit")), atol=1e-4, rtol=1e-4)
@@ -111,6 +133,22 @@ def test_an_encoder_with_no_mask(calls):
 def test_cross_attention_and_position_bias(name, calls):
     assert_same_generation(*pair(name), batch("right", 19), 3)
     assert len(calls) == 1 + 3 * 2
+
+
+def test_a_loaded_model_switches_to_rockgen_and_back(calls):
+    model, inputs = build("t5", "eager"), batch("right", 19)
+    for implementation in ("rockgen", "eager"):
+        model.set_attn_implementation(implementation)
+        model(**inputs, decoder_input_ids=inputs["input_ids"][:, :1])
+        assert len(calls) == 3
+
+
+def test_a_mask_for_one_key_broadcasts():
+    """generate() makes such a mask for the cross-attention of a chunked prefill."""
+    forward, (q, k) = transformers.AttentionInterface()["rockgen"], (torch.randn(1, 2, n, 16) for n in (1, 19))
+    mask = transformers.AttentionMaskInterface()["rockgen"](1, 1, 1, attention_mask=torch.ones(1, 1))
+    found, _ = forward(torch.nn.Identity(), q, k, k, mask)
+    torch.testing.assert_close(found.transpose(1, 2), (q @ k.mT / 4).softmax(-1) @ k)
 
 
 def packed():
@@ -245,5 +283,5 @@ def test_training_stays_with_torch(dropout, reason, caplog, calls):
 
 def test_keys_that_only_a_special_kernel_picks_are_refused():
     forward, q = transformers.AttentionInterface()["rockgen"], torch.randn(1, 1, 2, 16)
-    with pytest.raises(rockgen.RockgenError, match="picks its keys with `indices`"):
-        forward(torch.nn.Identity(), q, q, q, None, indices=torch.zeros(1, 2, 1))
+    with pytest.raises(rockgen.RockgenError, match="picks its keys with `block_indices`"):
+        forward(torch.nn.Identity(), q, q, q, None, block_indices=torch.zeros(1, 2, 1))
