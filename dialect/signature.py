@@ -84,7 +84,8 @@ def scalar_entry(scalar: Symbolic) -> dict[str, Any]:
 def requirements(function: Any) -> tuple[Any, ...]:
     """Each (expression, low, high, complaint) that a call checks."""
     listed = plain(function.attributes[REQUIRES]) if REQUIRES in function.attributes else ()
-    for item in listed if isinstance(listed, tuple) else [None]:
+    items: Any = listed if isinstance(listed, tuple) else [None]
+    for item in items:
         is_valid = isinstance(item, tuple) and list(map(type, item[1:])) == [int, int, str]
         require(is_valid, f"each of {REQUIRES} must be [expression, low, high, message]")
         resolve(item[0], function)

@@ -68,18 +68,18 @@ def infer_shapes(function: Any) -> None:
     """
     if signature.REQUIRES in function.attributes or len(function.body.blocks) != 1:
         return
-    values = (*function.arguments, *(result for op in function.entry_block.operations for result in op.results))
-    if not any(isinstance(value.type, ir.IntegerType) for value in function.arguments) and not any(
-        _is_dynamic(value.type) for value in values
-    ):
+    varies = any(isinstance(type_, ir.IntegerType) or _is_dynamic(type_) for type_ in function.arguments.types)
+    if not varies and not any(_is_dynamic(item.type) for op in function.entry_block.operations for item in op.results):
         return
     try:
         inference = _Inference(function)
         while not inference.is_done:
             with suppress(_Learnt):
                 inference.run()
-        inference.write()
-        if not signature.symbols(function):
+        is_complete = inference.is_complete()
+        if varies or is_complete:
+            inference.write()
+        if is_complete and not signature.symbols(function):
             specialize(function, {})
     except InvalidOp as broken:
         raise RockgenError(f"{describe_location(function.location)}@{function.name.value}: {broken}") from None
@@ -136,6 +136,11 @@ class _Inference:
         for source, sizes in self._reshapes:
             self._pair_up(source, sizes)
         self.is_done = True
+
+    def is_complete(self) -> bool:
+        """Whether each dynamic tensor has a shape, and goes only to ops that would take a static one too."""
+        takers = (use.owner.operation for value in self._shapes if _is_dynamic(value.type) for use in value.uses)
+        return not self._unknown and all(is_pure(op) or op.name in ("tensor.dim", "func.return") for op in takers)
 
     def _shape_of(self, value: ir.Value) -> Sizes | None:
         is_static = isinstance(value.type, ir.RankedTensorType) and value.type.has_static_shape

@@ -33,15 +33,20 @@ def specialize(function: Any, scalars: Mapping[str, int]) -> None:
                     op.result.replace_all_uses_with(respelt)
     for op in dead_ops(block):
         op.erase()
-    for argument in reversed(block.arguments):
+    entries = {
+        name: [{item.name: item.attr for item in entry if item.name != signature.SHAPE} for entry in listed]
+        for name in ("arg_attrs", "res_attrs")
+        for listed in [function.attributes[name]]
+    }
+    for number, argument in reversed(list(enumerate(block.arguments))):
         if signature.description(argument).get("name") in scalars and not isinstance(argument.type, ir.ShapedType):
-            block.erase_argument(argument.arg_number)
+            block.erase_argument(number)
+            del entries["arg_attrs"][number]
     results = block.operations[len(block.operations) - 1].operands
-    function.attributes["function_type"] = to_attribute(
-        ir.FunctionType.get(list(block.arguments.types), [value.type for value in results])
-    )
-    for name in ("arg_attrs", "res_attrs", signature.REQUIRES):
-        del function.attributes[name]
+    type_ = ir.FunctionType.get(list(block.arguments.types), [value.type for value in results])
+    for name, item in {"function_type": type_, **entries}.items():
+        function.attributes[name] = to_attribute(item)
+    del function.attributes[signature.REQUIRES]
 
 
 def shape_constant(sizes: Sequence[int]) -> ir.Value:

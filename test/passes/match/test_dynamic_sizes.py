@@ -296,6 +296,20 @@ def test_a_graph_whose_arguments_are_static_becomes_static(tmp_path):
     assert main([str(tmp_path / "graph.mlir"), "-arch", "gfx942", "-pv"]) == 0
 
 
+def test_a_size_that_only_the_host_knows_stays_dynamic():
+    program = rockgen.compile(
+        """func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {
+          %any = tensor.cast %x : tensor<4xf32> to tensor<?xf32>
+          %twice = arith.addf %any, %any : tensor<?xf32>
+          %four = tensor.cast %twice : tensor<?xf32> to tensor<4xf32>
+          %thrice = arith.addf %four, %x : tensor<4xf32>
+          return %thrice : tensor<4xf32>
+        }""",
+        arch="gfx942",
+    )
+    assert program(np.arange(4, dtype=np.float32)).tolist() == [0, 3, 6, 9]
+
+
 @pytest.mark.parametrize("name", ["flat", *GRAPHS])
 def test_the_command_checks_a_dynamic_graph(name, full, tmp_path, capsys):
     if name not in ("flat", "packed", "growing_band") and not full:
