@@ -1,4 +1,4 @@
-"""tosa-to-rock: replaces each attention in a TOSA graph with a rock.attention.
+"""tosa-to-rock: replaces each attention in a TOSA graph with a rock.attention or a rock.linear_attention.
 
 Before:
 
@@ -29,9 +29,10 @@ from rockgen import dialect
 from rockgen.dialect.operations import NOT_TAKEN, all_ops
 from rockgen.passes.match.evaluate import ELEMENTWISE
 from rockgen.passes.match.graph_ops import REDUCTIONS, VIEWS, dead_ops
+from rockgen.passes.match.linear import linear_attentions
 from rockgen.passes.match.matcher import Matcher, Refusal, furthest
 from rockgen.passes.match.products import PRODUCTS, Product
-from rockgen.passes.match.rewrite import rewrite
+from rockgen.passes.match.rewrite import rewrite, rewrite_linear
 from rockgen.passes.match.tensors import Graph
 
 _KEEPS_EXPONENTIAL = frozenset([*ELEMENTWISE, *VIEWS, "tosa.gather"]) - frozenset(REDUCTIONS)
@@ -46,7 +47,21 @@ class TosaToRock:
         with op.context:
             # Inner blocks come first, as a conversion may erase the dead op that holds one.
             for block in [block for holder in all_ops(op) for region in holder.regions for block in region]:
+                _convert_linear(block)
                 _convert(block)
+
+
+def _convert_linear(block: ir.Block) -> None:
+    is_changed = False
+    for found in linear_attentions(block):
+        if found.floor:
+            reason = "this linear attention is left on the host: its denominator is clamped (add a constant instead)"
+            found.anchor.op.attributes[NOT_TAKEN] = ir.StringAttr.get(reason)
+        else:
+            rewrite_linear(found)
+            is_changed = True
+    for op in dead_ops(block) if is_changed else ():
+        op.erase()
 
 
 def _convert(block: ir.Block) -> None:

@@ -192,10 +192,10 @@ class Matcher:
         if any(space.split in node.axes for node in masks.region) or (frame.split and masks.split_length is None):
             return None
         inputs = _input_layouts(found, space, indices)
-        output = _placed(found.output, frame, [*space.rows, found.column])
+        output = placed(found.output, frame, [*space.rows, found.column])
         if inputs is None or output is None:
             return None
-        lse = _placed(found.lse[0], frame, space.rows) if found.lse else None
+        lse = placed(found.lse[0], frame, space.rows) if found.lse else None
         early_users = found.lse[1] if found.lse and lse else EarlyUsers()
         in_f32 = all(tensor.type in ("f32", "f64") for tensor in (*found.product.operands, output[0]))
         anchor = found.product.result
@@ -216,7 +216,7 @@ def _is_better_split(split: Attention, whole: Attention) -> bool:
     return _cost(split) < _cost(whole) or (_cost(split) == _cost(whole) and split.lse is not None and is_one_run)
 
 
-def _layout(position: Index, axes: list[Axis]) -> Layout | None:
+def layout_along(position: Index, axes: list[Axis]) -> Layout | None:
     return position.layout(axes) if position.is_strided and position.axes <= set(axes) else None
 
 
@@ -228,33 +228,33 @@ def _input_layouts(
     leading, key = space.batch, space.key
     extras: dict[str, tuple[Tensor, Layout | None]] = {}
     if found.sinks:
-        extras["sinks"] = found.sinks.tensor, _layout(found.sinks.position.substitute(indices), [space.head])
+        extras["sinks"] = found.sinks.tensor, layout_along(found.sinks.position.substitute(indices), [space.head])
     if pages := found.operands[1].pages:
         table = pages.entry.index.substitute(indices)
-        leading, key, page = pages.pool, *_split_by_use(space.key, table)
+        leading, key, page = pages.pool, *split_by_use(space.key, table)
         if not is_static([key]):
             return None
         in_pages = {space.key: page.index * key.extent + key.index}
         keys, values, table = (position.substitute(in_pages) for position in (keys, values, table))
-        extras["block_table"] = pages.entry.tensor, _layout(table, [space.batch, page])
-    layouts = [_layout(queries, [space.batch, space.head, space.row, found.depth])]
+        extras["block_table"] = pages.entry.tensor, layout_along(table, [space.batch, page])
+    layouts = [layout_along(queries, [space.batch, space.head, space.row, found.depth])]
     for position, last in ((keys, found.depth), (values, found.column)):
-        group, head = _split_by_use(space.head, position)
+        group, head = split_by_use(space.head, position)
         layouts.append(
-            _layout(position.substitute({space.head: head.index * group.extent}), [leading, head, key, last])
+            layout_along(position.substitute({space.head: head.index * group.extent}), [leading, head, key, last])
         )
     operands = [(operand, layout) for operand, layout in zip(found.operands, layouts, strict=True) if layout]
     strided = {name: (tensor, layout) for name, (tensor, layout) in extras.items() if layout}
     return (operands, strided) if len(operands) == 3 and len(strided) == len(extras) else None
 
 
-def _split_by_use(axis: Axis, position: Index) -> tuple[Axis, Axis]:
+def split_by_use(axis: Axis, position: Index) -> tuple[Axis, Axis]:
     """The axis as the runs along which the position stays the same, and the number of a run."""
     run = reduce(common_divisor, (stride for base, stride, _ in position.terms if base == axis), axis.extent)
     return Axis(f"{axis.name} in run", run), Axis(f"{axis.name} run", axis.extent // run)
 
 
-def _placed(element: Element, frame: Frame, axes: list[Axis]) -> Strided | None:
+def placed(element: Element, frame: Frame, axes: list[Axis]) -> Strided | None:
     tensor, position = element
-    layout = _layout(position.substitute(frame.indices(for_results=True)), axes)
+    layout = layout_along(position.substitute(frame.indices(for_results=True)), axes)
     return (tensor, layout) if layout and layout.is_permutation() and layout.span == tensor.size else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from functools import cmp_to_key, reduce
 
 import numpy as np
@@ -15,13 +16,15 @@ from rockgen.core.extents import largest, smallest
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.polynomials import Polynomial, Size, as_extent, highest, lowest, maximum, minimum
 from rockgen.core.views import Layout
-from rockgen.dialect import AttentionOp, BoundOp, PlaceOp, SizeOp, ViewOp, YieldOp
+from rockgen.dialect import AttentionOp, BoundOp, LinearAttentionOp, PlaceOp, SizeOp, ViewOp, YieldOp
+from rockgen.dialect.attributes import set_attributes
 from rockgen.dialect.signature import declare_shape, tensor_type
 from rockgen.passes.graph_options import inherit_perf_config
 from rockgen.passes.match.arithmetic import Ranges, constant_array, limits
 from rockgen.passes.match.axes import Space
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.inequalities import MAX_FACTORS, Linear
+from rockgen.passes.match.linear import LinearAttention
 from rockgen.passes.match.lookups import table_axes
 from rockgen.passes.match.matcher import Attention, Strided
 from rockgen.passes.match.nodes import Node, const, index_value, operation, postorder
@@ -47,6 +50,26 @@ def rewrite(attention: Attention) -> None:
                     user.operands[number] = lse
     for user in sorted(attention.early_users.moving, key=cmp_to_key(_block_order)):
         user.move_before(anchor)
+
+
+def rewrite_linear(attention: LinearAttention) -> None:
+    """The op has one type, which is f32 where the graph's differ."""
+    (result, layout), anchor = attention.output, attention.anchor.op
+    types = {tensor.type for tensor, _ in (*attention.operands, attention.output)}
+    with ir.InsertionPoint(anchor), anchor.location:
+        common = ir.Type.parse(result.type if len(types) == 1 else "f32")
+        operands = [_view(_cast(tensor.value, tensor.shape, common), own) for tensor, own in attention.operands]
+        op = LinearAttentionOp(*operands, tensor_type(list(map(as_extent, layout.shape)), common))
+        set_attributes(op, {"causal": attention.causal, "epsilon": attention.eps or None})
+        output = _cast(op.output, layout.shape, result.value.type.element_type)
+        result.value.replace_all_uses_with(_place(output, attention.output))
+
+
+def _cast(value: ir.Value, shape: Sequence[Size], element_type: ir.Type) -> ir.Value:
+    if value.type.element_type != element_type:
+        value = tosa.cast(tensor_type(shape, element_type), value)
+        declare_shape(value, list(map(as_extent, shape)))
+    return value
 
 
 def _block_order(first: ir.Operation, second: ir.Operation) -> int:

@@ -21,6 +21,7 @@ BATCH, HEAD, ROW, KEY = range(4)
 POSITION, HEAD_DIM = ROW, KEY
 SPLIT = 2  # The results have this axis more.
 
+MAX_LINEAR_HEAD_DIM = 1024  # The state has D * Dv elements per head.
 SPARSE_UNIT = 16  # Divides both sides of a sparse block.
 _LISTS = ("block_counts", "block_indices")
 # The names of the tensors that give the sparse blocks, by how many they are.

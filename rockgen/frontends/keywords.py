@@ -35,6 +35,7 @@ from rockgen.core.spec import (
     HEAD,
     HEAD_DIM,
     KEY,
+    MAX_LINEAR_HEAD_DIM,
     POSITION,
     ROW,
     SPARSE_UNIT,
@@ -51,7 +52,6 @@ from rockgen.frontends import scores
 from rockgen.frontends.call import Call, is_key_major
 
 MAX_MERGED_SPLITS = 4096
-MAX_LINEAR_HEAD_DIM = 1024  # The state has D * Dv elements per head.
 
 Read = Callable[[str, Any, Sequence[DType], bool], Array]
 """Takes a keyword, its value, the types that it may have, and whether it may be a list."""

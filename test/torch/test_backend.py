@@ -48,6 +48,12 @@ def in_place(q, k, v):
     return dropout(scores.softmax(-1), 0.1, training=False) @ v
 
 
+def assigned(q, k, v):
+    scores = q @ k.mT
+    scores[:, :, torch.ones(5, 21, dtype=torch.bool, device=q.device).triu(1)] = -math.inf
+    return scores.softmax(-1) @ v
+
+
 def capped(q, k, v):
     scores = 3 * torch.tanh(torch.einsum("bhqd,bhkd->bhqk", q, k) / 7)
     return torch.einsum("bhqk,bhkd->bqhd", scores.softmax(-1), v)
@@ -79,6 +85,7 @@ CASES = {
     "one kv head": (grouped, {"kv_heads": 1}, "multi-query", []),
     "window": (windowed, {}, "multi-head", ["causal", "prefix_offset", "causal_look_back=8"]),
     "in place": (in_place, {}, "multi-head", ["causal"]),
+    "assigned": (assigned, {}, "multi-head", ["causal"]),
     "soft cap": (capped, {}, "multi-head", ["softcap=3"]),
     "divided last": (divided_last, {}, "multi-head", []),
     "sdpa": (
@@ -369,6 +376,31 @@ def test_linear_attention_with_dynamic_sizes(calls):
     assert len(calls) == 1
 
 
+def running_sums(q, k, v):
+    q, k = elu(q) + 1, elu(k) + 1
+    states = (k[..., None] * v[..., None, :]).cumsum(2)
+    return torch.einsum("bhnd,bhnde->bhne", q, states) / ((q * k.cumsum(2)).sum(-1, keepdim=True) + 1e-6)
+
+
+def floored(q, k, v):
+    """The floor is above some rows' sums, and the first row's is 0."""
+    q, k = elu(q[:, 0] - 99 * (torch.arange(q.shape[2]) == 0)[:, None]) + 1, elu(k[:, 0]) + 1
+    return q @ (k.mT @ v[:, 0]) / (q * k.sum(1, keepdim=True)).sum(-1, keepdim=True).clamp(min=150)
+
+
+def grouped_linear(q, k, v):
+    q, k, v = elu(q * 0.5) + 1, (elu(k[:, :2]) + 1).repeat_interleave(2, 1), v[:, :2].repeat_interleave(2, 1)
+    return torch.einsum("bhld,bhdm,bhl->blhm", q, k.mT @ v, 1 / (torch.einsum("bhld,bhd->bhl", q, k.sum(2)) + 1e-6))
+
+
+@pytest.mark.parametrize("dynamic", [False, *with_full(True)])
+@pytest.mark.parametrize("function", [running_sums, floored, grouped_linear])
+def test_other_spellings_of_linear_attention(function, dynamic, calls):
+    assert not check(function, *qkv(7, 7), dynamic=dynamic).left_to_torch
+    assert calls[0].causal == (function is running_sums)
+    assert calls[0].k.shape[:2] == (2, {running_sums: 4, floored: 1, grouped_linear: 2}[function])
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_latent_attention_as_the_sum_of_two_products(order):
     def function(q, k, v, rotary):
@@ -385,6 +417,8 @@ DECLINED = {
     "dropout of the weights": (lambda q, k, v: dropout((q @ k.mT).softmax(-1), 0.5) @ v, "dropout"),
     "double": (lambda q, k, v: sdpa(q.double(), k.double(), v.double()), "float64"),
     "other axis": (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, "not a softmax over the keys"),
+    "unknown op on the scores": (lambda q, k, v: (q @ k.mT).cumprod(-1).softmax(-1) @ v, "its `cumprod`"),
+    "unknown op on the weights": (lambda q, k, v: (q @ k.mT).softmax(-1).roll(1, -1) @ v, "its `roll`"),
     "near linear": (near_linear, "normalised form"),
 }
 

@@ -195,7 +195,7 @@ def test_a_tangent_goes_through(calls):
 
 def test_the_key_has_no_names_and_no_example_sizes(monkeypatch):
     texts, match_of = [], planning.match_of
-    monkeypatch.setattr(planning, "match_of", lambda text: texts.append(text) or match_of(text))
+    monkeypatch.setattr(planning, "match_of", lambda text, *rest: texts.append(text) or match_of(text, *rest))
     for function, rows in ((attend, 5), (lambda a, b, c: torch.softmax(torch.matmul(a, b.transpose(2, 3)), 3) @ c, 7)):
         agree(torch.compile(function, backend="rockgen", dynamic=True), attend, *qkv(rows, 2 * rows))
     assert texts[0] == texts[1] and "?" in texts[0]

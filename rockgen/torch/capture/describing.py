@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -24,7 +25,6 @@ from rockgen.torch.capture.graph_nodes import (
     tensor_inputs,
     value_of,
 )
-from rockgen.torch.capture.linear import LinearAttention
 from rockgen.torch.capture.search import Site, operands_of
 from rockgen.torch.findings import Finding, variant_of
 
@@ -39,6 +39,9 @@ _READS_BIAS = "the kernel reads a bias or an explicit mask"
 def describe(site: Site, spec: AttentionSpec, unfolded: list[str], leaves: Mapping[int, Node]) -> Finding:
     options = {"block_table": spec.block_table, "block_mask": spec.blocks, "sinks": spec.sinks}
     folded = _folded(spec.masks.given | options | {"softcap": spec.score and _soft_cap(spec.score)})
+    if site.feature_maps:
+        shapes = spec.queries.shape, spec.keys.shape, spec.values.shape
+        return replace(_finding(site.second, *shapes, folded, False), variant="linear")
     k, v = spec.keys.buffer, spec.values.buffer
     is_latent = "input" in k and "input" in v and spec.head_dim_v < spec.keys.shape[HEAD_DIM]
     is_latent = is_latent and _is_part_of(leaves[v["input"]], leaves[k["input"]])
@@ -79,15 +82,6 @@ def describe_own_op(node: Node) -> Finding | None:
         finding.variant = "linear"
     elif given.get("block_table") is not None:
         finding.shape["Sk"] *= example(value_of(given["block_table"]).shape[1])
-    return finding
-
-
-def describe_linear(found: LinearAttention) -> Finding:
-    if found.reason is not None:
-        return Finding(source_of(found.result), reason=found.reason)
-    q, k, v = found.shapes
-    finding = _finding(found.result, q, k, v, ["causal"] * found.causal, False)
-    finding.variant = "linear"
     return finding
 
 

@@ -1,4 +1,4 @@
-"""Decompositions of the ops behind torch.nn's fast paths, each of which hides an attention in one call."""
+"""Decompositions of the ops that hide an attention, as those behind torch.nn's fast paths do, or hide a mask."""
 
 from __future__ import annotations
 
@@ -48,7 +48,18 @@ def _encoder_layer(
     return x
 
 
+def _put(tensor: Any, indices: list[Any], value: Any, accumulate: bool = False) -> Any:
+    """`scores[mask] = number` is a masked_fill."""
+    *skipped, mask = indices
+    is_fill = not accumulate and value.dim() == 0 and all(index is None for index in skipped)
+    if not is_fill or mask is None or mask.dtype != torch.bool or mask.device != tensor.device:
+        return NotImplemented
+    mask = mask.reshape((*mask.shape, *[1] * (tensor.dim() - len(skipped) - mask.dim())))
+    return aten.copy(tensor, tensor.masked_fill(mask, value))  # With its strides.
+
+
 DECOMPOSITIONS = {
+    aten.index_put.default: _put,
     aten._native_multi_head_attention.default: _attention,
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

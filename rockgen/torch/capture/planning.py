@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from rockgen.core.json_form import from_data
 from rockgen.torch import fallback, sdpa
-from rockgen.torch.capture import describing, distances, linear, reshapes
+from rockgen.torch.capture import describing, distances, reshapes
 from rockgen.torch.capture.graph_nodes import (
     Kind,
     arguments_of,
@@ -58,10 +58,12 @@ def plan_graph(module: Any, *, needs_gradients: bool, ends_in_break: bool, expla
     graph = module.graph
     distances.tabulate(graph)
     planner = _Planner(graph, fallback.GRADIENTS if needs_gradients else None, explaining)
-    plans = [*map(planner.plan, planner.survey.sites()), *planner.linear_plans()]
+    plans = list(map(planner.plan, [*planner.survey.sites(), *planner.survey.linear_sites()]))
     for node, has_first in planner.survey.halves():
         if ends_in_break if has_first else "torch_dynamo_resume_in" in (node.meta.get("stack_trace") or ""):
             plans.append(_left(node, _CUT))
+    for node, other in planner.survey.interruptions():
+        plans.append(_left(node, f"no kernel computes its `{name_of(other) or other.name}`"))
     for node in graph.nodes:
         if finding := describing.describe_own_op(node):
             plans.append(Plan(finding, node))
@@ -95,12 +97,6 @@ class _Planner:
         plan.finding.reason = reason
         return plan if reason is None else Plan(plan.finding, site.result)
 
-    def linear_plans(self) -> Iterator[Plan]:
-        for found in linear.search(self.survey):
-            finding = describing.describe_linear(found)
-            finding.reason = found.reason or self._reason or _refusal(found.result)
-            yield Plan(finding, found.result, None if finding.reason else found.run, found.operands)
-
     def _best_plan(self, site: Site) -> Plan:
         """The more of the graph the matcher sees, the more it folds. What it cannot take is left outside the cut."""
         reasons: list[str] = []
@@ -127,9 +123,9 @@ class _Planner:
     def _matched(self, site: Site, members: list[Node]) -> Plan:
         translation = Translation(members, site.core, self._symbols)
         function, nodes = translation.function, translation.nodes
-        match = match_of(function.text)
+        match = match_of(function.text, bool(site.feature_maps))
         spec = from_data(match["spec"])
-        call = SpecCall(spec)
+        call = SpecCall(spec, match.get("floor", 0.0))
         if not nodes.keys() >= {*call.inputs}:
             raise Declined("the matcher leaves a part of it outside the kernel")
         if not all(storage_of(nodes[n]) for n in call.inputs if isinstance(value_of(nodes[n]), torch.Tensor)):

@@ -23,6 +23,8 @@ from rockgen.torch.capture.graph_nodes import (
 
 SOFTMAXES = ("_softmax", "_safe_softmax")
 _EXPONENTIALS = (*SOFTMAXES, "exp", "exp2")
+_RATIONAL = ("add", "mul", "div", "reciprocal", "sum", "cumsum", "tril", "masked_fill", "where", "clamp", "clamp_min")
+_MAX_LINEAR_NODES = 200
 _SEE_THROUGH = (Kind.VIEW, Kind.CAST, Kind.POINTWISE, Kind.COMBINING)
 
 
@@ -32,6 +34,9 @@ class Site:
     first: Node  # The product of Q and K, or the SDPA.
     second: Node  # The product with V, or the SDPA.
     core: frozenset[Node]  # All that lies on a path from the first product to the result.
+    # Of a linear attention. The first is then `first`, `second` is the division or what follows it, and the core
+    # starts at both.
+    feature_maps: tuple[Node, ...] = ()
 
     @property
     def scores(self) -> Any:
@@ -83,6 +88,25 @@ class Survey:
             elif kind is Kind.PRODUCT and (weights := [item for item in operands_of(node) if item in self._weights]):
                 yield self._site(node, weights[0])
 
+    def linear_sites(self) -> Iterator[Site]:
+        """Each ends at the first node that has two feature maps, a division and a third tensor behind it."""
+        behind: dict[Node, set[Node]] = {}
+        for node, kind in self.kind.items():
+            if name_of(node) == "elu":
+                behind[node] = {node}
+            elif (kind in (Kind.PRODUCT, Kind.VIEW, Kind.CAST) or name_of(node) in _RATIONAL) and (
+                known := [behind[item] for item in self.inputs[node] if item in behind]
+            ):
+                core = {node}.union(*known)
+                maps = tuple(sorted(item for item in core if name_of(item) == "elu"))
+                given = {item for inner in core - {*maps} for item in self.inputs[inner]} - core - self._positional
+                if len(maps) == 2 and given and any(name_of(item) in ("div", "reciprocal") for item in core):
+                    result = self._narrowed(node) or node
+                    core.update(item for item in self._only_users(node) if not result < item)
+                    yield Site(result, maps[0], node, frozenset(core), maps)
+                elif len(maps) <= 2 and len(core) < _MAX_LINEAR_NODES:
+                    behind[node] = core
+
     def halves(self) -> Iterator[tuple[Node, bool]]:
         """Each softmax that lacks one of its two products, and whether it is the first that it has."""
         for node in self.kind:
@@ -92,6 +116,22 @@ class Survey:
                 is_given = any(item.op == "placeholder" for item in self._starts(node))
                 if not has_second if has_first else has_second and is_given:
                     yield from [(node, has_first)] if has_second or any(end.op == "output" for end in ends) else []
+
+    def interruptions(self) -> Iterator[tuple[Node, Node]]:
+        """Each softmax that an unknown op parts from one of its products, and that op."""
+        for node in self.kind:
+            if name_of(node) not in SOFTMAXES or value_of(node).dim() <= 2:
+                continue
+            ends, count = self._ends(node), example(value_of(node).numel())
+            has_second = any(self.kind[end] is Kind.PRODUCT for end in ends)
+            if has_second and node not in self._scores:
+                others = [item for item in self._starts(node) if self._scores & {*self.inputs[item]}]
+            elif node in self._scores and not has_second:
+                others = [item for item in ends if Kind.PRODUCT in map(self.kind.get, self._ends(item))]
+            else:
+                continue
+            alike = [item for item in sorted(others) if is_tensor(item) and example(value_of(item).numel()) == count]
+            yield from ((node, item) for item in alike[:1])
 
     def _ends(self, node: Node) -> set[Node]:
         return self._reach(node, lambda item: item.users)
@@ -159,7 +199,10 @@ class Survey:
         pending = []
         for node in site.core:
             for item in self.inputs[node]:
-                is_operand = node in (site.first, site.second) and item in operands_of(node)
+                if site.feature_maps:
+                    is_operand = item not in self._positional
+                else:
+                    is_operand = node in (site.first, site.second) and item in operands_of(node)
                 if item not in site.core and (operands if is_operand else masks):
                     pending.append((item, is_operand))
         members, seen = set(site.core), set()

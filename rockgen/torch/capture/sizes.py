@@ -14,7 +14,16 @@ from torch.utils._sympy.functions import FloorDiv
 
 from rockgen.core.extents import MAX_EXTENT, Plain
 from rockgen.core.spec import SPARSE_UNIT
-from rockgen.torch.capture.graph_nodes import Kind, data_inputs, is_tensor, kind_of, value_of
+from rockgen.torch.capture.graph_nodes import (
+    Kind,
+    arguments_of,
+    data_inputs,
+    example,
+    is_tensor,
+    kind_of,
+    name_of,
+    value_of,
+)
 from rockgen.torch.capture.search import Site, operands_of
 from rockgen.torch.fallback import Declined
 
@@ -68,6 +77,9 @@ class Symbols:
 
     def fix_heads(self, site: Site) -> None:
         """Kernels are compiled for their head counts, head dims and page size."""
+        if site.feature_maps:
+            self._fix_linear_heads(site)
+            return
         operands = operands_of(site.first)
         q, k = (value_of(node).shape for node in operands[:2])
         scores = (*q[:-1], k[-2]) if kind_of(site.first) is Kind.SDPA else site.scores.shape
@@ -82,6 +94,21 @@ class Symbols:
                 node = data_inputs(node)[0]
             if kind_of(node) is Kind.GATHER:
                 self.fix(symbols_in(value_of(node.args[0]).shape[1:]) - symbols_in(scores[:1]))
+
+    def _fix_linear_heads(self, site: Site) -> None:
+        """The heads are the axis that Q and K share, and that nothing sums."""
+        q, k = (value_of(node).shape for node in site.feature_maps)
+        # Each comparison becomes a guard. A causal mask needs as many keys as rows.
+        if list(map(example, q)) == list(map(example, k)):
+            all(own == other for own, other in zip(q, k, strict=True))
+        summed = []
+        for node in site.core:
+            if kind_of(node) is Kind.PRODUCT or name_of(node) in ("sum", "cumsum"):
+                axes = arguments_of(node).get("dim", -1)
+                source = operands_of(node)[0] if kind_of(node) is Kind.PRODUCT else node.args[0]
+                summed += [value_of(source).shape[axis] for axis in ([axes] if isinstance(axes, int) else axes or ())]
+        self.fix(symbols_in([q[-1:], k[-1:], value_of(site.result).shape[-1:]]))
+        self.fix((symbols_in(q[1:]) & symbols_in(k[1:])) - symbols_in(summed))
 
     def expression(self, size: Any) -> sympy.Expr:
         """A maximum or minimum is guarded to stay on the example's side, so that equal extents look equal."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -26,10 +26,10 @@ _RESIZES = ("arith.extsi", "arith.trunci")
 
 
 class SpecCall:
-    """The spec's buffers are those of spec_reader."""
+    """The spec's buffers are those of spec_reader. `floor` is that of a linear attention's denominator."""
 
-    def __init__(self, spec: AttentionSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: AttentionSpec, floor: float) -> None:
+        self._spec, self._floor = spec, floor
         self._numbers: dict[str, Any] = {}  # By keyword, a plain extent.
         blocks, hidden = spec.blocks, spec.hidden
         named = {"block_table": spec.block_table, "sinks": spec.sinks, "block_mask": blocks and _own(blocks.given[0])}
@@ -76,9 +76,21 @@ class SpecCall:
         layout, order = _at(spec.output.layout, sizes), result["order"]
         placed = reshapes.digit_order(layout)
         rows_first = order == [0, 2, 1, 3] or (order == sorted(order) and placed != sorted(placed))
-        output = torch.ops.rockgen.spec.default(self._description, tensors, numbers, rows_first)
+        if spec.linear_eps is None:
+            output = torch.ops.rockgen.spec.default(self._description, tensors, numbers, rows_first)
+        else:
+            output = self._linear(*tensors)
         shape = [computed(extent, sizes) for extent in result["shape"]]
         return reshapes.in_order(reshapes.place(output, layout, shape).to(result["dtype"]), order)
+
+    def _linear(self, q: Any, k: Any, v: Any) -> Any:
+        attend = partial(torch.ops.rockgen.linear_attention.default, q, k, causal=self._spec.masks.causal)
+        output = attend(v, eps=self._spec.linear_eps)
+        if not self._floor:
+            return output
+        # With ones for V it gives Z / (Z + floor), and from that follows Z / max(Z, floor).
+        share = attend(v.new_ones((*v.shape[:3], 1)), eps=self._floor).float().clamp(max=0.5)
+        return output * (share / (1 - share))
 
     def _score(self, score: Score | None) -> Score | None:
         if score is None:

@@ -10,14 +10,17 @@ from torch_mlir import ir
 
 from rockgen import dialect
 from rockgen.core.json_form import to_data
-from rockgen.core.spec import AttentionSpec
+from rockgen.core.masks import Masks
+from rockgen.core.polynomials import as_extent
+from rockgen.core.spec import SPLIT, AttentionSpec
 from rockgen.core.views import Layout, View
 from rockgen.dialect import signature
 from rockgen.dialect.conversion import read_spec
 from rockgen.dialect.operations import NOT_TAKEN, find_ops, producer
 from rockgen.driver import modules
 from rockgen.errors import Unsupported
-from rockgen.passes.match.tensors import Graph
+from rockgen.passes.match.linear import linear_attentions
+from rockgen.passes.match.tensors import Graph, Tensor
 from rockgen.passes.tosa_to_rock import TosaToRock
 from rockgen.torch.fallback import Declined
 
@@ -47,6 +50,25 @@ def match(text: str) -> dict[str, Any]:
         except Unsupported as refusal:
             raise Declined(str(refusal)) from None
         return {"spec": to_data(spec), "unfolded": found[0].unfolded}
+
+
+def match_linear(text: str) -> dict[str, Any]:
+    """Likewise for a linear attention, with the floor of its denominator, for which no rock op has a place."""
+
+    def view(tensor: Tensor, layout: Layout) -> View:
+        return View(tensor.value, tensor.dtype, layout.mapped(as_extent))
+
+    with dialect.create_context(), ir.Location.unknown():
+        module = ir.Module.parse(text)
+        end = modules.body_ops(modules.functions(module)[0])[-1]
+        for found in linear_attentions(end.operation.block):
+            if _before_reshapes(found.output[0].value) == _before_reshapes(end.operands[0]):
+                q, k, v = (_described(view(*operand)) for operand in found.operands)
+                output = replace(view(*found.output).with_unit_axis(SPLIT), buffer={})
+                masks = Masks(causal=found.causal)
+                spec = AttentionSpec(q, k, v, output, None, v.dtype, masks=masks, linear_eps=found.eps)
+                return {"spec": to_data(spec), "unfolded": [], "floor": found.floor}
+    raise Declined("it has the feature maps of linear attention, but does not compute its normalised form")
 
 
 def _spec_of(op: Any, function: Any) -> AttentionSpec:

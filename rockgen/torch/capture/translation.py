@@ -36,7 +36,7 @@ MAX_CONSTANT_ELEMENTS = 1 << 16
 _RESHAPES = "view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias detach clone"
 _TRANSCENDENTAL = ("exp", "log", "tanh", "sin", "cos", "erf", "rsqrt", "sigmoid", "reciprocal")
 # A kernel computes these to within rounding, which an op that jumps can turn into a whole step.
-_INEXACT = (*_TRANSCENDENTAL, "div", "pow", "sqrt", "exp2", "log2", "log1p")
+_INEXACT = (*_TRANSCENDENTAL, "div", "pow", "sqrt", "exp2", "log2", "log1p", "silu", "elu", "softplus")
 _JUMPING = ("floor", "ceil", "trunc", "eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -109,6 +109,7 @@ class Translation:
     def _translated(self, node: Node, is_core: bool) -> Value:
         name, inputs = name_of(node), data_inputs(node)
         _need(name in _RULES and not statically_known_true(value_of(node).numel() == 0))
+        _need(is_core or name != "cumsum")
         if not is_core and kind_of(node) not in (Kind.VIEW, Kind.GATHER, Kind.FACTORY):
             # A kernel's floats are f32, so it cannot stand in for a mask's f64 arithmetic.
             tensors = [item for item in (node, *inputs) if is_tensor(item) and name != "where"]
@@ -463,6 +464,19 @@ def _elu(op: _Op) -> Value:
     return elementwise("select", elementwise("greater", op.input, 0), op.input, below)
 
 
+def _leaky_relu(op: _Op) -> Value:
+    below = _scaled(op.input, op.number("negative_slope"))
+    return elementwise("select", elementwise("greater", op.input, 0), op.input, below)
+
+
+def _softplus(op: _Op) -> Value:
+    beta = op.number("beta")
+    _need(beta)
+    scaled = elementwise("mul", op.at(0, F32), beta)
+    smooth = _scaled(elementwise("log", elementwise("add", elementwise("exp", scaled), 1)), 1 / beta)
+    return elementwise("select", elementwise("greater", scaled, op.number("threshold")), op.at(0, F32), smooth)
+
+
 # Reductions and products
 
 
@@ -487,6 +501,15 @@ def _unrolled(op: _Op, axis: int) -> Value:
     parts = [tosa.narrow(whole, axis, at, 1) for at in range(whole.shape[axis])]
     is_sum = op.name == "sum" and op.dtype != I1
     return tosa.reshape(reduce(partial(elementwise, "add") if is_sum else step, parts), op.shape)
+
+
+def _running_sum(op: _Op) -> Value:
+    """As the sum over a triangle, in which the matcher sees a causal linear attention."""
+    value, axis = op.at(0), op.axis()
+    before, length, after = value.shape[:axis], value.shape[axis], value.shape[axis + 1 :]
+    keeps = tosa.reshape(elementwise("greater_equal", *_diagonals(length, length)), [length, length, *[1] * len(after)])
+    terms = elementwise("select", keeps, tosa.reshape(value, [*before, 1, length, *after]), 0)
+    return tosa.reshape(tosa.reduce_axis("sum", terms, axis + 1), op.shape)
 
 
 def _exponentials(scores: Value, axis: int) -> tuple[Value, Value, Value]:
@@ -590,6 +613,8 @@ _GROUPS: dict[str, Callable[[_Op], Value]] = {
     "relu": lambda op: _extreme("maximum", op.input, 0),
     "silu": lambda op: elementwise("mul", op.input, elementwise("sigmoid", op.input)),
     "elu": _elu,
+    "leaky_relu": _leaky_relu,
+    "softplus": _softplus,
     "where": lambda op: elementwise("select", op.at(0, I1), op.at(1), op.at(2)),
     "masked_fill": lambda op: elementwise("select", op.at(1, I1), op["value"], op.input),
     "nan_to_num": _nan_to_num,
@@ -600,6 +625,7 @@ _GROUPS: dict[str, Callable[[_Op], Value]] = {
     "max amax": partial(_reduction, "max"),
     "min amin": partial(_reduction, "min"),
     "sum": partial(_reduction, "sum"),
+    "cumsum": _running_sum,
     "any": partial(_reduction, "any"),
     "all": partial(_reduction, "all"),
     "_softmax _safe_softmax": lambda op: _softmax(op.at(0), op.axis()),
