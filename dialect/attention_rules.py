@@ -11,6 +11,7 @@ from torch_mlir import ir
 from rockgen.core.dtypes import F64, FP8_TYPES, I1, I8, I32, INDEX_TYPES, INT32_MAX
 from rockgen.core.extents import Extent, highest, lowest
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
+from rockgen.core.polynomials import normalised
 from rockgen.core.spec import BLOCK_FORMS, SPARSE_UNIT
 from rockgen.core.views import Layout
 from rockgen.dialect import signature
@@ -274,7 +275,7 @@ def _verify_blocks(op: Any, batch: Extent, scores: tuple[Extent, ...]) -> None:
     grid = (batch, scores[1], *(-(-extent // side) for extent, side in zip(scores[2:], size, strict=True)))
     for name in given:
         shape = shape_of(operands[name], name)[: 4 if name == "blockMask" else 3]
-        check_broadcast(shape, grid[: len(shape)], name)
+        check_broadcast(tuple(map(normalised, shape)), tuple(map(normalised, grid[: len(shape)])), name)
 
 
 def _verify_score_region(op: Any, scores: tuple[int, ...]) -> None:

@@ -233,7 +233,9 @@ def blocks_of(kept: Node, space: Space) -> Blocks | None:
     """Of a predicate that reads the row and the key only through their blocks' numbers."""
     if space.key not in kept.axes or space.split in kept.axes or kept.has_score:
         return None
-    if not is_static([space.row, space.key]) or any(node.index.sizes for node in postorder(kept)):
+    if not all(isinstance(stride, int) for axis in (space.row, space.key) for stride in _strides(kept, axis)):
+        return None
+    if any(node.index.sizes for node in postorder(kept) if node.op != "load"):
         return None
     kept = _in_steps(kept, math.gcd(*(stride for stride in _strides(kept, space.key) if stride > 1)))
     rows, keys = (math.gcd(*_strides(kept, axis)) for axis in (space.row, space.key))
@@ -242,8 +244,9 @@ def blocks_of(kept: Node, space: Space) -> Blocks | None:
         return None
     axes = _block_axes(space, size)
     kept = substitute(kept, {space.row: axes[2].index * size[0], space.key: axes[3].index * size[1]})
-    if kept.is_array:
-        return Blocks(size, axes, constant_array(kept, axes))
+    if not kept.is_runtime:
+        is_listed = kept.is_array and is_static([space.row, space.key])
+        return Blocks(size, axes, constant_array(kept, axes)) if is_listed else None
     is_inverted = kept.op == "not"
     kept = kept.args[0] if is_inverted else kept
     if kept.op == "equal" and 0 in (arg.constant for arg in kept.args):

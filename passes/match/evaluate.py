@@ -49,7 +49,7 @@ class Evaluator:
     def paged_source_of(self, tensor: Tensor, position: Index) -> tuple[Element | None, Pages | None]:
         """The element that a gather reads through a block table, and that table."""
         wanted = _gather_index(tensor, position)
-        found = wanted and read_through_table(self(*wanted), tensor.op.operands[0].type.shape[1])
+        found = wanted and read_through_table(self(*wanted), (tensor.inputs() or [tensor])[0].shape[1])
         return (_gathered(tensor, position, found[1]), found[0]) if found else (None, None)
 
     def _element(self, element: Element) -> Generator[Element, Node, Node]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rockgen.core.dtypes import INT32_MAX
+from rockgen.core.polynomials import Size, highest, lowest
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.nodes import Node, index_value, postorder
 from rockgen.passes.match.simplify import as_index, rebuild
@@ -20,10 +21,10 @@ class Pages:
     wraps: bool
 
 
-def read_through_table(chosen: Node, count: int) -> tuple[Pages, Index] | None:
+def read_through_table(chosen: Node, count: Size) -> tuple[Pages, Index] | None:
     """Which of its `count` rows a gather reads, if `chosen` is a multiple of one table's entry plus an index."""
     loads = [node for node in postorder(chosen) if node.op == "load"]
-    if count < 0 or len(loads) != 1 or loads[0].type not in ("i32", "i64"):
+    if len(loads) != 1 or loads[0].type not in ("i32", "i64"):
         return None
     (entry,) = loads
 
@@ -34,19 +35,19 @@ def read_through_table(chosen: Node, count: int) -> tuple[Pages, Index] | None:
     if first is None or second is None or (second - first).terms or (second - first).sizes or first.limits[0] < 0:
         return None
     stride = (second - first).offset
-    if stride <= 0 or first.limits[1] + stride >= count:
+    if stride <= 0 or first.sizes or first.limits[1] + stride >= highest(count):
         return None
     pool = Axis("pool", (count - 1 - first.limits[1]) // stride + 1)
     inside = first + pool.index * stride
     if row_at(pool.index) != inside:
         return None
 
-    def clamps_or_leaves(pages: Index, nearest: int) -> bool:
+    def clamps_or_leaves(pages: Index, nearest: Size) -> bool:
         """A row outside the gather's operand is undefined, so the nearest page may stand for it."""
         row, unclamped = row_at(pages), first + pages * stride
-        return row == first + nearest * stride or (row == unclamped and (nearest > 0 or first.limits[0] < stride))
+        return row == first + nearest * stride or (row == unclamped and (nearest != 0 or first.limits[0] < stride))
 
-    far = Axis("far", max(INT32_MAX // stride - 2 * pool.extent, 2))
+    far = Axis("far", max(INT32_MAX // stride - highest(pool.extent) - lowest(pool.extent), 2))
     wraps = row_at(pool.index - pool.extent) == inside
     if clamps_or_leaves(far.index + pool.extent, pool.extent - 1) and (
         wraps or clamps_or_leaves(far.index * -1 - 1, 0)

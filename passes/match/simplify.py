@@ -192,7 +192,7 @@ def _on_indices(op: str, type_: str, args: tuple[Node, ...]) -> Node | None:
         result = left * right.offset if left.terms else right * left.offset
     elif op == "intdiv" and not right.terms and right.limits[0] > 0 and left.limits[0] >= 0 and not left.nesting:
         result = left // right.offset
-    elif op in ("maximum", "minimum") and (gap := left - right).terms and math.prod(gap.limits) >= 0:
+    elif op in ("maximum", "minimum") and ((gap := left - right).terms or gap.sizes) and math.prod(gap.limits) >= 0:
         result = left if (gap.limits[0] >= 0) == (op == "maximum") else right
     else:
         return None

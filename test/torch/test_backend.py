@@ -8,6 +8,8 @@ from torch.nn.functional import dropout, elu
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import rockgen.torch
+from rockgen.core.conditions import with_condition_apart
+from rockgen.torch import custom_ops
 from support.compiling import Backend, with_full
 
 
@@ -134,6 +136,44 @@ def test_a_gather_through_a_table_is_paged(device, calls):
     assert (finding.variant, finding.folded, finding.unfolded) == ("paged", ["last_valid_kv_index", "block_table"], [])
 
 
+def paged(q, k, v, table):
+    k, v = (pool[table].flatten(1, 2).transpose(1, 2) for pool in (k, v))
+    return sdpa(q, k, v, enable_gqa=True)
+
+
+def paged_inputs(step):
+    return torch.randn(3, 4, 1, 8), *torch.randn(2, 9 + step, 16, 2, 8), torch.randint(-9, 9, (3, 5 + step))
+
+
+def in_blocks(q, k, v, blocks):
+    return sdpa(q, k, v, blocks.repeat_interleave(16, 0).repeat_interleave(16, 1))
+
+
+def block_inputs(step):
+    length = 48 + 16 * step
+    return *qkv(length, length, 1, 1, 1), (torch.eye(3 + step) + torch.rand(3 + step, 3 + step)) > 0.7
+
+
+def reordered(q, k, v, beams):
+    return sdpa(q, k.index_select(0, beams), v.index_select(0, beams))
+
+
+def beam_inputs(step):
+    return *qkv(1, 9 + step), torch.tensor([1, 1])
+
+
+@pytest.mark.parametrize(
+    ("function", "draw", "keyword"),
+    [(paged, paged_inputs, "block_table"), (in_blocks, block_inputs, "block_mask"), (reordered, beam_inputs, "k")],
+)
+def test_one_graph_serves_a_pool_a_block_mask_or_a_cache_that_grows(function, draw, keyword, calls):
+    backend = Backend()
+    compiled = torch.compile(function, backend=backend, dynamic=True)
+    for inputs in map(draw, (0, 1)):
+        torch.testing.assert_close(compiled(*inputs), function(*inputs), atol=2e-5, rtol=2e-5)
+    assert len(backend.graphs) == 1 and getattr(calls[1], keyword) is not None and calls[1].bias is None
+
+
 def test_a_clamped_table_has_no_absent_pages(device, calls):
     def attend(q, k_pool, v_pool, table):
         k, v = (pool[table.clamp(0, 6)].flatten(1, 2).transpose(1, 2) for pool in (k_pool, v_pool))
@@ -164,6 +204,32 @@ def test_a_stored_mask_is_read_in_every_call(side, device, calls):
         torch.testing.assert_close(compiled(*inputs), module(*inputs), atol=2e-5, rtol=2e-5)
         module.mask.data.copy_(module.mask.T.clone())
     assert len(backend.graphs) == 1 and [call.bias.data_ptr() for call in calls] == [module.mask.data_ptr()] * 2
+
+
+STORED = {
+    "boolean": (lambda keeps: keeps, lambda q, k, v, m: (q @ k.mT).where(m, torch.finfo(q.dtype).min).softmax(-1) @ v),
+    "added": (lambda keeps: keeps.float().log(), lambda q, k, v, m: (q @ k.mT / 4 + m).softmax(-1) @ v),
+    "added by SDPA": (lambda keeps: ~keeps * -1e9, sdpa),
+}
+
+
+@pytest.mark.parametrize("name", ["added", *with_full("boolean", "added by SDPA")])
+def test_a_stored_mask_skips_its_tiles_whatever_it_comes_to_hold(name, monkeypatch):
+    spell, attend = STORED[name]
+
+    class Stored(Masked):
+        def forward(self, q, k, v):
+            return attend(q, k, v, self.mask[: q.shape[2], : k.shape[2]])
+
+    specs, launch = [], custom_ops.attention_call
+    monkeypatch.setattr(custom_ops, "attention_call", lambda *given: specs.append(call := launch(*given)) or call)
+    module, inputs = Stored(spell(torch.ones(1024, 1024, dtype=torch.bool).tril())), qkv(130, 1024, 1, 1, 1)
+    compiled = torch.compile(module, backend="rockgen")
+    compiled(*inputs)
+    assert with_condition_apart(specs[0].spec).condition is not None
+    module.mask.data.copy_(spell(torch.ones(1024, 1024, dtype=torch.bool).triu(800).roll(1, 1)))
+    module.mask.data[:, 900] = True
+    torch.testing.assert_close(compiled(*inputs), module(*inputs), atol=2e-5, rtol=2e-5)
 
 
 def test_a_growing_cache_compiles_once_and_keeps_its_window(device, calls):

@@ -86,6 +86,7 @@ def test_integers_keep_their_width(calls):
         lambda j, t: t - t[0] < 49,
         lambda j, t: (j - 52) // 4 == -1,
         lambda j, t: ((j - 50) * 0.75).int() == 0,
+        lambda j, t: (j + 230).bfloat16() + 1 == 256,
     ],
 )
 def test_a_mask_rounds_as_eager_does(keeps, calls):
@@ -94,6 +95,20 @@ def test_a_mask_rounds_as_eager_does(keeps, calls):
 
     check(function, *qkv(keys=52), 1e12 + torch.arange(52, dtype=torch.float64))
     assert calls
+
+
+def test_scores_in_f64_keep_their_digits(caplog):
+    check(lambda q, k, v, b: (q @ k.mT + b).softmax(-1).float() @ v, *qkv(), torch.randn(8, 8).double() + 1e9)
+    assert "`add` of torch.float64" in caplog.text
+
+
+def test_a_mild_constant_is_outweighed(calls):
+    def function(q, k, v):
+        return (q @ k.mT + ~torch.ones(8, 8, dtype=torch.bool).tril() * -1e4).softmax(-1) @ v
+
+    q, k, v = qkv()
+    check(function, q.round() * 60, k.round() * 60, v)
+    assert calls[0].bias is None
 
 
 def test_the_order_of_arguments_is_in_the_cache_key(calls):

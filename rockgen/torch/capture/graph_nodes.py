@@ -13,6 +13,7 @@ from torch.fx import Node
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 OPAQUE = "rockgen_opaque"  # In a node's meta: PyTorch is to compute it, whatever its op.
+STORED = "rockgen_stored"  # In a placeholder's meta, a weak reference to the tensor that a module keeps.
 
 
 class Kind(Enum):

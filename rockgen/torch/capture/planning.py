@@ -85,7 +85,7 @@ class _Planner:
         self.survey, self._symbols, self._reason, self._explaining = Survey(graph), Symbols(graph), reason, explaining
 
     def plan(self, site: Site) -> Plan:
-        reason = self._reason or _refusal(site.result) or next(filter(None, map(_dropout, site.core)), None)
+        reason = self._reason or _refusal(site) or next(filter(None, map(_dropout, site.core)), None)
         if site.is_shared and caller_of(site.second) in _LAYERS:
             reason = reason or "its attention weights are used, which our kernels never store (pass need_weights=False)"
         plan = Plan(Finding(source_of(site.second)), site.result)
@@ -169,10 +169,11 @@ def _plain_sdpa(node: Node, why: str) -> Plan:
     return Plan(finding, node, rockgen_sdpa, arguments)
 
 
-def _refusal(result: Node) -> str | None:
-    value = value_of(result)
+def _refusal(site: Site) -> str | None:
+    if any(example(value_of(node).numel()) == 0 for node in (site.result, *tensor_inputs(site.first))):
+        return "it is empty"
     with torch.no_grad():
-        return "it is empty" if example(value.numel()) == 0 else fallback.refusal(value)
+        return fallback.refusal(value_of(site.result))
 
 
 def _dropout(node: Node) -> str | None:

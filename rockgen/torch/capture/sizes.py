@@ -10,6 +10,7 @@ from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.functions import FloorDiv
 
 from rockgen.core.extents import MAX_EXTENT, Plain
@@ -93,7 +94,10 @@ class Symbols:
             while kind_of(node) in (Kind.VIEW, Kind.CAST, Kind.POINTWISE) and is_tensor(node) and data_inputs(node):
                 node = data_inputs(node)[0]
             if kind_of(node) is Kind.GATHER:
-                self.fix(symbols_in(value_of(node.args[0]).shape[1:]) - symbols_in(scores[:1]))
+                # The keys are a number of pages times their size. Any other axis of the source may grow.
+                pool = value_of(node.args[0]).shape[1:]
+                if not any(statically_known_true(size == scores[-1]) for size in pool):
+                    self.fix(symbols_in(pool) & symbols_in(scores[-1:]) - symbols_in(scores[:1]))
 
     def _fix_linear_heads(self, site: Site) -> None:
         """The heads are the axis that Q and K share, and that nothing sums."""

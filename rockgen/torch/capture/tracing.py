@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -15,7 +16,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx import Node
 
 from rockgen.torch import fallback
-from rockgen.torch.capture.graph_nodes import SDPA, arguments_of, name_of, storage_of, value_of
+from rockgen.torch.capture.graph_nodes import SDPA, STORED, arguments_of, name_of, storage_of, value_of
 from rockgen.torch.capture.layers import DECOMPOSITIONS
 
 _BACK_ENDS = (
@@ -49,6 +50,17 @@ class Trace:
         ):
             self._outer = backend(_without_grad_switches(source) if self.needs_gradients else source, list(inputs))
         _join_back_ends(self.module.graph)
+        self._mark_stored_inputs()
+
+    def _mark_stored_inputs(self) -> None:
+        """A module's buffer or attribute, or a global, is likely to hold in later calls what it holds now."""
+        twins = list(self._source.graph.find_nodes(op="placeholder"))
+        for node in self.module.graph.find_nodes(op="placeholder"):
+            number = getattr(node.meta.get("desc"), "idx", None)
+            if number is not None and type(tensor := self._inputs[number]) is torch.Tensor and not tensor.is_meta:
+                is_static = twins[number].meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+                if is_static or twins[number].name.lower().startswith("g_"):
+                    node.meta[STORED] = weakref.ref(tensor)
 
     def _keep(self, module: Any, _: Any) -> Any:
         def run(values: list[Any]) -> Any:

@@ -16,12 +16,15 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from rockgen.core.conditions import FEWEST_ROWS
 from rockgen.core.dtypes import BY_ARRAY_NAME, F32, F64, FP8_TYPES, I1, I32, I64, KERNEL_TYPES, DType
 from rockgen.torch.capture import tosa_text as tosa
 from rockgen.torch.capture.graph_nodes import (
+    STORED,
     Kind,
     arguments_of,
     data_inputs,
+    example,
     is_tensor,
     kind_of,
     name_of,
@@ -33,6 +36,7 @@ from rockgen.torch.capture.tosa_text import Value, elementwise
 from rockgen.torch.fallback import Declined
 
 MAX_CONSTANT_ELEMENTS = 1 << 16
+_HIDING = -(2.0**25)
 _RESHAPES = "view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias detach clone"
 _TRANSCENDENTAL = ("exp", "log", "tanh", "sin", "cos", "erf", "rsqrt", "sigmoid", "reciprocal")
 # A kernel computes these to within rounding, which an op that jumps can turn into a whole step.
@@ -65,8 +69,14 @@ class Translation:
         self._sources: dict[Value, Node] = {}
         self._elements: dict[Node, Any] = {}
         self._inexact: set[Node] = set()
+        # What an op that jumps reads. Here a 16-bit sum or product must be rounded, though a kernel's floats are f32.
+        self.rounded: set[Node] = set()
+        for node in reversed(list(filter(is_tensor, members))):
+            if node not in core and (node in self.rounded or jumps(node)):
+                self.rounded.update(data_inputs(node))
         for node in filter(is_tensor, members):
             try:
+                _need(node not in core or not _needs_f64(node, core))
                 self._values[node] = self._translated(node, node in core)
             except NoTranslation:
                 if node in core:
@@ -105,6 +115,23 @@ class Translation:
             return _converted(tosa.reshape(tosa.size(known.node.expr), []), dtype)
         _need(isinstance(given, Node))
         return _converted(self.value(given), dtype)
+
+    def added(self, given: Any, dtype: DType) -> Value:
+        """What is added to the scores. A stored mask's fill is spelled out as a select, by which kernels skip tiles.
+
+        The select changes no value, so the tensor may come to hold anything.
+        """
+        value, node = self.operand(given, dtype), given
+        if value.rank < 2 or not dtype.is_float or example(value_of(node).shape[-2]) < FEWEST_ROWS:
+            return value
+        while kind_of(node) in (Kind.VIEW, Kind.CAST):
+            node = node.args[0]
+        stored = node.meta[STORED]() if STORED in node.meta else None
+        if stored is None or not stored.is_floating_point() or stored.layout != torch.strided:
+            return value
+        with unset_fake_temporarily():
+            fill = stored.detach().min().item()
+        return elementwise("select", elementwise("equal", value, fill), fill, value) if fill <= _HIDING else value
 
     def _translated(self, node: Node, is_core: bool) -> Value:
         name, inputs = name_of(node), data_inputs(node)
@@ -170,6 +197,16 @@ def jumps(node: Node) -> bool:
     return name_of(node) in _JUMPING or not value_of(node).is_floating_point()
 
 
+def _needs_f64(node: Node, core: Collection[Node]) -> bool:
+    """Whether it brings to f64 scores a value beside which f32 may lose them."""
+    if value_of(node).dtype != torch.float64 or name_of(node) not in ("add", "sub", "rsub", "where", "masked_fill"):
+        return False
+    given = [
+        _settled(item) for item in node.args if item not in core and getattr(value_of(item), "dtype", 0) != torch.bool
+    ]
+    return not all(isinstance(item, int | float) and (abs(item) <= 16 or item == -math.inf) for item in given)
+
+
 def _halves(node: Node) -> bool:
     """Whether a division is exact: of integers, or by a power of two."""
     divisor = _settled(node.args[1]) if name_of(node) == "div" else None
@@ -207,6 +244,11 @@ class _Op:
     @property
     def input(self) -> Value:
         return self.translation.value(self.node.args[0])
+
+    def widened(self, value: Value) -> Value:
+        """An operand of arithmetic whose result is then rounded to the node's type."""
+        is_rounded = self.node in self.translation.rounded and self.dtype.is_float
+        return tosa.cast(value, _wide(self)) if is_rounded else value
 
     def axis(self, name: str = "dim") -> int:
         _need(self.input.rank)
@@ -354,17 +396,17 @@ def _wide(op: _Op) -> DType:
 
 
 def _add(op: _Op) -> Value:
-    left, right = op.at(0), op.at(1)
+    left, right = (op.widened(op.translation.added(op.given[name], op.dtype)) for name in ("self", "other"))
     left, right = (right, left) if op.name == "rsub" else (left, right)
     if op.number("alpha") != 1:
-        right = elementwise("mul", right, op["alpha"])
+        right = elementwise("mul", right, op.widened(op["alpha"]))
     return elementwise("logical_or" if op.dtype == I1 else "add" if op.name == "add" else "sub", left, right)
 
 
 def _mul(op: _Op) -> Value:
     has_number = any(not is_tensor(item) or value_of(item).dim() == 0 for item in op.node.args)
     dtype = _wide(op) if has_number else op.dtype
-    return elementwise("logical_and" if dtype == I1 else "mul", op.at(0, dtype), op.at(1, dtype))
+    return elementwise("logical_and" if dtype == I1 else "mul", *(op.widened(op.at(n, dtype)) for n in (0, 1)))
 
 
 def _div(op: _Op) -> Value:
@@ -393,7 +435,7 @@ def _remainder(op: _Op) -> Value:
 def _pow(op: _Op) -> Value:
     exponent = _settled(op.given["exponent"])
     if isinstance(exponent, int | float) and exponent in (1, 2, 3):
-        return reduce(partial(elementwise, "mul"), [op.at(0)] * int(exponent))
+        return reduce(partial(elementwise, "mul"), [op.widened(op.at(0))] * int(exponent))
     _need(op.dtype.is_float)
     return elementwise("pow", op.at(0), op.at(1))
 
@@ -557,11 +599,9 @@ def _sdpa(op: _Op) -> Value:
     scores = tosa.cast(tosa.matmul(q, tosa.transpose(k, [*range(k.rank - 2), k.rank - 1, k.rank - 2])), F32)
     scores = elementwise("mul", scores, int(q.shape[-1]) ** -0.5 if scale is None else scale)
     if op.given["attn_mask"] is not None:
-        mask = op.translation.value(op.given["attn_mask"])
-        is_boolean = mask.dtype == I1
-        scores = elementwise(
-            *("select", mask, scores, -math.inf) if is_boolean else ("add", scores, tosa.cast(mask, F32))
-        )
+        is_boolean = value_of(op.given["attn_mask"]).dtype == torch.bool
+        mask = op.translation.added(op.given["attn_mask"], I1 if is_boolean else F32)
+        scores = elementwise("select", mask, scores, -math.inf) if is_boolean else elementwise("add", scores, mask)
     if op.given["is_causal"]:
         scores = elementwise("select", elementwise("greater_equal", *_diagonals(*scores.shape[-2:])), scores, -math.inf)
     return tosa.matmul(tosa.cast(_softmax(scores, scores.rank - 1), op.dtype), v)

@@ -124,6 +124,20 @@ def relative_bias(f):
     return (q @ k.mT + bias).softmax() @ v
 
 
+def blocks(f):
+    count = f.length("B", 2**16)
+    q, k, v = (f.data(1, 1, count * 16, D) for _ in range(3))
+    hidden = f.integers([1, 0, 1, 1, 1, 0, 0], count, count).repeat(16, 0).repeat(16, 1).equals(0)
+    return (q @ k.mT).fill(hidden).softmax() @ v
+
+
+def pages(f):
+    batch, count, pool = f.length("B", 2**8), f.length("Sq", 2**10), f.length("Sk", 2**16)
+    table = f.integers([2, 0, 1, 9, 5] if f.at and pool > 9 else 0, batch, count)
+    k, v = (f.data(pool, 4, D).take(table).reshape(batch, count * 4, D) for _ in range(2))
+    return (f.data(batch, 1, D) @ k.mT).softmax() @ v
+
+
 def two_layers(f):
     q, k, v = qkv(f)
     return (((q @ k.mT).softmax() @ v) @ k.mT).softmax() @ v
@@ -138,6 +152,8 @@ GRAPHS = {
     "packed": (packed, {}, 0),
     "half": (half_of_the_keys, {}, 0),
     "stored": (stored_triangle, {"causal": True}, 0),
+    "blocks": (blocks, {}, 0),
+    "pages": (pages, {}, 0),
     "layers": (two_layers, {}, 0),
     "heads_in_rows": (heads_in_rows, CAUSAL, 0),
     "decode": (decode, {"P": True, "L": 6}, 0),
