@@ -2,9 +2,11 @@
 
 import math
 import sys
+from functools import partial
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch.autograd import forward_ad
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -216,13 +218,38 @@ def test_the_key_has_no_names_and_no_example_sizes(monkeypatch):
     assert texts[0] == texts[1] and "?" in texts[0]
 
 
+def test_inductor_gets_constants_and_knows_the_parameters(monkeypatch, calls):
+    """As on a GPU, but with no code generated. A CUDA graph would copy a parameter that is not marked static."""
+    from torch._inductor import compile_fx
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.randn(16))
+
+        def forward(self, q, k, v):
+            return attend(q, k, v) * self.gain + torch.tensor([1.0, 2.0]).view(2, 1, 1)
+
+    static = []
+
+    def generate(module, inputs, static_input_idxs, **_):
+        static.extend(inputs[number].shape for number in static_input_idxs)
+        return make_boxed_func(module.forward)
+
+    monkeypatch.setattr(rockgen.torch.backend, "uses_gpu", lambda module: True)
+    monkeypatch.setattr(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=generate))
+    model, options = Model(), {"pattern_matcher": False, "fx_graph_cache": False}
+    agree(torch.compile(model, backend="rockgen", options=options), model, *qkv())
+    assert len(calls) == 1 and static == [(16,)]
+
+
 @pytest.mark.full
 def test_inductor_takes_the_rest(monkeypatch, calls):
     """As on a GPU, with a write to an input and sizes that change."""
 
     def function(q, k, v, steps):
         steps.add_(1)
-        return sdpa(q, k, v, is_causal=True).transpose(1, 2).flatten(2) * 2
+        return sdpa(q, k, v, is_causal=True).transpose(1, 2).flatten(2) * torch.tensor([2.0] * 32)
 
     monkeypatch.setattr(rockgen.torch.backend, "uses_gpu", lambda module: True)
     compiled, steps = torch.compile(function, backend="rockgen", dynamic=True), torch.zeros(())

@@ -73,6 +73,11 @@ class Trace:
 
     def example_inputs(self) -> list[Any]:
         """For a compiler of `module`. It learns from Dynamo's marks which inputs a CUDA graph need not copy."""
+        # The graph's constants are buffers, each of which AOTAutograd would want a source in the user's code for.
+        for holder in self.module.modules():
+            for name, constant in list(holder.named_buffers(recurse=False, remove_duplicate=False)):
+                delattr(holder, name)
+                setattr(holder, name, constant)
         own, marked = (list(item.graph.find_nodes(op="placeholder")) for item in (self.module, self._source))
         if [getattr(node.meta.get("desc"), "idx", None) for node in own] == list(range(len(marked))):
             for node, twin in zip(own, marked, strict=True):
