@@ -26,6 +26,7 @@ class Bounds:
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, device: Any) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
+        self.owner: Any = Bounds  # Each is warned once that the whole mask is built.
         self.offset: Any = None  # None when it is not causal.
         self.look_back: int | None = None
         self.first: Any = None
@@ -74,7 +75,7 @@ class Bounds:
 
 def _spelt_out(value: Any) -> Any:
     if isinstance(value, Bounds):
-        fallback.notify("the model computes with its attention mask, so the whole mask is built", Bounds)
+        fallback.notify("the model computes with its attention mask, so the whole mask is built", value.owner)
         return value.explicit()
     return type(value)(_spelt_out(item) for item in value) if type(value) in (list, tuple) else value
 
@@ -101,7 +102,7 @@ def _to(self: Bounds, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or not isinstance(args[0], (torch.device, str, int)) or kwargs.keys() - {"non_blocking"}:
         return _spelt_out(self).to(*args, **kwargs)
     moved = Bounds(self.shape, self.dtype, torch.device(args[0]))
-    for name in ("offset", "look_back", "first", "last", "ranges", "kept"):
+    for name in ("owner", "offset", "look_back", "first", "last", "ranges", "kept"):
         part = getattr(self, name)
         setattr(moved, name, part.to(*args, **kwargs) if isinstance(part, torch.Tensor) else part)
     return moved
@@ -165,6 +166,7 @@ def make_mask(
         sizes = batch_size, q_length, kv_length, q_offset, kv_offset
         return masking_utils.eager_mask(*sizes, mask_function, attention_mask, dtype=dtype, device=device, **kwargs)
     bounds = Bounds((batch_size, 1, q_length, kv_length), dtype, device)
+    bounds.owner = owner
     ahead, behind = band.ahead, band.behind
     if band.is_empty:  # Qwen2-MoE makes a mask for a window of 0, which none of its layers reads.
         bounds.offset = -q_length

@@ -254,6 +254,15 @@ def test_a_compiled_jvp_is_right_or_refused():
         torch.compile(lambda k: DERIVATIVES["jvp"](lambda k: rockgen.attention(q, k, v), k), backend="aot_eager")(k)
 
 
+def test_a_jvp_inside_our_backend_is_right():
+    q, k, v = random(*SAME)
+
+    def derive(k):
+        return DERIVATIVES["jvp"](lambda k: by_hand(q, k, v), k)
+
+    torch.testing.assert_close(torch.compile(derive, backend="rockgen")(k), derive(k))
+
+
 @pytest.mark.parametrize("function", [sdpa, rockgen.attention, rockgen.torch.attention, spec_op])
 def test_vmap_is_right(function):
     q, k, v = random((2, 3, 4, 5), *SAME[1:])

@@ -105,7 +105,6 @@ def test_other_architectures(name, calls):
     ("name", "said"), [("deepseek_v32", "picks its keys with `indices`"), ("deepseek_v4", "the whole mask is built")]
 )
 def test_a_model_that_picks_or_adds_keys_gets_a_whole_mask(name, said, caplog, calls):
-    caplog.set_level("DEBUG", "rockgen")
     assert_same_outputs(*pair(name), batch("left", 19))
     assert len(calls) == LAYERS and said in caplog.text
 
