@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rockgen.torch.fallback import log
+from rockgen.torch.fallback import TANGENTS, log
 from rockgen.torch.findings import Finding, Findings
 
 
@@ -77,11 +77,18 @@ def _plan(module: Any, inputs: list[Any], *, explaining: bool) -> tuple[Any, lis
     from rockgen.torch.capture.planning import plan_graph
     from rockgen.torch.capture.tracing import Trace
 
+    if any("dual_level" in getattr(node.target, "__name__", "") for node in module.graph.nodes):
+        log.warning("a graph stays with PyTorch, with any attention in it: %s", TANGENTS)
+        return None, []
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
     try:
-        trace = Trace(module, inputs)
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            trace = Trace(module, inputs)
     except torch._dynamo.exc.RestartAnalysis:
         raise
     except Exception as error:  # PyTorch refuses with every kind of exception, and can still run the graph.
+        # It may have stopped inside a transform of torch.func.
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
         log.warning("a graph stays with PyTorch, with any attention in it, as AOTAutograd cannot trace it: %s", error)
         return None, []
     reason = getattr(module, "compile_subgraph_reason", None)

@@ -210,6 +210,36 @@ def test_a_tangent_goes_through(calls):
     assert len(calls) == 1
 
 
+def test_the_plain_call_runs_inside_a_compiled_function(calls):
+    inputs = qkv()
+    compiled = torch.compile(lambda q, k, v: rockgen.attention(q, k, v, scale=1.0), backend="rockgen", fullgraph=True)
+    agree(compiled, attend, *inputs)
+    assert len(calls) == 1
+
+
+TRANSFORMS = {
+    "jvp": lambda f, k: torch.func.jvp(f, (k,), (k.flip(2),)),
+    "grad": lambda f, k: torch.func.grad(lambda k: f(k).square().sum())(k),
+    "vmap": lambda f, k: torch.vmap(f)(torch.stack([k, -k])),
+}
+
+
+@pytest.mark.parametrize("place", ["inside", "outside"])
+@pytest.mark.parametrize("function", [attend, sdpa])
+@pytest.mark.parametrize("name", ["jvp", *with_full("grad", "vmap")])
+def test_a_transform_of_torch_func(name, function, place):
+    (q, k, v), transform = (x[0] / 2 for x in qkv()), TRANSFORMS[name]
+
+    def of_keys(k):
+        return function(q, k, v)
+
+    if place == "inside":
+        found = torch.compile(lambda k: transform(of_keys, k), backend="rockgen")(k)
+    else:
+        found = transform(torch.compile(of_keys, backend="rockgen"), k)
+    torch.testing.assert_close(found, transform(of_keys, k), atol=2e-5, rtol=2e-5)
+
+
 def test_the_key_has_no_names_and_no_example_sizes(monkeypatch):
     texts, match_of = [], planning.match_of
     monkeypatch.setattr(planning, "match_of", lambda text, *rest: texts.append(text) or match_of(text, *rest))
