@@ -223,7 +223,7 @@ class _Matcher:
             return [], _Sum(divisors=tuple(inputs))
         if tensor.producer == "tosa.select" and inputs:
             test = self.evaluate(*inputs[0])
-            for kept, inner, other in ((test, *inputs[1:]), (negation(test), inputs[2], inputs[1])):
+            for kept, inner, other in ((test, inputs[1], inputs[2]), (negation(test), inputs[2], inputs[1])):
                 if self.evaluate(*other).constant == 0:
                     return [inner], _Sum(masks=(kept,))
         if tensor.producer == "tosa.reduce_sum" and (summed := tensor.inputs()):

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import cmp_to_key, reduce
+from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -128,7 +129,9 @@ def _build_attention(attention: Attention) -> AttentionOp:
     block = op.score.blocks[0]
     product, *arguments = block.arguments
     leaves = {operation("score", str(product.type)): product, **dict(zip(loads, arguments[4:], strict=False))}
-    coordinates = dict(zip([*space.scores, *sizes], arguments[:4] + arguments[4 + len(loads) :], strict=True))
+    coordinates: dict[Any, ir.Value] = dict(
+        zip([*space.scores, *sizes], arguments[:4] + arguments[4 + len(loads) :], strict=True)
+    )
     with ir.InsertionPoint(block):
         YieldOp(*emit_expressions(region, coordinates, leaves))
     return op
@@ -219,7 +222,9 @@ def _bound(values: list[Linear], extreme: str, space: Space) -> ir.Value | None:
     op = BoundOp.build([*inputs, *(_size(size, 2) for size in sizes)], shape)
     arguments = list(op.body.blocks[0].arguments)
     with ir.InsertionPoint(op.body.blocks[0]):
-        coordinates = dict(zip([*axes, *sizes], arguments[:2] + arguments[2 + len(loads) :], strict=True))
+        coordinates: dict[Any, ir.Value] = dict(
+            zip([*axes, *sizes], arguments[:2] + arguments[2 + len(loads) :], strict=True)
+        )
         YieldOp(*emit_expressions([node], coordinates, dict(zip(loads, arguments[2:], strict=False))))
     return op.result
 

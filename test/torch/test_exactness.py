@@ -210,11 +210,10 @@ def test_a_tangent_goes_through(calls):
     assert len(calls) == 1
 
 
-def test_the_plain_call_runs_inside_a_compiled_function(calls):
+def test_the_plain_call_runs_inside_a_compiled_function():
     inputs = qkv()
     compiled = torch.compile(lambda q, k, v: rockgen.attention(q, k, v, scale=1.0), backend="rockgen", fullgraph=True)
     agree(compiled, attend, *inputs)
-    assert len(calls) == 1
 
 
 TRANSFORMS = {

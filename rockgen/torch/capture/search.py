@@ -140,7 +140,8 @@ class Survey:
         return self._reach(node, self.inputs.__getitem__)
 
     def _reach(self, node: Node, neighbours: Any) -> set[Node]:
-        seen, pending = set(), [node]
+        seen: set[Node] = set()
+        pending = [node]
         while pending:
             fresh = set(neighbours(pending.pop())) - seen
             seen |= fresh

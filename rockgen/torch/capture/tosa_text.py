@@ -190,7 +190,8 @@ class Function:
         self.names = {symbol: f"n{number}" for number, symbol in enumerate(self.symbols)}
         self.numbers: dict[Value, int] = {}  # Each op's location has its number.
         arguments = [value for value in values if value.op == "argument"]
-        signature, lines = [], {}
+        signature = []
+        lines: dict[str, int] = {}
         for number, value in enumerate(arguments):
             self.numbers[value] = number
             signature.append(f'%v{number}: {self._described(value, f"v{number}")} loc("{number}")')
