@@ -71,6 +71,20 @@ def test_inputs_that_alias_in_one_call_only(writes_first, aliased, calls):
     assert calls
 
 
+def test_a_write_to_part_of_another_input_as_the_sizes_change():
+    def function(q, k, v, part):
+        part.mul_(2)
+        return attend(q, k, v)
+
+    compiled = torch.compile(function, backend="rockgen")
+    for keys, is_aliased in ((11, True), (13, False), (14, True)):
+        (q, k, v), results = qkv(7, keys), []
+        for candidate in (compiled, function):
+            values = v.clone()
+            results.append((candidate(q, k, values, values[..., 8:] if is_aliased else v.clone()), values))
+        torch.testing.assert_close(*results, atol=2e-5, rtol=2e-5)
+
+
 def test_integers_keep_their_width(calls):
     def function(q, k, v, times):
         i = torch.arange(8)

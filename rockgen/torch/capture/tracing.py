@@ -28,6 +28,8 @@ _BACK_ENDS = (
 )
 _ALIASED = "the graph writes to an input, and its inputs overlap otherwise than when it was compiled (clone one)"
 
+_SHARED = "its sizes are dynamic, and it writes to an input that overlaps another (clone one)"
+
 
 class Trace:
     """`module` is the ATen graph. `wrapped` calls something in its place, and then applies its writes to the inputs."""
@@ -67,6 +69,9 @@ class Trace:
             return self._run(*values)
 
         inputs = torch._guards.TracingContext.get().fw_metadata.input_info
+        # The numbers of the inputs that it writes to. None stands for several, which it reads as views of one.
+        own = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False)
+        self._written = {getattr(node.meta.get("desc"), "idx", None) for node, info in own if info.mutates_data}
         self._writes_inputs = any(info.mutates_data for info in inputs)
         self.module, run._boxed_call = module, True  # type: ignore[attr-defined]
         return run
@@ -95,10 +100,15 @@ class Trace:
         tensors = [number for number, value in enumerate(inputs) if self._writes_inputs and storage_of(value)]
         tensors = [number for number in tensors if not isinstance(inputs[number], torch.nn.Parameter)]
         compiled_for = _overlaps(inputs, tensors)
+        # With dynamic sizes, AOTAutograd does not rebuild such views rightly.
+        shared = {None, *(number for pair in compiled_for for number in pair[:2])}
+        is_unsafe = bool(compiled_for and self._written & shared) and any(isinstance(n, torch.SymInt) for n in inputs)
 
         def checked(*values: Any) -> Any:
             if forward_ad._current_level >= 0:
                 reason = fallback.TANGENTS
+            elif is_unsafe:
+                reason = _SHARED
             elif tensors and _overlaps(values, tensors) != compiled_for:
                 reason = _ALIASED
             else:
