@@ -129,8 +129,7 @@ def from_torch(name: str, tensor: Any) -> Array:
     if kind == HOST and dtype in BY_ARRAY_NAME:
         return _from_numpy(name, host_arrays.to_numpy(tensor), HOST)
     if kind == "meta":  # Views of one tensor get addresses in one imagined allocation.
-        owner = tensor if tensor._base is None else tensor._base
-        address = (id(owner) << 48) + tensor.storage_offset() * tensor.element_size()
+        address = (tensor.untyped_storage()._cdata << 48) + tensor.storage_offset() * tensor.element_size()
     else:
         address = tensor.data_ptr()
     dtype = str(BY_ARRAY_NAME.get(dtype, dtype))

@@ -103,8 +103,9 @@ def test_cpu_tensors():
 
 def test_a_cache_filled_from_shapes_serves_other_sizes_without_mlir(empty_cache):
     torch = pytest.importorskip("torch")
-    q, k = (torch.empty(64, heads, rows, 48, dtype=torch.float16, device="meta") for heads, rows in ((2, 1), (1, 9000)))
-    assert rockgen.attention(q, k, k[..., :32], arch="gfx942").shape == (64, 2, 1, 32)
+    with torch.inference_mode():  # A view then has no base, and V must still be known for a slice of K.
+        q, k = (torch.empty(64, *sizes, 48, dtype=torch.float16, device="meta") for sizes in ((2, 1), (1, 9000)))
+        assert rockgen.attention(q, k, k[..., :32], arch="gfx942").shape == (64, 2, 1, 32)
     script = (
         "import sys; sys.modules.update(torch_mlir=None, torch=None); import numpy as np, rockgen\n"
         "k = np.ones((1, 1, 5, 48), np.float16)\n"
