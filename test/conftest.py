@@ -45,6 +45,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["ROCKGEN_TUNING_DB"] = os.devnull  # A developer's own rows would change what the tests compile.
     config.addinivalue_line("markers", f"gpu: needs an {gpu.ARCH} GPU")
+    config.addinivalue_line("markers", "full: a further case, which runs only with --full")
     if not os.environ.get("ROCKGEN_CACHE_DIR"):
         if config.getoption("--compile-ahead"):
             raise pytest.UsageError("--compile-ahead needs ROCKGEN_CACHE_DIR")
@@ -69,6 +70,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
     if config.getoption("--full") or config.getoption("--arch"):
         return
     cases = {}

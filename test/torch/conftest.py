@@ -21,14 +21,8 @@ def device(request):
         yield "cpu" if is_ahead else request.param
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "full: a further case, which runs only with --full")
-
-
 @pytest.fixture(autouse=True)
-def inference(request, full):
-    if request.node.get_closest_marker("full") and not full:
-        pytest.skip("needs --full")
+def inference():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
