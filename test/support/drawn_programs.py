@@ -216,7 +216,8 @@ ENDINGS = (
     "out = s.softmax(-1); kept = out; out = out @ v; out += kept.sum(-1, keepdim=True)",
     "out = s.softmax(-1, dtype=torch.float32).to(v.dtype) @ v",
     "out = s.log_softmax(-1).exp() @ v",
-    "out = (s - s.logsumexp(-1, keepdim=True)).exp() @ v",
+    # Beside -1e9, f32 loses the log of the sum, and eager's weights for an empty row would add up to its length.
+    "s = s - s.amax(-1, keepdim=True); out = (s - s.logsumexp(-1, keepdim=True)).exp() @ v",
     "out = (v.mT @ s.mT.softmax(-2)).mT",
     "out = (s.softmax(-1) * m) @ v",
     "out = (s.softmax(-1) * 2) @ v",
