@@ -25,6 +25,8 @@ from rockgen.torch.findings import Finding, Findings, variant_of
 
 _NO_BLOCKS = 1 << 30  # The size of the one block that stands for a missing BlockMask.
 _MOST_GRAPHS = 1024  # Of one pair of functions.
+# Some releases of Dynamo take the 3 of `lambda ..., window=3` to be the same in every function with that code.
+_GUARDS = {"skip_guards_on_constant_func_defaults": False}
 
 
 def flex_attention(
@@ -73,10 +75,13 @@ def _outside_a_graph(arguments: tuple[Any, ...], aux: Any) -> Any:
         wants_lse = bool(return_lse or (aux and aux.lse))
         score_mod, block_mask = score_mod or pytorch._identity, _no_blocks() if block_mask is None else block_mask
         compiled = _compiled(*(getattr(mod, "__code__", None) for mod in (score_mod, block_mask.mask_mod)))
-        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS):
+        with torch._dynamo.config.patch(
+            recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS, **_GUARDS
+        ):
             output, lse = compiled(query, key, value, score_mod, block_mask, scale, wants_lse)
     except Declined as reason:
-        results = (_compiled_pytorch() if query.is_cuda else pytorch.flex_attention)(*arguments, return_aux=aux)
+        with torch._dynamo.config.patch(_GUARDS):
+            results = (_compiled_pytorch() if query.is_cuda else pytorch.flex_attention)(*arguments, return_aux=aux)
         fallback.notify(f"flex_attention stays with PyTorch: {reason}", sys._getframe(3).f_code)
         return results
     if aux is not None:
