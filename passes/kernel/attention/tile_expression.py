@@ -6,22 +6,24 @@ What follows only the row, only the key, or only the distance between them, is c
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Flag, auto
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 
-from rockgen.core.dtypes import F32
+from rockgen.core.dtypes import F32, I1, I32, I64, INTEGER_OF_SIZE
 from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, IN_FULL_BLOCK, KEY_INDEX, LOOKUPS, ROW_INDEX, Expr
 from rockgen.core.extents import highest
 from rockgen.core.narrowing import may_wrap, narrowed
 from rockgen.core.spec import HEAD, KEY, ROW, Score
 from rockgen.passes.kernel.attention.sparse import PresentKeys
 from rockgen.passes.kernel.attention.work import Row, Work
-from rockgen.passes.kernel.ir.values import Val, minimum
+from rockgen.passes.kernel.ir.values import Val, lane_index, minimum
+from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.isa.expressions import look_up, operate
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
+from rockgen.passes.planning.kernel_plan import Plan
 
 # The chip's own tanh has about 16 good bits. Up to this factor, it moves a weight about as far as rounding to f16 does.
 _MOST_TANH_GAIN = 64
@@ -93,6 +95,7 @@ class TileExpression:
         per_tile: dict[Expr, Val] = {}
         per_key: list[dict[Expr, Val]] = [{} for _ in keys.offsets]
         per_diagonal: dict[int, dict[int, dict[Expr, Val]]] = {}  # Then by the number of the row.
+        dealt = self._look_up_together(keys) if shares_lookups(self._work.plan) else {}
 
         def values_of(number: int, row: Row) -> Iterator[Val]:
             per_row: dict[Expr, Val] = {}
@@ -119,6 +122,8 @@ class TileExpression:
                     elif node.op == "product":
                         assert products is not None
                         values[node] = products.rows[number][column]
+                    elif node in dealt:
+                        values[node] = dealt[node](offset)
                     elif node == KEY_INDEX:
                         values[node] = keys.first + offset
                     else:
@@ -128,6 +133,28 @@ class TileExpression:
                 yield known[self.follows[self.value]][self.value]
 
         return (values_of(number, row) for number, row in enumerate(self._rows))
+
+    def _look_up_together(self, keys: Columns) -> dict[Expr, Callable[[int], Val]]:
+        """The wave reads a table that follows only the key in a few loads, with a key per lane.
+
+        For each such look-up, a function then fetches the value at one of the lane's offsets from the lane that has it.
+        """
+        isa, wave = self._isa, self._work.plan.target.wave_size
+        lookups = [node for node in self.nodes if node.op in LOOKUPS and self.follows[node] == Follows.KEY]
+        if not lookups or keys.lanes is None or sum(keys.lanes) + max(at % wave for at in keys.offsets) >= wave:
+            return {}
+        # A key's lane is its remainder. Lanes that were the same for all tiles would be hoisted, and then spilled.
+        start, values = keys.first - lane_index(keys.lanes, isa.thread), {}
+        first = start + ((isa.lane - start) & (wave - 1))
+        for part in sorted({offset // wave for offset in keys.offsets}):
+            key = minimum(first + part * wave, self._work.plan.attention.key_count - 1)
+            compute = partial(self.compute, row=self._rows[0], key=key)
+            values[part] = {node: node.fold({}, compute) for node in lookups}
+
+        def fetch(node: Expr, offset: int) -> Val:
+            return _from_lane(isa, values[offset // wave][node], (keys.first + offset % wave) & (wave - 1))
+
+        return {node: partial(fetch, node) for node in lookups}
 
     def compute(self, node: Expr, args: Sequence[Val], row: Row, key: Val | None = None) -> Val:
         """One node for one score, whose key must exist."""
@@ -163,6 +190,21 @@ class TileExpression:
             loaded = tensor.load_from(start + tensor.split_offset(KEY, *parts), length)
             values.update(enumerate(loaded, offset))
         return values
+
+
+def shares_lookups(plan: Plan) -> bool:
+    """A warpgroup has so few registers to spare that ptxas waits for each load before it starts the next."""
+    return plan.tiling.warpgroups
+
+
+def _from_lane(isa: Isa, value: Val, lane: Val) -> Val:
+    if value.dtype == I1:
+        return isa.read_lane(value.to(I32, signed=False), lane) > 0
+    bits = value.bitcast(I64 if value.dtype.size == 8 else INTEGER_OF_SIZE[value.dtype.size])
+    moved = isa.read_lane(bits.to(I32), lane).to(bits.dtype, signed=False)
+    if bits.dtype == I64:
+        moved |= isa.read_lane((bits >> 32).to(I32), lane).to(I64, signed=False) << 32
+    return moved.bitcast(value.dtype)
 
 
 def _gains(nodes: Sequence[Expr]) -> dict[Expr, float]:

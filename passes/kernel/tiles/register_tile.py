@@ -51,6 +51,7 @@ class Columns:
 
     first: Val
     offsets: tuple[int, ...]
+    lanes: LaneMap | None = None  # What each bit of the thread's number adds to `first`, where that is known.
 
     @classmethod
     def of(cls, instruction: MatrixInstruction, extent: int, order: ColumnOrder, thread: Val) -> Columns:
@@ -61,10 +62,10 @@ class Columns:
             for row, column in instruction.registers
             if row == 0
         )
-        return cls(lane_index(lanes, thread), tuple(map(order.index, positions)))
+        return cls(lane_index(lanes, thread), tuple(map(order.index, positions)), lanes)
 
     def shifted(self, distance: Val) -> Columns:
-        return Columns(self.first + distance, self.offsets)
+        return Columns(self.first + distance, self.offsets, self.lanes)
 
     def ascending(self, values: Sequence[Val]) -> list[Val]:
         return [value for _, value in sorted(zip(self.offsets, values, strict=True), key=lambda pair: pair[0])]

@@ -7,10 +7,11 @@ import pytest
 
 import rockgen
 from rockgen import calls
-from rockgen.core.dtypes import F32, I1, I32, I64, KERNEL_TYPES
+from rockgen.core.dtypes import F16, F32, I1, I32, I64, KERNEL_TYPES
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, ROW_INDEX, load, lookup, product
 from rockgen.core.spec import Score
 from rockgen.frontends.keywords import attention_call
+from rockgen.passes.kernel.attention import tile_expression
 from rockgen.runtime.readers import read_array
 from support import gpu
 
@@ -185,3 +186,21 @@ def test_key_ranges_of_another_shape_are_refused():
     for shape, message in (((2, 4, 1), "must have shape"), ((2, 3, 2), "does not broadcast")):
         with pytest.raises(rockgen.RockgenError, match=f"key_ranges.*{message}"):
             rockgen.attention(q, k, v, key_ranges=np.zeros(shape, np.int32))
+
+
+def test_lanes_may_share_the_tables_that_follow_the_key(arch, monkeypatch, tmp_path):
+    """Hopper's way to read them, here on any target. Each width of an element crosses the lanes in its own way."""
+    monkeypatch.setenv("ROCKGEN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tile_expression, "shares_lookups", lambda plan: True)
+    moved, from_lane = set(), tile_expression._from_lane
+    monkeypatch.setattr(tile_expression, "_from_lane", lambda *args: moved.add(args[1].dtype) or from_lane(*args))
+    random = np.random.default_rng(0)
+    q, k, v = operands(random, batch=1, heads=1, rows=150, keys=1030)
+    ids = random.integers(-1, 1, 1030) << 40 | random.integers(0, 2, 1030) << 31
+    flags, levels = random.random(1030) < 0.1, random.standard_normal(1030).astype(np.float16)
+    same = lookup(0, I64, ROW).compare("eq", lookup(0, I64, KEY))
+    kept = both(either(same, lookup(1, I1, KEY)), lookup(2, F16, KEY).to(F32).compare("ogt", -1))
+    output, _ = run(arch, q, k, v, product().where(kept, -math.inf), [ids, flags, levels])
+    assert moved == {I64, I1, F16}
+    wanted = written_out(q, k, v, lambda b, h, i, j: ((ids[i] == ids[j]) | flags[j]) & (levels[j] > -1))
+    np.testing.assert_allclose(output, wanted, atol=4e-3)
