@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 from rockgen.core.dtypes import DTYPES
 from rockgen.passes.match.arithmetic import as_type, compute, limits
-from rockgen.passes.match.index import Axis, Index
+from rockgen.passes.match.index import Axis, Index, is_static
 from rockgen.passes.match.nodes import Node, const, index_value, load, operation, postorder
 
 _MAX_CHOICES = 16
@@ -192,6 +192,9 @@ def _on_indices(op: str, type_: str, args: tuple[Node, ...]) -> Node | None:
         result = left * right.offset if left.terms else right * left.offset
     elif op == "intdiv" and not right.terms and right.limits[0] > 0 and left.limits[0] >= 0 and not left.nesting:
         result = left // right.offset
+        # Carried through a reshape, such a quotient would turn into many divisions by run-time sizes.
+        if not (is_static(left.axes) or result.is_strided):
+            return None
     elif op in ("maximum", "minimum") and ((gap := left - right).terms or gap.sizes) and math.prod(gap.limits) >= 0:
         result = left if (gap.limits[0] >= 0) == (op == "maximum") else right
     else:

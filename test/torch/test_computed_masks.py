@@ -60,7 +60,7 @@ PLAIN_FORMS, FLEX_FORMS = ("sdpa", "masked_fill", "where", "additive"), ("score_
 QUICK = {
     "document": ("sdpa", True),
     "prefix-lm": ("where", False),
-    "chunked": ("additive", False),
+    "chunked": ("additive", True),
     "sink-window": ("score_mod", False),
     "neighbourhood": ("block_mask", False),
     "relative-bias": ("score_mod", True),
@@ -147,6 +147,8 @@ def test_the_kernel_computes_it(device, calls, graphs, name, form, dynamic):
     values = [node.meta.get("val") for module in graphs for node in module.graph.nodes]
     for tensor in (item for item in (*values, *vars(call).values()) if isinstance(item, torch.Tensor)):
         assert sum(str(getattr(getattr(size, "node", None), "hint", size)) == str(length) for size in tensor.shape) < 2
+    if name in ("chunked", "neighbourhood"):  # They divide by constants, and need no size from the call.
+        assert "score_input" not in call.description
     assert bool(graphs) == (form in PLAIN_FORMS)
     if name in MASKS and not q.is_cuda:
         assert "rock_attention_tiles" in kernels_of(call)
