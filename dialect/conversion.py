@@ -56,6 +56,9 @@ def read_spec(op: Any) -> AttentionSpec:
     if (head_dim_v := op.option("headDimV")) and values.stride(-1) is None:
         raise Unsupported("headDimV needs a V whose head dim has one stride")
     score, *of_any_key = _read_scores(op)
+    hidden = None
+    if of_any_key:
+        hidden = HiddenKeys(op.option("hiddenScore"), of_any_key[0], of_any_key[1] if len(of_any_key) > 1 else None)
     blocks = None
     if given := tuple(operands[name] for name in BLOCK_OPERANDS if name in operands):
         rows, columns = op.attributes["blockSize"]
@@ -73,7 +76,7 @@ def read_spec(op: Any) -> AttentionSpec:
         scale=op.option("scale", 1.0),
         score=score,
         masks=Masks(**{name: _read_rule(op, name) for name in RULES}, window_start=_read_bound(op.window_start)),
-        hidden=HiddenKeys(op.option("hiddenScore"), *of_any_key) if of_any_key else None,
+        hidden=hidden,
         blocks=blocks,
         split_count=op.option("splitKV"),
         **named,
