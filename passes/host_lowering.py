@@ -7,7 +7,9 @@ from math import prod
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import arith
 
+from rockgen.core.dtypes import ROUNDED_FROM
 from rockgen.dialect.operations import all_ops, run_pipeline
 from rockgen.dialect.parsing import describe_location
 from rockgen.errors import RockgenError
@@ -116,13 +118,18 @@ def widen(module: ir.Module, wide: ir.FloatType, keep_casts: bool) -> None:
     """Moves a function on linalg to wider floats, and to signless integers, which is all that the later passes take.
 
     Upstream sums in the element type, where a bf16 sum of ones stops at 256. So host ops compute in at least f32, and
-    round only where the graph casts and where a result leaves. The reference computes in f64 and never rounds.
+    round only where the graph casts and where a result leaves. The reference computes in f64. Both round a 16-bit
+    elementwise sum or cast that is as low as a masked score, as kernels do.
     """
     ops = all_ops(module)
     cast_to = [op.result.type if op.name in _FLOAT_CASTS + _INTEGER_TO_FLOAT else None for op in ops]
+    low_to = [op.result.type if _may_add_mask(op) else None for op in ops]
     for op in ops:
         for value in [*op.results, *(arg for region in op.regions for block in region for arg in block.arguments)]:
             value.set_type(_widened(value.type, wide))
+    for op, narrow in zip(ops, low_to, strict=True):
+        if narrow is not None:
+            _round_if_low(op, narrow)
     # The last op is the module itself.
     for op, original in zip(ops[:-1], cast_to, strict=False):
         with op.location, ir.InsertionPoint(op):
@@ -134,6 +141,22 @@ def widen(module: ir.Module, wide: ir.FloatType, keep_casts: bool) -> None:
                 _widen_constant(op)
             elif original is not None:
                 _rebuild_cast(op, original if keep_casts else op.results[0].type)
+
+
+def _may_add_mask(op: ir.Operation) -> bool:
+    if op.name not in ("arith.addf", "arith.subf", "arith.truncf") or op.parent.name != "linalg.generic":
+        return False
+    return _width(op.result.type) == 16 and "reduction" not in str(op.parent.attributes["iterator_types"])
+
+
+def _round_if_low(op: ir.Operation, narrow: ir.Type) -> None:
+    value, uses = op.result, [(use.owner, use.operand_number) for use in op.result.uses]
+    with op.location, ir.InsertionPoint.after(op):
+        rounded = _convert(_convert(_convert(value, ir.F32Type.get()), narrow), value.type)
+        is_low = arith.cmpf(arith.CmpFPredicate.OLE, value, arith.constant(value.type, ROUNDED_FROM))
+        chosen = arith.select(is_low, rounded, value)
+    for user, number in uses:
+        user.operands[number] = chosen
 
 
 def _widened(type_: ir.Type, wide: ir.FloatType) -> ir.Type:

@@ -80,6 +80,10 @@ class _Intervals:
         if node.op in ("and", "or"):
             left, right, pick = (yield node.args[0]), (yield node.args[1]), min if node.op == "and" else max
             return Interval(pick(left.low, right.low), pick(left.high, right.high))
+        if node.op == "equal" and node.args[1].constant is not None:
+            for test, truth in self._known.items():
+                if truth and test.op == "equal" and test.args[0] is node.args[0] and test.args[1].constant is not None:
+                    return Interval(*[float(test.args[1].constant == node.args[1].constant)] * 2)
         return Interval(0, 1)
 
     def _with_known_sign(self, node: Node, found: Interval) -> Interval:
@@ -109,6 +113,8 @@ def _combined(node: Node, args: list[Interval]) -> Interval:
         case "minimum":
             lower = min(args, key=lambda arg: arg.high)
             return lower._replace(low=min(left.low, right.low))
+        case "round":
+            return left
         case "negate":
             return -left
         case "add" | "sub":

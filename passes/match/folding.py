@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rockgen.core.conditions import FEWEST_KEYS, FEWEST_ROWS, MANY_KEYS, MANY_SCORES
 from rockgen.core.dtypes import INT32_MAX
 from rockgen.core.polynomials import highest, lowest
 from rockgen.passes.match.axes import Space
@@ -92,6 +93,11 @@ def fold_masks(scores: Scores, space: Space) -> Folded:
     return folder.fold()
 
 
+def _obscures_mask(node: Node) -> bool:
+    factors = [arg for arg in node.args if node.op == "mul" and not arg.has_score]
+    return node.op == "round" or any(inner.op == "select" for inner in postorder(*factors))
+
+
 class _Folder:
     def __init__(self, scores: Scores, space: Space) -> None:
         self._scores, self._space = scores, space
@@ -122,16 +128,23 @@ class _Folder:
                 why = self._why_keys_count(other)
                 self._staying[other] = why if why and self._is_blocks(other) else why_no_bounds(other, self._space)
         self._assign(bounds)
-        visible = self._without([condition for condition in self._conditions if condition not in self._staying])
+        held = [condition for condition in self._conditions if condition not in self._staying]
+        visible = self._without(held)
         folded.reasons = list(dict.fromkeys([*self._staying.values(), *find_masks(visible).rejected]))
-        folded.score = self._without_tables(visible)
+        folded.score = visible
+        if lifted := self._to_lift(visible):
+            keeps = reduce(partial(apply, "and", "i1"), (condition.kept for condition in lifted))
+            folded.score = select(keeps, self._without(held + lifted), const(-math.inf, visible.type))
+        folded.score = self._without_tables(folded.score)
 
         bounds = [bound for bound in bounds if bound not in self._unused]
-        hiding = [*in_blocks, *(bound.condition for bound in bounds)]
+        hiding = [*in_blocks, *lifted, *(bound.condition for bound in bounds)]
         kept = self._scores.kept
         hiding += conjuncts(kept) if kept else ()
         ceiling = self._ceiling(hiding)
-        if kept or (ceiling > -math.inf and (self._may_leave_empty_row(bounds) or self._may_sink(visible, hiding))):
+        if kept or (
+            ceiling > -math.inf and (lifted or self._may_leave_empty_row(bounds) or self._may_sink(visible, hiding))
+        ):
             known = {node: const(truth, "i1") for node, truth in borders}
             exact = self._without_tables(rebuild(self._scores.score, known.get))
             ceiling = min(max(ceiling, LOWEST["f32"]), -LOWEST["f32"])
@@ -143,6 +156,20 @@ class _Folder:
         """Whether they leave the softmax's sum as it is in every row that has another key."""
         zeroed = list(conjuncts(self._scores.kept)) if self._scores.kept else []
         return not any(map(self._why_keys_count, zeroed)) and not self._may_sink(self._without(zeroed), zeroed)
+
+    def _to_lift(self, visible: Node) -> list[Condition]:
+        """The explicit masks to put in one select around the score, by which a long call's kernel skips tiles.
+
+        A kernel finds by itself those that only sums and constant factors follow.
+        """
+        space, keys = self._space, self._keys
+        scores = math.prod(highest(axis.extent) for axis in space.scores)
+        is_long = keys >= MANY_KEYS or (keys >= FEWEST_KEYS and scores >= MANY_SCORES)
+        if not is_long or highest(space.row.extent) < FEWEST_ROWS or space.split.extent > 1:
+            return []
+        if not any(map(_obscures_mask, postorder(visible))):
+            return []
+        return [item for item in self._staying if not item.predicate.has_score and not self._why_keys_count(item)]
 
     def _interval_where_hidden(self, condition: Condition) -> Interval:
         found = self._conditions.get(condition)

@@ -102,7 +102,7 @@ def find_masks(score: Node) -> Masks:
             stack += [(arg, gain) for arg in args]
         elif node.op == "negate":
             stack.append((args[0], -gain))
-        elif node.op == "cast" and args[0].is_float:
+        elif node.op in ("cast", "round") and args[0].is_float:
             stack.append((args[0], gain))
         elif node.op in ("mul", "maximum"):
             for inner, other in (args, args[::-1]):
@@ -114,6 +114,7 @@ def find_masks(score: Node) -> Masks:
                 elif node.op == "maximum" and gain > 0 and _hides(other.constant, gain):
                     stack.append((inner, gain))
     rejected += [why for node in postorder(score) if node not in explained and (why := _why_no_mask(node))]
+    kept_by += _kept_by_weights_values(score)
     conditions = dict.fromkeys(condition for kept in kept_by for condition in conjuncts(kept))
     return Masks({condition: interval_of(score, facts(condition.opposite)) for condition in conditions}, rejected)
 
@@ -136,6 +137,15 @@ def _kept_by_weight(weight: Node, gain: float) -> Iterator[Node]:
     if weight.is_runtime and not weight.is_computed and -abs(gain) <= MASKED:
         sides = (weight, const(0, weight.type))
         yield negation(apply("greater", "i1", *(sides if gain < 0 else sides[::-1])))
+
+
+def _kept_by_weights_values(score: Node) -> Iterator[Node]:
+    """A mask such as `s * m - 1e4 * (1 - m)`, where selects spell out the values that the data m is likely to hold."""
+    for node in postorder(score):
+        if node.is_float and not node.is_computed and not node.choices:
+            for kept, _, filler in fillings(node):
+                if filler in (0, 1) and interval_of(score, facts(Condition(kept, False))).high <= HIGHEST_HIDDEN:
+                    yield kept
 
 
 def _choices(node: Node) -> list[float]:

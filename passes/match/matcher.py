@@ -20,6 +20,7 @@ from rockgen.passes.match.nodes import Node, const, load, operation, postorder
 from rockgen.passes.match.outputs import EarlyUsers, Results
 from rockgen.passes.match.pages import Pages
 from rockgen.passes.match.products import Operand, Product, trace_operand
+from rockgen.passes.match.roundings import with_roundings
 from rockgen.passes.match.simplify import apply, rebuild, substitute
 from rockgen.passes.match.softmax_proof import Softmax, score_candidates, without_zeroing
 from rockgen.passes.match.tensors import Tensor
@@ -124,6 +125,7 @@ class Matcher:
                 continue
             is_plain = scores is candidate.score and not kept and not candidate.exponential
             lse = results.lse(outer.extent * inner.extent) if is_plain else None
+            scores = with_roundings(scores, self._evaluate.origins)
             gained = apply("mul", "f32", scores, const(softmax.gain or 1, "f32"))
             for queries, keys, depth, score in self._first_products(gained, inner, key, values.pages):
                 if not is_static([depth, column]):

@@ -20,8 +20,8 @@ class Node:
     """An interned expression: equal expressions are one object.
 
     `op` is the name of a TOSA elementwise op, or one of the leaves: `const` (holds `value`), `index` (holds `index`),
-    `load` (`tensor` at the row-major position `index`) and `score` (the product of Q and K). tables.py
-    adds `lookup`.
+    `load` (`tensor` at the row-major position `index`) and `score` (the product of Q and K). lookups.py
+    adds `lookup`, and roundings.py `round`, which rounds to its type a value of at most ROUNDED_FROM.
     """
 
     def __init__(self, op: str, type_: str, args: tuple[Node, ...], value: Any, index: Index, tensor: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, math
 
-from rockgen.core.dtypes import DTYPES
+from rockgen.core.dtypes import DTYPES, ROUNDED_FROM
 from rockgen.core.polynomials import Polynomial, Size, highest, lowest
 from rockgen.dialect.conversion import lookup_op
 from rockgen.passes.match.arithmetic import as_type, limits
@@ -79,6 +79,9 @@ def _operation(node: Node, args: list[ir.Value]) -> ir.Value:
             return _widened(lookup_op(args[0], [_resize(index, "i32") for index in args[1:]]))
         case "cast":
             return _cast(args[0], is_float, node.type)
+        case "round":
+            is_low = arith.cmpf(arith.CmpFPredicate.OLE, args[0], _constant(ROUNDED_FROM, "f32"))
+            return arith.select(is_low, _cast(args[0], True, node.type), args[0])
         case "equal" | "greater" | "greater_equal":
             on_floats, on_integers = _PREDICATES[node.op]
             return arith.cmpf(on_floats, *args) if is_float else arith.cmpi(on_integers, *args)

@@ -9,18 +9,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 
-from rockgen.core.dtypes import DTYPES
+from rockgen.core.dtypes import DTYPES, ROUNDED_FROM
 from rockgen.passes.match.arithmetic import as_type, compute, limits
 from rockgen.passes.match.index import Axis, Index, is_static
 from rockgen.passes.match.nodes import Node, const, index_value, load, operation, postorder
 
 _MAX_CHOICES = 16
+_ERASING = 2.0**40  # Beside this, f32 loses a score just as the 16-bit types do.
 COMPARISONS = ("equal", "greater", "greater_equal")
 
 
 def apply(op: str, type_: str, *args: Node) -> Node:
     if op == "select":
         return select(*args)
+    if op == "round":
+        return operation(op, type_, *args) if _adds_mask(*args) else args[0]
     if on_indices := _on_indices(op, type_, args):
         return on_indices
     if all(arg.choices == 1 for arg in args) and not (op in COMPARISONS and all(arg.op == "index" for arg in args)):
@@ -104,6 +107,33 @@ def as_index(node: Node) -> Index | None:
 def fits(span: tuple[int, int], type_: str) -> bool:
     low, high = limits(type_)
     return low <= span[0] and span[1] <= high
+
+
+def summands(node: Node) -> tuple[Node, ...]:
+    """The operands whose size carries over to a float."""
+    if node.op == "select":
+        return node.args[1:]
+    if node.op == "mul" and all(arg.constant is None for arg in node.args):
+        return tuple(arg for arg in node.args if arg.is_computed)
+    if node.op in ("add", "sub", "mul", "negate", "cast", "round", "minimum", "maximum"):
+        return tuple(arg for arg in node.args if arg.is_float)
+    return ()
+
+
+def _adds_mask(root: Node) -> bool:
+    """Whether it holds a sum, not yet rounded, with a large constant or with data that may be one."""
+    stack, seen = [(root, False)], set()
+    while stack:
+        node, is_added = entry = stack.pop()
+        if entry in seen or (node.op == "round" and not is_added):
+            continue
+        seen.add(entry)
+        if is_added and not node.args and not node.is_computed:
+            sizes = abs(as_type(node.value, node.type)) if node.value is not None else None
+            if sizes is None or ((sizes >= -ROUNDED_FROM) & (sizes < _ERASING)).any():
+                return True
+        stack += [(arg, is_added or node.op in ("add", "sub")) for arg in summands(node)]
+    return False
 
 
 def _same(first: Node, second: Node) -> bool:

@@ -50,7 +50,9 @@ def with_condition_apart(spec: AttentionSpec) -> AttentionSpec:
         if node.op == "product" or any(id(arg) in reads_product for arg in node.args):
             reads_product.add(id(node))
         is_static = not node.args or id(node.args[0]) not in reads_product
-        masked = _masked(node, [found[id(arg)] for arg in node.args], is_static) if node.dtype.is_float else None
+        # A NaN at a hidden key survives a sum, and must then zero its row.
+        carries = node.dtype.is_float and not (spec.zeroes_nan_rows and node.op in ("arith.addf", "arith.subf"))
+        masked = _masked(node, [found[id(arg)] for arg in node.args], is_static) if carries else None
         found[id(node)] = masked if masked and masked.ceiling <= _MILDEST_FILL else _Masked(node)
     kept, condition, ceiling = found[id(spec.score.value)]
     if condition is None:

@@ -9,6 +9,8 @@ from typing import Any
 from rockgen.errors import RockgenError
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+# A graph's 16-bit sum is rounded from here down, where that erases the scores under a mask. Elsewhere it stays in f32.
+ROUNDED_FROM = -512.0
 
 
 @dataclass(frozen=True, repr=False)

@@ -45,6 +45,14 @@ def test_an_empty_sequence_under_a_fill_gives_the_mean(arch):
     np.testing.assert_allclose(found, g.f.inputs[2].mean(2, keepdims=True).repeat(8, 2), atol=1e-6)
 
 
+@pytest.mark.parametrize("fill", [-65504, -1e4])
+def test_an_f16_sum_erases_the_scores_of_an_empty_sequence(arch, fill):
+    g = Graph(size=0.125, dtype="f16")
+    attention, found = g.check(arch, (g.scores + (g.j >= g.number(0)).cast("f16") * fill).softmax(), P=True)
+    assert not attention.region
+    np.testing.assert_allclose(found, g.f.inputs[2].mean(2, keepdims=True).repeat(8, 2), atol=2e-3)
+
+
 def test_large_scores_outweigh_an_added_constant(arch):
     g = Graph(size=32)
     attention, found = g.check(arch, (g.scores + g.f.const(~TRIL, "i1").cast("f32") * -1e4).softmax())
@@ -60,6 +68,14 @@ def test_nan_to_num_is_computed(arch, flaw):
     weights = g.scores.fill(g.j > g.i).softmax()
     _, found = g.check(arch, weights.fill(~weights.equals(weights), 0), causal=True)
     assert not found[0, 1, 3].any() and found[0, 1, 2].all()
+
+
+def test_nan_to_num_sees_a_nan_under_an_added_mask_in_a_long_call():
+    g = Graph(rows=130, keys=1024)
+    g.f.inputs[1][0, 1, 1000] = math.nan
+    weights = (g.scores + (g.j > g.i).cast("f32") * -1e9).softmax()
+    found = rockgen.compile(g.f.text(weights.fill(~weights.equals(weights), 0) @ g.v), arch="gfx942")(*g.f.inputs)
+    assert found[0, 0].all() and not found[0, 1].any()
 
 
 def test_nan_to_num_through_a_merge_of_splits(arch):
