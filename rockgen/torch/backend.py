@@ -16,11 +16,24 @@ def compile_graph(
     module: Any, inputs: list[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
+    from functorch.compile import make_boxed_func
+
     from rockgen.torch.capture.rewriting import rewrite
 
     findings = _before_tracing(module, rewrites=True)
     trace, plans = _plan(module, inputs, explaining=False)
-    for finding in (*findings, *(plan.finding for plan in plans)):
+    findings += [plan.finding for plan in plans]
+    if any(plan.function for plan in plans) and trace.needs_gradients:
+        # Saved activations must outlive the next call, which those in a CUDA graph for inference do not.
+        options = {**(options or {}), "triton.cudagraphs": False}
+
+        def backward(graph: Any, examples: list[Any]) -> Any:
+            return make_boxed_func(_compiled_part(graph, examples, mode, options) if uses_gpu(module) else graph)
+
+        trace, plans = _plan(module, inputs, explaining=False, backward=backward)
+        said = {finding.source for finding in findings if finding.reason is not None}
+        findings += [plan.finding for plan in plans if plan.finding.reason and plan.finding.source not in said]
+    for finding in findings:
         if finding.reason is not None:
             log.warning("the attention at %s stays with PyTorch: %s", finding.source, finding.reason)
         else:
@@ -30,9 +43,7 @@ def compile_graph(
     rewrite(trace.module, plans)
     if not uses_gpu(module):
         return trace.wrapped(trace.module.forward)
-    # The ATen graph has autocast's conversions in it.
-    with torch.no_grad(), torch._C._DisableAutocast():
-        return trace.wrapped(_with_inductor(trace.module, trace.example_inputs(), mode, options))
+    return trace.wrapped(_compiled_part(trace.module, trace.example_inputs(), mode, options))
 
 
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Findings:
@@ -73,7 +84,7 @@ def _before_tracing(module: Any, *, rewrites: bool) -> list[Finding]:
     return take_flex_attention(module, rewrites=rewrites)
 
 
-def _plan(module: Any, inputs: list[Any], *, explaining: bool) -> tuple[Any, list[Any]]:
+def _plan(module: Any, inputs: list[Any], *, explaining: bool, backward: Any = None) -> tuple[Any, list[Any]]:
     from rockgen.torch.capture.planning import plan_graph
     from rockgen.torch.capture.tracing import Trace
 
@@ -83,7 +94,7 @@ def _plan(module: Any, inputs: list[Any], *, explaining: bool) -> tuple[Any, lis
     depth = torch._C._functorch.get_dynamic_layer_stack_depth()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
-            trace = Trace(module, inputs)
+            trace = Trace(module, inputs, backward)
     except torch._dynamo.exc.RestartAnalysis:
         raise
     except Exception as error:  # PyTorch refuses with every kind of exception, and can still run the graph.
@@ -93,9 +104,13 @@ def _plan(module: Any, inputs: list[Any], *, explaining: bool) -> tuple[Any, lis
         return None, []
     reason = getattr(module, "compile_subgraph_reason", None)
     ends_in_break = bool(reason and reason.graph_break)
-    return trace, plan_graph(
-        trace.module, needs_gradients=trace.needs_gradients, ends_in_break=ends_in_break, explaining=explaining
-    )
+    return trace, plan_graph(trace.module, ends_in_break=ends_in_break, explaining=explaining)
+
+
+def _compiled_part(module: Any, inputs: list[Any], mode: str | None, options: dict[str, Any] | None) -> Any:
+    """An ATen graph has autocast's conversions in it, and needs no derivative."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return _with_inductor(module, inputs, mode, options)
 
 
 def _with_inductor(module: Any, inputs: list[Any], mode: str | None, options: dict[str, Any] | None) -> Any:

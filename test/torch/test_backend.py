@@ -206,14 +206,21 @@ def test_a_stored_mask_is_read_in_every_call(side, device, calls):
     assert len(backend.graphs) == 1 and [call.bias.data_ptr() for call in calls] == [module.mask.data_ptr()] * 2
 
 
+HALF_LOWEST = torch.tensor(-65504, dtype=torch.float16)
 STORED = {
     "boolean": (lambda keeps: keeps, lambda q, k, v, m: (q @ k.mT).where(m, torch.finfo(q.dtype).min).softmax(-1) @ v),
     "added": (lambda keeps: keeps.float().log(), lambda q, k, v, m: (q @ k.mT / 4 + m).softmax(-1) @ v),
     "added by SDPA": (lambda keeps: ~keeps * -1e9, sdpa),
+    "added in f16": (lambda keeps: ~keeps * HALF_LOWEST, lambda q, k, v, m: (q @ k.mT / 4 + m).softmax(-1) @ v),
+    "blend": (torch.Tensor.float, lambda q, k, v, m: (q @ k.mT * m - 1e4 * (1 - m)).softmax(-1) @ v),
+    "boolean blend": (lambda keeps: keeps, lambda q, k, v, m: (q @ k.mT * m - 1e4 * ~m).softmax(-1) @ v),
+    "weight": (lambda keeps: (~keeps).float(), lambda q, k, v, m: (q @ k.mT + m * -1e9).softmax(-1) @ v),
 }
 
 
-@pytest.mark.parametrize("name", ["added", *with_full("boolean", "added by SDPA")])
+@pytest.mark.parametrize(
+    "name", ["added in f16", *with_full("blend", "added", "boolean", "added by SDPA", "boolean blend", "weight")]
+)
 def test_a_stored_mask_skips_its_tiles_whatever_it_comes_to_hold(name, monkeypatch):
     spell, attend = STORED[name]
 
@@ -224,12 +231,15 @@ def test_a_stored_mask_skips_its_tiles_whatever_it_comes_to_hold(name, monkeypat
     specs, launch = [], custom_ops.attention_call
     monkeypatch.setattr(custom_ops, "attention_call", lambda *given: specs.append(call := launch(*given)) or call)
     module, inputs = Stored(spell(torch.ones(1024, 1024, dtype=torch.bool).tril())), qkv(130, 1024, 1, 1, 1)
+    inputs, tolerance = ([item.half() for item in inputs], 2e-3) if name == "added in f16" else (inputs, 2e-5)
     compiled = torch.compile(module, backend="rockgen")
     compiled(*inputs)
     assert with_condition_apart(specs[0].spec).condition is not None
     module.mask.data.copy_(spell(torch.ones(1024, 1024, dtype=torch.bool).triu(800).roll(1, 1)))
-    module.mask.data[:, 900] = True
-    torch.testing.assert_close(compiled(*inputs), module(*inputs), atol=2e-5, rtol=2e-5)
+    module.mask.data[:, 900] = 0.5
+    module.mask.data[7] = spell(torch.zeros(1024, dtype=torch.bool))
+    found, wanted = compiled(*inputs), module(*inputs)
+    torch.testing.assert_close(found, wanted.nan_to_num(), atol=tolerance, rtol=tolerance)
 
 
 def test_a_growing_cache_compiles_once_and_keeps_its_window(device, calls):
@@ -478,6 +488,11 @@ def test_latent_attention_as_the_sum_of_two_products(order):
         assert [item.variant for item in rockgen.torch.explain(function, q, k, values, k + 1)] == [variant]
 
 
+def normalised(scores):
+    weights = scores.clamp(max=9).exp()
+    return weights / weights.sum(-1, keepdim=True)
+
+
 DECLINED = {
     "dropout": (lambda q, k, v: sdpa(q, k, v, dropout_p=0.5), "dropout"),
     "dropout of the weights": (lambda q, k, v: dropout((q @ k.mT).softmax(-1), 0.5) @ v, "dropout"),
@@ -485,6 +500,7 @@ DECLINED = {
     "other axis": (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, "not a softmax over the keys"),
     "unknown op on the scores": (lambda q, k, v: (q @ k.mT).cumprod(-1).softmax(-1) @ v, "its `cumprod`"),
     "unknown op on the weights": (lambda q, k, v: (q @ k.mT).softmax(-1).roll(1, -1) @ v, "its `roll`"),
+    "unknown ops before an exp": (lambda q, k, v: normalised((q @ k.mT).roll(1, -1).cumprod(-1)) @ v, "its `cumprod`"),
     "near linear": (near_linear, "normalised form"),
 }
 
@@ -509,3 +525,20 @@ def test_gradients_stay_with_torch(caplog, calls):
     torch.testing.assert_close(found, wanted)
     assert "needs gradients" in caplog.text and not calls
     assert finding.variant == "grouped-query" and "needs gradients" in finding.reason
+
+
+@pytest.mark.parametrize("dynamic", [False, *with_full(True)])
+def test_a_frozen_attention_runs_in_a_graph_with_gradients(dynamic, device, caplog, calls):
+    def step(q, k, v, weight):
+        frozen = sdpa(q, k, v, is_causal=True)
+        with torch.no_grad():
+            target = (q @ weight @ k.mT).softmax(-1) @ v
+        return (sdpa(frozen @ weight, k, v) * target).sum()
+
+    with torch.enable_grad():
+        inputs = *qkv(device=device), (torch.randn(16, 16) / 4).to(device).requires_grad_()
+        losses = [function(*inputs) for function in (torch.compile(step, backend="rockgen", dynamic=dynamic), step)]
+        found, wanted = ((loss, *torch.autograd.grad(loss, inputs[3])) for loss in losses)
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+    assert [call.causal for call in calls] == [True, False]
+    assert caplog.text.count("stays with PyTorch") == caplog.text.count("needs gradients") == 1

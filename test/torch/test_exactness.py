@@ -299,3 +299,29 @@ def test_inductor_takes_the_rest(monkeypatch, calls):
     for keys in (9, 12):
         agree(compiled, function, *qkv(5, keys), steps)
     assert len(calls) == 2 and steps == 4
+
+
+def added(scores, keeps, fill):
+    return scores + torch.zeros_like(keeps, dtype=scores.dtype).masked_fill(~keeps, fill)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "masked"),
+    [
+        (torch.float16, lambda s, keeps, stored: added(s, keeps, -65504)),
+        (torch.bfloat16, lambda s, keeps, stored: s + stored),
+        (torch.float16, lambda s, keeps, stored: (s + torch.where(keeps, 0.0, -1e4)).half()),
+    ],
+    ids=["computed", "stored", "cast"],
+)
+def test_a_16_bit_sum_erases_the_scores_of_a_row_with_no_key(dtype, masked, calls):
+    def function(q, k, v, lengths, stored):
+        return masked(q @ k.mT / 8, torch.arange(8) < lengths, stored).softmax(-1) @ v
+
+    q, k, v = (item.to(dtype) for item in qkv())
+    lengths = torch.tensor([0, 5]).view(2, 1, 1)
+    inputs = q, k, v, lengths, ((torch.arange(8) >= lengths) * -1e4).to(dtype)
+    found, tolerance = torch.compile(function, backend="rockgen")(*inputs), 2 * torch.finfo(dtype).eps
+    torch.testing.assert_close(found, function(*inputs), atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(found[0, 0], v[0, 0].mean(0).expand(8, 16), atol=tolerance, rtol=tolerance)
+    assert len(calls) == 1

@@ -13,7 +13,8 @@ from torch.fx import Node
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 OPAQUE = "rockgen_opaque"  # In a node's meta: PyTorch is to compute it, whatever its op.
-STORED = "rockgen_stored"  # In a placeholder's meta, a weak reference to the tensor that a module keeps.
+STORED = "rockgen_stored"  # In a placeholder's meta, the values that a module's float mask is likely to hold.
+NEEDS_GRADIENTS = "rockgen_needs_gradients"  # In a node's meta.
 
 
 class Kind(Enum):

@@ -14,6 +14,7 @@ from rockgen.core.json_form import from_data
 from rockgen.torch import fallback, sdpa
 from rockgen.torch.capture import describing, distances, reshapes
 from rockgen.torch.capture.graph_nodes import (
+    NEEDS_GRADIENTS,
     Kind,
     arguments_of,
     caller_of,
@@ -53,11 +54,11 @@ class Plan:
     arguments: Sequence[Any] = ()
 
 
-def plan_graph(module: Any, *, needs_gradients: bool, ends_in_break: bool, explaining: bool) -> list[Plan]:
+def plan_graph(module: Any, *, ends_in_break: bool, explaining: bool) -> list[Plan]:
     """When `explaining`, an attention that must stay with PyTorch is matched all the same."""
     graph = module.graph
     distances.tabulate(graph)
-    planner = _Planner(graph, fallback.GRADIENTS if needs_gradients else None, explaining)
+    planner = _Planner(graph, explaining)
     plans = list(map(planner.plan, [*planner.survey.sites(), *planner.survey.linear_sites()]))
     for node, has_first in planner.survey.halves():
         if ends_in_break if has_first else "torch_dynamo_resume_in" in (node.meta.get("stack_trace") or ""):
@@ -81,11 +82,11 @@ def _left(node: Node, reason: str) -> Plan:
 
 
 class _Planner:
-    def __init__(self, graph: Any, reason: str | None, explaining: bool) -> None:
-        self.survey, self._symbols, self._reason, self._explaining = Survey(graph), Symbols(graph), reason, explaining
+    def __init__(self, graph: Any, explaining: bool) -> None:
+        self.survey, self._symbols, self._explaining = Survey(graph), Symbols(graph), explaining
 
     def plan(self, site: Site) -> Plan:
-        reason = self._reason or _refusal(site) or next(filter(None, map(_dropout, site.core)), None)
+        reason = _refusal(site) or next(filter(None, map(_dropout, site.core)), None)
         if site.is_shared and caller_of(site.second) in _LAYERS:
             reason = reason or "its attention weights are used, which our kernels never store (pass need_weights=False)"
         plan = Plan(Finding(source_of(site.second)), site.result)
@@ -170,6 +171,8 @@ def _plain_sdpa(node: Node, why: str) -> Plan:
 
 
 def _refusal(site: Site) -> str | None:
+    if site.result.meta.get(NEEDS_GRADIENTS):
+        return fallback.GRADIENTS
     if any(example(value_of(node).numel()) == 0 for node in (site.result, *tensor_inputs(site.first))):
         return "it is empty"
     with torch.no_grad():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rockgen.torch.capture.graph_nodes import (
+    STORED,
     Kind,
     arguments_of,
     data_inputs,
@@ -25,6 +26,7 @@ SOFTMAXES = ("_softmax", "_safe_softmax")
 _EXPONENTIALS = (*SOFTMAXES, "exp", "exp2")
 _RATIONAL = ("add", "mul", "div", "reciprocal", "sum", "cumsum", "tril", "masked_fill", "where", "clamp", "clamp_min")
 _MAX_LINEAR_NODES = 200
+_MAX_UNKNOWN_OPS = 4
 _SEE_THROUGH = (Kind.VIEW, Kind.CAST, Kind.POINTWISE, Kind.COMBINING)
 
 
@@ -65,7 +67,7 @@ class Survey:
             inputs = self.inputs[node]
             if kind not in (Kind.OTHER, Kind.PRODUCT, Kind.SDPA) and all(item in self.constants for item in inputs):
                 self.constants.add(node)
-            is_index = is_tensor(node) and not value_of(node).is_floating_point()
+            is_index = STORED in node.meta or (is_tensor(node) and not value_of(node).is_floating_point())
             follows = kind in (*_SEE_THROUGH, Kind.GATHER) and self._positional & {*inputs}
             if is_index or follows or node in self.constants or (kind is Kind.POINTWISE and self._is_outer(node)):
                 self._positional.add(node)
@@ -110,7 +112,7 @@ class Survey:
     def halves(self) -> Iterator[tuple[Node, bool]]:
         """Each softmax that lacks one of its two products, and whether it is the first that it has."""
         for node in self.kind:
-            if name_of(node) in SOFTMAXES and value_of(node).dim() > 2:
+            if self._is_softmax(node):
                 ends, has_first = self._ends(node), node in self._scores
                 has_second = any(self.kind[end] is Kind.PRODUCT for end in ends)
                 is_given = any(item.op == "placeholder" for item in self._starts(node))
@@ -120,24 +122,45 @@ class Survey:
     def interruptions(self) -> Iterator[tuple[Node, Node]]:
         """Each softmax that an unknown op parts from one of its products, and that op."""
         for node in self.kind:
-            if name_of(node) not in SOFTMAXES or value_of(node).dim() <= 2:
+            if not self._is_softmax(node):
                 continue
             ends, count = self._ends(node), example(value_of(node).numel())
             has_second = any(self.kind[end] is Kind.PRODUCT for end in ends)
             if has_second and node not in self._scores:
-                others = [item for item in self._starts(node) if self._scores & {*self.inputs[item]}]
+                others = [item for item in self._starts(node) if self._leads_to_product(item, self._starts, count)]
             elif node in self._scores and not has_second:
-                others = [item for item in ends if Kind.PRODUCT in map(self.kind.get, self._ends(item))]
+                others = [item for item in ends if self._leads_to_product(item, self._ends, count)]
             else:
                 continue
-            alike = [item for item in sorted(others) if is_tensor(item) and example(value_of(item).numel()) == count]
-            yield from ((node, item) for item in alike[:1])
+            yield from ((node, item) for item in sorted(others)[:1])
+
+    def _is_softmax(self, node: Node) -> bool:
+        """An exponential is taken for one if it is summed, or if it undoes the log of a sum."""
+        if name_of(node) not in _EXPONENTIALS or value_of(node).dim() <= 2:
+            return False
+        if name_of(node) in SOFTMAXES:
+            return True
+        after, before = self._reach(node, lambda item: item.users), self._reach(node, self.inputs.__getitem__)
+        return "sum" in map(name_of, after) or any(name_of(item) in ("_log_softmax", "logsumexp") for item in before)
+
+    def _leads_to_product(self, node: Node, step: Callable[[Node], set[Node]], count: int) -> bool:
+        """Through unknown ops that keep the number of elements, of which the node is the first."""
+        pending = {node}
+        for _ in range(_MAX_UNKNOWN_OPS):
+            alike = [item for item in pending if is_tensor(item) and example(value_of(item).numel()) == count]
+            pending = {found for item in alike for found in step(item)}
+            if Kind.PRODUCT in map(self.kind.get, pending):
+                return True
+        return False
 
     def _ends(self, node: Node) -> set[Node]:
-        return self._reach(node, lambda item: item.users)
+        return self._opaque(self._reach(node, lambda item: item.users))
 
     def _starts(self, node: Node) -> set[Node]:
-        return self._reach(node, self.inputs.__getitem__)
+        return self._opaque(self._reach(node, self.inputs.__getitem__))
+
+    def _opaque(self, nodes: set[Node]) -> set[Node]:
+        return {item for item in nodes if self.kind[item] not in _SEE_THROUGH}
 
     def _reach(self, node: Node, neighbours: Any) -> set[Node]:
         seen: set[Node] = set()
@@ -146,7 +169,7 @@ class Survey:
             fresh = set(neighbours(pending.pop())) - seen
             seen |= fresh
             pending += [item for item in fresh if self.kind[item] in _SEE_THROUGH]
-        return {item for item in seen if self.kind[item] not in _SEE_THROUGH}
+        return seen
 
     def _site(self, second: Node, weights: Node) -> Site:
         region = self._ancestors([weights])

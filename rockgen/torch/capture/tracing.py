@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -11,12 +10,23 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx import Node
 
+from rockgen.core.conditions import FEWEST_KEYS, FEWEST_ROWS
 from rockgen.torch import fallback
-from rockgen.torch.capture.graph_nodes import SDPA, STORED, arguments_of, name_of, storage_of, value_of
+from rockgen.torch.capture.graph_nodes import (
+    NEEDS_GRADIENTS,
+    SDPA,
+    STORED,
+    arguments_of,
+    name_of,
+    storage_of,
+    value_of,
+)
 from rockgen.torch.capture.layers import DECOMPOSITIONS
 
 _BACK_ENDS = (
@@ -26,33 +36,46 @@ _BACK_ENDS = (
     "_scaled_dot_product_cudnn_attention",
     "_scaled_dot_product_fused_attention_overrideable",
 )
+_MILDEST_FILL = -1e4
 _ALIASED = "the graph writes to an input, and its inputs overlap otherwise than when it was compiled (clone one)"
 
 _SHARED = "its sizes are dynamic, and it writes to an input that overlaps another (clone one)"
 
 
 class Trace:
-    """`module` is the ATen graph. `wrapped` calls something in its place, and then applies its writes to the inputs."""
+    """`module` is the ATen graph. `wrapped` calls something in its place, and then applies its writes to the inputs.
+
+    A graph with gradients can only be looked at, unless there is a `backward` compiler. With one, `module` is the
+    forward pass, which also returns what the backward pass needs.
+    """
 
     module: Any
 
-    def __init__(self, source: Any, inputs: Sequence[Any]) -> None:
+    def __init__(self, source: Any, inputs: Sequence[Any], backward: Callable[..., Any] | None = None) -> None:
         self._source, self._inputs = source, inputs
         self._run: Callable[..., Any]
-        values = [node.meta.get("example_value") for node in source.graph.nodes if node.op != "placeholder"]
-        leaves = torch.utils._pytree.tree_leaves(values)
-        self.needs_gradients = any(isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for leaf in leaves)
+        self.needs_gradients = any(_has_gradient(node) for node in source.graph.nodes if node.op != "placeholder")
         backend = aot_autograd(
-            fw_compiler=self._keep, decompositions=DECOMPOSITIONS, keep_inference_input_mutations=True
+            fw_compiler=self._keep,
+            bw_compiler=backward,
+            partition_fn=min_cut_rematerialization_partition,
+            decompositions=DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
         )
-        # A graph with gradients is only looked at, so its backward pass is not traced.
+        is_looking = self.needs_gradients and not backward
+        # A whole SDPA has no derivative. In a forward pass, the ops of its back ends are joined instead.
         with (
-            _override_composite_implicit_decomp({SDPA: lambda *_, **__: NotImplemented}),
-            torch.no_grad() if self.needs_gradients else nullcontext(),
+            nullcontext() if backward else _override_composite_implicit_decomp({SDPA: lambda *_, **__: NotImplemented}),
+            torch.no_grad() if is_looking else nullcontext(),
         ):
-            self._outer = backend(_without_grad_switches(source) if self.needs_gradients else source, list(inputs))
+            self._outer = backend(_without_grad_switches(source) if is_looking else source, list(inputs))
         _join_back_ends(self.module.graph)
         self._mark_stored_inputs()
+        if self.needs_gradients:
+            frozen = {node.name for node in source.graph.nodes if not _has_gradient(node)}
+            for node in self.module.graph.nodes:
+                origins = node.meta.get("from_node")
+                node.meta[NEEDS_GRADIENTS] = not origins or origins[-1].name not in frozen
 
     def _mark_stored_inputs(self) -> None:
         """A module's buffer or attribute, or a global, is likely to hold in later calls what it holds now."""
@@ -61,8 +84,8 @@ class Trace:
             number = getattr(node.meta.get("desc"), "idx", None)
             if number is not None and type(tensor := self._inputs[number]) is torch.Tensor and not tensor.is_meta:
                 is_static = twins[number].meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-                if is_static or twins[number].name.lower().startswith("g_"):
-                    node.meta[STORED] = weakref.ref(tensor)
+                if (is_static or twins[number].name.lower().startswith("g_")) and (values := _mask_values(tensor)):
+                    node.meta[STORED] = values
 
     def _keep(self, module: Any, _: Any) -> Any:
         def run(values: list[Any]) -> Any:
@@ -117,6 +140,22 @@ class Trace:
             return self._source(*values)
 
         return checked
+
+
+def _has_gradient(node: Node) -> bool:
+    leaves = torch.utils._pytree.tree_leaves(node.meta.get("example_value"))
+    return any(isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for leaf in leaves)
+
+
+def _mask_values(tensor: Any) -> tuple[float, ...]:
+    """Of a float tensor that is large enough for tiles to be skipped: its fill, or 0 and 1, if it looks like a mask."""
+    if not storage_of(tensor) or tensor.dtype not in (*fallback.FLOATS, torch.float64) or tensor.dim() < 2:
+        return ()
+    with unset_fake_temporarily():
+        if tensor.shape[-2] < FEWEST_ROWS or tensor.shape[-1] < FEWEST_KEYS or not tensor.numel():
+            return ()
+        low, high = (end.item() for end in tensor.detach().aminmax())
+    return (low,) if low <= _MILDEST_FILL else (0.0, 1.0) if (low, high) == (0, 1) else ()
 
 
 def _overlaps(values: Sequence[Any], numbers: Sequence[int]) -> list[tuple[int, int, int]]:

@@ -117,21 +117,20 @@ class Translation:
         return _converted(self.value(given), dtype)
 
     def added(self, given: Any, dtype: DType) -> Value:
-        """What is added to the scores. A stored mask's fill is spelled out as a select, by which kernels skip tiles.
+        """A term or a factor of the scores. A stored mask's values are spelled out as selects, to skip tiles by.
 
-        The select changes no value, so the tensor may come to hold anything.
+        The selects change no value, so the tensor may come to hold anything.
         """
         value, node = self.operand(given, dtype), given
         if value.rank < 2 or not dtype.is_float or example(value_of(node).shape[-2]) < FEWEST_ROWS:
             return value
         while kind_of(node) in (Kind.VIEW, Kind.CAST):
             node = node.args[0]
-        stored = node.meta[STORED]() if STORED in node.meta else None
-        if stored is None or not stored.is_floating_point() or stored.layout != torch.strided:
-            return value
-        with unset_fake_temporarily():
-            fill = stored.detach().min().item()
-        return elementwise("select", elementwise("equal", value, fill), fill, value) if fill <= _HIDING else value
+        spelled = value
+        for number in node.meta.get(STORED, ()):
+            if number >= 0 or number <= _HIDING or dtype.bits == 16:
+                spelled = elementwise("select", elementwise("equal", value, number), number, spelled)
+        return spelled
 
     def _translated(self, node: Node, is_core: bool) -> Value:
         name, inputs = name_of(node), data_inputs(node)
@@ -406,7 +405,8 @@ def _add(op: _Op) -> Value:
 def _mul(op: _Op) -> Value:
     has_number = any(not is_tensor(item) or value_of(item).dim() == 0 for item in op.node.args)
     dtype = _wide(op) if has_number else op.dtype
-    return elementwise("logical_and" if dtype == I1 else "mul", *(op.widened(op.at(n, dtype)) for n in (0, 1)))
+    factors = (op.widened(op.translation.added(op.given[name], dtype)) for name in ("self", "other"))
+    return elementwise("logical_and" if dtype == I1 else "mul", *factors)
 
 
 def _div(op: _Op) -> Value:
@@ -582,7 +582,9 @@ def _product(op: _Op) -> Value:
     if op.name != "baddbmm":
         return tosa.matmul(op.at(0), op.at(1))
     product = _scaled(tosa.matmul(op["batch1"], op["batch2"]), op.number("alpha"))
-    return elementwise("add", product, _scaled(op.at(0), beta)) if (beta := op.number("beta")) else product
+    if not (beta := op.number("beta")):
+        return product
+    return elementwise("add", product, _scaled(op.translation.added(op.given["self"], op.dtype), beta))
 
 
 def _repeated_heads(value: Value, heads: Any) -> Value:
