@@ -83,7 +83,8 @@ class _Intervals:
         if node.op == "equal" and node.args[1].constant is not None:
             for test, truth in self._known.items():
                 if truth and test.op == "equal" and test.args[0] is node.args[0] and test.args[1].constant is not None:
-                    return Interval(*[float(test.args[1].constant == node.args[1].constant)] * 2)
+                    value = float(test.args[1].constant == node.args[1].constant)
+                    return Interval(value, value)
         return Interval(0, 1)
 
     def _with_known_sign(self, node: Node, found: Interval) -> Interval:

@@ -16,7 +16,7 @@ def compile_graph(
     module: Any, inputs: list[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
-    from functorch.compile import make_boxed_func
+    from torch._functorch.aot_autograd import make_boxed_func
 
     from rockgen.torch.capture.rewriting import rewrite
 

@@ -501,6 +501,7 @@ DECLINED = {
     "unknown op on the scores": (lambda q, k, v: (q @ k.mT).cumprod(-1).softmax(-1) @ v, "its `cumprod`"),
     "unknown op on the weights": (lambda q, k, v: (q @ k.mT).softmax(-1).roll(1, -1) @ v, "its `roll`"),
     "unknown ops before an exp": (lambda q, k, v: normalised((q @ k.mT).roll(1, -1).cumprod(-1)) @ v, "its `cumprod`"),
+    "unknown ops on both sides": (lambda q, k, v: (q @ k.mT).roll(1, -1).softmax(-1).cumprod(-1) @ v, "its `roll`"),
     "near linear": (near_linear, "normalised form"),
 }
 

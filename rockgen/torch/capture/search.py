@@ -120,19 +120,19 @@ class Survey:
                     yield from [(node, has_first)] if has_second or any(end.op == "output" for end in ends) else []
 
     def interruptions(self) -> Iterator[tuple[Node, Node]]:
-        """Each softmax that an unknown op parts from one of its products, and that op."""
+        """Each softmax that unknown ops part from one or both of its products, and one of those ops."""
         for node in self.kind:
             if not self._is_softmax(node):
                 continue
-            ends, count = self._ends(node), example(value_of(node).numel())
-            has_second = any(self.kind[end] is Kind.PRODUCT for end in ends)
-            if has_second and node not in self._scores:
-                others = [item for item in self._starts(node) if self._leads_to_product(item, self._starts, count)]
-            elif node in self._scores and not has_second:
-                others = [item for item in ends if self._leads_to_product(item, self._ends, count)]
+            count, unknown = example(value_of(node).numel()), []
+            for step in (self._starts, self._ends):
+                if Kind.PRODUCT in map(self.kind.get, nearest := step(node)):
+                    continue
+                if not (others := [item for item in sorted(nearest) if self._leads_to_product(item, step, count)]):
+                    break
+                unknown += others
             else:
-                continue
-            yield from ((node, item) for item in sorted(others)[:1])
+                yield from ((node, item) for item in unknown[:1])
 
     def _is_softmax(self, node: Node) -> bool:
         """An exponential is taken for one if it is summed, or if it undoes the log of a sum."""
