@@ -75,6 +75,8 @@ _GRIDWISE_ATTRIBUTES = {
     "numChiplets": ir.IntegerAttr,
     "numCU": ir.IntegerAttr,
     "splitsAtLaunch": ir.StringAttr,
+    "tileKinds": ir.ArrayAttr,
+    "kindRows": ir.ArrayAttr,
 }
 
 
@@ -91,10 +93,25 @@ def verify_gridwise_attention(op: Any) -> None:
         require(op.option(name, 1) > 0, f"{name} must be positive")
     if "splitsAtLaunch" in op.attributes:
         require(lowest(op.splits_at_launch) > 0, "splitsAtLaunch must be positive")
+    if "tileKinds" in op.attributes or "kindRows" in op.attributes:
+        _verify_kinds(op)
     _verify_semantics(op)
     for choice in op.attributes["tiling"]:
         if isinstance(choice.attr, ir.IntegerAttr):
             require(choice.attr.value > 0, f"the tiling's {choice.name} must be positive, got {choice.attr.value}")
+
+
+def _verify_kinds(op: Any) -> None:
+    kinds, limits = (list(op.attributes.get(name, ())) for name in ("tileKinds", "kindRows"))
+    require(
+        all(isinstance(kind, ir.DictAttr) for kind in kinds) and op.attributes["tiling"] in kinds,
+        "tileKinds must list tilings, the op's own among them",
+    )
+    rows = [limit.value if isinstance(limit, ir.IntegerAttr) else 0 for limit in limits]
+    require(
+        len(rows) == len(kinds) - 1 and [0, *rows] == sorted({0, *rows}),
+        "kindRows must hold the most rows of each of the tileKinds but the last, and rise",
+    )
 
 
 def is_format_1(op: Any) -> bool:

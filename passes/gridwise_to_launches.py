@@ -24,23 +24,36 @@ from rockgen.core.conditions import with_condition_apart
 from rockgen.core.dtypes import F32
 from rockgen.core.extents import Extent, Symbolic, one_if_below
 from rockgen.dialect import StepOp
+from rockgen.dialect.attributes import to_attribute
 from rockgen.dialect.conversion import read_spec, read_view, written_view
 from rockgen.dialect.operations import erase_with_bundles, find_ops, rewrite_each
-from rockgen.dialect.signature import description, extents_of
+from rockgen.dialect.signature import derive, description, enclosing_function, extents_of, resolve
 from rockgen.errors import Unsupported
 from rockgen.passes.graph_options import planned_target, target_attributes
 from rockgen.passes.kernel.attention import merge, sparse
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Signature
+from rockgen.passes.kernel.scheduler import work_listing
+from rockgen.passes.kernel.scheduler.slot_merge import MergeSlots
 from rockgen.passes.kernel.schedules import scheduled_signature, tile_listing
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.linear_attention import LinearAttention
 from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
 from rockgen.passes.planning.choose import second_pass_plan
 from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.tile_kinds import TileKind, can_deal, tile_kinds
 from rockgen.passes.steps import AttentionKernel, ClearCounter, read_plan, work_attributes
 from rockgen.passes.targets import Target
-from rockgen.passes.workspaces import Workspace, block_table, partial_results, tile_counter, tile_lists, workspace
+from rockgen.passes.workspaces import (
+    Workspace,
+    block_table,
+    partial_results,
+    partial_tiles,
+    tile_counter,
+    tile_lists,
+    work_list,
+    workspace,
+)
 
 PLANNED_OPS = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention")
 _ADDRESSING_OPS = ("rock.bound", "rock.view", "rock.place")
@@ -99,6 +112,8 @@ class _Splitter:
         plan = read_plan(attention, planned_target(op), op.attributes["tiling"], op.splits_at_launch)
         if plan.splits_at_launch is not None and not plan.merges:
             raise Unsupported("splitsAtLaunch needs a tiling with splits of the compiler's own")
+        if "tileKinds" in op.attributes:
+            return self._launch_kinds(op, plan, name)
         produced: dict[Any, ir.Value] = {}
         if plan.attention.blocks is not None:
             plan, produced = self._index_blocks(op, plan, name)
@@ -107,6 +122,30 @@ class _Splitter:
         if plan.attention.hidden is None:
             return self._launch_plan(op, plan, name, produced)
         return self._launch_both_passes(op, plan, name, produced)
+
+    def _launch_kinds(self, op: Any, own: Plan, name: str) -> dict[Any, ir.Value]:
+        """For a packed batch: one kernel lists the work, one for each kind of tile does it, and one merges."""
+        attention, target, kinds = own.attention, own.target, _read_kinds(op, own)
+        results, lists = Destination(attention.output, attention.lse), []
+        for kind in kinds:
+            is_first = one_if_below(sum(earlier.items for earlier in lists), 1)
+            lists.append(work_list(_named(op, "items", kind.items), _named(op, "slots", kind.slots), is_first))
+        inputs = _in_argument_order(operand.buffer for operand in attention.inputs)
+        tables = [listed.table.buffer for listed in lists]
+        signature = Signature(f"{name}_work", inputs, tables, len(kinds), work_listing.THREADS, work_listing.LDS_BYTES)
+        produced = self._launch(op, target, signature, work_listing.ListWork(tuple(kinds), tuple(lists)), {})
+        partials = []
+        for plan, listed in zip((kind.plan for kind in kinds), lists, strict=True):
+            partial = partial_tiles(plan, listed.slots, results)
+            stem = name if plan.tiling == own.tiling else f"{name}_rows{plan.tiling.block_m}"
+            signature = Signature(stem, inputs, _buffers(partial), 0, plan.threads, plan.lds_bytes)
+            kernel = AttentionKernel(plan, partial, work_list=listed)
+            produced |= self._launch(op, target, scheduled_signature(plan, signature, listed), kernel, produced)
+            partials.append(replace(partial, unsplit=None))
+        merging = MergeSlots(tuple(lists), tuple(partials), results, target.compute_units, attention.zeroes_nan_rows)
+        inputs = [*tables, *(partial.output.buffer for partial in partials)]
+        signature = Signature(f"{name}_merge", inputs, _buffers(results), merging.workgroups, merge.THREADS)
+        return self._launch(op, target, replace(signature, overlaps_previous=target.early_launch), merging, produced)
 
     def _launch_both_passes(self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value]) -> dict[Any, ir.Value]:
         """The usual kernels, and then one for the rows in which hidden keys count."""
@@ -203,6 +242,23 @@ class _Splitter:
             operands = [values.get(buffer, buffer) for buffer in signature.inputs]
             step = StepOp.build(operands + updated, [buffer.type for buffer in signature.outputs], attributes)
         return dict(zip(signature.outputs, step.outputs, strict=True))
+
+
+def _read_kinds(op: Any, own: Plan) -> list[TileKind]:
+    tilings = list(op.attributes["tileKinds"])
+    plans = [read_plan(own.attention, own.target, tiling, None) for tiling in tilings]
+    if not can_deal(own.attention) or any(plan.tiling.splits > 1 for plan in plans):
+        raise Unsupported("tileKinds needs a dynamic number of packed rows, no fixed splits, and no mask in the score")
+    limits = [limit.value for limit in op.attributes.get("kindRows", ())]
+    return tile_kinds(plans, limits, tilings.index(op.attributes["tiling"]))
+
+
+def _named(op: Any, stem: str, extent: Extent) -> Extent:
+    """A launch evaluates it once, however many sizes follow from it."""
+    if not isinstance(extent, Symbolic):
+        return extent
+    function = enclosing_function(op.output)
+    return resolve(derive(function, stem, to_attribute(extent)), function)
 
 
 def _is_dynamic_intermediate(buffer: Any) -> bool:

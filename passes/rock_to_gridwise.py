@@ -26,6 +26,7 @@ from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.passes.planning.splits import splits_at_launch
+from rockgen.passes.planning.tile_kinds import can_deal, choose_kinds, without_splits
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.targets import Target
 
@@ -64,7 +65,11 @@ class RockToGridwise:
     def _lower(self, op: Any) -> None:
         plan = self.plan(op)
         added = target_attributes(plan.target)
-        if plan.splits_at_launch is not None:
+        if can_deal(plan.attention) and not (config := self.config(op, read_spec(op), plan.target)).choices:
+            kinds, row_limits = choose_kinds(plan, config)
+            plan = replace(plan, tiling=without_splits(plan.tiling))
+            added |= {"tileKinds": [tiling.to_choices() for tiling in kinds], "kindRows": row_limits or None}
+        elif plan.splits_at_launch is not None:
             function = signature.enclosing_function(op.output)
             added["splitsAtLaunch"] = signature.derive(function, "splits", to_attribute(plan.splits_at_launch))
         added["tiling"] = plan.tiling.to_choices()

@@ -25,7 +25,10 @@ from rockgen.passes.kernel.attention import merge, sparse
 from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap, SpreadNans
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.scheduler.slot_merge import MergeSlots
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
+from rockgen.passes.kernel.scheduler.work_list import WorkList
+from rockgen.passes.kernel.scheduler.work_listing import ListWork
 from rockgen.passes.kernel.schedules import emit_attention
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.kernel.schedules.tile_listing import ListTiles
@@ -40,9 +43,10 @@ class AttentionKernel:
     plan: Plan
     destination: Destination
     counter: TileCounter | None = None
+    work_list: WorkList | None = None
 
     def emit(self, frame: Frame) -> None:
-        emit_attention(frame, self.plan, self.destination, self.counter)
+        emit_attention(frame, self.plan, self.destination, self.work_list or self.counter)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ KINDS: dict[str, type] = {
     "counter": ClearCounter,
     "attention": AttentionKernel,
     "merge": merge.Merge,
+    "work_list": ListWork,
+    "slot_merge": MergeSlots,
     "hidden_keys": SecondPass,
     "tile_list": ListTiles,
     "feature_map": FeatureMap,
@@ -130,7 +136,7 @@ class _Reader:
         if isinstance(attribute, ir.TypeAttr):
             return DTYPES[str(attribute.value)]
         if get_origin(hint) is tuple:
-            return tuple(map(self.read, attribute))
+            return tuple(self.read(item, get_args(hint)[0]) for item in attribute)
         if not isinstance(attribute, ir.DictAttr):
             return evaluate(signature.plain(attribute), self._symbols)
         given = {item.name: item.attr for item in attribute}

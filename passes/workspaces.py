@@ -18,6 +18,7 @@ from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.attention.visibility import FIRST_ENTRY
 from rockgen.passes.kernel.ir.values import ir_type
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
+from rockgen.passes.kernel.scheduler.work_list import LINE_WORDS, WorkList
 from rockgen.passes.planning.hopper import FIXED_ROUNDS, WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 
@@ -61,6 +62,20 @@ def partial_results(plan: Plan, results: Destination) -> Destination:
         unsplit=results,
         totals=_moved(lse, buffer, totals_start),
     )
+
+
+def partial_tiles(plan: Plan, slots: Extent, results: Destination) -> Destination:
+    """Likewise for a kind of tile in a packed batch, where only the tiles that are split take room."""
+    rows = 1, plan.head_groups, slots, plan.tiling.block_m
+    output, lse = workspace(F32, *rows, plan.attention.head_dim_v), workspace(F32, *rows)
+    lse_start = prod(output.shape)
+    buffer = Workspace.of(F32, slots * (plan.head_groups * plan.tiling.block_m * (plan.attention.head_dim_v + 2)))
+    totals = _moved(lse, buffer, lse_start + prod(rows))
+    return Destination(_moved(output, buffer, 0), _moved(lse, buffer, lse_start), None, results, totals, by_tile=True)
+
+
+def work_list(items: Extent, slots: Extent, is_first: Extent) -> WorkList:
+    return WorkList(workspace(I32, 1 + items + slots, LINE_WORDS), items, slots, is_first)
 
 
 def _moved(operand: View, buffer: Workspace, start: Extent) -> View:

@@ -55,7 +55,7 @@ def _is_ragged(plan: Plan) -> bool:
     return lengths_differ and (plan.can_balance or attention.cu_seqlens_q is not None)
 
 
-def _resident(plan: Plan) -> int:
+def resident_workgroups(plan: Plan) -> int:
     return plan.target.compute_units * max(1, min(plan.target.lds_bytes // plan.lds_bytes, 4))
 
 
@@ -64,7 +64,7 @@ def _wants_balance(plan: Plan) -> Extent:
     if not _is_ragged(plan):
         return 0
     workgroups = plan.unsplit_workgroups
-    is_long = one_if_below(RAGGED_TILES - 1, plan.most_tiles) * one_if_below(workgroups, 4 * _resident(plan))
+    is_long = one_if_below(RAGGED_TILES - 1, plan.most_tiles) * one_if_below(workgroups, 4 * resident_workgroups(plan))
     if (look_back := plan.attention.masks.sliding_window_look_back) is not None:
         # Most sequences fill a window that is short beside the cache, and so are equally long.
         is_long *= one_if_below(plan.attention.key_count, 4 * (look_back + 1))
@@ -75,7 +75,7 @@ def _fill_chip(plan: Plan) -> Extent:
     units, workgroups, tiles = plan.target.compute_units, plan.unsplit_workgroups, plan.most_tiles
     if not _is_decode(plan):
         return largest(1, smallest(units // workgroups, tiles // PREFILL_TILES_PER_SPLIT))
-    resident = _resident(plan)
+    resident = resident_workgroups(plan)
     even = largest(resident // workgroups, ceil_div(units, workgroups))
     if plan.target.splits_in_rounds and plan.direct:
         # Measured: a grid just past one resident wave leaves the chip idle, so take one wave or at least four.

@@ -28,6 +28,7 @@ from rockgen.core.dtypes import (
 from rockgen.core.expr import HEAD_INDEX, load
 from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
+from rockgen.core.row_classes import ROW_CLASSES, row_class
 from rockgen.core.spec import (
     BATCH,
     BLOCK_FORMS,
@@ -58,9 +59,6 @@ Read = Callable[[str, Any, Sequence[DType], bool], Array]
 
 _FLOAT32_MAX = 2.0**128 - 2.0**104
 _WIDE_FLOATS = (*FLOAT_TYPES, F64)
-# The most query rows of each class, and the batch size that its tiles are chosen for.
-_ROW_CLASSES = ((1, 4), (4, 4), (16, 4), (128, 1))
-_LONG_PREFILL = (4096, 64)
 _TYPICAL_KEYS = 8192
 _KEY_RUN = 8  # Operands whose keys are neighbours load this many at once, where the key count is a multiple.
 
@@ -309,12 +307,12 @@ class _Attention:
         rows, is_packed = self.rows, self.row_starts is not None
         # With the splits fixed, the other sequences must not choose a sequence's tile.
         own_rows = rows if not is_packed else 128 if self._splits else ceil_div(rows, self.batch)
-        typical_rows, typical_batch = next((pair for pair in _ROW_CLASSES if own_rows <= pair[0]), _LONG_PREFILL)
-        high = typical_rows if not is_packed and own_rows <= _ROW_CLASSES[-1][0] else MAX_EXTENT // self.heads
+        typical_rows, typical_batch = row_class(own_rows)
+        high = typical_rows if not is_packed and own_rows <= ROW_CLASSES[-1][0] else MAX_EXTENT // self.heads
         batch = self._call.extent("sequences", self.batch, typical_batch)
         extent = 1 if high == 1 else self._call.extent("rows", rows, typical_rows, high=high)
         if not (is_packed and self._splits):
-            self._call.depends_on(ceil_div(extent, batch if is_packed else 1), *(most + 1 for most, _ in _ROW_CLASSES))
+            self._call.depends_on(ceil_div(extent, batch if is_packed else 1), *(most + 1 for most, _ in ROW_CLASSES))
         return batch, extent
 
     def _cache(self, formulas: Formulas, row_starts: View | None) -> dict[str, Any]:

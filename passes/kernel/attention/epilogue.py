@@ -30,6 +30,9 @@ class Destination:
     shares: View | None = None  # When balanced, [B,2]: each sequence's first slot and how many it has.
     unsplit: Destination | None = None  # Takes the results instead, in a launch that has one split.
     totals: View | None = None  # With these, `lse` holds each row's row_max, and LSE is that plus log(row_sum).
+    by_tile: bool = (
+        False  # The axes are [1,head groups,slots,a tile's rows], and `unsplit` takes any tile of one split.
+    )
 
 
 def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: list[RowResult]) -> list[RowResult]:
@@ -125,7 +128,7 @@ class Epilogue:
         """`columns` count from the start of V's head dim."""
         results, is_split = self.finished(rows, results), TRUE
         if (unsplit := self._destination.unsplit) is not None:
-            is_split = constant(self._work.plan.splits) > 1
+            is_split = (self._work.splits if self._destination.by_tile else constant(self._work.plan.splits)) > 1
             with when(~is_split):
                 Epilogue(self._frame, self._work, self._softmax, unsplit)._store(rows, results, columns)
         with when(is_split):
@@ -139,7 +142,11 @@ class Epilogue:
         self.store_share()
 
     def _at(self, tensor: Tensor, row: Row) -> Pointer:
-        return tensor.at(self._work.batch, row.head, self._work.slot, row.position)
+        work, heads = self._work, self._work.plan.tiling.packed_heads
+        if self._destination.by_tile:
+            in_tile = row.position * heads + (row.head - work.first_head) - work.first_row
+            return tensor.at(0, work.first_head // heads, work.slot, in_tile)
+        return tensor.at(work.batch, row.head, work.slot, row.position)
 
     def store_values(self, row: Row, values: Sequence[Val], columns: Columns) -> None:
         plan, output = self._work.plan, self._frame.tensor(self._destination.output)

@@ -13,7 +13,7 @@ from rockgen.core.extents import Extent, ceil_div, highest, lowest, one_if_below
 from rockgen.core.views import View
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination
-from rockgen.passes.kernel.attention.softmax import inverse_or_zero, lse_weight
+from rockgen.passes.kernel.attention.softmax import RowResult, inverse_or_zero, lse_weight
 from rockgen.passes.kernel.ir.control import loop, when
 from rockgen.passes.kernel.ir.values import (
     Val,
@@ -21,6 +21,7 @@ from rockgen.passes.kernel.ir.values import (
     divide_up,
     float_maximum,
     fma,
+    index,
     minimum,
     select,
     unravel,
@@ -33,6 +34,7 @@ from rockgen.passes.kernel.isa.frame import Frame
 THREADS = 256
 MAX_SPLIT_LANES = 16
 SPLITS_PER_LANE = 4  # Loaded together, so that their latencies overlap.
+Place = tuple[Val, Val, Val, Val]  # A batch entry, a head, a row and a first column.
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Merge:
         return read, written
 
     @property
-    def _width(self) -> int:
+    def width(self) -> int:
         return min(4, *(side.output.vector_width(VALUE_AXIS) for side in (self.partial, self.merged)))
 
     @property
@@ -63,37 +65,36 @@ class Merge:
     def _extents(self) -> tuple[Extent, ...]:
         """What a thread's number counts, fastest first."""
         batch, heads, _, rows, head_dim = self.merged.output.shape
-        return self._split_lanes, head_dim // self._width, rows, heads, batch
+        return self._split_lanes, head_dim // self.width, rows, heads, batch
 
     @property
     def workgroups(self) -> Extent:
         return ceil_div(prod(self._extents), THREADS)
 
-    def _reduce(self, isa: Isa, value: Val, combine: Callable[[Val, Val], Val]) -> Val:
-        """Over the lanes that share a piece."""
-        lanes = self._split_lanes
-        for distance in powers(highest(lanes)):
-            combined = isa.reduce_lanes(value, [distance], combine)
-            value = combined if distance < lowest(lanes) else select(constant(lanes) > distance, combined, value)
-        return value
-
     def emit(self, frame: Frame) -> None:
-        assert self.partial.lse is not None
-        isa, width, lanes = frame.isa, self._width, self._split_lanes
+        isa, lanes = frame.isa, self._split_lanes
         # Whole groups of lanes may repeat the last piece: all must stay for the exchange.
         piece = isa.workgroup_id() * (THREADS // lanes) + isa.thread // lanes
         pieces = prod(self._extents[1:])
         digits = unravel(minimum(piece, pieces - 1), self._extents[1:])
-        column, row, head, batch = digits[0] * width, *digits[1:]
+        column, row, head, batch = digits[0] * self.width, *digits[1:]
         lane = isa.thread % lanes
-        outputs, lses = frame.tensor(self.partial.output), frame.tensor(self.partial.lse)
-        totals = None if self.partial.totals is None else frame.tensor(self.partial.totals)
 
         isa.wait_for_previous_kernel()
         first, count = constant(0), constant(self.splits)
         if self.partial.shares is not None:
             shares = frame.tensor(self.partial.shares)
             first, count = shares.load_from(shares.at(batch), 2)
+        total = self.total(frame, (batch, head, row, column), (first, count), lane, lanes)
+        with when(lane.equals(0) & (piece < pieces)):
+            self.store(frame, (batch, head, row, column), total)
+
+    def total(self, frame: Frame, place: Place, slots: tuple[Val, Val], lane: Val, lanes: Extent | Val) -> RowResult:
+        """Of a piece of the partial results, over the slots from the first on. `lanes` neighbours share these."""
+        assert self.partial.lse is not None
+        isa, width, (batch, head, row, column), (first, count) = frame.isa, self.width, place, slots
+        outputs, lses = frame.tensor(self.partial.output), frame.tensor(self.partial.lse)
+        totals = None if self.partial.totals is None else frame.tensor(self.partial.totals)
 
         def add_splits(round_: Val, state: tuple[Val, Val, Val]) -> tuple[Val, Val, Val]:
             parts = []
@@ -114,17 +115,28 @@ class Merge:
 
         start = constant(-math.inf, F32), constant(0, F32), constant(0, F32, width)
         row_max, row_sum, values = loop(0, divide_up(count, lanes * SPLITS_PER_LANE), start, add_splits)
-        new_max = self._reduce(isa, row_max, float_maximum)
+        new_max = _reduce(isa, row_max, lanes, float_maximum)
         weight = lse_weight(isa, row_max, new_max)
-        row_sum, *sums = (self._reduce(isa, part * weight, Val.__add__) for part in (row_sum, *values.elements()))
+        row_sum, *sums = (_reduce(isa, part * weight, lanes, Val.__add__) for part in (row_sum, *values.elements()))
+        return RowResult(new_max, row_sum, sums)
 
-        with when(lane.equals(0) & (piece < pieces)):
-            output = frame.tensor(self.merged.output)
-            merged = vector(sums) * inverse_or_zero(isa, row_sum)
-            if self.zeroes_nan_rows:
-                merged = vector([select(row_sum > 0, value, 0.0) for value in merged.elements()])
-            output.at(batch, head, 0, row, column).store(merged.to(output.dtype))
-            if self.merged.lse is not None:
-                lse = frame.tensor(self.merged.lse)
-                with when(column.equals(0)):
-                    lse.at(batch, head, 0, row).store(fma(isa.log2(row_sum), LN_2, new_max).to(lse.dtype))
+    def store(self, frame: Frame, place: Place, total: RowResult) -> None:
+        isa, (batch, head, row, column), row_sum = frame.isa, place, total.row_sum
+        output = frame.tensor(self.merged.output)
+        merged = vector(total.values) * inverse_or_zero(isa, row_sum)
+        if self.zeroes_nan_rows:
+            merged = vector([select(row_sum > 0, value, 0.0) for value in merged.elements()])
+        output.at(batch, head, 0, row, column).store(merged.to(output.dtype))
+        if self.merged.lse is not None:
+            lse = frame.tensor(self.merged.lse)
+            with when(column.equals(0)):
+                lse.at(batch, head, 0, row).store(fma(isa.log2(row_sum), LN_2, total.row_max).to(lse.dtype))
+
+
+def _reduce(isa: Isa, value: Val, lanes: Extent | Val, combine: Callable[[Val, Val], Val]) -> Val:
+    """Over the lanes that share a piece."""
+    least, most = (1, MAX_SPLIT_LANES) if isinstance(lanes, Val) else (lowest(lanes), highest(lanes))
+    for distance in powers(most):
+        combined = isa.reduce_lanes(value, [distance], combine)
+        value = combined if distance < least else select(index(lanes) > distance, combined, value)
+    return value

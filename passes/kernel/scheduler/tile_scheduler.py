@@ -5,7 +5,8 @@ Every warp of a workgroup goes through the same numbers. The host never reads a 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ from rockgen.passes.kernel.ir.values import Val, clamp, constant, emit, maximum,
 from rockgen.passes.kernel.isa.frame import Frame, Signature
 from rockgen.passes.kernel.isa.nvptx import ptx
 from rockgen.passes.kernel.isa.warpgroups import Ring, sync_warp
+from rockgen.passes.kernel.scheduler.work_list import WorkList, read_item
 from rockgen.passes.planning.hopper import FIXED_ROUNDS, WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 
@@ -58,14 +60,17 @@ class TileCounter:
         return isa.read_lane(update_if(isa.lane.equals(0), constant(0), increment), constant(0))
 
 
+TileSource = TileCounter | WorkList | None  # What an earlier kernel has left for the scheduler.
+
+
 class TileScheduler:
     """The protocol, and its simplest form: a workgroup for each tile, which the hardware starts as others end."""
 
-    def __init__(self, frame: Frame, plan: Plan, counter: TileCounter | None = None) -> None:
+    def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
         self._frame, self._plan, self.first = frame, plan, frame.isa.workgroup_id()
 
     @staticmethod
-    def workgroups(plan: Plan) -> Extent:
+    def workgroups(plan: Plan, source: TileSource) -> Extent:
         return plan.workgroups
 
     def work(self, number: Val) -> Work:
@@ -74,6 +79,11 @@ class TileScheduler:
     def for_each(self, state: State, body: Callable[[Work, State], State], prefetch: Prefetch | None = None) -> State:
         """Runs `body` on each of the workgroup's tiles. Before that, `prefetch` gets the next one, if there is one."""
         return body(self.work(self.first), state)
+
+    @contextmanager
+    def if_any(self) -> Iterator[None]:
+        """Encloses the kernel's body, which a workgroup with no tile skips."""
+        yield
 
     def initialize(self) -> None:
         """One thread calls this before the workgroup's barrier."""
@@ -88,13 +98,13 @@ class TileScheduler:
 class PersistentScheduler(TileScheduler):
     """Back and forth over the workgroups, which evens out their totals where all tiles are alike or few."""
 
-    def __init__(self, frame: Frame, plan: Plan, counter: TileCounter | None = None) -> None:
+    def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
         super().__init__(frame, plan)
         self._end, self._seat = constant(plan.workgroups), self.first
         self._peers = emit("nvvm.read.ptx.sreg.nctaid.x", I32)
 
     @staticmethod
-    def workgroups(plan: Plan) -> Extent:
+    def workgroups(plan: Plan, source: TileSource) -> Extent:
         return smallest(plan.workgroups, plan.target.compute_units)
 
     def for_each(self, state: State, body: Callable[[Work, State], State], prefetch: Prefetch | None = None) -> State:
@@ -123,7 +133,7 @@ class HalvingScheduler(PersistentScheduler):
     The grid fills the chip several times, and each such set of workgroups takes half of the rounds that are left.
     """
 
-    def __init__(self, frame: Frame, plan: Plan, counter: TileCounter | None = None) -> None:
+    def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
         TileScheduler.__init__(self, frame, plan)
         workgroup, peers = self.first, plan.target.compute_units
         rounds = constant(ceil_div(plan.workgroups, peers))
@@ -133,7 +143,7 @@ class HalvingScheduler(PersistentScheduler):
         self._end = select(left > 1, (rounds - (left >> 1)) * peers, constant(plan.workgroups))
 
     @staticmethod
-    def workgroups(plan: Plan) -> Extent:
+    def workgroups(plan: Plan, source: TileSource) -> Extent:
         peers = plan.target.compute_units
         rounds = ceil_div(plan.workgroups, peers)
         halvings = sum(one_if_below(2**bit - 1, rounds) for bit in range(1, highest(rounds).bit_length()))
@@ -147,9 +157,13 @@ class DynamicScheduler(PersistentScheduler):
     One warp draws, and shows each number in shared memory until the producers and the consumers have all seen it.
     """
 
-    def __init__(self, frame: Frame, plan: Plan, counter: TileCounter | None = None) -> None:
-        assert counter is not None
+    def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
+        assert isinstance(source, TileCounter)
         super().__init__(frame, plan)
+        self._prepare(source)
+
+    def _prepare(self, counter: TileCounter) -> None:
+        frame, plan = self._frame, self._plan
         self._counter, self._readers = counter, plan.tiling.waves + PRODUCER_WARPS
         self._draws = self._end > FIXED_ROUNDS * plan.target.compute_units
         self._shown = frame.lds + (plan.lds_bytes - _SHARED_BYTES)
@@ -181,7 +195,7 @@ class DynamicScheduler(PersistentScheduler):
             self._ring.empty(0).wait(constant(0))
             self._show(self._end)
         with when(self._draws):
-            self._frame.isa.wait_for_previous_kernel()
+            self._wait_for_counter()
             # Each workgroup stops at its first number past the end.
             last = self._end - fixed + self._peers - 1
 
@@ -193,6 +207,9 @@ class DynamicScheduler(PersistentScheduler):
 
             repeat(constant(0), draw)
 
+    def _wait_for_counter(self) -> None:
+        self._frame.isa.wait_for_previous_kernel()
+
     def _show(self, number: Val) -> None:
         is_leader = self._frame.isa.lane.equals(0)
         sync_warp()  # No lane may fall a whole phase behind the first.
@@ -201,10 +218,71 @@ class DynamicScheduler(PersistentScheduler):
         self._ring.full(0).arrive(is_leader)
 
 
-def scheduler_for(plan: Plan, counter: TileCounter | None) -> type[TileScheduler]:
+class ListScheduler(TileScheduler):
+    """A workgroup for each place in the list of a packed batch's work.
+
+    Where launches can overlap, the kernels of all kinds of tile run side by side. The first waits for the lists before
+    it lets the next start. Each of the others outlasts the one before it, so whatever waits for the last waits for all.
+    """
+
+    def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
+        assert isinstance(source, WorkList)
+        TileScheduler.__init__(self, frame, plan)
+        self._list = source
+        if plan.target.early_launch:
+            with when(constant(source.is_first) > 0):
+                frame.isa.wait_for_previous_kernel()
+            frame.isa.let_next_kernel_start()
+        self._end = source.counts(frame)[0] * (plan.value_tiles * plan.head_groups)
+
+    @staticmethod
+    def workgroups(plan: Plan, source: TileSource) -> Extent:
+        assert isinstance(source, WorkList)
+        return source.items * (plan.value_tiles * plan.head_groups)
+
+    @contextmanager
+    def if_any(self) -> Iterator[None]:
+        with when(self.first < self._end):
+            yield
+        if self._plan.target.early_launch:
+            with when((self.first + 1).equals(self.workgroups(self._plan, self._list))):
+                self._frame.isa.wait_for_previous_kernel()
+
+    def work(self, number: Val) -> Work:
+        frame, plan, tiling = self._frame, self._plan, self._plan.tiling
+        value_tile, number = _divide(frame, number, plan.value_tiles)
+        group, number = _divide(frame, number, plan.head_groups)
+        item = read_item(frame, self._list.item_line(frame, number))
+        rows = PackedRows(item.start, item.end, item.sequence.equals(plan.attention.batch), number)
+        place = group * tiling.packed_heads, item.first_row, value_tile * tiling.block_dv
+        return Work(plan, minimum(item.sequence, plan.attention.batch - 1), *place, *item[-3:], rows)
+
+
+class DynamicListScheduler(ListScheduler, DynamicScheduler):
+    """The same list, drawn from by a workgroup on each unit. Those that get nothing leave their unit to the decodes."""
+
+    def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
+        super().__init__(frame, plan, source)
+        self._seat, self._peers = self.first, emit("nvvm.read.ptx.sreg.nctaid.x", I32)
+        self._prepare(TileCounter(self._list.table, 1))
+
+    @staticmethod
+    def workgroups(plan: Plan, source: TileSource) -> Extent:
+        return smallest(ListScheduler.workgroups(plan, source), plan.target.compute_units)
+
+    def wait_for_inputs(self) -> None:
+        """They were ready before the lists were."""
+
+    def _wait_for_counter(self) -> None:
+        """It was cleared with the list."""
+
+
+def scheduler_for(plan: Plan, source: TileSource) -> type[TileScheduler]:
+    if isinstance(source, WorkList):
+        return DynamicListScheduler if isinstance(plan, WarpgroupPlan) else ListScheduler
     if not isinstance(plan, WarpgroupPlan):
         return TileScheduler
-    return DynamicScheduler if counter else HalvingScheduler if plan.has_uneven_rounds else PersistentScheduler
+    return DynamicScheduler if source else HalvingScheduler if plan.has_uneven_rounds else PersistentScheduler
 
 
 def _locate_work(frame: Frame, plan: Plan, number: Val) -> Work:

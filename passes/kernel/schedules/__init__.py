@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Frame, Signature
-from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter, scheduler_for
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileSource, scheduler_for
+from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop
 from rockgen.passes.kernel.schedules.tma_staging import tma_tiles
 from rockgen.passes.kernel.schedules.warp_specialized import emit_warp_specialized
@@ -14,20 +15,22 @@ from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 
 
-def scheduled_signature(plan: Plan, signature: Signature, counter: TileCounter | None) -> Signature:
+def scheduled_signature(plan: Plan, signature: Signature, source: TileSource) -> Signature:
     """With what the schedule adds to it."""
-    signature = replace(signature, workgroups=scheduler_for(plan, counter).workgroups(plan))
-    if counter:
-        signature = replace(signature, inputs=[*signature.inputs, counter.count.buffer], overlaps_previous=True)
+    signature = replace(signature, workgroups=scheduler_for(plan, source).workgroups(plan, source))
+    if source:
+        buffer = (source.table if isinstance(source, WorkList) else source.count).buffer
+        signature = replace(signature, inputs=[*signature.inputs, buffer], overlaps_previous=plan.target.early_launch)
     if isinstance(plan, WarpgroupPlan):
         maps = [tile.tensor_map(list(signature.inputs).index(tile.operand.buffer)) for tile in tma_tiles(plan)]
         signature = replace(signature, tensor_maps=maps)
     return signature
 
 
-def emit_attention(frame: Frame, plan: Plan, destination: Destination, counter: TileCounter | None) -> None:
-    tiles = scheduler_for(plan, counter)(frame, plan, counter)
-    if isinstance(plan, WarpgroupPlan):
-        emit_warp_specialized(frame, plan, tiles, destination)
-    else:
-        tiles.for_each(None, lambda work, _: CooperativeMainloop(frame, work, destination).emit())
+def emit_attention(frame: Frame, plan: Plan, destination: Destination, source: TileSource) -> None:
+    tiles = scheduler_for(plan, source)(frame, plan, source)
+    with tiles.if_any():
+        if isinstance(plan, WarpgroupPlan):
+            emit_warp_specialized(frame, plan, tiles, destination)
+        else:
+            tiles.for_each(None, lambda work, _: CooperativeMainloop(frame, work, destination).emit())

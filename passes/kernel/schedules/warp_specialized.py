@@ -238,7 +238,17 @@ class _Mainloop:
         return update_if((step >= walk.interior) | has_strays, scores, masked)
 
     def store(self, results: list[RowResult]) -> None:
-        frame, plan, work, destination = self._frame, self._plan, self._work, self._consumer.destination
+        destination = self._consumer.destination
+        if not (destination.by_tile and destination.unsplit):
+            self._store(results, destination)
+            return
+        with when(self._work.splits > 1):
+            self._store(results, replace(destination, unsplit=None))
+        with when(self._work.splits <= 1):
+            self._store(results, destination.unsplit)
+
+    def _store(self, results: list[RowResult], destination: Destination) -> None:
+        frame, plan, work = self._frame, self._plan, self._work
         epilogue, output = Epilogue(frame, work, self._softmax, destination), frame.tensor(destination.output)
         columns = Columns.of(plan.pv, plan.tiling.block_dv, ColumnOrder(), frame.isa.thread)
         columns = columns.shifted(work.first_value)

@@ -1,0 +1,80 @@
+"""The kernel that merges the splits of a packed batch, for all its kinds of tile.
+
+The work follows the slots, so a tile has as many workgroups as it has splits, and a tile with one split has none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from rockgen.core.extents import Extent, ceil_div, smallest
+from rockgen.passes.bits import powers
+from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.attention.merge import MAX_SPLIT_LANES, SPLITS_PER_LANE, THREADS, Merge
+from rockgen.passes.kernel.ir.control import loop, when
+from rockgen.passes.kernel.ir.values import Val, constant, divide_up, maximum, minimum, select, unravel
+from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.scheduler.work_list import WorkList, read_item
+
+WORKGROUPS_PER_UNIT = 4  # All resident at once, so that a batch with no splits pays for one look at the counts.
+_VALUES_PER_WORKGROUP = 4096  # Of a tile's. Two splits of a larger tile would take it in too many turns.
+
+
+@dataclass(frozen=True)
+class MergeSlots:
+    lists: tuple[WorkList, ...]
+    partials: tuple[Destination, ...]  # By tile.
+    merged: Destination
+    compute_units: int
+    zeroes_nan_rows: bool = False
+
+    @property
+    def workgroups(self) -> Extent:
+        kinds = zip(self.lists, self.partials, strict=True)
+        most = sum(listed.slots * (partial.output.shape[1] * _parts(partial)) for listed, partial in kinds)
+        return smallest(most, WORKGROUPS_PER_UNIT * self.compute_units)
+
+    def emit(self, frame: Frame) -> None:
+        # The lists were whole before the previous kernel let this one start.
+        counts = [listed.counts(frame)[1] for listed in self.lists]
+        frame.isa.wait_for_previous_kernel()
+        for listed, partial, slots in zip(self.lists, self.partials, counts, strict=True):
+            self._merge_kind(frame, listed, Merge(partial, self.merged, 1, self.zeroes_nan_rows), slots)
+
+    def _merge_kind(self, frame: Frame, listed: WorkList, merge: Merge, slots: Val) -> None:
+        isa, parts, (_, groups, _, tile_rows, head_dim) = frame.isa, _parts(merge.partial), merge.partial.output.shape
+        heads, row_pieces = self.merged.output.shape[1] // groups, head_dim // merge.width
+
+        def merge_share(number: Val) -> None:
+            part, group = unravel(number, (parts, groups))
+            item = read_item(frame, listed.slot_line(frame, number // (parts * groups)))
+            doubles = (select(item.splits > lanes * SPLITS_PER_LANE, 1, 0) for lanes in powers(MAX_SPLIT_LANES))
+            shift = reduce(Val.__add__, doubles)
+            lanes, per_turn = constant(1) << shift, constant(THREADS) >> shift
+            pieces = minimum(item.end * heads - item.first_row, tile_rows) * row_pieces
+
+            def merge_pieces(turn: Val) -> None:
+                piece, lane = turn * per_turn + (isa.thread >> shift), isa.thread & lanes - 1
+                column, row = (index := minimum(piece, pieces - 1)) % row_pieces * merge.width, index // row_pieces
+                slots = item.slot - item.split, item.splits
+                total = merge.total(frame, (constant(0), group, row, column), slots, lane, lanes)
+                with when(lane.equals(0) & (piece < pieces)):
+                    head, position = group * heads + (packed := item.first_row + row) % heads, packed // heads
+                    merge.store(frame, (constant(0), head, position, column), total)
+
+            _stride(frame, item.split * parts + part, divide_up(pieces, per_turn), item.splits * parts, merge_pieces)
+
+        _stride(frame, isa.workgroup_id(), slots * (groups * parts), maximum(constant(self.workgroups), 1), merge_share)
+
+
+def _parts(partial: Destination) -> int:
+    *_, rows, head_dim = partial.output.shape
+    return ceil_div(rows * head_dim, _VALUES_PER_WORKGROUP)
+
+
+def _stride(frame: Frame, start: Val, stop: Val, step: Val, body: Callable[[Val], None]) -> None:
+    """`for number in range(start, stop, step): body(number)`."""
+    turns = frame.isa.uniform(divide_up(maximum(stop - start, 0), step))
+    loop(0, turns, None, lambda turn, _: body(start + turn * step))

@@ -1,0 +1,204 @@
+"""The kernel that deals the sequences of a packed batch to the kinds of tile, and gives each its share of the splits.
+
+A workgroup lists one kind's work, the longest first. A thread takes a sequence, and then an item.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from rockgen.core.dtypes import F32, I32
+from rockgen.core.extents import MAX_EXTENT, ceil_div
+from rockgen.passes.bits import powers
+from rockgen.passes.kernel.attention.visibility import PackedRows, Visibility, packed_range
+from rockgen.passes.kernel.ir.control import loop, when
+from rockgen.passes.kernel.ir.pointers import Pointer
+from rockgen.passes.kernel.ir.values import Val, clamp, constant, divide_up, maximum, minimum, select, vector
+from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.scheduler.work_list import LINE_WORDS, Item, WorkList, load_line, store_line
+from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, PREFILL_TILES_PER_SPLIT
+from rockgen.passes.planning.tile_kinds import DECODE_ROUNDS, TileKind
+
+THREADS = 256
+_ENTRY_BYTES, _LINE_BYTES = 4 * I32.size, LINE_WORDS * I32.size
+LDS_BYTES = THREADS * (_ENTRY_BYTES + _LINE_BYTES)
+_READ_TOGETHER = 8
+# What the matrix units compute while a byte arrives from memory, less a margin. An H200 has about 190, an H100 260.
+_FLOPS_PER_BYTE = 140
+_EXCESS = 1 + 2.0**-10  # Keeps a share that is a whole number from being rounded down.
+
+
+@dataclass(frozen=True)
+class ListWork:
+    kinds: tuple[TileKind, ...]
+    lists: tuple[WorkList, ...]
+
+    def emit(self, frame: Frame) -> None:
+        frame.isa.let_next_kernel_start()
+        for number, (kind, listed) in enumerate(zip(self.kinds, self.lists, strict=True)):
+            with when(frame.isa.workgroup_id().equals(number)):
+                _Listing(frame, kind, listed).emit()
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    number: Val
+    start: Val
+    end: Val
+    query_tiles: Val  # None if it is another kind's.
+    key_tiles: Val
+
+
+@dataclass(frozen=True)
+class _Totals:
+    query_tiles: Val
+    key_tiles: Val  # Over all query tiles, in f32.
+    later_key_tiles: Val  # Of the shorter kinds' sequences, whose kernels follow.
+
+
+def _capped_sum(left: Val, right: Val) -> Val:
+    return left + minimum(right, MAX_EXTENT - left)
+
+
+class _Listing:
+    def __init__(self, frame: Frame, kind: TileKind, listed: WorkList) -> None:
+        self._frame, self._isa, self._kind, self._plan, self._list = frame, frame.isa, kind, kind.plan, listed
+        self._count = kind.plan.attention.batch + 1
+        self._rounds = ceil_div(self._count, THREADS)
+
+    def emit(self) -> None:
+        totals = self._totals()
+        # Only starts that do not rise can overrun the list. Such a call's results have no meaning.
+        rounds = select(totals.query_tiles <= self._kind.query_tiles, constant(self._rounds), 0)
+        counts = loop(0, rounds, (constant(0), constant(0)), lambda round_, counts: self._add(round_, totals, *counts))
+        with when(self._isa.thread.equals(0)):
+            self._list.write_counts(self._frame, *counts)
+
+    def _sequence(self, round_: Val) -> _Sequence:
+        attention, number = self._plan.attention, round_ * THREADS + self._isa.thread
+        assert attention.cu_seqlens_q is not None
+        entry, is_past = minimum(number, attention.batch - 1), number >= attention.batch
+        start, end = packed_range(self._frame, attention.cu_seqlens_q, entry, attention.rows)
+        start, end = select(is_past, end, start), select(number.equals(attention.batch), attention.rows, end)
+        rows = PackedRows(start, end, is_past | start.equals(end), constant(0))
+        visibility = Visibility(self._frame, self._plan, entry, constant(0), (start, end - 1), sequence=rows)
+        is_own = (end - start > self._kind.above_rows) & (end - start <= self._kind.most_rows)
+        query_tiles = select(is_own, self._query_tiles(start, end), 0)
+        return _Sequence(number, start, end, query_tiles, minimum(visibility.tiles, self._plan.most_tiles))
+
+    def _query_tiles(self, start: Val, end: Val) -> Val:
+        return divide_up((end - start) * self._plan.tiling.packed_heads, self._plan.tiling.block_m)
+
+    def _totals(self) -> _Totals:
+        def add(round_: Val, totals: _Totals) -> _Totals:
+            sequence = self._sequence(round_)
+            key_tiles, is_later = sequence.key_tiles.to(F32), sequence.end - sequence.start <= self._kind.above_rows
+            return _Totals(
+                _capped_sum(totals.query_tiles, sequence.query_tiles),
+                totals.key_tiles + key_tiles * sequence.query_tiles.to(F32),
+                totals.later_key_tiles + select(is_later, key_tiles, 0.0),
+            )
+
+        isa, lanes = self._isa, self._plan.target.wave_size
+        own = loop(0, self._rounds, _Totals(constant(0), constant(0, F32), constant(0, F32)), add)
+        sums: list[Callable[[Val, Val], Val]] = [_capped_sum, Val.__add__, Val.__add__]
+        parts = list(zip(vars(own).values(), sums, strict=True))
+        words = [isa.reduce_lanes(value, powers(lanes), add).bitcast(I32) for value, add in parts]
+        with when(isa.lane.equals(0)):
+            store_line(self._line(isa.thread // lanes), words)
+        isa.barrier()
+        waves = [load_line(self._line(wave)) for wave in range(THREADS // lanes)]
+        return _Totals(
+            *(reduce(add, (wave[at].bitcast(value.dtype) for wave in waves)) for at, (value, add) in enumerate(parts))
+        )
+
+    def _splits(self, sequence: _Sequence, totals: _Totals) -> Val:
+        """A decode is cut until its kind fills the chip several times, and a prefill until it does so once."""
+        isa, kind, tiles = self._isa, self._kind, sequence.key_tiles
+        resident = kind.resident_items * _EXCESS
+        share = tiles.to(F32) * isa.reciprocal(totals.key_tiles + 2.0**-20) * resident
+        share = select(sequence.query_tiles > 0, share, 0.0)
+        rounds = share * DECODE_ROUNDS
+        decode = minimum(maximum(rounds.to(I32), select(rounds > _EXCESS**2, 2, 1)), tiles // kind.tiles_per_split)
+        prefill = minimum(share.to(I32), tiles // max(PREFILL_TILES_PER_SPLIT, kind.tiles_per_split))
+        if self._plan.target.early_launch:
+            # It need only end with the decodes, which run on the units that it leaves.
+            whole = totals.key_tiles + totals.later_key_tiles * self._read_cost + 2.0**-20
+            prefill = minimum(prefill, (tiles.to(F32) * isa.reciprocal(whole) * resident).to(I32) + 1)
+        is_decode = (sequence.query_tiles <= 1) | (sequence.end - sequence.start <= DECODE_ROWS)
+        return clamp(select(is_decode, decode, prefill), 1, MAX_SPLITS)
+
+    @property
+    def _read_cost(self) -> float:
+        """The time to read a key, against that of its products with one query tile."""
+        attention = self._plan.attention
+        size = attention.head_dim * attention.keys.dtype.size if attention.values_in_keys else attention.key_bytes
+        return size * _FLOPS_PER_BYTE / (2 * self._plan.tiling.block_m * (attention.head_dim + attention.head_dim_v))
+
+    def _entry(self, number: Val | int) -> Pointer:
+        return self._frame.lds + number * _ENTRY_BYTES
+
+    def _line(self, number: Val | int) -> Pointer:
+        return self._frame.lds + (number * _LINE_BYTES + THREADS * _ENTRY_BYTES)
+
+    def _add(self, round_: Val, totals: _Totals, items: Val, slots: Val) -> tuple[Val, Val]:
+        """Appends one sequence's items for each thread, and returns the new counts."""
+        isa, sequence = self._isa, self._sequence(round_)
+        present, splits = minimum(self._count_left(round_), THREADS), self._splits(sequence, totals)
+        own_items = sequence.query_tiles * splits
+        own_slots = select(splits > 1, own_items, 0)
+        length = minimum(select(own_items > 0, sequence.key_tiles // splits, 0), MAX_EXTENT // THREADS)
+        rank, first_item, first_slot = self._sort(length, own_items, own_slots, present)
+        first_item, first_slot = first_item + items, first_slot + slots
+        with when(isa.thread < present):
+            line = first_item, first_slot, sequence.number, sequence.start, sequence.end, splits
+            store_line(self._line(rank), (*line, first_item + own_items, first_slot + own_slots))
+        isa.barrier()
+        all_items, all_slots = map(isa.uniform, load_line(self._line(present - 1))[-2:])
+
+        def write(turn: Val, _: tuple[()]) -> tuple[()]:
+            number = items + turn * THREADS + isa.thread
+            with when(number < all_items):
+                self._write(number, self._owner(number, present))
+            return ()
+
+        loop(0, divide_up(all_items - items, THREADS), (), write)
+        return all_items, all_slots
+
+    def _count_left(self, round_: Val) -> Val:
+        return constant(self._count) - round_ * THREADS
+
+    def _sort(self, length: Val, items: Val, slots: Val, present: Val) -> tuple[Val, ...]:
+        """How many sequences are longer than this thread's, and their items and slots."""
+        key = length * THREADS + (THREADS - 1 - self._isa.thread)
+        self._entry(self._isa.thread).store(vector([key, constant(1), items, slots]))
+        self._isa.barrier()
+
+        def add(turn: Val, sums: tuple[Val, ...]) -> tuple[Val, ...]:
+            for step in range(_READ_TOGETHER):
+                other, *counts = self._entry(turn * _READ_TOGETHER + step).load(I32, 4).elements()
+                sums = tuple(total + select(other > key, count, 0) for total, count in zip(sums, counts, strict=True))
+            return sums
+
+        nothing: tuple[Val, ...] = (constant(0),) * 3
+        return loop(0, divide_up(present, _READ_TOGETHER), nothing, add)
+
+    def _owner(self, number: Val, present: Val) -> list[Val]:
+        """The line of the last sequence whose items start at or before this one."""
+        rank = constant(0)
+        for step in reversed(powers(THREADS)):
+            later = minimum(rank + step, present - 1)
+            rank = select(self._line(later).load(I32) <= number, later, rank)
+        return load_line(self._line(rank))
+
+    def _write(self, number: Val, owner: list[Val]) -> None:
+        """A sequence's last tiles come first: a prefill's are its longest."""
+        first_item, first_slot, sequence, start, end, splits, *_ = owner
+        tiling, own = self._plan.tiling, number - first_item
+        first_row = start * tiling.packed_heads + (self._query_tiles(start, end) - 1 - own // splits) * tiling.block_m
+        item = Item(sequence, start, end, first_row, own % splits, splits, select(splits > 1, first_slot + own, 0))
+        store_line(self._list.item_line(self._frame, number), item)
+        with when(splits > 1):
+            store_line(self._list.slot_line(self._frame, item.slot), item)

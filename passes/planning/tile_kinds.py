@@ -1,0 +1,134 @@
+"""The kinds of tile among which the sequences of a packed batch are dealt, and how much work each kind can get.
+
+The host knows the batch's totals alone. So these are bounds, which hold for any lengths that give those totals.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from rockgen.core.extents import Extent, Symbolic, ceil_div, evaluate, largest, one_if_below, plain, smallest, typical
+from rockgen.core.row_classes import LONG_PREFILL, ROW_CLASSES, row_class
+from rockgen.core.spec import AttentionSpec
+from rockgen.core.views import Mode
+from rockgen.passes.planning.choose import choose_plan
+from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.splits import MAX_SPLITS, resident_workgroups
+from rockgen.passes.planning.tiling import PerfConfig, Tiling
+
+DECODE_ROUNDS = 2  # How often the splits of a kind's decodes fill the chip.
+# A split sees at least this many keys for each row of the partial results that it writes.
+KEYS_PER_PARTIAL_ROW = 4
+
+
+@dataclass(frozen=True)
+class TileKind:
+    """A kernel, and the sequences that it takes: those of more than `above_rows` rows, up to `most_rows`."""
+
+    plan: Plan
+    above_rows: Extent
+    most_rows: Extent
+
+    @property
+    def workgroups_per_item(self) -> int:
+        return self.plan.head_groups * self.plan.value_tiles
+
+    @property
+    def resident_items(self) -> float:
+        return resident_workgroups(self.plan) / self.workgroups_per_item
+
+    @property
+    def tiles_per_split(self) -> int:
+        """The fewest."""
+        return max(2, KEYS_PER_PARTIAL_ROW * self.plan.tiling.block_m // self.plan.tiling.block_n)
+
+    @property
+    def query_tiles(self) -> Extent:
+        """The rows after the last sequence count as one more."""
+        attention, tiling = self.plan.attention, self.plan.tiling
+        sequences = smallest(attention.batch + 1, attention.rows // (self.above_rows + 1))
+        each = ceil_div(self.most_rows * tiling.packed_heads, tiling.block_m)
+        tiles = smallest(sequences * each, sequences + self.plan.packed_rows // tiling.block_m)
+        return tiles * one_if_below(self.above_rows, self.most_rows)
+
+    @property
+    def _most_splits(self) -> Extent:
+        return largest(1, smallest(self.plan.most_tiles // self.tiles_per_split, MAX_SPLITS))
+
+    @property
+    def _dealt_splits(self) -> int:
+        """With room for the rounding of each sequence's share."""
+        return int(DECODE_ROUNDS * self.resident_items * 1.01) + 1
+
+    @property
+    def items(self) -> Extent:
+        """The splits of all query tiles."""
+        return smallest(self.query_tiles + self._dealt_splits, self.query_tiles * self._most_splits)
+
+    @property
+    def slots(self) -> Extent:
+        """The splits of the tiles that have several."""
+        most = smallest(2 * self._dealt_splits, self.query_tiles * self._most_splits)
+        return most * one_if_below(1, self._most_splits)
+
+
+def choose_kinds(own: Plan, config: PerfConfig) -> tuple[list[Tiling], list[int]]:
+    """The tilings from short to tall, and the most rows of each but the last.
+
+    `own` suits the mean number of rows, and is among them. Each is what such a sequence would get in a call by itself.
+    """
+    attention = own.attention
+    mean, decode, chunk = row_class(typical(attention.rows)), ROW_CLASSES[0], ROW_CLASSES[-1]
+
+    def tiling_for(sizes: tuple[int, int]) -> Tiling:
+        plan = own if sizes == mean else choose_plan(_typical_at(attention, *sizes), own.target, config)
+        return without_splits(plan.tiling)
+
+    tilings = {sizes: tiling_for(sizes) for sizes in ([] if mean == decode else [decode, LONG_PREFILL])}
+    tilings[mean] = tiling_for(mean)
+    if len({tiling.block_m for tiling in tilings.values()}) == 2 and mean[0] < chunk[0]:
+        tilings[chunk] = tiling_for(chunk)
+    kinds: list[tuple[Tiling, int]] = []
+    for (rows, _), tiling in sorted(tilings.items()):
+        while kinds and kinds[-1][0].block_m >= tiling.block_m:
+            if (shorter := kinds.pop()[0]) == tilings[mean]:
+                tiling = shorter
+        kinds.append((tiling, max(rows, tiling.block_m // tiling.packed_heads)))
+    return [tiling for tiling, _ in kinds], [rows for _, rows in kinds[:-1]]
+
+
+def without_splits(tiling: Tiling) -> Tiling:
+    return replace(tiling, splits=1, balanced=False)
+
+
+def can_deal(attention: AttentionSpec) -> bool:
+    """Fixed splits promise the same bits in any batch. A condition's lists and a second pass are for one tiling."""
+    is_packed = attention.cu_seqlens_q is not None and isinstance(attention.rows, Symbolic)
+    return is_packed and not any(
+        (attention.split_count, attention.merged_splits, attention.condition, attention.hidden)
+    )
+
+
+def _typical_at(attention: AttentionSpec, rows: int, batch: int) -> AttentionSpec:
+    chosen = {plain(attention.rows): rows, plain(attention.batch): batch}
+    sizes = {symbol.value.name: chosen.get(symbol.value.name, symbol.typical) for symbol in attention.symbols}
+
+    def sized(mode: Mode) -> Mode:
+        return Mode(evaluate(plain(mode.size), sizes), mode.stride)
+
+    spec = attention.with_views(lambda view: view.with_modes(sized))
+    return replace(spec, row_limit=attention.most_rows, is_typical=True)
+
+
+def tile_kinds(plans: Sequence[Plan], row_limits: Sequence[int], own: int) -> list[TileKind]:
+    """Tallest first, as they are launched. One sequence alone has the mean length, so the other kinds get nothing."""
+    attention = plans[own].attention
+    is_mixed = one_if_below(1, attention.batch)
+    borders = [
+        smallest(limit * is_mixed if number < own else limit + (1 - is_mixed) * attention.rows, attention.rows)
+        for number, limit in enumerate(row_limits)
+    ]
+    ranges = pairwise([0, *borders, attention.rows])
+    return [TileKind(plan, *rows) for plan, rows in zip(plans, ranges, strict=True)][::-1]
