@@ -41,6 +41,7 @@ from rockgen.passes.linear_attention import LinearAttention
 from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
 from rockgen.passes.planning.choose import second_pass_plan
 from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.splits import long_splits
 from rockgen.passes.planning.tile_kinds import TileKind, can_deal, tile_kinds
 from rockgen.passes.steps import AttentionKernel, ClearCounter, read_plan, work_attributes
 from rockgen.passes.targets import Target
@@ -183,7 +184,7 @@ class _Splitter:
         produced = self._launch(op, plan.target, scheduled_signature(plan, signature, counter), kernel, produced)
         if not plan.merges:
             return produced
-        merging = merge.Merge(destination, results, plan.splits, attention.zeroes_nan_rows)
+        merging = merge.Merge(destination, results, plan.splits, attention.zeroes_nan_rows, long_splits(plan))
         signature = Signature(
             f"{name}_merge",
             _buffers(replace(destination, unsplit=None)),

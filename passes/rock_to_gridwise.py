@@ -26,7 +26,7 @@ from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.passes.planning.splits import splits_at_launch
-from rockgen.passes.planning.tile_kinds import can_deal, choose_kinds, without_splits
+from rockgen.passes.planning.tile_kinds import choose_kinds, wants_kinds, without_splits
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.targets import Target
 
@@ -52,6 +52,10 @@ class RockToGridwise:
             set_attributes(op, target_attributes(self.target(op)))
 
     def plan(self, op: Any) -> Plan:
+        """Of a packed batch, the plan for its mean number of rows."""
+        return self._plan(op)[0]
+
+    def _plan(self, op: Any) -> tuple[Plan, PerfConfig]:
         target, attention = self.target(op), read_spec(op)
         config = self.config(op, attention, target)
         if attention.merged_splits:
@@ -59,14 +63,14 @@ class RockToGridwise:
         attention = with_condition_apart(attention)
         plan = choose_plan(attention.typical(), target, config)
         if attention.is_dynamic and "splits" not in config.choices:
-            return splits_at_launch(replace(plan, attention=attention), config.choices)
-        return plan
+            return splits_at_launch(replace(plan, attention=attention), config.choices), config
+        return plan, config
 
     def _lower(self, op: Any) -> None:
-        plan = self.plan(op)
+        plan, config = self._plan(op)
         added = target_attributes(plan.target)
-        if can_deal(plan.attention) and not (config := self.config(op, read_spec(op), plan.target)).choices:
-            kinds, row_limits = choose_kinds(plan, config)
+        if wants_kinds(plan, config):
+            kinds, row_limits = choose_kinds(plan, replace(config, choices={}, is_hint=False))
             plan = replace(plan, tiling=without_splits(plan.tiling))
             added |= {"tileKinds": [tiling.to_choices() for tiling in kinds], "kindRows": row_limits or None}
         elif plan.splits_at_launch is not None:

@@ -16,6 +16,8 @@ PREFILL_TILES_PER_SPLIT = 16
 RAGGED_TILES = 8
 # Once every unit has work, a split of fewer tiles costs more to start than it saves.
 STREAMING_TILES_PER_SPLIT = 8
+# Only a cache of many tiles makes the merge provide for uneven shares, and only so far.
+TILES_PER_LONG_SPLIT, MAX_LONG_SPLITS = 64, 16
 
 
 def choose_splits(plan: Plan, choices: dict[str, Any]) -> Plan:
@@ -40,6 +42,11 @@ def splits_at_launch(plan: Plan, choices: dict[str, Any]) -> Plan:
     balanced = choices.get("balanced", _is_ragged(plan) and plan.can_balance and not tiling.warpgroups)
     tiling = replace(tiling, splits=max(typical(splits), 2), balanced=balanced)
     return replace(plan, tiling=tiling, splits_at_launch=splits)
+
+
+def long_splits(plan: Plan) -> Extent:
+    """A balanced sequence may get most of the batch's splits, which one lane would take many rounds to merge."""
+    return smallest(plan.most_tiles // TILES_PER_LONG_SPLIT, MAX_LONG_SPLITS) if plan.tiling.balanced else 0
 
 
 def _is_decode(plan: Plan) -> bool:

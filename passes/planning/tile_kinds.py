@@ -74,6 +74,14 @@ class TileKind:
         return most * one_if_below(1, self._most_splits)
 
 
+def wants_kinds(plan: Plan, config: PerfConfig) -> bool:
+    """A chosen tiling takes all sequences. The tuner spells out the default, which stays what it is."""
+    if not can_deal(plan.attention) or config.choices.keys() & {"splits", "balanced"}:
+        return False
+    default = choose_plan(plan.attention.typical(), plan.target, PerfConfig({})) if config.choices else plan
+    return without_splits(default.tiling) == without_splits(plan.tiling)
+
+
 def choose_kinds(own: Plan, config: PerfConfig) -> tuple[list[Tiling], list[int]]:
     """The tilings from short to tall, and the most rows of each but the last.
 

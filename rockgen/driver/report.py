@@ -49,6 +49,7 @@ def describe_attention(op: Any) -> dict[str, Any]:
         "hiddenScore": spec.hidden and spec.hidden.highest_score,
         "unfolded": [] if is_linear else op.unfolded,
         "tiling": plain_value(op.attributes["tiling"]) if "tiling" in op.attributes else {},
+        **{name: plain_value(op.attributes[name]) for name in ("tileKinds", "kindRows") if name in op.attributes},
         **{name: op.attributes[name].value for name in ("numCU", "numChiplets") if name in op.attributes},
         # From these, a cached graph's rows in the tuning database are found without MLIR.
         **({} if is_linear or spec.is_dynamic else {"tuningKey": tuning_key(spec), "tuningVariant": tuned_for(spec)}),

@@ -89,9 +89,9 @@ def _cost(problem: Problem, plan: Plan, program: Program) -> float:
 
 
 def _main_kernel(program: Program) -> int:
-    """The small kernels before and after the attention's have no LDS."""
-    sizes = [kernel["lds_bytes"] for kernel in program.report["kernels"]]
-    return sizes.index(max(sizes))
+    """The other kernels add a suffix to its name."""
+    names = [kernel.name for kernel in program.kernels]
+    return names.index(min(names, key=len))
 
 
 def _tile_instructions(plan: Plan, program: Program) -> float:

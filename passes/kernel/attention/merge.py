@@ -9,7 +9,7 @@ from functools import reduce
 from math import prod
 
 from rockgen.core.dtypes import F32
-from rockgen.core.extents import Extent, ceil_div, highest, lowest, one_if_below
+from rockgen.core.extents import Extent, ceil_div, highest, largest, lowest, one_if_below, smallest
 from rockgen.core.views import View
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination
@@ -34,6 +34,7 @@ from rockgen.passes.kernel.isa.frame import Frame
 THREADS = 256
 MAX_SPLIT_LANES = 16
 SPLITS_PER_LANE = 4  # Loaded together, so that their latencies overlap.
+RESIDENT_THREADS = 2**18  # About what a chip runs at once. More lanes than these would slow every sequence.
 Place = tuple[Val, Val, Val, Val]  # A batch entry, a head, a row and a first column.
 
 
@@ -45,6 +46,7 @@ class Merge:
     merged: Destination
     splits: Extent  # Per sequence; when balanced, on average.
     zeroes_nan_rows: bool = False
+    long_splits: Extent = 0  # When balanced, about what one long sequence among short ones needs lanes for.
 
     @property
     def buffers(self) -> tuple[list[View], list[View]]:
@@ -59,24 +61,26 @@ class Merge:
     @property
     def _split_lanes(self) -> Extent:
         """The power of two that takes all splits in one round, up to the limit."""
-        return prod(1 + one_if_below(lanes * SPLITS_PER_LANE, self.splits) for lanes in powers(MAX_SPLIT_LANES))
+        affordable = RESIDENT_THREADS * SPLITS_PER_LANE // prod(self._pieces) if self.long_splits != 0 else 0
+        splits = largest(self.splits, smallest(self.long_splits, affordable))
+        return prod(1 + one_if_below(lanes * SPLITS_PER_LANE, splits) for lanes in powers(MAX_SPLIT_LANES))
 
     @property
-    def _extents(self) -> tuple[Extent, ...]:
-        """What a thread's number counts, fastest first."""
+    def _pieces(self) -> tuple[Extent, ...]:
+        """What a piece's number counts, fastest first."""
         batch, heads, _, rows, head_dim = self.merged.output.shape
-        return self._split_lanes, head_dim // self.width, rows, heads, batch
+        return head_dim // self.width, rows, heads, batch
 
     @property
     def workgroups(self) -> Extent:
-        return ceil_div(prod(self._extents), THREADS)
+        return ceil_div(prod((self._split_lanes, *self._pieces)), THREADS)
 
     def emit(self, frame: Frame) -> None:
         isa, lanes = frame.isa, self._split_lanes
         # Whole groups of lanes may repeat the last piece: all must stay for the exchange.
         piece = isa.workgroup_id() * (THREADS // lanes) + isa.thread // lanes
-        pieces = prod(self._extents[1:])
-        digits = unravel(minimum(piece, pieces - 1), self._extents[1:])
+        pieces = prod(self._pieces)
+        digits = unravel(minimum(piece, pieces - 1), self._pieces)
         column, row, head, batch = digits[0] * self.width, *digits[1:]
         lane = isa.thread % lanes
 

@@ -38,7 +38,7 @@ class MergeSlots:
 
     def emit(self, frame: Frame) -> None:
         # The lists were whole before the previous kernel let this one start.
-        counts = [listed.counts(frame)[1] for listed in self.lists]
+        counts = [listed.counts(frame).slots for listed in self.lists]
         frame.isa.wait_for_previous_kernel()
         for listed, partial, slots in zip(self.lists, self.partials, counts, strict=True):
             self._merge_kind(frame, listed, Merge(partial, self.merged, 1, self.zeroes_nan_rows), slots)

@@ -160,12 +160,12 @@ class DynamicScheduler(PersistentScheduler):
     def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
         assert isinstance(source, TileCounter)
         super().__init__(frame, plan)
-        self._prepare(source)
+        self._prepare(source, plan.target.compute_units)
 
-    def _prepare(self, counter: TileCounter) -> None:
+    def _prepare(self, counter: TileCounter, units: Val | int) -> None:
         frame, plan = self._frame, self._plan
         self._counter, self._readers = counter, plan.tiling.waves + PRODUCER_WARPS
-        self._draws = self._end > FIXED_ROUNDS * plan.target.compute_units
+        self._draws = self._end > FIXED_ROUNDS * units
         self._shown = frame.lds + (plan.lds_bytes - _SHARED_BYTES)
         self._ring = Ring((self._shown + 8).address(I32), 1)
 
@@ -233,7 +233,8 @@ class ListScheduler(TileScheduler):
             with when(constant(source.is_first) > 0):
                 frame.isa.wait_for_previous_kernel()
             frame.isa.let_next_kernel_start()
-        self._end = source.counts(frame)[0] * (plan.value_tiles * plan.head_groups)
+        self._counts = source.counts(frame)
+        self._end = self._busy = self._counts.items * (plan.value_tiles * plan.head_groups)
 
     @staticmethod
     def workgroups(plan: Plan, source: TileSource) -> Extent:
@@ -242,7 +243,7 @@ class ListScheduler(TileScheduler):
 
     @contextmanager
     def if_any(self) -> Iterator[None]:
-        with when(self.first < self._end):
+        with when(self.first < self._busy):
             yield
         if self._plan.target.early_launch:
             with when((self.first + 1).equals(self.workgroups(self._plan, self._list))):
@@ -263,8 +264,9 @@ class DynamicListScheduler(ListScheduler, DynamicScheduler):
 
     def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
         super().__init__(frame, plan, source)
-        self._seat, self._peers = self.first, emit("nvvm.read.ptx.sreg.nctaid.x", I32)
-        self._prepare(TileCounter(self._list.table, 1))
+        self._busy = minimum(self._end, self._counts.units)
+        self._seat, self._peers = self.first, self._busy
+        self._prepare(TileCounter(self._list.table, 1), self._peers)
 
     @staticmethod
     def workgroups(plan: Plan, source: TileSource) -> Extent:

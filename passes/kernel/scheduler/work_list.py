@@ -28,6 +28,12 @@ class Item(NamedTuple):
     slot: Val  # Of its partial result, if the tile has several splits.
 
 
+class Counts(NamedTuple):
+    items: Val
+    slots: Val
+    units: Val  # How many a kernel may take whose workgroups stay on theirs.
+
+
 def load_line(pointer: Pointer) -> list[Val]:
     return [word for first in range(0, LINE_WORDS, 4) for word in (pointer + first * I32.size).load(I32, 4).elements()]
 
@@ -40,20 +46,20 @@ def store_line(pointer: Pointer, words: Sequence[Val]) -> None:
 
 @dataclass(frozen=True)
 class WorkList:
-    """A first line with a tile counter and two counts, a line for each item, and a copy of it for each slot."""
+    """A first line with a tile counter and the counts, a line for each item, and a copy of it for each slot."""
 
     table: View
     items: Extent  # The room for them. With none, the kind's kernel is not launched.
     slots: Extent
     is_first: Extent  # 1 if no other kind's kernel runs between the listing and this kind's.
 
-    def counts(self, frame: Frame) -> tuple[Val, Val]:
-        """Of items and of slots."""
-        items, slots = frame.tensor(self.table).at(0, 2).load(I32, 2).elements()
-        return frame.isa.uniform(items), frame.isa.uniform(slots)
+    def counts(self, frame: Frame) -> Counts:
+        words = frame.tensor(self.table).at(0, 4).load(I32, 4).elements()
+        return Counts(*map(frame.isa.uniform, words[: len(Counts._fields)]))
 
-    def write_counts(self, frame: Frame, items: Val, slots: Val) -> None:
-        store_line(frame.tensor(self.table).at(0), (constant(0), constant(0), items, slots))
+    def write_counts(self, frame: Frame, counts: Counts) -> None:
+        """Also clears the counter."""
+        store_line(frame.tensor(self.table).at(0), (*[constant(0)] * 4, *counts))
 
     def item_line(self, frame: Frame, number: Val) -> Pointer:
         return frame.tensor(self.table).at(number + 1)

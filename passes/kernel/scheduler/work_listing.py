@@ -15,9 +15,10 @@ from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.visibility import PackedRows, Visibility, packed_range
 from rockgen.passes.kernel.ir.control import loop, when
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import Val, clamp, constant, divide_up, maximum, minimum, select, vector
+from rockgen.passes.kernel.ir.values import Val, clamp, constant, divide_up, fma, maximum, minimum, select, vector
 from rockgen.passes.kernel.isa.frame import Frame
-from rockgen.passes.kernel.scheduler.work_list import LINE_WORDS, Item, WorkList, load_line, store_line
+from rockgen.passes.kernel.scheduler.work_list import LINE_WORDS, Counts, Item, WorkList, load_line, store_line
+from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, PREFILL_TILES_PER_SPLIT
 from rockgen.passes.planning.tile_kinds import DECODE_ROUNDS, TileKind
 
@@ -27,6 +28,7 @@ LDS_BYTES = THREADS * (_ENTRY_BYTES + _LINE_BYTES)
 _READ_TOGETHER = 8
 # What the matrix units compute while a byte arrives from memory, less a margin. An H200 has about 190, an H100 260.
 _FLOPS_PER_BYTE = 140
+_DECODE_UNITS = 0.6  # The share of the units that keeps memory busy.
 _EXCESS = 1 + 2.0**-10  # Keeps a share that is a whole number from being rounded down.
 
 
@@ -47,7 +49,7 @@ class _Sequence:
     number: Val
     start: Val
     end: Val
-    query_tiles: Val  # None if it is another kind's.
+    query_tiles: Val  # 0 if it is another kind's.
     key_tiles: Val
 
 
@@ -74,7 +76,18 @@ class _Listing:
         rounds = select(totals.query_tiles <= self._kind.query_tiles, constant(self._rounds), 0)
         counts = loop(0, rounds, (constant(0), constant(0)), lambda round_, counts: self._add(round_, totals, *counts))
         with when(self._isa.thread.equals(0)):
-            self._list.write_counts(self._frame, *counts)
+            self._list.write_counts(self._frame, Counts(*counts, self._units(counts[0], totals)))
+
+    def _units(self, items: Val, totals: _Totals) -> Val:
+        """Decodes keep memory busy from a part of the chip. So a prefill takes more rounds, and leaves them units."""
+        plan, units = self._plan, self._plan.target.compute_units
+        if not (isinstance(plan, WarpgroupPlan) and plan.consumers > 1):
+            return constant(units)
+        workgroups = items * self._kind.workgroups_per_item
+        decodes = totals.later_key_tiles * self._read_cost * self._isa.reciprocal(totals.key_tiles + 1)
+        stretched = workgroups.to(F32) * fma(decodes, _DECODE_UNITS / units, 1 / units)
+        rounds = select(stretched < MAX_EXTENT, stretched.to(I32), MAX_EXTENT)
+        return select(rounds > divide_up(workgroups, units), divide_up(workgroups, maximum(rounds, 1)), units)
 
     def _sequence(self, round_: Val) -> _Sequence:
         attention, number = self._plan.attention, round_ * THREADS + self._isa.thread

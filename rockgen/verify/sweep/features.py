@@ -225,6 +225,8 @@ def _packed(axis: str) -> Callable[[Dice, Draft], None]:
             return
         longest = flags[f"seq_len_{axis}"]
         lengths = [longest, *(dice.between(0, longest) for _ in range(flags["g"] - 1))]
+        if axis == "q" and dice.chance(0.4):  # A prefill among decodes.
+            lengths[1:] = (min(dice.choice((1, 1, 1, 3)), longest) for _ in lengths[1:])
         dice.shuffle(lengths)
         flags[f"cu_seqlens_{axis}"] = list(accumulate(lengths, initial=0))
         flags[f"seq_len_{axis}"] = sum(lengths) + dice.choice((0, 0, 0, 3))

@@ -11,17 +11,20 @@ PAGE = 16
 
 
 def batch(sequences, heads=4, kv_heads=1, depth=32, padding=0):
-    """Q, the pools and the keywords for these pairs of rows and keys. Sequences share pages, to stay small."""
+    """Q, the pools and the keywords for these pairs of rows and keys. Sequences share pages, to stay small.
+
+    Most tests keep the default sizes and a mean of 1 or of 5 to 16 rows, so that they share two programs.
+    """
     rows, keys = np.int32(sequences).T
     pages = -(-int(keys.max()) // PAGE)
     q, k, v = random(0, (rows.sum() + padding, heads, depth), *[(pages, kv_heads, PAGE, depth)] * 2)
     table = np.int32([np.roll(np.arange(pages), number) for number in range(len(rows))])
     lengths = {"cu_seqlens_q": ints(0, *np.cumsum(rows)), "last_valid_kv_index": keys - 1}
-    return (q, k, v), {"block_table": table, "causal": "bottom_right", **lengths}
+    return (q, k, v), {"block_table": table, "causal": "bottom_right", "return_lse": True, **lengths}
 
 
-def work_of(sequences, arch, **sizes):
-    arrays, options = batch(sequences, **sizes)
+def work_of(sequences, arch):
+    arrays, options = batch(sequences)
     counters = emulate(*arrays, arch, **options)[1]
     return np.array([counters.bytes_read, counters.matrix_flops])
 
@@ -29,12 +32,11 @@ def work_of(sequences, arch, **sizes):
 DECODES = [(1, 300 + 37 * number) for number in range(20)]
 
 
-@pytest.mark.parametrize(
-    ("decodes", "prefill"), [(DECODES, (40, 600)), (DECODES, (256, 1500)), (DECODES[:6], (640, 640))]
-)
-def test_a_mixed_batch_works_no_more_than_its_halves(arch, decodes, prefill):
-    halves = work_of(decodes, arch, depth=64) + work_of([prefill], arch, depth=64)
-    assert (work_of([*decodes[:3], prefill, *decodes[3:]], arch, depth=64) <= 1.1 * halves).all()
+def test_a_mixed_batch_works_no_more_than_its_halves(arch, full):
+    for count, prefill in [(20, (256, 1500)), *[(20, (40, 600)), (6, (640, 640))] * full]:
+        decodes = DECODES[:count]
+        halves = work_of(decodes, arch) + work_of([prefill], arch)
+        assert (work_of([*decodes[:3], prefill, *decodes[3:]], arch) <= 1.1 * halves).all()
 
 
 EVERY_KIND = [(1, 4500), (70, 2200), (0, 50), (3, 700), (1, 0), (140, 140), (16, 900), (5, 2), *[(1, 33)] * 30]
@@ -44,3 +46,60 @@ def test_every_kind_of_tile_split_or_not(arch):
     arrays, options = batch(EVERY_KIND, heads=6, kv_heads=2, padding=3)
     output, _ = check(*arrays, arch, sinks=random(1, (6,))[0], **options)
     assert not output[-3:].any()
+
+
+def test_more_sequences_than_the_listing_has_threads(arch):
+    arrays, options = batch([(number % 2, 20 + number % 50) for number in range(530)] + [(30, 100)])
+    check(*arrays, arch, **options)
+
+
+def test_a_long_sequence_gets_most_of_the_splits():
+    def busy_workgroups(long_keys):
+        arrays, options = batch([(1, long_keys), *[(1, 100)] * 7])
+        return emulate(*arrays, "gfx942", **options)[1].busy_workgroups
+
+    assert busy_workgroups(8000) > busy_workgroups(100) + 50
+
+
+@pytest.mark.parametrize(
+    "starts", [(0, 2**31 - 1, -5, 20, 40), (30, 20, 10, 0, 9), (0, 40, 0, 40, 0), (0, 1, 0, 1, 0)], ids=str
+)
+def test_wild_starts_overrun_no_list(starts):
+    arrays, options = batch([(10, 600)] * 4)
+    assert emulate(*arrays, "gfx942", **options | {"cu_seqlens_q": ints(*starts)})[1].workgroups > 0
+
+
+def kinds_of(sequences, **options):
+    arrays, given = batch(sequences)
+    program = rockgen.compile_attention(*arrays, arch="gfx942", **given, **options)
+    return [kind["blockM"] for kind in program.report["attentions"][0].get("tileKinds", ())]
+
+
+def test_fixed_splits_or_a_chosen_tile_take_all_sequences():
+    sequences = [(10, 600)] * 4
+    assert len(kinds_of(sequences)) == 3
+    assert not kinds_of(sequences, split_kv=2)
+    assert not kinds_of(sequences, perf_config="blockM=32")
+
+
+def test_the_default_spelt_out_keeps_the_kinds(full):
+    if not full:
+        pytest.skip("compiles the kernels once more")
+    assert kinds_of([(10, 600)] * 4, perf_config="packedHeads=4") == kinds_of([(10, 600)] * 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        EVERY_KIND,
+        [(1, 700)] * 150 + [(900, 1000)],  # The prefill leaves units to the decodes, and draws its tiles.
+        [(300, 5000), (1, 9000), (260, 260)],
+        [(200, 4200)],
+        [(1, 9000), *[(1, 100)] * 7],
+    ],
+    ids=["every kind", "overlapped", "long", "alone", "decodes"],
+)
+def test_on_hopper(sequences):
+    arrays, options = batch(sequences, heads=16, kv_heads=4, depth=128)
+    check(*arrays, ARCH, **options)
