@@ -35,6 +35,7 @@ from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Signature
 from rockgen.passes.kernel.scheduler import work_listing
 from rockgen.passes.kernel.scheduler.slot_merge import MergeSlots
+from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.schedules import scheduled_signature, tile_listing
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.linear_attention import LinearAttention
@@ -127,7 +128,8 @@ class _Splitter:
     def _launch_kinds(self, op: Any, own: Plan, name: str) -> dict[Any, ir.Value]:
         """For a packed batch: one kernel lists the work, one for each kind of tile does it, and one merges."""
         attention, target, kinds = own.attention, own.target, _read_kinds(op, own)
-        results, lists = Destination(attention.output, attention.lse), []
+        results = Destination(attention.output, attention.lse)
+        lists: list[WorkList] = []
         for kind in kinds:
             is_first = one_if_below(sum(earlier.items for earlier in lists), 1)
             lists.append(work_list(_named(op, "items", kind.items), _named(op, "slots", kind.slots), is_first))
@@ -135,18 +137,25 @@ class _Splitter:
         tables = [listed.table.buffer for listed in lists]
         signature = Signature(f"{name}_work", inputs, tables, len(kinds), work_listing.THREADS, work_listing.LDS_BYTES)
         produced = self._launch(op, target, signature, work_listing.ListWork(tuple(kinds), tuple(lists)), {})
-        partials = []
+        partials = {}
         for plan, listed in zip((kind.plan for kind in kinds), lists, strict=True):
-            partial = partial_tiles(plan, listed.slots, results)
+            destination = results
+            if listed.slots != 0:  # A short window leaves nothing to split.
+                destination = partial_tiles(plan, listed.slots, results)
+                partials[listed] = replace(destination, unsplit=None)
             stem = name if plan.tiling == own.tiling else f"{name}_rows{plan.tiling.block_m}"
-            signature = Signature(stem, inputs, _buffers(partial), 0, plan.threads, plan.lds_bytes)
-            kernel = AttentionKernel(plan, partial, work_list=listed)
+            signature = Signature(stem, inputs, _buffers(destination), 0, plan.threads, plan.lds_bytes)
+            kernel = AttentionKernel(plan, destination, work_list=listed)
             produced |= self._launch(op, target, scheduled_signature(plan, signature, listed), kernel, produced)
-            partials.append(replace(partial, unsplit=None))
-        merging = MergeSlots(tuple(lists), tuple(partials), results, target.compute_units, attention.zeroes_nan_rows)
-        inputs = [*tables, *(partial.output.buffer for partial in partials)]
-        signature = Signature(f"{name}_merge", inputs, _buffers(results), merging.workgroups, merge.THREADS)
-        return self._launch(op, target, replace(signature, overlaps_previous=target.early_launch), merging, produced)
+        if partials:
+            units, zeroes = target.compute_units, attention.zeroes_nan_rows
+            merging = MergeSlots(tuple(partials), tuple(partials.values()), results, units, zeroes)
+            inputs = [view.buffer for listed, partial in partials.items() for view in (listed.table, partial.output)]
+            signature = Signature(f"{name}_merge", inputs, _buffers(results), merging.workgroups, merge.THREADS)
+            produced |= self._launch(
+                op, target, replace(signature, overlaps_previous=target.early_launch), merging, produced
+            )
+        return {view.buffer: produced[view.buffer] for view in attention.results}
 
     def _launch_both_passes(self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value]) -> dict[Any, ir.Value]:
         """The usual kernels, and then one for the rows in which hidden keys count."""

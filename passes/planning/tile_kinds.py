@@ -139,4 +139,5 @@ def tile_kinds(plans: Sequence[Plan], row_limits: Sequence[int], own: int) -> li
         for number, limit in enumerate(row_limits)
     ]
     ranges = pairwise([0, *borders, attention.rows])
-    return [TileKind(plan, *rows) for plan, rows in zip(plans, ranges, strict=True)][::-1]
+    kinds = [TileKind(plan, *rows) for plan, rows in zip(plans, ranges, strict=True)]
+    return [kind for kind in reversed(kinds) if kind.query_tiles != 0]
