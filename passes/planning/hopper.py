@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from rockgen.core.dtypes import BF16, F16
+from rockgen.core.dtypes import BF16, F16, F32
 from rockgen.core.extents import ceil_div, highest, round_up
 from rockgen.core.spec import BATCH, HEAD_DIM, POSITION, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
@@ -25,6 +25,8 @@ MAX_COLUMNS = 256  # Of one wgmma, and of a TMA box.
 BARRIER_BYTES = 512
 # Registers per thread of a consumer and of the producer, by the number of consumer warpgroups.
 REGISTER_SHARES = {1: (248, 56), 2: (240, 24), 3: (160, 32)}
+QUANTISED_REGISTER_SHARES = REGISTER_SHARES | {2: (232, 40)}  # This producer also widens, or fetches scales.
+NARROWEST_COPY = 4  # Bytes, of cp.async.
 THIRD_CONSUMER_GAINS = {64: 1.2, 96: 1.08}  # In rows per second, as measured for head dims up to these.
 SHORT_RANGE = 256
 FIXED_ROUNDS = 2  # The query tiles that each workgroup has from the start.
@@ -47,6 +49,21 @@ class WarpgroupPlan(Plan):
     def threads(self) -> int:
         return (self.tiling.waves + WARPGROUP_WAVES) * self.target.wave_size
 
+    @property
+    def uses_tma(self) -> bool:
+        """Else the producer's threads copy the tiles themselves."""
+        return _tma_serves(self.attention)
+
+    @property
+    def producer_warps(self) -> int:
+        """Those that follow the query tiles."""
+        return 2 if self.uses_tma else WARPGROUP_WAVES
+
+    @property
+    def register_shares(self) -> tuple[int, int]:
+        is_quantised = any(self.landing_bytes) or self.scale_bytes
+        return (QUANTISED_REGISTER_SHARES if is_quantised else REGISTER_SHARES)[self.consumers]
+
     def _tile_bytes(self, operand: View, head_dim: int) -> int:
         lines, length = (head_dim, self.tiling.block_n) if is_key_major(operand) else (self.tiling.block_n, head_dim)
         return panels(length) * lines * PANEL_ROW_BYTES
@@ -65,9 +82,23 @@ class WarpgroupPlan(Plan):
         return panels(max(self.tiling.block_d, self.tiling.block_dv)) * WARPGROUP_ROWS * PANEL_ROW_BYTES
 
     @property
+    def landing_bytes(self) -> tuple[int, int]:
+        """For a tile of K and one of V as they are stored, where they must be widened."""
+        keys, values = self.attention.keys, self.attention.values
+        return (
+            self.key_tile_bytes // 2 * (keys.dtype != self.qk.dtype),
+            self.value_tile_bytes // 2 * (values.dtype != self.pv.dtype),
+        )
+
+    @property
+    def scale_bytes(self) -> int:
+        return len(per_key_scales(self.attention)) * 2 * self.tiling.stages * self.tiling.block_n * F32.size
+
+    @property
     def lds_bytes(self) -> int:
-        stage = self.key_tile_bytes + self.value_tile_bytes
-        return self.tiling.stages * stage + self.consumers * self.qo_buffer_bytes + BARRIER_BYTES
+        stages = self.tiling.stages * (self.key_tile_bytes + self.value_tile_bytes)
+        producer = sum(self.landing_bytes) + self.scale_bytes
+        return stages + self.consumers * self.qo_buffer_bytes + producer + BARRIER_BYTES
 
     @property
     def spare_registers(self) -> int:
@@ -75,8 +106,9 @@ class WarpgroupPlan(Plan):
         tiling, attention = self.tiling, self.attention
         region = 0 if attention.score is None else 16 + 16 * len(attention.score_inputs)
         region = max(region, 16 * bool(attention.condition))
+        region += 24 * bool(per_key_scales(attention))
         used = tiling.block_dv // 2 + tiling.block_n * 3 // 4 + region + _BOOKKEEPING_REGISTERS
-        return REGISTER_SHARES[self.consumers][0] - used
+        return self.register_shares[0] - used
 
     @property
     def holds_queries(self) -> bool:
@@ -86,6 +118,10 @@ class WarpgroupPlan(Plan):
     @property
     def copies_queries(self) -> bool:
         return self.attention.queries.vector_width(HEAD_DIM) * 2 == VECTOR_BYTES
+
+    @property
+    def prefetches_queries(self) -> bool:
+        return self.holds_queries and self.copies_queries
 
     @property
     def speculates(self) -> bool:
@@ -114,6 +150,8 @@ class WarpgroupPlan(Plan):
         if reason := why_no_warpgroups(attention):
             raise Unsupported(f"warpgroups cannot be used: {reason}")
         key_unit = PANEL_ELEMENTS if any(map(is_key_major, (attention.keys, attention.values))) else 16
+        # A warp of the copying producer takes a quarter of the keys, eight at a time if they are bytes.
+        key_unit = 32 if any(self.landing_bytes) else key_unit
         for holds, reason in (
             (self.target.warpgroups, f"{self.target.name} has none"),
             (tiling.waves in (4, 8, 12), "waves must be 4, 8 or 12"),
@@ -122,6 +160,7 @@ class WarpgroupPlan(Plan):
             (attention.shared_heads % tiling.packed_heads == 0, f"packedHeads must divide {attention.shared_heads}"),
             (tiling.matrix == "16x8x16" and not tiling.direct_to_lds, "matrix and directToLds cannot be chosen"),
             (tiling.block_n % key_unit == 0, f"blockN must be a multiple of {key_unit}"),
+            (self.uses_tma or tiling.block_n <= 128, "blockN must be at most 128 where TMA cannot load the cache"),
             (tiling.block_d % 16 == tiling.block_dv % 16 == 0, "blockD and blockDv must be multiples of 16"),
             (self.head_dim_chunks == 1, "blockD must cover the head dim"),
             (max(tiling.block_n, tiling.block_d, tiling.block_dv) <= MAX_COLUMNS, "no block may exceed 256"),
@@ -134,21 +173,31 @@ class WarpgroupPlan(Plan):
             raise Unsupported("with warpgroups, this tile does not fit a consumer's registers")
 
 
+def per_key_scales(attention: AttentionSpec) -> list[View]:
+    """K's, then V's."""
+    scales = attention.key_scale, attention.value_scale
+    return [scale for scale in scales if isinstance(scale, View) and attention.scales_each_key(scale)]
+
+
 def why_no_warpgroups(attention: AttentionSpec) -> str | None:
-    if attention.scales_each_key(attention.value_scale):
-        return "V must not have a scale per key"
-    group = page_group(attention)
-    if group and (group < SWIZZLE_LINES or any(map(is_key_major, (attention.keys, attention.values)))):
-        return f"pages must hold a multiple of {SWIZZLE_LINES} keys, each key's elements together"
-    operands = attention.queries, attention.keys, attention.values
-    dtypes = {operand.dtype for operand in operands} | {attention.probability_dtype}
-    if dtypes not in ({F16}, {BF16}):
-        return "Q, K and V must be all f16 or all bf16"
+    cache = attention.keys, attention.values
+    for operand, dtype in zip(cache, attention.product_dtypes, strict=True):
+        if not {attention.queries.dtype, dtype} <= {F16, BF16} or (operand.dtype != dtype and operand.dtype.size > 1):
+            return "Q must be f16 or bf16, and K and V of its type or of 8 bits"
     if attention.head_dim > MAX_COLUMNS:
         return f"the head dim is above {MAX_COLUMNS}"
-    if not all(map(_suits_tma, (attention.keys, attention.values))):
-        return "TMA needs K and V to have one stride per axis, and lines that start at multiples of 16 bytes"
+    narrowest = min(operand.vector_width(HEAD_DIM) * operand.dtype.size for operand in cache)
+    if narrowest < NARROWEST_COPY and not _tma_serves(attention):
+        return f"where TMA cannot load K and V, each key's elements must lie in aligned runs of {NARROWEST_COPY} bytes"
     return None
+
+
+def _tma_serves(attention: AttentionSpec) -> bool:
+    cache, group = (attention.keys, attention.values), page_group(attention)
+    if group and (group < SWIZZLE_LINES or any(map(is_key_major, cache))):
+        return False
+    is_as_stored = tuple(operand.dtype for operand in cache) == attention.product_dtypes
+    return is_as_stored and not per_key_scales(attention) and all(map(_suits_tma, cache))
 
 
 def _suits_tma(operand: View) -> bool:

@@ -46,11 +46,15 @@ class ScoreMod:
         self._score = TileExpression(frame, work, rows, attention.score) if attention.score else None
         self.deferred_scale = deferred_scale(attention)
 
-    def __call__(self, scores: RegisterTile, first_key: Val, is_edge: bool) -> RegisterTile:
+    def __call__(
+        self, scores: RegisterTile, first_key: Val, is_edge: bool, key_scales: list[Val] | None = None
+    ) -> RegisterTile:
+        """`key_scales` are the tile's, where the schedule has already loaded them."""
         if self._known_product:
             scores = self._mended(scores, self._known_product, self._keys.shifted(first_key))
         if self._key_scale:
-            scores = scores.map_columns(Val.__mul__, self._key_scale.of_keys(self._keys.shifted(first_key), is_edge))
+            key_scales = key_scales or self._key_scale.of_keys(self._keys.shifted(first_key), is_edge)
+            scores = scores.map_columns(Val.__mul__, key_scales)
         if self._attention.scale != self.deferred_scale:
             scores *= self._attention.scale
         if self._score is None:
@@ -199,8 +203,8 @@ class ValueScales:
     product rather than the largest weight, and no size of scale underflows or overflows.
     """
 
-    def __init__(self, scale: Scale | None, keys: Columns, score_scale: float, is_edge: bool) -> None:
-        self._factors = scale.of_keys(keys, is_edge) if scale else None
+    def __init__(self, factors: list[Val] | None, score_scale: float) -> None:
+        self._factors = factors
         self._score_per_octave = math.log(2) / score_scale
 
     def raised(self, scores: RegisterTile) -> RegisterTile:

@@ -130,11 +130,17 @@ class OnlineSoftmax:
         pairs = zip(states, weights.rows, strict=True)
         return [replace(state, row_sum=reduce(Val.__add__, self._groups(row), state.row_sum)) for state, row in pairs]
 
-    def speculate(self, states: Sequence[RowState], weights: RegisterTile) -> tuple[list[RowState], Val]:
-        """add_row_sum for weights made with no look at their maxima. Also tells whether the wave must redo them."""
+    def speculate(
+        self, states: Sequence[RowState], weights: RegisterTile, scaled: RegisterTile | None = None
+    ) -> tuple[list[RowState], Val]:
+        """add_row_sum for weights made with no look at their maxima. Also tells whether the wave must redo them.
+
+        `scaled` are the weights as the PV product takes them.
+        """
         sums = weights.row_sum()
+        sizes = sums if scaled is None or scaled is weights else scaled.map(absolute).row_sum()
         # With no row_max yet, a weight may also have been too small. A NaN counts as too large.
-        doubts = [~(reduce(Val.__add__, sums) <= _SPECULATIVE_SUM)]
+        doubts = [~(reduce(Val.__add__, sizes) <= _SPECULATIVE_SUM)]
         doubts += [state.row_max.equals(-math.inf) for state in states]
         summed = [replace(state, row_sum=state.row_sum + added) for state, added in zip(states, sums, strict=True)]
         return summed, self._isa.any(reduce(or_, doubts))

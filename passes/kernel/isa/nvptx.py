@@ -50,6 +50,13 @@ def operand_list(start: int, count: int) -> str:
     return "{" + ", ".join(f"${number}" for number in range(start, start + count)) + "}"
 
 
+def start_copy(destination: Pointer, source: Pointer | Val, size: int, wanted: Val) -> None:
+    """Of 4, 8 or 16 bytes to shared memory, or a fill with zeros where it is not wanted. Only 16 can pass L1 by."""
+    read = select(wanted, size, 0)
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [$0], [$1], {size}, $2;"
+    ptx(copy, destination.address(I32), source if isinstance(source, Val) else source.address(I64), read)
+
+
 class Nvptx(Isa):
     def _thread_id(self) -> Val:
         return emit("nvvm.read.ptx.sreg.tid.x", I32)
@@ -120,8 +127,7 @@ class Nvptx(Isa):
         return call_many("nvvm.ldmatrix.sync.aligned.m8n8.x4.trans.b16", [I32] * 4, pointer.value)
 
     def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val) -> None:
-        copy, size = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", select(wanted, 16, 0)
-        ptx(copy, destination.address(I32), source.address(I64), size)
+        start_copy(destination, source, 16, wanted)
 
     def close_copy_group(self) -> None:
         ptx("cp.async.commit_group;")

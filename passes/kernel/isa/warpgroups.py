@@ -74,9 +74,9 @@ class Ring:
     def empty(self, stage: Val | int) -> MBarrier:
         return self.full(stage + self.stages)
 
-    def initialize(self, consumer_warps: int) -> None:
+    def initialize(self, consumer_warps: int, producer_warps: int = 1) -> None:
         for stage in range(self.stages):
-            self.full(stage).initialize(1)
+            self.full(stage).initialize(producer_warps)
             self.empty(stage).initialize(consumer_warps)
 
 
@@ -104,6 +104,11 @@ class Turns:
     def gather(self) -> None:
         """Waits for this consumer's four warps."""
         ptx(f"bar.sync $0, {WARPGROUP_THREADS};", self._own + self._consumers)
+
+
+def store_if(condition: Val, address: Val, word: Val, bits: int = 32) -> None:
+    """To shared memory. A branch that lanes may take apart can cost every such address its uniform register."""
+    ptx(_if_set("$0", f"st.shared.b{bits} [$1], $2;"), condition.to(I32, signed=False), address, word)
 
 
 def sync_warp() -> None:

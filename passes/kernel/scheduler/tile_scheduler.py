@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,14 +21,14 @@ from rockgen.passes.kernel.ir.control import loop, repeat, update_if, when
 from rockgen.passes.kernel.ir.values import Val, clamp, constant, emit, maximum, minimum, select
 from rockgen.passes.kernel.isa.frame import Frame, Signature
 from rockgen.passes.kernel.isa.nvptx import ptx
-from rockgen.passes.kernel.isa.warpgroups import Ring, sync_warp
+from rockgen.passes.kernel.isa.warpgroups import Ring, store_if, sync_warp
 from rockgen.passes.kernel.scheduler.work_list import WorkList, read_item
 from rockgen.passes.planning.hopper import FIXED_ROUNDS, WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 
 State = TypeVar("State")
 Prefetch = Callable[[Work], None]
-PRODUCER_WARPS = 2
+SPARE_WARP = 2
 SEQUENCES_PER_LANE = 4  # Loaded together, so that their latencies overlap.
 _SHARED_BYTES = 32  # The dynamic scheduler's own, at the end of LDS.
 
@@ -93,6 +94,10 @@ class TileScheduler:
 
     def run_on_spare_warp(self, warp: Val) -> None:
         """The warps of the producers' warpgroup call this, with their numbers."""
+
+    def without_spare_warp(self, warp: Val) -> TileScheduler:
+        """For a producers' warpgroup whose warps all load. Its `for_each` must prefetch if the consumers' does."""
+        return self
 
 
 class PersistentScheduler(TileScheduler):
@@ -164,7 +169,9 @@ class DynamicScheduler(PersistentScheduler):
 
     def _prepare(self, counter: TileCounter, units: Val | int) -> None:
         frame, plan = self._frame, self._plan
-        self._counter, self._readers = counter, plan.tiling.waves + PRODUCER_WARPS
+        assert isinstance(plan, WarpgroupPlan)
+        self._counter, self._readers = counter, plan.tiling.waves + plan.producer_warps
+        self._also_draws: Val | None = None
         self._draws = self._end > FIXED_ROUNDS * units
         self._shown = frame.lds + (plan.lds_bytes - _SHARED_BYTES)
         self._ring = Ring((self._shown + 8).address(I32), 1)
@@ -179,14 +186,43 @@ class DynamicScheduler(PersistentScheduler):
 
     def _following(self, parity: Val, number: Val) -> Val:
         isa = self._frame.isa
+        if self._also_draws is not None:
+            with when(self._also_draws):
+                self._show_following(parity, number)
         self._ring.full(0).wait(parity)
         number = isa.read_lane(self._shown.load(I32), constant(0))
         self._ring.empty(0).arrive(isa.lane.equals(0))
         return number
 
     def run_on_spare_warp(self, warp: Val) -> None:
-        with when(warp.equals(PRODUCER_WARPS)):
+        with when(warp.equals(SPARE_WARP)):
             self._draw_all()
+
+    def without_spare_warp(self, warp: Val) -> TileScheduler:
+        scheduler = copy(self)
+        scheduler._also_draws = warp.equals(0)
+        return scheduler
+
+    def _show_following(self, parity: Val, number: Val) -> None:
+        """One step of `_draw_all`."""
+
+        def draw() -> Val:
+            self._wait_for_counter()
+            return self._draw(FIXED_ROUNDS * self._peers)
+
+        self._ring.empty(0).wait(parity ^ 1)
+        is_first = number.equals(self.first)
+        fixed = select(is_first, super()._following(constant(0), self.first), self._end)
+        following, is_leader = update_if(self._draws & ~is_first, fixed, draw), self._frame.isa.lane.equals(0)
+        sync_warp()
+        store_if(is_leader, self._shown.address(I32), following)
+        self._ring.full(0).arrive(is_leader)
+
+    def _draw(self, fixed: Val) -> Val:
+        """`fixed` is the number of tiles that are not drawn."""
+        # Each workgroup stops at its first number past the end.
+        last = self._end - fixed + self._peers - 1
+        return fixed + minimum(self._counter.draw(self._frame, last), self._end - fixed)
 
     def _draw_all(self) -> None:
         second, fixed = super()._following(constant(0), self.first), FIXED_ROUNDS * self._peers
@@ -196,12 +232,10 @@ class DynamicScheduler(PersistentScheduler):
             self._show(self._end)
         with when(self._draws):
             self._wait_for_counter()
-            # Each workgroup stops at its first number past the end.
-            last = self._end - fixed + self._peers - 1
 
             def draw(parity: Val) -> tuple[Val, Val]:
                 self._ring.empty(0).wait(parity)
-                number = fixed + minimum(self._counter.draw(self._frame, last), self._end - fixed)
+                number = self._draw(fixed)
                 self._show(number)
                 return parity ^ 1, number < self._end
 

@@ -21,7 +21,7 @@ def scheduled_signature(plan: Plan, signature: Signature, source: TileSource) ->
     if source:
         buffer = (source.table if isinstance(source, WorkList) else source.count).buffer
         signature = replace(signature, inputs=[*signature.inputs, buffer], overlaps_previous=plan.target.early_launch)
-    if isinstance(plan, WarpgroupPlan):
+    if isinstance(plan, WarpgroupPlan) and plan.uses_tma:
         maps = [tile.tensor_map(list(signature.inputs).index(tile.operand.buffer)) for tile in tma_tiles(plan)]
         signature = replace(signature, tensor_maps=maps)
     return signature

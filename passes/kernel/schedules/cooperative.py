@@ -83,7 +83,8 @@ class CooperativeMainloop:
         in_flight = staging.advance(step, state.in_flight, is_edge)
         first_key = staging.walk.first_key(step)
         keys = self._keys.shifted(first_key)
-        value_scales = ValueScales(self._value_scale, keys, self._score_mod.deferred_scale, is_edge)
+        factors = self._value_scale.of_keys(keys, is_edge) if self._value_scale else None
+        value_scales = ValueScales(factors, self._score_mod.deferred_scale)
 
         qk = add_partial_scores(self._frame, self._plan, self._qk(step).tile())
         scores = self._score_mod(qk, first_key, is_edge)

@@ -1,6 +1,6 @@
-"""The warp-specialized schedule's staging: the layout of shared memory, and the producers that fill it.
+"""The warp-specialized schedule's staging: the layout of shared memory, and the producers that fill it by TMA.
 
-One warp keeps the ring of K tiles full, and another that of V tiles.
+One warp keeps the ring of K tiles full, and another that of V tiles. copy_staging.py has the other producer.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from rockgen.core.dtypes import I32
+from rockgen.core.dtypes import F32, I32
 from rockgen.core.spec import HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS
@@ -62,13 +62,25 @@ class SharedStorage:
         stages = plan.tiling.stages
         self._values_start = stages * self.keys.size
         self._buffers_start = self._values_start + stages * self.values.size
-        self.key_ring = Ring(self.qo_buffer(constant(plan.consumers)).address(I32), stages)
+        self._landing_start = self._buffers_start + plan.consumers * plan.qo_buffer_bytes
+        self._barriers_start = self._landing_start + sum(plan.landing_bytes) + plan.scale_bytes
+        self.key_ring = Ring((frame.lds + self._barriers_start).address(I32), stages)
         self.value_ring = Ring(self.key_ring.end, stages)
         self.cleaning = MBarrier(self.value_ring.end)  # Tells V's producer that a V tile has arrived.
 
     def stray_flag(self, stage: Val) -> Pointer:
         """An i32 that comes with a K tile: whether one of its pages lies outside the pool."""
-        return self.qo_buffer(constant(self.plan.consumers)) + (stage * 4 + _STRAY_FLAGS_START)
+        return self.frame.lds + self._barriers_start + (stage * 4 + _STRAY_FLAGS_START)
+
+    def landing(self, is_keys: bool) -> Pointer:
+        """Where a tile of bytes waits to be widened."""
+        return self.frame.lds + (self._landing_start + (0 if is_keys else self.plan.landing_bytes[0]))
+
+    def scales(self, slot: Slot, number: int) -> Pointer:
+        """Of `per_key_scales`. They come with a K tile but are read after it is freed, so each stage has two."""
+        tiling, start = self.plan.tiling, self._barriers_start - self.plan.scale_bytes
+        place = (slot.parity + 2 * number) * tiling.stages + slot.stage
+        return self.frame.lds + (place * (tiling.block_n * F32.size) + start)
 
     def key_stage(self, stage: Val) -> Pointer:
         return self.frame.lds + stage * self.keys.size
@@ -160,11 +172,12 @@ class _Tile:
     slot: Slot
 
 
-def produce(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -> None:
+def produce_by_tma(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -> None:
     """A query tile's loads start while the consumers still finish the one before."""
     for number, load in enumerate((_load_keys, _load_values)):
         with when(warp.equals(number)):
             _each_tile(shared, scheduler, partial(load, shared))
+    scheduler.run_on_spare_warp(warp)
 
 
 def _each_tile(shared: SharedStorage, scheduler: TileScheduler, load: Callable[[_Tile, Val], Val]) -> None:

@@ -1,4 +1,4 @@
-"""Hopper's schedule: producer warps load K and V with TMA, and consumer warpgroups take 64 query rows each.
+"""Hopper's schedule: producer warps load K and V, and consumer warpgroups take 64 query rows each.
 
 A key tile's QK product is issued together with the previous tile's PV. Its softmax runs under the products of the
 other consumers.
@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from rockgen.core.dtypes import F32, I32
-from rockgen.core.views import VECTOR_BYTES
+from rockgen.core.extents import Symbolic
+from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination, Epilogue
-from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod
+from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, ValueScales
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
 from rockgen.passes.kernel.ir.control import loop, update_if, when
@@ -23,10 +24,11 @@ from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
 from rockgen.passes.kernel.isa.warpgroups import SharedOperand, Slot, Turns, publish_to_async_units, start_wgmma
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
-from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, produce
+from rockgen.passes.kernel.schedules.copy_staging import SharedScales, produce_by_copies
+from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, produce_by_tma
 from rockgen.passes.kernel.tiles.gemm import Gemm
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
-from rockgen.passes.planning.hopper import REGISTER_SHARES, WARPGROUP_WAVES, WarpgroupPlan
+from rockgen.passes.planning.hopper import WARPGROUP_WAVES, WarpgroupPlan, per_key_scales
 
 
 def emit_warp_specialized(
@@ -38,7 +40,7 @@ def emit_warp_specialized(
     isa, shared = frame.isa, SharedStorage(frame, plan)
     with when(isa.thread.equals(0)):
         for ring in (shared.key_ring, shared.value_ring):
-            ring.initialize(plan.tiling.waves)
+            ring.initialize(plan.tiling.waves, 1 if plan.uses_tma else WARPGROUP_WAVES)
         shared.cleaning.initialize(1)
         scheduler.initialize()
         publish_to_async_units()
@@ -47,12 +49,11 @@ def emit_warp_specialized(
 
     # Read from one lane, the warp's number is known to be uniform, and so is all that follows from it.
     warp = isa.read_lane(isa.thread // plan.target.wave_size, constant(0))
-    consumer_registers, producer_registers = REGISTER_SHARES[plan.consumers]
+    consumer_registers, producer_registers = plan.register_shares
     with when(warp < WARPGROUP_WAVES):
         if plan.consumers > 1:
             ptx(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
-        produce(shared, scheduler, warp)
-        scheduler.run_on_spare_warp(warp)
+        (produce_by_tma if plan.uses_tma else produce_by_copies)(shared, scheduler, warp)
         # If the consumers' code could follow this, ptxas would keep their addresses out of the uniform registers.
         ptx("exit;")
     with when(warp >= WARPGROUP_WAVES):
@@ -73,7 +74,7 @@ class _Consumer:
     def emit(self, scheduler: TileScheduler) -> None:
         plan = self.shared.plan
         self.turns.begin()
-        if not (plan.holds_queries and plan.copies_queries):
+        if not plan.prefetches_queries:
             scheduler.for_each(Slot.first(), self._query_tile)
             return
         self.qo.fetch_queries(scheduler.work(scheduler.first))
@@ -154,8 +155,8 @@ class _Mainloop:
     def _first_key_tile(self, slot: Slot, zeros: WgmmaAccumulator) -> _State:
         has_strays = self._wait_for_keys(slot)
         scores = self._scores(constant(0), slot, self._start_qk(slot).wait(0), has_strays)
-        rows, _ = self._softmax.update_max(self._softmax.start(2), scores.row_max())
-        return _State(slot, *self._weigh(rows, scores), zeros)
+        rows, _ = self._softmax.update_max(self._softmax.start(2), self._tile_max(slot, scores))
+        return _State(slot, *self._weigh(slot, rows, scores), zeros)
 
     def _key_tile(self, step: Val, state: _State) -> _State:
         turns, slot = self._consumer.turns, state.slot.next(self._plan.tiling.stages)
@@ -173,30 +174,45 @@ class _Mainloop:
         """Looks for no maximum, and starts again in the rare tile whose weights turn out too large."""
         softmax, output = self._softmax, pv()
         weights = softmax.exp2(state.rows, scores)
-        rows, must_redo = softmax.speculate(state.rows, weights)
+        scaled = self._value_scales(state.slot).applied(weights)
+        rows, must_redo = softmax.speculate(state.rows, weights, scaled)
         # Were the packing moved past the branch, the weights would need registers beside the scores.
-        packed = ptx("", updates=self._pack(weights))
+        packed = ptx("", updates=self._pack(scaled))
 
         def redo() -> _State:
-            rows, corrections = softmax.update_max(state.rows, scores.row_max())
-            return _State(state.slot, *self._weigh(rows, scores), output.scale_rows(corrections))
+            rows, corrections = softmax.update_max(state.rows, self._tile_max(state.slot, scores))
+            return _State(state.slot, *self._weigh(state.slot, rows, scores), output.scale_rows(corrections))
 
         return update_if(must_redo, _State(state.slot, rows, packed, output), redo)
 
     def _online_softmax(self, state: _State, scores: RegisterTile, pv: Callable[[], WgmmaAccumulator]) -> _State:
         """Finds the maxima first, under this consumer's own PV product."""
-        softmax, tile_max = self._softmax, scores.row_max()
+        softmax, tile_max = self._softmax, self._tile_max(state.slot, scores)
         rescales = softmax.needs_rescale(state.rows, tile_max)
         unchanged = state.rows, [constant(1, F32)] * 2
         rows, corrections = update_if(rescales, unchanged, partial(softmax.update_max, state.rows, tile_max))
         weights = softmax.exp2(rows, scores)
         rows, output = softmax.add_row_sum(rows, weights), pv()
         output = update_if(rescales, output, partial(output.scale_rows, corrections))
-        return _State(state.slot, rows, self._pack(weights), output)
+        return _State(state.slot, rows, self._pack(self._value_scales(state.slot).applied(weights)), output)
 
-    def _weigh(self, rows: list[RowState], scores: RegisterTile) -> tuple[list[RowState], Words]:
+    def _scales(self, slot: Slot, scale: View | Symbolic | None) -> list[Val] | None:
+        """The tile's, if each key has its own."""
+        scales = per_key_scales(self._plan.attention)
+        if not isinstance(scale, View) or scale not in scales:
+            return None
+        return SharedScales(self._shared.scales(slot, scales.index(scale))).of_keys(self._keys)
+
+    def _value_scales(self, slot: Slot) -> ValueScales:
+        """Read again for each use, as no registers are left to keep them."""
+        return ValueScales(self._scales(slot, self._plan.attention.value_scale), self._score_mod.deferred_scale)
+
+    def _tile_max(self, slot: Slot, scores: RegisterTile) -> list[Val]:
+        return self._value_scales(slot).raised(scores).row_max()
+
+    def _weigh(self, slot: Slot, rows: list[RowState], scores: RegisterTile) -> tuple[list[RowState], Words]:
         weights = self._softmax.exp2(rows, scores)
-        return self._softmax.add_row_sum(rows, weights), self._pack(weights)
+        return self._softmax.add_row_sum(rows, weights), self._pack(self._value_scales(slot).applied(weights))
 
     def _pack(self, weights: RegisterTile) -> Words:
         return _as_row_operand(self._softmax.pack(weights, self._keys))
@@ -231,7 +247,7 @@ class _Mainloop:
         self._shared.key_ring.empty(slot.stage).arrive(self._is_leader)
         walk, first_key = self._walk, self._walk.first_key(step)
         has_edges = walk.interior is not walk.count or self._plan.attention.checks_pages
-        scores = self._score_mod(qk.tile(), first_key, has_edges)
+        scores = self._score_mod(qk.tile(), first_key, has_edges, self._scales(slot, self._plan.attention.key_scale))
         if not has_edges:
             return scores
         masked = partial(self._mask, scores, self._keys.shifted(first_key), has_strays)

@@ -15,6 +15,7 @@ from support.gpu import ARCH
 
 HEADS = "-num_heads_q 6 -num_heads_kv 2"
 WINDOW = "-g 3 -last_valid_kv_index 500,0,129 -sliding_window_look_back 203"
+COPIED_CACHES = ("-page_size 1", "-kv_type e4m3 -kv_scale head", "-kv_type e4m3 -kv_scale token -page_size 4")
 
 
 def problem(flags, rows=200, keys=520, depth=128, value_depth=None):
@@ -75,6 +76,12 @@ def test_configurations(config):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("flags", COPIED_CACHES)
+def test_a_producer_with_no_tma_takes_many_rounds(flags):
+    verify(problem(f"{HEADS} {WINDOW} -transK -prefix_offset 400,-150,0 {flags}"), warpgroups=True, num_cu=2)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("flags", "sizes"),
     [
@@ -116,6 +123,29 @@ def test_a_narrow_tile_count_is_compared_in_32_bits():
     ptx = rockgen.compile(problem(flags), arch=ARCH, perf_config="warpgroups=1,blockN=176").kernels[0].assembly
     assert "max.u32 a, a, b;" in ptx
     assert not re.search(r"(min|max)\.[us]16", ptx)
+
+
+@pytest.mark.parametrize("flags", COPIED_CACHES)
+def test_every_copied_tile_is_fenced_before_wgmma_may_read_it(flags):
+    program = rockgen.compile(problem(f"-transK {flags}"), arch=ARCH)
+    ptx = max((kernel.assembly for kernel in program.kernels), key=len)
+    assert "wgmma.mma_async" in ptx and "cp.async.bulk" not in ptx
+    finishes = ptx.split("cp.async.wait_group 1;")[1:]
+    assert len(finishes) == 2
+    assert all(0 < text.find("fence.proxy.async") < text.find("mbarrier.arrive") for text in finishes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "reason"),
+    [
+        ("-transK -page_size 1", "blockN=144", "at most 128"),
+        ("-transK -kv_type e4m3", "blockN=80", "multiple of 32"),
+        ("-kv_type e4m3", "", "aligned runs of 4 bytes"),
+    ],
+)
+def test_what_the_copying_producer_cannot_take_is_refused(flags, config, reason):
+    with pytest.raises(rockgen.RockgenError, match=reason):
+        rockgen.compile(problem(flags), arch=ARCH, perf_config=f"warpgroups=1,{config}")
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs NVIDIA's ptxas")

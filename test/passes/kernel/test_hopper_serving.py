@@ -5,7 +5,7 @@ import pytest
 
 import rockgen
 from support.gpu import ARCH
-from support.serving import check, ints, paged, qkv, random
+from support.serving import BF16, FNUZ, OCP, check, ints, paged, qkv, random
 
 pytestmark = pytest.mark.gpu
 
@@ -16,7 +16,9 @@ def check_on_warpgroups(q, k, v, **options):
     assert program.report["attentions"][0]["tiling"]["warpgroups"]
 
 
-@pytest.mark.parametrize(("page", "depth"), [(8, 128), (16, 128), (48, 64), (96, 80)])
+@pytest.mark.parametrize(
+    ("page", "depth"), [(8, 128), (16, 128), (48, 64), (96, 80), (1, 128), (3, 64), (12, 256), (16, 100), (2, 34)]
+)
 def test_pages(page, depth):
     q, k, v = qkv(3, 4, 2, 150, 576, depth)
     last, look_back = ints(575, 160, 301), 270
@@ -35,3 +37,29 @@ def test_packed_rows_on_pages_with_sinks():
     k, v, table = paged((k, v), 16)
     lengths = {"cu_seqlens_q": ints(0, 400, 401, 700), "last_valid_kv_index": ints(511, 77, 298)}
     check_on_warpgroups(q, k, v, block_table=table, causal="bottom_right", sinks=sinks, softcap=30.0, **lengths)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "depths"),
+    [(BF16, OCP, (128, 128)), (np.float16, FNUZ, (64, 64)), (BF16, OCP, (200, 72)), (np.float16, OCP, (64, 520))],
+)
+def test_fp8_is_widened(dtype, stored, depths):
+    q, k, v = qkv(2, 4, 2, 150, 420, *depths, dtype=dtype)
+    k[1, :, 301:] = v[1, :, 301:] = np.nan
+    options = {"k_scale": np.float32([0.5, 2]), "v_scale": 0.25, "last_valid_kv_index": ints(419, 300)}
+    check_on_warpgroups(q, k.astype(stored), v.astype(stored), causal="bottom_right", **options)
+
+
+@pytest.mark.parametrize(("page", "dtype", "alibi"), [(1, np.float32, False), (16, BF16, False), (5, np.float32, True)])
+def test_scales_per_key_of_any_size(page, dtype, alibi):
+    q, k, v = qkv(2, 4, 2, 150, 720, 128, dtype=BF16)
+    k_power, v_power = random(1, (2, 2, 720), (2, 2, 720), dtype=np.float32)
+    # V's scales outgrow f16's range along the keys, so the row's maximum must follow them.
+    scales = np.exp(k_power / 4), np.exp(v_power + np.linspace(-20, 20, 720)) * np.sign(k_power)
+    arrays = [k.astype(OCP), v.astype(OCP), *(scale.astype(dtype) for scale in scales)]
+    for array in arrays:
+        array[1, :, 402:] = np.nan
+    k, v, k_scale, v_scale, table = paged(arrays, page)
+    options = {"alibi_slopes": np.float32([0.01] * 4)} if alibi else {}
+    options |= {"k_scale": k_scale, "v_scale": v_scale, "last_valid_kv_index": ints(719, 401)}
+    check_on_warpgroups(q, k, v, block_table=table, causal="bottom_right", **options)

@@ -1,0 +1,247 @@
+"""The warp-specialized schedule's producer for what TMA cannot bring: all four warps copy K and V with cp.async.
+
+Each thread finds one key of a tile, and hands its address to the lanes that copy it. A cache of bytes lands in a
+space of its own first, from which each thread widens what it has copied itself. Hidden keys and stray pages are not
+read: they and their scales arrive as zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from rockgen.core.dtypes import F32, I32, I64, DType
+from rockgen.core.spec import HEAD_DIM, POSITION
+from rockgen.core.views import VECTOR_BYTES, View
+from rockgen.passes.kernel.attention.work import Work
+from rockgen.passes.kernel.ir.control import loop, update_if, when
+from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
+from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, select, vector
+from rockgen.passes.kernel.isa.nvptx import ptx, start_copy
+from rockgen.passes.kernel.isa.warpgroups import WARPGROUP_THREADS, Slot, publish_to_async_units, store_if, sync_warp
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
+from rockgen.passes.kernel.schedules.tma_staging import SharedStorage
+from rockgen.passes.kernel.tiles.register_tile import Columns
+from rockgen.passes.planning.hopper import (
+    PANEL_ELEMENTS,
+    PANEL_ROW_BYTES,
+    SWIZZLE_LINES,
+    WARPGROUP_WAVES,
+    panels,
+    per_key_scales,
+)
+
+_READS_AHEAD = 2  # Pieces that a thread has read from the landing space and not yet widened.
+_SCALES_PER_READ = 4
+
+
+def produce_by_copies(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -> None:
+    scheduler.without_spare_warp(warp).for_each(
+        Slot.first(),
+        lambda work, slot: _Producer(shared, work, warp).run(slot),
+        # The consumers wait for the next tile's number before they start a tile whose Q they prefetch.
+        (lambda _: None) if shared.plan.prefetches_queries else None,
+    )
+
+
+def _lane() -> Val:
+    """Read at each use. Else all that follows from it would be computed ahead, and the producer has few registers."""
+    return ptx("mov.u32 $0, %laneid;", results=[I32])[0]
+
+
+@dataclass(frozen=True)
+class _Key:
+    """The key of a tile that a thread finds."""
+
+    number: Val  # Negative where it is hidden.
+    entry: Val  # Of the block table.
+
+
+@dataclass(frozen=True)
+class _State:
+    earlier: _Key
+    key: _Key
+    key_slot: Slot
+    value_slot: Slot
+
+
+class _Producer:
+    """One query tile's loads."""
+
+    def __init__(self, shared: SharedStorage, work: Work, warp: Val) -> None:
+        self._shared, self._work, self._warp = shared, work, warp
+        self._frame, self._plan = frame, plan = shared.frame, shared.plan
+        self._table, self._visibility = work.page_table(frame), work.visibility(frame)
+        self._walk = self._visibility.walk(work.split, work.splits)
+        self._warp_keys = plan.tiling.block_n // WARPGROUP_WAVES
+        self._has_key = TRUE if self._warp_keys == plan.target.wave_size else frame.isa.lane < self._warp_keys
+        self._keys, self._values = (_Stream(shared, work, warp, is_keys) for is_keys in (True, False))
+        self._scales = [frame.tensor(scale) for scale in per_key_scales(plan.attention)]
+
+    def _own_key(self) -> Val:
+        return self._warp * self._warp_keys + _lane()
+
+    def run(self, slot: Slot) -> Slot:
+        first = self._find(constant(0))
+        return loop(0, self._walk.count + 2, _State(first, first, slot, slot), self._step).key_slot
+
+    def _step(self, step: Val, state: _State) -> _State:
+        """K runs a tile ahead of V, as the consumers use them. Each always closes a group, so the waits can count."""
+        isa, keys, values = self._frame.isa, self._keys, self._values
+
+        def has_tile(behind: int) -> Val:
+            return (step >= behind) & (step < self._walk.count + behind)
+
+        key_slot = update_if(has_tile(1), state.key_slot, partial(self._finish_keys, state))
+        with when(has_tile(0)):
+            keys.start(key_slot, *self._locate(keys.tensor, state.key))
+            self._start_scales(key_slot, state.key)
+        isa.close_copy_group()
+        later = self._find(step + 1)
+
+        value_slot = update_if(has_tile(2), state.value_slot, partial(self._finish_values, state.value_slot))
+        with when(has_tile(1)):
+            values.start(value_slot, *self._locate(values.tensor, state.earlier))
+        isa.close_copy_group()
+        return _State(state.key, later, key_slot, value_slot)
+
+    def _find(self, step: Val) -> _Key:
+        table, visibility = self._table, self._visibility
+        number = self._walk.first_key(step) + self._own_key()
+        is_visible = (
+            (step < self._walk.count) & self._has_key & (number >= visibility.begin) & (number < visibility.end)
+        )
+        entry = constant(0, table.table.dtype if table else I32)
+        if table is not None:
+            entry = update_if(is_visible, entry, partial(table.entry, number))
+        return _Key(select(is_visible, number, -1), entry)
+
+    def _is_stray(self, key: _Key) -> Val:
+        return self._table.is_stray(key.entry) if self._table else FALSE
+
+    def _locate(self, tensor: Tensor, key: _Key) -> tuple[Pointer, Val]:
+        """Where the key starts in K, V or a scale, and whether it may be read."""
+        table, work = self._table, self._work
+        head = tensor.at(0 if table else work.batch, work.head_of(tensor.operand))
+        offset = table.offset(tensor, key.entry, key.number) if table else tensor.byte_offset(POSITION, key.number)
+        return head + offset, (key.number >= 0) & ~self._is_stray(key)
+
+    def _start_scales(self, slot: Slot, key: _Key) -> None:
+        for number, scale in enumerate(self._scales):
+            source, is_read = self._locate(scale, key)
+            place = SharedScales(self._shared.scales(slot, number)).at(self._own_key())
+            if scale.dtype == F32:
+                with when(self._has_key):
+                    start_copy(place, source, F32.size, is_read)
+            else:
+                value = update_if(is_read, constant(0, scale.dtype), partial(source.load, scale.dtype))
+                store_if(self._has_key, place.address(I32), value.to(F32).bitcast(I32))
+
+    def _finish_keys(self, state: _State) -> Slot:
+        shared, isa, slot = self._shared, self._frame.isa, state.key_slot
+        self._keys.finish(slot)
+        if self._plan.attention.checks_pages:
+            has_strays = isa.any(self._is_stray(state.earlier)).to(I32, signed=False)
+            # Each warp has a byte of the flag.
+            store_if(isa.lane.equals(0), shared.stray_flag(slot.stage).address(I32) + self._warp, has_strays, bits=8)
+        return self._keys.publish(slot)
+
+    def _finish_values(self, slot: Slot) -> Slot:
+        self._values.finish(slot)
+        return self._values.publish(slot)
+
+
+class _Stream:
+    """K's or V's tiles. A warp takes a quarter of the keys, and neighbouring lanes one key's part of a panel."""
+
+    def __init__(self, shared: SharedStorage, work: Work, warp: Val, is_keys: bool) -> None:
+        self._isa, self._plan = isa, plan = shared.frame.isa, shared.plan
+        tile = shared.keys if is_keys else shared.values
+        operand: View = tile.operand
+        self.tensor, self._block = shared.frame.tensor(operand), tile.head_dim
+        self._dtype: DType = (plan.qk if is_keys else plan.pv).dtype
+        self._ring = shared.key_ring if is_keys else shared.value_ring
+        self._stage = shared.key_stage if is_keys else shared.value_stage
+        self._widens = operand.dtype != self._dtype
+        self._landing = shared.landing(is_keys) + isa.thread * VECTOR_BYTES
+        self._unit = VECTOR_BYTES // operand.dtype.size
+        self._lanes_per_key = lanes_per_key = PANEL_ELEMENTS // self._unit
+        self._lane_unit, self._first_element = isa.lane % lanes_per_key, constant(0) if is_keys else work.first_value
+        warp_keys = tile.keys // WARPGROUP_WAVES
+        self._row = warp * warp_keys + isa.lane // lanes_per_key
+        self._rounds = range(0, warp_keys, plan.target.wave_size // lanes_per_key)  # The first key of each.
+
+    def _place(self, slot: Slot, key: int, panel: int, half: int = 0) -> Pointer:
+        """In the stage. `key` counts from the thread's own row, and a widened piece has two halves."""
+        unit = (self._lane_unit * (1 + self._widens) ^ self._row % SWIZZLE_LINES) ^ (key % SWIZZLE_LINES | half)
+        own = self._stage(slot.stage) + (self._row * PANEL_ROW_BYTES + unit * VECTOR_BYTES)
+        return own + (panel * self._plan.tiling.block_n + key) * PANEL_ROW_BYTES
+
+    def _pieces(self) -> list[tuple[int, int]]:
+        return [(key, panel) for key in self._rounds for panel in range(panels(self._block))]
+
+    def _landed(self, key: int, panel: int) -> Pointer:
+        return self._landing + self._pieces().index((key, panel)) * (WARPGROUP_THREADS * VECTOR_BYTES)
+
+    def start(self, slot: Slot, own_key: Pointer, is_read: Val) -> None:
+        if not self._widens:
+            self._ring.empty(slot.stage).wait(slot.parity ^ 1)
+        # No address has its top bit set, so that can tell the other lanes not to read.
+        low, high = own_key.address(I64).bitcast(I32).elements()
+        high, lane = select(is_read, high, -1), _lane()
+        first_element = self._first_element + lane % self._lanes_per_key * self._unit
+        for key in self._rounds:
+            words = [self._isa.read_lane(word, lane // self._lanes_per_key + key) for word in (low, high)]
+            source = vector(words).bitcast(I64)
+            for panel in range(panels(self._block)):
+                place = self._landed(key, panel) if self._widens else self._place(slot, key, panel)
+                for byte, offset, size, is_inside in self._copies(first_element, panel):
+                    start_copy(place + byte, source + offset, size, (words[1] >= 0) & is_inside)
+
+    def _copies(self, first_element: Val, panel: int) -> Iterator[tuple[int, Val, int, Val]]:
+        """A thread's 16 bytes, as wide as their alignment allows: each copy's start here and in the key, its size,
+        and whether it lies inside the head dim."""
+        operand = self.tensor.operand
+        width, size, head_dim = operand.vector_width(HEAD_DIM), operand.dtype.size, operand.shape[HEAD_DIM]
+        is_whole = (panel + 1) * PANEL_ELEMENTS <= (head_dim - 1) % self._block + 1
+        for within in range(0, self._unit, width):
+            element = panel * PANEL_ELEMENTS + within
+            is_inside = TRUE if is_whole else first_element + element < head_dim
+            yield within * size, self.tensor.split_offset(HEAD_DIM, first_element, element), width * size, is_inside
+
+    def finish(self, slot: Slot) -> None:
+        """After this the thread's part of the tile is in its stage. Only the other stream's copies are newer."""
+        self._isa.wait_for_copies(1)
+        if not self._widens:
+            return
+        self._ring.empty(slot.stage).wait(slot.parity ^ 1)
+        pieces = self._pieces()
+        read = [self._landed(*piece).load(I32, 4) for piece in pieces[:_READS_AHEAD]]
+        for number, piece in enumerate(pieces):
+            words = self._isa.convert(read[number].elements(), self.tensor.dtype, self._dtype)
+            read += [self._landed(*later).load(I32, 4) for later in pieces[number + _READS_AHEAD :][:1]]
+            for half in range(2):
+                self._place(slot, *piece, half).store(vector(words[4 * half :][:4]))
+
+    def publish(self, slot: Slot) -> Slot:
+        publish_to_async_units()
+        sync_warp()
+        self._ring.full(slot.stage).arrive(self._isa.lane.equals(0))
+        return slot.next(self._plan.tiling.stages)
+
+
+@dataclass(frozen=True)
+class SharedScales:
+    """A tile's scales, one f32 for each key. In every 16 keys, the four that a consumer's lane holds lie together."""
+
+    start: Pointer
+
+    def at(self, key: Val) -> Pointer:
+        return self.start + (key & ~0b1110 | (key & 0b110) << 1 | (key & 0b1000) >> 2) * F32.size
+
+    def of_keys(self, keys: Columns) -> list[Val]:
+        """`keys` count from the tile's start."""
+        own = self.start + keys.first * (2 * F32.size)
+        reads = ((own + first * F32.size).load(F32, _SCALES_PER_READ) for first in keys.offsets[::_SCALES_PER_READ])
+        return [scale for read in reads for scale in read.elements()]
