@@ -22,6 +22,12 @@ from rockgen.passes.parameters import is_embedded
 from rockgen.passes.planning.fit import check_fit, check_grid, register_estimate, register_limit
 from rockgen.passes.planning.hopper import WarpgroupPlan, decode_choices, warpgroup_tilings, why_no_warpgroups
 from rockgen.passes.planning.kernel_plan import LONG_HEAD_DIM, Plan, matrix_pairs
+from rockgen.passes.planning.latent_plan import (
+    LatentPlan,
+    is_latent_tiling,
+    latent_warpgroup_tilings,
+    wants_latent_schedule,
+)
 from rockgen.passes.planning.splits import DECODE_ROWS, choose_splits
 from rockgen.passes.planning.tiling import FIELD_NAMES, PerfConfig, Tiling
 from rockgen.passes.targets import MatrixInstruction, Target
@@ -50,6 +56,12 @@ def choose_plan(attention: AttentionSpec, target: Target, config: PerfConfig, ke
     # TMA would need a constant K or V as a parameter, since the host encodes its address.
     has_constant = any(is_embedded(operand.buffer) for operand in (attention.keys, attention.values))
     suits = is_tall and not (keeps_signature and has_constant)
+    if wants_latent_schedule(attention, target, config.choices) and (wanted or not (keeps_signature and has_constant)):
+        try:
+            return _choose_latent(attention, target, config.choices)
+        except Unsupported:
+            if wanted:
+                raise
     if wanted or (wanted is None and target.warpgroups and suits and not why_no_warpgroups(attention)):
         try:
             return _choose_warpgroups(attention, target, config.choices)
@@ -83,12 +95,25 @@ def _choose_warpgroups(attention: AttentionSpec, target: Target, choices: dict[s
     raise refusals[0]
 
 
+def _choose_latent(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Plan:
+    refusals = []
+    for candidate in latent_warpgroup_tilings(attention):
+        tiling = replace(candidate, **choices)
+        try:
+            # Choosing the splits takes a sound tile.
+            plan = checked_plan(attention, target, replace(tiling, splits=attention.split_count or 1, balanced=False))
+            return checked_plan(attention, target, choose_splits(replace(plan, tiling=tiling), choices).tiling)
+        except Unsupported as refusal:
+            refusals.append(refusal)
+    raise refusals[-1]
+
+
 def checked_plan(attention: AttentionSpec, target: Target, tiling: Tiling) -> Plan:
     if not tiling.warpgroups:
         plan = Plan(attention, target, tiling)
         check_fit(plan)
         return plan
-    plan = WarpgroupPlan(attention, target, tiling)
+    plan = (LatentPlan if is_latent_tiling(tiling) else WarpgroupPlan)(attention, target, tiling)
     plan.check()
     check_grid(plan)
     return plan

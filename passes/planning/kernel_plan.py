@@ -264,12 +264,15 @@ class Plan:
 
     @property
     def can_balance(self) -> bool:
+        has_one_tile = self.attention.most_rows * self.tiling.packed_heads <= self.tiling.block_m
+        return has_one_tile and self.has_one_range_per_sequence
+
+    @property
+    def has_one_range_per_sequence(self) -> bool:
         attention = self.attention
-        has_one_tile = attention.most_rows * self.tiling.packed_heads <= self.tiling.block_m
-        is_uneven = (
+        return not (
             attention.cu_seqlens_q
             or attention.blocks
             or attention.condition
             or any(bound.per_head for bound in attention.masks.bounds.values())
         )
-        return has_one_tile and not is_uneven

@@ -7,6 +7,7 @@ from typing import Any
 
 from rockgen.core.extents import Extent, Symbolic, ceil_div, largest, one_if_below, smallest, typical
 from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.latent_plan import LatentPlan
 
 MAX_SPLITS = 512
 DECODE_ROWS = 16  # Query rows per head, up to which an attention counts as decode.
@@ -18,6 +19,8 @@ RAGGED_TILES = 8
 STREAMING_TILES_PER_SPLIT = 8
 # Only a cache of many tiles makes the merge provide for uneven shares, and only so far.
 TILES_PER_LONG_SPLIT, MAX_LONG_SPLITS = 64, 16
+START_TILES = 2  # What it costs the latent schedule to load Q and to store O.
+PARTIAL_RESULT_KEYS = 4  # A row of f32, written and read again, moves as many bytes as so many keys.
 
 
 def choose_splits(plan: Plan, choices: dict[str, Any]) -> Plan:
@@ -39,7 +42,8 @@ def splits_at_launch(plan: Plan, choices: dict[str, Any]) -> Plan:
         return plan
     if not isinstance(splits := _fill_chip(plan), Symbolic):
         return plan
-    balanced = choices.get("balanced", _is_ragged(plan) and plan.can_balance and not tiling.warpgroups)
+    may_balance = plan.can_balance and (isinstance(plan, LatentPlan) or not tiling.warpgroups)
+    balanced = choices.get("balanced", _is_ragged(plan) and may_balance)
     tiling = replace(tiling, splits=max(typical(splits), 2), balanced=balanced)
     return replace(plan, tiling=tiling, splits_at_launch=splits)
 
@@ -78,7 +82,27 @@ def _wants_balance(plan: Plan) -> Extent:
     return largest(one_if_below(workgroups, plan.target.compute_units), is_long)
 
 
+def _quickest_splits(plan: Plan) -> Extent:
+    """For one workgroup on a unit: the count at which the rounds of equal splits take least time, in key tiles."""
+    units = plan.target.compute_units
+    # Past these, more would not change the choice. They keep the products below in 32 bits.
+    workgroups, tiles = largest(smallest(plan.unsplit_workgroups, 8 * units), 1), smallest(plan.most_tiles, 4096)
+    rows = min(typical(plan.packed_rows), plan.tiling.block_m)
+    partial_tiles = ceil_div(rows * PARTIAL_RESULT_KEYS, plan.tiling.block_n)
+
+    def time(splits: Extent, extra_tiles: int) -> Extent:
+        return ceil_div(workgroups * splits, units) * (ceil_div(tiles, splits) + START_TILES + extra_tiles)
+
+    one_round = largest(smallest(units // workgroups, tiles, MAX_SPLITS), 1)
+    # With the count in the low bits, the least time brings it along.
+    scale = 2 * MAX_SPLITS
+    best = smallest(time(1, 0) * scale + 1, *(time(count, partial_tiles) * scale + count for count in (2, 3, 4)))
+    return largest(smallest(best % scale, 4), one_round)
+
+
 def _fill_chip(plan: Plan) -> Extent:
+    if isinstance(plan, LatentPlan) and _is_decode(plan):
+        return _quickest_splits(plan)
     units, workgroups, tiles = plan.target.compute_units, plan.unsplit_workgroups, plan.most_tiles
     if not _is_decode(plan):
         return largest(1, smallest(units // workgroups, tiles // PREFILL_TILES_PER_SPLIT))

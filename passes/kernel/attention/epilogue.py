@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -30,9 +30,18 @@ class Destination:
     shares: View | None = None  # When balanced, [B,2]: each sequence's first slot and how many it has.
     unsplit: Destination | None = None  # Takes the results instead, in a launch that has one split.
     totals: View | None = None  # With these, `lse` holds each row's row_max, and LSE is that plus log(row_sum).
-    by_tile: bool = (
-        False  # The axes are [1,head groups,slots,a tile's rows], and `unsplit` takes any tile of one split.
-    )
+    by_tile: bool = False  # The axes are [1,head groups,slots,tile rows], and `unsplit` takes any tile of one split.
+
+    def select(self, work: Work, store: Callable[[Destination], None]) -> None:
+        """Runs `store` on the place that takes this tile's results."""
+        if self.unsplit is None:
+            store(self)
+            return
+        is_split = (work.splits if self.by_tile else constant(work.plan.splits)) > 1
+        with when(~is_split):
+            store(self.unsplit)
+        with when(is_split):
+            store(replace(self, unsplit=None))
 
 
 def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: list[RowResult]) -> list[RowResult]:
@@ -174,6 +183,7 @@ class Epilogue:
     def store_share(self) -> None:
         if self._destination.shares is not None:
             work, shares = self._work, self._frame.tensor(self._destination.shares)
-            is_first = work.split | work.first_head | work.first_value | self._frame.isa.thread
+            producers = work.plan.threads - work.plan.tiling.waves * work.plan.target.wave_size
+            is_first = work.split | work.first_head | work.first_value | self._frame.isa.thread - producers
             with when(is_first.equals(0)):
                 shares.at(work.batch).store(vector([work.slot, work.splits]).to(I32))

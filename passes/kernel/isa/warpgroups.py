@@ -111,6 +111,19 @@ def store_if(condition: Val, address: Val, word: Val, bits: int = 32) -> None:
     ptx(_if_set("$0", f"st.shared.b{bits} [$1], $2;"), condition.to(I32, signed=False), address, word)
 
 
+@dataclass(frozen=True)
+class PairBarrier:
+    """One warpgroup arrives, and another waits for that. What the first did in shared memory is then done."""
+
+    number: int  # Barrier 0 is the workgroup's.
+
+    def arrive(self) -> None:
+        ptx(f"bar.arrive {self.number}, {2 * WARPGROUP_THREADS};")
+
+    def wait(self) -> None:
+        ptx(f"bar.sync {self.number}, {2 * WARPGROUP_THREADS};")
+
+
 def sync_warp() -> None:
     ptx("bar.warp.sync 0xffffffff;")
 

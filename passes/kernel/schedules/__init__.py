@@ -1,4 +1,4 @@
-"""A schedule only orders the kernel's parts: cooperative on every target, or warp-specialized on Hopper."""
+"""A schedule only orders the kernel's parts: cooperative on every target, or Hopper's two with warpgroups."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from rockgen.passes.kernel.isa.frame import Frame, Signature
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileSource, scheduler_for
 from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop
+from rockgen.passes.kernel.schedules.latent import emit_latent, latent_tile
 from rockgen.passes.kernel.schedules.tma_staging import tma_tiles
 from rockgen.passes.kernel.schedules.warp_specialized import emit_warp_specialized
 from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.latent_plan import LatentPlan
 
 
 def scheduled_signature(plan: Plan, signature: Signature, source: TileSource) -> Signature:
@@ -22,7 +24,8 @@ def scheduled_signature(plan: Plan, signature: Signature, source: TileSource) ->
         buffer = (source.table if isinstance(source, WorkList) else source.count).buffer
         signature = replace(signature, inputs=[*signature.inputs, buffer], overlaps_previous=plan.target.early_launch)
     if isinstance(plan, WarpgroupPlan) and plan.uses_tma:
-        maps = [tile.tensor_map(list(signature.inputs).index(tile.operand.buffer)) for tile in tma_tiles(plan)]
+        tiles = [latent_tile(plan)] if isinstance(plan, LatentPlan) else tma_tiles(plan)
+        maps = [tile.tensor_map(list(signature.inputs).index(tile.operand.buffer)) for tile in tiles]
         signature = replace(signature, tensor_maps=maps)
     return signature
 
@@ -30,7 +33,9 @@ def scheduled_signature(plan: Plan, signature: Signature, source: TileSource) ->
 def emit_attention(frame: Frame, plan: Plan, destination: Destination, source: TileSource) -> None:
     tiles = scheduler_for(plan, source)(frame, plan, source)
     with tiles.if_any():
-        if isinstance(plan, WarpgroupPlan):
+        if isinstance(plan, LatentPlan):
+            emit_latent(frame, plan, tiles, destination)
+        elif isinstance(plan, WarpgroupPlan):
             emit_warp_specialized(frame, plan, tiles, destination)
         else:
             tiles.for_each(None, lambda work, _: CooperativeMainloop(frame, work, destination).emit())

@@ -12,7 +12,8 @@ from functools import partial
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.spec import HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES
-from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS
+from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination, Epilogue
+from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult
 from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import loop, update_if, when
@@ -31,6 +32,7 @@ from rockgen.passes.kernel.isa.warpgroups import (
     sync_warp,
 )
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
+from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns
 from rockgen.passes.kernel.tiles.tma import Piece, TmaTile
 from rockgen.passes.planning.hopper import (
     PANEL_ELEMENTS,
@@ -92,17 +94,20 @@ class SharedStorage:
         return self.frame.lds + (consumer * self.plan.qo_buffer_bytes + self._buffers_start)
 
 
+def as_row_operand(rows: Sequence[Words]) -> Words:
+    return [word for pair in zip(*rows, strict=True) for word in pair]
+
+
 class QoBuffer:
     """A consumer's own shared memory, where Q and O change between whole lines and the products' layout.
 
     Each warp touches only its own 16 rows, so it waits for no other.
     """
 
-    def __init__(self, shared: SharedStorage, warp: Val) -> None:
-        """`warp` counts the consumers' warps."""
-        self._frame, self._plan, self._isa = shared.frame, shared.plan, shared.frame.isa
+    def __init__(self, frame: Frame, plan: WarpgroupPlan, start: Pointer, warp: Val) -> None:
+        """`warp` counts along the tile's rows."""
+        self._frame, self._plan, self._isa = frame, plan, frame.isa
         self._first_row = warp * WARP_ROWS
-        start = shared.qo_buffer(warp // WARPGROUP_WAVES)
         self._own = start + warp % WARPGROUP_WAVES * (WARP_ROWS * PANEL_ROW_BYTES)
         self.as_operand = SharedOperand(start.address(I32), _PANEL_BYTES)
 
@@ -112,21 +117,23 @@ class QoBuffer:
         swizzled = (unit + within // _UNIT) ^ row % 8
         return self._own + (row * PANEL_ROW_BYTES + swizzled * VECTOR_BYTES) + panel * _PANEL_BYTES
 
-    def _pieces(self, work: Work, head_dim: int) -> Iterator[tuple[Row, Val, int, Pointer]]:
+    def _pieces(self, work: Work, panels: Sequence[int]) -> Iterator[tuple[Row, Val, int, Pointer]]:
         """Eight lanes take a line. Yields the row, the lane's first element as two parts, and its place here."""
         lane = self._isa.lane
         for first in range(0, WARP_ROWS, 4):
             row = work.row(self._first_row + lane // 8 + first)
-            for element in range(0, head_dim, PANEL_ELEMENTS):
+            for element in panels:
                 yield row, lane % 8 * _UNIT, element, self._at(lane // 8 + first, lane % 8, element)
 
     def _fragment(self, element: int) -> Val:
         return self._at(self._isa.lane % WARP_ROWS, self._isa.lane // WARP_ROWS, element).address(I32)
 
-    def fetch_queries(self, work: Work) -> None:
+    def fetch_queries(self, work: Work, panels: Sequence[int] | None = None) -> None:
+        """All of Q's tile, or the panels that start at these elements."""
+        panels = range(0, self._plan.tiling.block_d, PANEL_ELEMENTS) if panels is None else panels
         queries, head_dim = self._frame.tensor(self._plan.attention.queries), self._plan.attention.head_dim
         sync_warp()
-        for row, lane_element, element, place in self._pieces(work, self._plan.tiling.block_d):
+        for row, lane_element, element, place in self._pieces(work, panels):
             source = queries.at(work.batch, row.head, row.position) + queries.split_offset(
                 HEAD_DIM, lane_element, element
             )
@@ -143,15 +150,39 @@ class QoBuffer:
         steps = range(0, self._plan.tiling.block_d, STEP)
         return [word for element in steps for word in ptx(load, self._fragment(element), results=[I32] * 4)]
 
-    def store_output(self, work: Work, output: Tensor, words: Sequence[Val]) -> None:
+    def store_results(
+        self,
+        work: Work,
+        softmax: OnlineSoftmax,
+        rows: Sequence[Row],
+        results: Sequence[RowResult],
+        destination: Destination,
+        first_column: int = 0,
+    ) -> None:
+        """`results` hold the tile's columns from `first_column` on. O passes through here where it has 16 bits."""
+        frame = self._frame
+        epilogue, output = Epilogue(frame, work, softmax, destination), frame.tensor(destination.output)
+        columns = Columns.of(self._plan.pv, 4 * len(results[0].values), ColumnOrder(), frame.isa.thread)
+        columns = columns.shifted(work.first_value + first_column)
+        if output.dtype.size != 2 or output.operand.vector_width(VALUE_AXIS) * 2 != VECTOR_BYTES:
+            epilogue.store(rows, results, columns)
+            return
+        results = epilogue.finished(rows, results)
+        words = [frame.isa.pack(epilogue.normalized(result), output.dtype) for result in results]
+        self._store_output(work, output, as_row_operand(words), first_column)
+        for row, result in zip(rows, results, strict=True):
+            with when(row.exists):
+                epilogue.store_lse(row, result, columns)
+
+    def _store_output(self, work: Work, output: Tensor, words: Sequence[Val], first_column: int) -> None:
         """`words` are O as a row operand: four per step."""
         block, head_dim = self._plan.tiling.block_dv, self._plan.attention.head_dim_v
         store = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};"
         sync_warp()
-        for step in range(block // STEP):
-            ptx(store, self._fragment(step * STEP), *words[4 * step : 4 * step + 4])
+        for step in range(len(words) // 4):
+            ptx(store, self._fragment(first_column + step * STEP), *words[4 * step : 4 * step + 4])
         sync_warp()
-        pieces = list(self._pieces(work, block))
+        pieces = list(self._pieces(work, range(first_column, first_column + len(words) // 4 * STEP, PANEL_ELEMENTS)))
         lines = [place.load(I32, 4) for *_, place in pieces]
         for (row, lane_element, element, _), bits in zip(pieces, lines, strict=True):
             wanted = row.exists

@@ -6,14 +6,14 @@ other consumers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.extents import Symbolic
-from rockgen.core.views import VECTOR_BYTES, View
-from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination, Epilogue
+from rockgen.core.views import View
+from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, ValueScales
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
@@ -25,7 +25,7 @@ from rockgen.passes.kernel.isa.nvptx import ptx
 from rockgen.passes.kernel.isa.warpgroups import SharedOperand, Slot, Turns, publish_to_async_units, start_wgmma
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.copy_staging import SharedScales, produce_by_copies
-from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, produce_by_tma
+from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, as_row_operand, produce_by_tma
 from rockgen.passes.kernel.tiles.gemm import Gemm
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
 from rockgen.passes.planning.hopper import WARPGROUP_WAVES, WarpgroupPlan, per_key_scales
@@ -68,7 +68,7 @@ class _Consumer:
 
     def __init__(self, shared: SharedStorage, warp: Val, destination: Destination) -> None:
         self.shared, self.warp, self.destination = shared, warp, destination
-        self.qo = QoBuffer(shared, warp)
+        self.qo = QoBuffer(shared.frame, shared.plan, shared.qo_buffer(warp // WARPGROUP_WAVES), warp)
         self.turns = Turns(warp // WARPGROUP_WAVES, shared.plan.consumers)
 
     def emit(self, scheduler: TileScheduler) -> None:
@@ -110,11 +110,7 @@ class _Consumer:
         frame, plan = self.shared.frame, self.shared.plan
         gemm = Gemm(plan.qk, plan.tiling.block_n, plan.tiling.block_d, run=2)
         rows = lane_rows(frame.isa, work, plan.qk, self.warp)
-        return _as_row_operand(load_queries(frame, work, rows, gemm, constant(0)))
-
-
-def _as_row_operand(rows: Sequence[Words]) -> Words:
-    return [word for pair in zip(*rows, strict=True) for word in pair]
+        return as_row_operand(load_queries(frame, work, rows, gemm, constant(0)))
 
 
 @dataclass(frozen=True)
@@ -215,7 +211,7 @@ class _Mainloop:
         return self._softmax.add_row_sum(rows, weights), self._pack(self._value_scales(slot).applied(weights))
 
     def _pack(self, weights: RegisterTile) -> Words:
-        return _as_row_operand(self._softmax.pack(weights, self._keys))
+        return as_row_operand(self._softmax.pack(weights, self._keys))
 
     def _wait_for_keys(self, slot: Slot) -> Val:
         """Returns whether the tile has a stray page."""
@@ -255,25 +251,8 @@ class _Mainloop:
 
     def store(self, results: list[RowResult]) -> None:
         destination = self._consumer.destination
-        if not (destination.by_tile and destination.unsplit):
-            self._store(results, destination)
-            return
-        with when(self._work.splits > 1):
-            self._store(results, replace(destination, unsplit=None))
-        with when(self._work.splits <= 1):
-            self._store(results, destination.unsplit)
-
-    def _store(self, results: list[RowResult], destination: Destination) -> None:
-        frame, plan, work = self._frame, self._plan, self._work
-        epilogue, output = Epilogue(frame, work, self._softmax, destination), frame.tensor(destination.output)
-        columns = Columns.of(plan.pv, plan.tiling.block_dv, ColumnOrder(), frame.isa.thread)
-        columns = columns.shifted(work.first_value)
-        if output.dtype.size != 2 or output.operand.vector_width(VALUE_AXIS) * 2 != VECTOR_BYTES:
-            epilogue.store(self._rows, results, columns)
-            return
-        results = epilogue.finished(self._rows, results)
-        words = [frame.isa.pack(epilogue.normalized(result), output.dtype) for result in results]
-        self._consumer.qo.store_output(work, output, _as_row_operand(words))
-        for row, result in zip(self._rows, results, strict=True):
-            with when(row.exists):
-                epilogue.store_lse(row, result, columns)
+        store = partial(self._consumer.qo.store_results, self._work, self._softmax, self._rows, results)
+        if destination.by_tile:
+            destination.select(self._work, store)
+        else:
+            store(destination)

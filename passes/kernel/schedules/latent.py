@@ -1,0 +1,318 @@
+"""Hopper's schedule for latent attention, where V is the start of K and too wide for one warpgroup's registers.
+
+A producer warp copies each key tile once, and it serves both products. Two warpgroups share 64 rows and take half of
+V's columns each. The leader also computes the scores and their softmax, and hands the weights to the follower.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from operator import or_
+
+from rockgen.core.dtypes import F32, I32
+from rockgen.core.spec import POSITION
+from rockgen.core.views import VECTOR_BYTES
+from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod
+from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
+from rockgen.passes.kernel.attention.visibility import Visibility
+from rockgen.passes.kernel.attention.work import Work, lane_rows
+from rockgen.passes.kernel.ir.control import loop, update_if, when
+from rockgen.passes.kernel.ir.pointers import Pointer
+from rockgen.passes.kernel.ir.values import FALSE, Val, constant, int_attribute, select, vector
+from rockgen.passes.kernel.isa.base import Words
+from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.isa.nvptx import ptx
+from rockgen.passes.kernel.isa.warpgroups import (
+    WARPGROUP_THREADS,
+    MBarrier,
+    PairBarrier,
+    Ring,
+    Slot,
+    publish_to_async_units,
+    start_wgmma,
+    sync_warp,
+)
+from rockgen.passes.kernel.scheduler.tile_scheduler import PRODUCER_WARPS, TileScheduler
+from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, as_row_operand
+from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
+from rockgen.passes.kernel.tiles.tma import Piece, TmaTile
+from rockgen.passes.planning.hopper import PANEL_ELEMENTS, PANEL_ROW_BYTES, WARPGROUP_WAVES
+from rockgen.passes.planning.latent_plan import LatentPlan
+
+_PRODUCER_REGISTERS, _LEADER_REGISTERS, _FOLLOWER_REGISTERS = 56, 248, 200  # Together, the 3 x 168 of the launch.
+_STRAY_FLAGS_START = 384  # Past the barriers of eight stages, and before the tile scheduler's space.
+_PREFETCH_DISTANCE = 1  # Tiles that are on their way to L2 while they wait for a stage.
+_QUERIES_LOADED, _HANDOVER_FULL, _HANDOVER_EMPTY = map(PairBarrier, (1, 2, 3))
+
+
+def latent_tile(plan: LatentPlan) -> TmaTile:
+    return TmaTile(plan.attention.keys, plan.tiling.block_n, plan.tile_columns, plan.copied_keys)
+
+
+def emit_latent(frame: Frame, plan: LatentPlan, scheduler: TileScheduler, destination: Destination) -> None:
+    """Sets up the barriers, and gives each warpgroup its role and its share of the registers."""
+    # Without this promise, ptxas does not know how many registers there are to hand over.
+    frame.function.attributes["nvvm.minctasm"] = int_attribute(1)
+    isa, shared = frame.isa, _Storage(frame, plan)
+    with when(isa.thread.equals(0)):
+        shared.ring.initialize(plan.tiling.waves)
+        shared.cleaning.initialize(1)
+        scheduler.initialize()
+        publish_to_async_units()
+    isa.barrier()
+    scheduler.wait_for_inputs()
+
+    # Read from one lane, the warp's number is known to be uniform, and so is all that follows from it.
+    warp = isa.read_lane(isa.thread // plan.target.wave_size, constant(0))
+    with when(warp < WARPGROUP_WAVES):
+        ptx(f"setmaxnreg.dec.sync.aligned.u32 {_PRODUCER_REGISTERS};")
+        with when(warp.equals(0)):
+            scheduler.for_each((Slot.first(), constant(0)), _Producer(shared).query_tile)
+        # The scheduler shows each tile to so many producers.
+        with when((warp > 0) & (warp < PRODUCER_WARPS)):
+            scheduler.for_each(None, lambda work, state: state)
+        scheduler.run_on_spare_warp(warp)
+        ptx("exit;")
+    with when(warp < 2 * WARPGROUP_WAVES):
+        ptx(f"setmaxnreg.inc.sync.aligned.u32 {_LEADER_REGISTERS};")
+        scheduler.for_each(Slot.first(), _Leader(shared, warp % WARPGROUP_WAVES, destination).query_tile)
+        isa.let_next_kernel_start()
+        ptx("exit;")
+    ptx(f"setmaxnreg.inc.sync.aligned.u32 {_FOLLOWER_REGISTERS};")
+    _HANDOVER_EMPTY.arrive()
+    scheduler.for_each(Slot.first(), _Follower(shared, warp % WARPGROUP_WAVES, destination).query_tile)
+    isa.let_next_kernel_start()
+
+
+class _Storage:
+    """Shared memory: the stages, Q's buffer, the handover, and the barriers."""
+
+    def __init__(self, frame: Frame, plan: LatentPlan) -> None:
+        self.frame, self.plan, self.tile = frame, plan, latent_tile(plan)
+        self.queries = frame.lds + plan.tiling.stages * self.tile.size
+        self.handover = self.queries + plan.qo_buffer_bytes
+        self._barriers = self.handover + plan.handover_bytes
+        self.ring = Ring(self._barriers.address(I32), plan.tiling.stages)
+        self.cleaning = MBarrier(self.ring.end)  # Tells the producer that a tile with hidden keys has arrived.
+
+    def stage(self, slot: Slot) -> Pointer:
+        return self.frame.lds + slot.stage * self.tile.size
+
+    def stray_flag(self, slot: Slot) -> Pointer:
+        """An i32 that comes with a tile: whether one of its pages lies outside the pool."""
+        return self._barriers + (slot.stage * 4 + _STRAY_FLAGS_START)
+
+
+class _Producer:
+    """Its state is the next slot, and the parity of the cleaning barrier."""
+
+    def __init__(self, shared: _Storage) -> None:
+        self._shared, self._frame, self._plan = shared, shared.frame, shared.plan
+
+    def query_tile(self, work: Work, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
+        visibility = work.visibility(self._frame)
+        walk, tile = visibility.walk(work.split, work.splits), self._shared.tile
+
+        def key_tile(step: Val, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
+            slot, parity = state
+            parity = self._load(work, visibility, walk.first_key(step), slot, parity)
+            if _PREFETCH_DISTANCE:
+                with when((step > 0) & (step + _PREFETCH_DISTANCE < walk.count)):
+                    piece, _ = self._piece(work, visibility, walk.first_key(step + _PREFETCH_DISTANCE))
+                    tile.prefetch(self._frame.tensor_maps[0], work.head_of(tile.operand), piece)
+            # No lane may fall a whole phase behind the first.
+            sync_warp()
+            return slot.next(self._plan.tiling.stages), parity
+
+        return loop(0, walk.count, state, key_tile)
+
+    def _piece(self, work: Work, visibility: Visibility, first_key: Val) -> tuple[Piece, Val]:
+        """Also tells whether the piece is in a stray page."""
+        plan, lane, table = self._plan, self._frame.isa.lane, work.page_table(self._frame)
+        if table is None:
+            return Piece(lane, work.batch, first_key), FALSE
+        page_size, key = plan.attention.keys.shape[POSITION], first_key + lane * plan.copied_keys
+        is_visible = (lane < plan.tiling.block_n // plan.copied_keys) & (key < visibility.end)
+        is_visible &= key + plan.copied_keys > visibility.begin
+        entry = update_if(is_visible, constant(0, table.table.dtype), lambda: table.entry(key))
+        is_stray = table.is_stray(entry)
+        # Hidden keys and strays are taken from past the end of a page, which gives zeros and reads nothing.
+        return Piece(lane, table.page(entry), select(is_visible & ~is_stray, key % page_size, page_size)), is_stray
+
+    def _load(self, work: Work, visibility: Visibility, first_key: Val, slot: Slot, cleaning_parity: Val) -> Val:
+        """TMA brings hidden keys too, whose NaN would survive a weight of zero. So it is cleared first."""
+        shared, plan, stage, full = (
+            self._shared,
+            self._plan,
+            self._shared.stage(slot),
+            self._shared.ring.full(slot.stage),
+        )
+        piece, is_stray = self._piece(work, visibility, first_key)
+        begin, end = visibility.allowed
+        is_cut = (end < plan.attention.key_count) & (end - first_key < plan.tiling.block_n)
+        has_hidden = is_cut if begin.known == 0 else is_cut | (first_key < begin)
+
+        def load(barrier: MBarrier) -> None:
+            head = work.head_of(shared.tile.operand)
+            shared.tile.load(self._frame.tensor_maps[0], head, piece, constant(0), stage.address(I32), barrier)
+
+        def load_and_clean() -> Val:
+            load(shared.cleaning)
+            shared.cleaning.wait(cleaning_parity)
+            shared.tile.clear_outside(stage, begin - first_key, end - first_key, piece.lane)
+            publish_to_async_units()
+            sync_warp()
+            full.arrive(piece.lane.equals(0))
+            return cleaning_parity ^ 1
+
+        shared.ring.empty(slot.stage).wait(slot.parity ^ 1)
+        if plan.attention.checks_pages:
+            has_strays = self._frame.isa.any(is_stray).to(I32, signed=False)
+            with when(piece.lane.equals(0)):  # The lane whose arrival then publishes it.
+                shared.stray_flag(slot).store(has_strays)
+        with when(~has_hidden):
+            load(full)
+        return update_if(has_hidden, cleaning_parity, load_and_clean)
+
+
+class _Handover:
+    """Passes registers from each thread of the leader to the same thread of the follower, whose layouts are alike."""
+
+    def __init__(self, shared: _Storage) -> None:
+        self._own = shared.handover + shared.frame.isa.thread % WARPGROUP_THREADS * VECTOR_BYTES
+
+    def _pieces(self, words: int) -> list[tuple[Pointer, int, int]]:
+        starts = range(0, words, 4)
+        return [(self._own + start * 4 * WARPGROUP_THREADS, start, min(words - start, 4)) for start in starts]
+
+    def send(self, weights: Words, numbers: Sequence[Val]) -> None:
+        words = [*weights, *(number.bitcast(I32) for number in numbers)]
+        _HANDOVER_EMPTY.wait()
+        for place, start, length in self._pieces(len(words)):
+            place.store(vector(words[start : start + length]))
+        _HANDOVER_FULL.arrive()
+
+    def receive(self, weights: int, numbers: int) -> tuple[Words, list[Val]]:
+        _HANDOVER_FULL.wait()
+        pieces = [place.load(I32, length) for place, _, length in self._pieces(weights + numbers)]
+        _HANDOVER_EMPTY.arrive()
+        words = [word for piece in pieces for word in piece.elements()]
+        return words[:weights], [word.bitcast(F32) for word in words[weights:]]
+
+
+class _Consumer:
+    """What both warpgroups do with their half of V's columns.
+
+    A warp's O leaves through the very part of the buffer that the warp then fills with the next Q.
+    """
+
+    def __init__(self, shared: _Storage, warp: Val, destination: Destination, half: int) -> None:
+        """`warp` counts within the warpgroup."""
+        self._shared, self._frame, self._plan = shared, shared.frame, shared.plan
+        self._warp, self._destination, self._handover = warp, destination, _Handover(shared)
+        self._qo = QoBuffer(shared.frame, shared.plan, shared.queries, warp)
+        self._softmax = OnlineSoftmax(shared.frame.isa, shared.plan, exact_sum=True)
+        self._width = shared.plan.tiling.block_dv // 2
+        self._first_column = half * self._width
+        self._zeros = WgmmaAccumulator([constant(0, F32)] * (self._width // 2))
+        starts = range(0, shared.plan.tiling.block_d, PANEL_ELEMENTS)
+        self._query_panels = [start for start in starts if (self._width <= start < 2 * self._width) == half]
+
+    def _load_queries(self, work: Work) -> None:
+        self._qo.fetch_queries(work, self._query_panels)
+        self._qo.wait_for_queries()
+        publish_to_async_units()
+
+    def _add_pv(self, slot: Slot, weights: Words, output: WgmmaAccumulator) -> WgmmaAccumulator:
+        """Also frees the stage."""
+        shared, keys = self._shared, self._plan.tiling.block_n
+        start = shared.stage(slot) + self._first_column // PANEL_ELEMENTS * keys * PANEL_ROW_BYTES
+        values = shared.tile.as_operand(start.address(I32), sums_over_keys=True)
+        pv = start_wgmma(self._plan.pv.dtype, weights, values, (self._width, keys), output.registers)
+        output = WgmmaAccumulator(pv).wait(0)
+        shared.ring.empty(slot.stage).arrive(self._frame.isa.lane.equals(0))
+        return output
+
+    def _store(self, work: Work, results: list[RowResult]) -> None:
+        rows = lane_rows(self._frame.isa, work, self._plan.pv, self._warp)
+        store = partial(self._qo.store_results, work, self._softmax, rows, results, first_column=self._first_column)
+        self._destination.select(work, store)
+
+
+class _Leader(_Consumer):
+    def __init__(self, shared: _Storage, warp: Val, destination: Destination) -> None:
+        super().__init__(shared, warp, destination, half=0)
+
+    def query_tile(self, work: Work, slot: Slot) -> Slot:
+        self._load_queries(work)
+        frame, plan, softmax = self._frame, self._plan, self._softmax
+        visibility = work.visibility(frame)
+        walk = visibility.walk(work.split, work.splits)
+        rows = lane_rows(frame.isa, work, plan.pv, self._warp)
+        keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
+        score_mod, mask = ScoreMod(frame, work, rows, keys), EdgeMask(frame, work, visibility, rows)
+        has_edges = walk.interior is not walk.count or plan.attention.checks_pages
+
+        def key_tile(step: Val, state: _LeaderState) -> _LeaderState:
+            (slot, states, output), first_key = state, walk.first_key(step)
+            qk, has_strays = self._qk(slot)
+            scores = score_mod(qk, first_key, has_edges)
+            if has_edges:
+                masked = partial(mask, scores, keys.shifted(first_key), has_strays)
+                scores = update_if((step >= walk.interior) | has_strays, scores, masked)
+
+            tile_max = scores.row_max()
+            rescales, unchanged = softmax.needs_rescale(states, tile_max), (states, [constant(1, F32)] * 2)
+            states, corrections = update_if(rescales, unchanged, partial(softmax.update_max, states, tile_max))
+            weights = softmax.exp2(states, scores)
+            packed = as_row_operand(softmax.pack(weights, keys))
+            self._handover.send(packed, corrections)
+            output = self._add_pv(slot, packed, update_if(rescales, output, partial(output.scale_rows, corrections)))
+            return slot.next(plan.tiling.stages), softmax.add_row_sum(states, weights), output
+
+        _QUERIES_LOADED.wait()
+        slot, states, output = loop(0, walk.count, (slot, softmax.start(2), self._zeros), key_tile)
+        results = softmax.finish(states, output.tile())
+        # This also waits for all of the leader's warps, so that no product still reads Q.
+        self._handover.send([], [number for result in results for number in (result.row_max, result.row_sum)])
+        self._store(work, results)
+        return slot
+
+    def _qk(self, slot: Slot) -> tuple[RegisterTile, Val]:
+        """Also tells whether the tile has a stray page."""
+        shared, tiling = self._shared, self._plan.tiling
+        shared.ring.full(slot.stage).wait(slot.parity)
+        has_strays = FALSE
+        if self._plan.attention.checks_pages:
+            has_strays = self._frame.isa.any(shared.stray_flag(slot).load(I32) > 0)
+        keys = shared.tile.as_operand(shared.stage(slot).address(I32), sums_over_keys=False)
+        qk = start_wgmma(self._plan.qk.dtype, self._qo.as_operand, keys, (tiling.block_n, tiling.block_d))
+        return WgmmaAccumulator(qk).wait(0).tile(), has_strays
+
+
+_LeaderState = tuple[Slot, list[RowState], WgmmaAccumulator]
+
+
+class _Follower(_Consumer):
+    def __init__(self, shared: _Storage, warp: Val, destination: Destination) -> None:
+        super().__init__(shared, warp, destination, half=1)
+
+    def query_tile(self, work: Work, slot: Slot) -> Slot:
+        self._load_queries(work)
+        _QUERIES_LOADED.arrive()
+        walk = work.visibility(self._frame).walk(work.split, work.splits)
+        slot, output = loop(0, walk.count, (slot, self._zeros), self._key_tile)
+        _, numbers = self._handover.receive(0, 4)
+        self._store(work, list(map(RowResult, numbers[::2], numbers[1::2], output.tile().rows)))
+        return slot
+
+    def _key_tile(self, step: Val, state: tuple[Slot, WgmmaAccumulator]) -> tuple[Slot, WgmmaAccumulator]:
+        slot, output = state
+        self._shared.ring.full(slot.stage).wait(slot.parity)
+        weights, corrections = self._handover.receive(self._plan.tiling.block_n // 4, 2)
+        rescales = self._frame.isa.any(reduce(or_, (~correction.equals(1) for correction in corrections)))
+        output = update_if(rescales, output, partial(output.scale_rows, corrections))
+        return slot.next(self._plan.tiling.stages), self._add_pv(slot, weights, output)
