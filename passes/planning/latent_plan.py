@@ -26,7 +26,6 @@ from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
 
 LATENT_WAVES = 2 * WARPGROUP_WAVES
-LONGEST_TILE = 64  # The scores of more keys would not fit the registers beside 256 columns of O.
 COOPERATIVE_ROWS = 16  # Up to these, the cooperative schedule reads a dense cache as fast.
 ROW_NUMBERS = 4  # The most that a lane hands over besides its weights: two for each of its rows.
 
@@ -73,7 +72,7 @@ class LatentPlan(WarpgroupPlan):
         return self.attention.most_rows <= WARPGROUP_ROWS and self.has_one_range_per_sequence
 
     def check(self) -> None:
-        tiling, attention, unit = self.tiling, self.attention, 2 * PANEL_ELEMENTS
+        tiling, attention = self.tiling, self.attention
         if reason := why_no_tma_operands(attention):
             raise Unsupported(f"warpgroups cannot be used: {reason}")
         for holds, reason in (
@@ -83,12 +82,9 @@ class LatentPlan(WarpgroupPlan):
             (tiling.key_waves == 1, "keyWaves must be 1"),
             (attention.shared_heads % tiling.packed_heads == 0, f"packedHeads must divide {attention.shared_heads}"),
             (tiling.matrix == "16x8x16" and not tiling.direct_to_lds, "matrix and directToLds cannot be chosen"),
-            (tiling.block_n % 16 == 0 and tiling.block_n <= LONGEST_TILE, "blockN must be 16, 32, 48 or 64"),
+            (tiling.block_n in (16, 32, 48, 64), "blockN must be 16, 32, 48 or 64"),
             (tiling.block_d % 16 == 0 and self.head_dim_chunks == 1, "blockD must cover the head dim in steps of 16"),
-            (
-                tiling.block_dv % unit == 0 and tiling.block_dv <= 2 * MAX_COLUMNS,
-                "blockDv must be 128, 256, 384 or 512",
-            ),
+            (tiling.block_dv in (128, 256, 384, 512), "blockDv must be 128, 256, 384 or 512"),
             (self.value_tiles == 1, "blockDv must cover V's head dim"),
             (2 <= tiling.stages <= 8, "stages must be from 2 to 8"),
             (self.lds_bytes <= self.target.lds_bytes, f"{self.lds_bytes} bytes of shared memory are too many"),
@@ -116,7 +112,7 @@ def wants_latent_schedule(attention: AttentionSpec, target: Target, choices: dic
 
 def latent_warpgroup_tilings(attention: AttentionSpec) -> Iterator[Tiling]:
     """Best first. With fewer than 64 keys, reading Q from shared memory would hold up the first product."""
-    for block_n, stages in product((LONGEST_TILE, 32, 16), (3, 2)):
+    for block_n, stages in product((64, 32, 16), (3, 2)):
         yield Tiling(
             block_m=WARPGROUP_ROWS,
             block_n=block_n,

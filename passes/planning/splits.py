@@ -93,7 +93,7 @@ def _quickest_splits(plan: Plan) -> Extent:
     def time(splits: Extent, extra_tiles: int) -> Extent:
         return ceil_div(workgroups * splits, units) * (ceil_div(tiles, splits) + START_TILES + extra_tiles)
 
-    one_round = largest(smallest(units // workgroups, tiles, MAX_SPLITS), 1)
+    one_round = largest(smallest(units // workgroups, tiles // ceil_div(partial_tiles, 2), MAX_SPLITS), 1)
     # With the count in the low bits, the least time brings it along.
     scale = 2 * MAX_SPLITS
     best = smallest(time(1, 0) * scale + 1, *(time(count, partial_tiles) * scale + count for count in (2, 3, 4)))

@@ -46,6 +46,10 @@ _PRODUCER_REGISTERS, _LEADER_REGISTERS, _FOLLOWER_REGISTERS = 56, 248, 200  # To
 _STRAY_FLAGS_START = 384  # Past the barriers of eight stages, and before the tile scheduler's space.
 _PREFETCH_DISTANCE = 1  # Tiles that are on their way to L2 while they wait for a stage.
 _QUERIES_LOADED, _HANDOVER_FULL, _HANDOVER_EMPTY = map(PairBarrier, (1, 2, 3))
+_NO_CORRECTIONS = [constant(1, F32)] * 2
+
+_LeaderState = tuple[Slot, list[RowState], WgmmaAccumulator]
+_Weighed = tuple[list[RowState], Words, list[Val]]  # The rows, their weights, and what O must first be multiplied by.
 
 
 def latent_tile(plan: LatentPlan) -> TmaTile:
@@ -144,12 +148,8 @@ class _Producer:
 
     def _load(self, work: Work, visibility: Visibility, first_key: Val, slot: Slot, cleaning_parity: Val) -> Val:
         """TMA brings hidden keys too, whose NaN would survive a weight of zero. So it is cleared first."""
-        shared, plan, stage, full = (
-            self._shared,
-            self._plan,
-            self._shared.stage(slot),
-            self._shared.ring.full(slot.stage),
-        )
+        shared, plan = self._shared, self._plan
+        stage, full = shared.stage(slot), shared.ring.full(slot.stage)
         piece, is_stray = self._piece(work, visibility, first_key)
         begin, end = visibility.allowed
         is_cut = (end < plan.attention.key_count) & (end - first_key < plan.tiling.block_n)
@@ -213,7 +213,7 @@ class _Consumer:
         """`warp` counts within the warpgroup."""
         self._shared, self._frame, self._plan = shared, shared.frame, shared.plan
         self._warp, self._destination, self._handover = warp, destination, _Handover(shared)
-        self._qo = QoBuffer(shared.frame, shared.plan, shared.queries, warp)
+        self._qo = QoBuffer(shared.frame, shared.plan, lambda _: shared.queries, warp)
         self._softmax = OnlineSoftmax(shared.frame.isa, shared.plan, exact_sum=True)
         self._width = shared.plan.tiling.block_dv // 2
         self._first_column = half * self._width
@@ -221,8 +221,7 @@ class _Consumer:
         starts = range(0, shared.plan.tiling.block_d, PANEL_ELEMENTS)
         self._query_panels = [start for start in starts if (self._width <= start < 2 * self._width) == half]
 
-    def _load_queries(self, work: Work) -> None:
-        self._qo.fetch_queries(work, self._query_panels)
+    def _wait_for_queries(self) -> None:
         self._qo.wait_for_queries()
         publish_to_async_units()
 
@@ -247,7 +246,7 @@ class _Leader(_Consumer):
         super().__init__(shared, warp, destination, half=0)
 
     def query_tile(self, work: Work, slot: Slot) -> Slot:
-        self._load_queries(work)
+        self._qo.fetch_queries(work, self._query_panels)
         frame, plan, softmax = self._frame, self._plan, self._softmax
         visibility = work.visibility(frame)
         walk = visibility.walk(work.split, work.splits)
@@ -264,15 +263,13 @@ class _Leader(_Consumer):
                 masked = partial(mask, scores, keys.shifted(first_key), has_strays)
                 scores = update_if((step >= walk.interior) | has_strays, scores, masked)
 
-            tile_max = scores.row_max()
-            rescales, unchanged = softmax.needs_rescale(states, tile_max), (states, [constant(1, F32)] * 2)
-            states, corrections = update_if(rescales, unchanged, partial(softmax.update_max, states, tile_max))
-            weights = softmax.exp2(states, scores)
-            packed = as_row_operand(softmax.pack(weights, keys))
-            self._handover.send(packed, corrections)
-            output = self._add_pv(slot, packed, update_if(rescales, output, partial(output.scale_rows, corrections)))
-            return slot.next(plan.tiling.stages), softmax.add_row_sum(states, weights), output
+            weigh = self._speculative_softmax if plan.speculates else self._online_softmax
+            rescales, (states, weights, corrections) = weigh(states, scores, keys)
+            self._handover.send(weights, corrections)
+            output = update_if(rescales, output, partial(output.scale_rows, corrections))
+            return slot.next(plan.tiling.stages), states, self._add_pv(slot, weights, output)
 
+        self._wait_for_queries()
         _QUERIES_LOADED.wait()
         slot, states, output = loop(0, walk.count, (slot, softmax.start(2), self._zeros), key_tile)
         results = softmax.finish(states, output.tile())
@@ -280,6 +277,30 @@ class _Leader(_Consumer):
         self._handover.send([], [number for result in results for number in (result.row_max, result.row_sum)])
         self._store(work, results)
         return slot
+
+    def _speculative_softmax(self, states: list[RowState], scores: RegisterTile, keys: Columns) -> tuple[Val, _Weighed]:
+        """The tensor cores wait for this, so it looks for no maximum unless the weights turn out too large."""
+        softmax = self._softmax
+        weights = softmax.exp2(states, scores)
+        summed, must_redo = softmax.speculate(states, weights)
+        # Were the packing moved past the branch, the weights would need registers beside the scores.
+        packed = ptx("", updates=as_row_operand(softmax.pack(weights, keys)))
+
+        def redo() -> _Weighed:
+            return self._weigh(*softmax.update_max(states, scores.row_max()), scores, keys)
+
+        return must_redo, update_if(must_redo, (summed, packed, _NO_CORRECTIONS), redo)
+
+    def _online_softmax(self, states: list[RowState], scores: RegisterTile, keys: Columns) -> tuple[Val, _Weighed]:
+        softmax, tile_max = self._softmax, scores.row_max()
+        rescales = softmax.needs_rescale(states, tile_max)
+        raised = update_if(rescales, (states, _NO_CORRECTIONS), partial(softmax.update_max, states, tile_max))
+        return rescales, self._weigh(*raised, scores, keys)
+
+    def _weigh(self, states: list[RowState], corrections: list[Val], scores: RegisterTile, keys: Columns) -> _Weighed:
+        weights = self._softmax.exp2(states, scores)
+        packed = as_row_operand(self._softmax.pack(weights, keys))
+        return self._softmax.add_row_sum(states, weights), packed, corrections
 
     def _qk(self, slot: Slot) -> tuple[RegisterTile, Val]:
         """Also tells whether the tile has a stray page."""
@@ -293,17 +314,15 @@ class _Leader(_Consumer):
         return WgmmaAccumulator(qk).wait(0).tile(), has_strays
 
 
-_LeaderState = tuple[Slot, list[RowState], WgmmaAccumulator]
-
-
 class _Follower(_Consumer):
     def __init__(self, shared: _Storage, warp: Val, destination: Destination) -> None:
         super().__init__(shared, warp, destination, half=1)
 
     def query_tile(self, work: Work, slot: Slot) -> Slot:
-        self._load_queries(work)
-        _QUERIES_LOADED.arrive()
+        self._qo.fetch_queries(work, self._query_panels)
         walk = work.visibility(self._frame).walk(work.split, work.splits)
+        self._wait_for_queries()
+        _QUERIES_LOADED.arrive()
         slot, output = loop(0, walk.count, (slot, self._zeros), self._key_tile)
         _, numbers = self._handover.receive(0, 4)
         self._store(work, list(map(RowResult, numbers[::2], numbers[1::2], output.tile().rows)))

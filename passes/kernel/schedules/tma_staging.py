@@ -104,10 +104,11 @@ class QoBuffer:
     Each warp touches only its own 16 rows, so it waits for no other.
     """
 
-    def __init__(self, frame: Frame, plan: WarpgroupPlan, start: Pointer, warp: Val) -> None:
-        """`warp` counts along the tile's rows."""
+    def __init__(self, frame: Frame, plan: WarpgroupPlan, buffer_of: Callable[[Val], Pointer], warp: Val) -> None:
+        """`warp` counts along the tile's rows, and `buffer_of` takes the number of its 64."""
         self._frame, self._plan, self._isa = frame, plan, frame.isa
         self._first_row = warp * WARP_ROWS
+        start = buffer_of(warp // WARPGROUP_WAVES)
         self._own = start + warp % WARPGROUP_WAVES * (WARP_ROWS * PANEL_ROW_BYTES)
         self.as_operand = SharedOperand(start.address(I32), _PANEL_BYTES)
 

@@ -68,7 +68,7 @@ class _Consumer:
 
     def __init__(self, shared: SharedStorage, warp: Val, destination: Destination) -> None:
         self.shared, self.warp, self.destination = shared, warp, destination
-        self.qo = QoBuffer(shared.frame, shared.plan, shared.qo_buffer(warp // WARPGROUP_WAVES), warp)
+        self.qo = QoBuffer(shared.frame, shared.plan, shared.qo_buffer, warp)
         self.turns = Turns(warp // WARPGROUP_WAVES, shared.plan.consumers)
 
     def emit(self, scheduler: TileScheduler) -> None:

@@ -21,6 +21,7 @@ Choices = dict[str, int | str]  # Those of a perf_config.
 _TILES = (16, 32, 64, 64, 128, 128, 256)
 _USUAL_HEAD_DIMS = (32, 64, 64, 64, 128, 128, 128, 16, 48, 80, 96, 192, 256)
 _ALIGNED_HEAD_DIMS = (8, 24, 40, 72, 112, 136, 160, 224, 264, 320, 512, 576)
+_LATENT_HEAD_DIMS = ((576, 512), (576, 512), (576, 512), (320, 256), (288, 256), (512, 512), (392, 328))
 _ODD_HEAD_DIMS = (1, 2, 3, 4, 7, 12, 15, 17, 20, 31, 33, 36, 63, 65, 100, 127, 129, 130, 257)
 _MOST_KEYS = 2200
 # In multiply-adds. The emulator sets the first, and the float64 reference the second.
@@ -210,7 +211,8 @@ def _latent(dice: Dice, flags: Draft) -> None:
     flags |= {"latent_v": True, "trans_k": True, "trans_v": False, "dtype": _float_type(flags)}
     flags["head_dim_v"] = min(flags["head_dim_v"], flags["head_dim_qk"])
     if flags["g"] * flags["num_heads_q"] * flags["seq_len_q"] * flags["seq_len_k"] < 2**16 and dice.chance(0.6):
-        flags |= {"head_dim_qk": 576, "head_dim_v": 512}
+        depth, value_depth = dice.choice(_LATENT_HEAD_DIMS)
+        flags |= {"head_dim_qk": depth, "head_dim_v": value_depth}
 
 
 def _fp8(dice: Dice, flags: Draft) -> None:
