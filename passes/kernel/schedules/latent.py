@@ -42,7 +42,7 @@ from rockgen.passes.kernel.tiles.tma import Piece, TmaTile
 from rockgen.passes.planning.hopper import PANEL_ELEMENTS, PANEL_ROW_BYTES, WARPGROUP_WAVES
 from rockgen.passes.planning.latent_plan import LatentPlan
 
-_PRODUCER_REGISTERS, _LEADER_REGISTERS, _FOLLOWER_REGISTERS = 56, 248, 200  # Together, the 3 x 168 of the launch.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232  # The three warpgroups start with 168 each.
 _STRAY_FLAGS_START = 384  # Past the barriers of eight stages, and before the tile scheduler's space.
 _PREFETCH_DISTANCE = 1  # Tiles that are on their way to L2 while they wait for a stage.
 _QUERIES_LOADED, _HANDOVER_FULL, _HANDOVER_EMPTY = map(PairBarrier, (1, 2, 3))
@@ -81,11 +81,11 @@ def emit_latent(frame: Frame, plan: LatentPlan, scheduler: TileScheduler, destin
         scheduler.run_on_spare_warp(warp)
         ptx("exit;")
     with when(warp < 2 * WARPGROUP_WAVES):
-        ptx(f"setmaxnreg.inc.sync.aligned.u32 {_LEADER_REGISTERS};")
+        ptx(f"setmaxnreg.inc.sync.aligned.u32 {_CONSUMER_REGISTERS};")
         scheduler.for_each(Slot.first(), _Leader(shared, warp % WARPGROUP_WAVES, destination).query_tile)
         isa.let_next_kernel_start()
         ptx("exit;")
-    ptx(f"setmaxnreg.inc.sync.aligned.u32 {_FOLLOWER_REGISTERS};")
+    ptx(f"setmaxnreg.inc.sync.aligned.u32 {_CONSUMER_REGISTERS};")
     _HANDOVER_EMPTY.arrive()
     scheduler.for_each(Slot.first(), _Follower(shared, warp % WARPGROUP_WAVES, destination).query_tile)
     isa.let_next_kernel_start()

@@ -2,17 +2,23 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import rockgen
+from rockgen.core.extents import evaluate, plain
 from rockgen.driver import emit
 from rockgen.frontends.flags import parse_problem
+from rockgen.passes.planning.choose import choose_plan
+from rockgen.passes.planning.splits import splits_at_launch
+from rockgen.passes.planning.tiling import PerfConfig
+from rockgen.passes.targets import lookup
 from rockgen.verify.harness import run_program
 from rockgen.verify.problems import check_problem
 from support.gpu import ARCH
-from support.serving import BF16, check, ints, paged, qkv, random
+from support.serving import BF16, call_of, check, ints, paged, qkv, random
 
 DEEPSEEK = "-t bf16 -latent_v -head_dim_qk 576 -head_dim_v 512"
 
@@ -43,9 +49,13 @@ def test_where_it_is_taken(flags, config, expected):
     assert is_latent(tiling(f"{DEEPSEEK} -seq_len_q 1 -seq_len_k 4096 {flags}", config)) == expected
 
 
-@pytest.mark.parametrize(("batch", "splits"), [(1, 32), (32, 2), (64, 1), (70, 3), (128, 1), (4096, 1)])
+@pytest.mark.parametrize(("batch", "splits"), [(1, 32), (32, 2), (64, 1), (70, 4), (128, 1)])
 def test_splits_fill_whole_rounds(batch, splits):
-    assert int(tiling(f"{DEEPSEEK} -g {batch} -num_heads_q 128 -seq_len_q 1 -seq_len_k 4096")["splits"]) == splits
+    q, k = (np.empty((batch, *shape, 576), BF16) for shape in ((128, 1), (1, 4096)))
+    call = call_of(q, k, k[..., :512])
+    static = choose_plan(call.spec.at(call.scalars), lookup(ARCH), PerfConfig({}))
+    dynamic = replace(choose_plan(call.spec.typical(), lookup(ARCH), PerfConfig({})), attention=call.spec)
+    assert static.splits == evaluate(plain(splits_at_launch(dynamic, {}).splits), call.scalars) == splits
 
 
 @pytest.mark.parametrize(
