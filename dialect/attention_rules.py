@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-from rockgen.core.dtypes import F64, FP8_TYPES, I1, I8, I32, INDEX_TYPES, INT32_MAX
+from rockgen.core.dtypes import E4M3_TYPES, F64, FP8_TYPES, I1, I8, I32, INDEX_TYPES, INT32_MAX
 from rockgen.core.extents import Extent, highest, lowest
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.polynomials import normalised
@@ -27,7 +27,8 @@ from rockgen.dialect.verifiers import (
     shape_of,
 )
 
-CACHE_TYPES = (*FLOAT_TYPES, *(dtype.name for dtype in FP8_TYPES))
+_FP8, _E4M3 = (tuple(dtype.name for dtype in types) for types in (FP8_TYPES, E4M3_TYPES))
+CACHE_TYPES = (*FLOAT_TYPES, *_FP8, I8.name)
 _INDICES, _FLOATS = tuple(dtype.name for dtype in INDEX_TYPES), (*FLOAT_TYPES, F64.name)
 # The optional operands that follow the bounds, with the rank and the element types of each.
 _TENSORS = {
@@ -43,12 +44,15 @@ _TENSORS = {
     "block_indices": (4, _INDICES),
     "full_block_counts": (3, _INDICES),
     "full_block_indices": (4, _INDICES),
+    "query_scale": (3, _FLOATS),
+    "output_scale": (3, _FLOATS),
 }
 TENSOR_OPERANDS = {attribute_name(name): rule for name, rule in _TENSORS.items()}
 OPTIONAL_OPERANDS = (*BOUNDS, *_TENSORS)
 SEGMENTS = ("queries", "keys", "values", *map(attribute_name, OPTIONAL_OPERANDS), "scoreInputs")
 FORMAT_1_SEGMENTS = 7
 MASK_ATTRIBUTES = {attribute_name(name): rule for name, rule in RULES.items() if name not in BOUNDS}
+_CACHE_SCALES = ("keyScale", "valueScale")
 _BOUNDS = tuple(map(attribute_name, BOUNDS))
 
 _ATTRIBUTES = {
@@ -168,20 +172,35 @@ def _verify_extents(op: Any) -> tuple[Extent, tuple[Extent, ...]]:
 def _verify_types(op: Any) -> None:
     queries, keys = element_name(op.queries), element_name(op.keys)
     require(
-        queries == keys == "i8" or (queries in FLOAT_TYPES and keys in CACHE_TYPES),
+        queries == keys == "i8" or (queries in (*FLOAT_TYPES, *_FP8) and keys in CACHE_TYPES),
         f"Q and K must both be i8 or both be one of {', '.join(FLOAT_TYPES)}, got {queries} and {keys}",
     )
     require(queries != "i8" or "scale" not in op.attributes, "an i8 product is scaled in the score region")
+    require(queries != "i8" or op.query_scale is None, "an i8 product is scaled in the score region")
     require(np.isfinite(op.option("scale", 1.0)), "scale must be finite")
     floats = {"V": element_name(op.values), "probabilityType": str(op.option("probabilityType", "f32"))}
     if floats["V"] in CACHE_TYPES:
-        require(floats.pop("V") in FLOAT_TYPES or "probabilityType" in op.attributes, "an fp8 V needs probabilityType")
+        values = floats.pop("V")
+        is_known = values in FLOAT_TYPES or "probabilityType" in op.attributes
+        require(is_known, f"an {'fp8' if values in _FP8 else values} V needs probabilityType")
+        require(queries not in _FP8 or not {keys, values} & {*FLOAT_TYPES}, "an fp8 Q needs a K and a V of 8 bits")
+        if (weights := floats["probabilityType"]) in _E4M3:
+            del floats["probabilityType"]
+            require(queries == keys == values == weights, f"probabilityType {weights} needs Q, K and V of that type")
+            has_groups = any(_has_groups(op, name) for name in _CACHE_SCALES)
+            require(not has_groups, f"probabilityType {weights} excludes scales per group of columns")
     for name, value in (("O", op.output), ("LSE", op.lse)):
         if value is not None:
             shape_of(value, name)
             floats[name] = element_name(value)
     for name, found in floats.items():
-        require(found in FLOAT_TYPES, f"{name} must be one of {', '.join(FLOAT_TYPES)}, got {found}")
+        types = (*FLOAT_TYPES, *_FP8) if name == "O" else FLOAT_TYPES
+        require(found in types, f"{name} must be one of {', '.join(types)}, got {found}")
+
+
+def _has_groups(op: Any, name: str) -> bool:
+    scale = op.optional_operands.get(name)
+    return scale is not None and isinstance(scale.type, ir.RankedTensorType) and scale.type.rank == 4
 
 
 def _verify_results(op: Any, scores: tuple[int, ...]) -> None:
@@ -243,7 +262,7 @@ def _verify_operand_types(op: Any) -> None:
             signature.scalar(value)
             continue
         rank, types = TENSOR_OPERANDS[name]
-        shape_of(value, name, [rank])
+        shape_of(value, name, [rank, rank + 1] if name in _CACHE_SCALES else [rank])
         require(element_name(value) in types, f"{name} must be one of {', '.join(types)}, got {element_name(value)}")
 
 
@@ -266,9 +285,18 @@ def _verify_operand_shapes(op: Any, batch: Extent, scores: tuple[Extent, ...]) -
     require(not has_both, "cannot have both wrapsPages and checksPages")
     if "sinks" in operands:
         require(shape_of(operands["sinks"], "sinks") == (heads,), f"sinks must have shape [{heads}]")
-    for name, scaled in (("keyScale", op.keys), ("valueScale", op.values)):
-        if name in operands and isinstance(operands[name].type, ir.RankedTensorType):
-            check_broadcast(shape_of(operands[name], name), shape_of(scaled, name)[:3], name)
+    scaled = {"keyScale": op.keys, "valueScale": op.values, "queryScale": op.queries, "outputScale": op.queries}
+    for name, tensor in scaled.items():
+        if name not in operands or not isinstance(operands[name].type, ir.RankedTensorType):
+            continue
+        own, (*leading, columns) = shape_of(operands[name], name), shape_of(tensor, name)
+        if name not in _CACHE_SCALES and isinstance(own[1], int) and heads % own[1] == 0:
+            leading[1] = own[1]  # Neighbouring heads may share a scale.
+        check_broadcast(own[:3], tuple(leading), name)
+        if _has_groups(op, name):
+            columns = op.option("headDimV", columns) if name == "valueScale" else columns
+            require(element_name(tensor) not in FLOAT_TYPES, f"{name} may have groups of columns only for 8 bits")
+            require(isinstance(own[3], int) and columns % own[3] == 0, f"{name}'s groups must divide {columns} columns")
     _verify_blocks(op, batch, scores)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
-from rockgen.core.dtypes import DTYPES, FP8_TYPES, KERNEL_TYPES, DType
+from rockgen.core.dtypes import DTYPES, KERNEL_TYPES, QUANTISED_TYPES, DType
 from rockgen.core.expr import DIAGONAL, INDICES, LOOKUPS, ROW_INDEX, Expr, load, lookup, product
 from rockgen.core.masks import RULES, Bound, Masks, attribute_name
 from rockgen.core.spec import (
@@ -30,8 +30,9 @@ from rockgen.dialect.operations import integer_literal, producer
 from rockgen.dialect.ops import AttentionOp, BoundOp, LinearAttentionOp, MergeSplitsOp, YieldOp
 from rockgen.errors import Unsupported
 
+_SCALES = ("key_scale", "value_scale", "query_scale", "output_scale")
 # The spec's fields that are an operand, or an attribute, of the same name.
-_OPERANDS = ("block_table", "cu_seqlens_q", "cu_seqlens_k", "sinks", "key_scale", "value_scale")
+_OPERANDS = ("block_table", "cu_seqlens_q", "cu_seqlens_k", "sinks", *_SCALES)
 _SWITCHES = ("wraps_pages", "checks_pages", "zeroes_nan_rows")
 _NUMBERS = ("split_length", "merged_splits")
 _PREDICATES = {"arith.cmpi": arith.CmpIPredicate, "arith.cmpf": arith.CmpFPredicate}
@@ -215,7 +216,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
             "alignedRows": is_aligned,
             "hiddenScore": spec.hidden and spec.hidden.highest_score,
             "headDimV": spec.values.buffer == spec.keys.buffer and spec.head_dim_v,
-            "probabilityType": spec.values.dtype in FP8_TYPES and ir.Type.parse(spec.probability_dtype.name),
+            "probabilityType": spec.values.dtype in QUANTISED_TYPES and ir.Type.parse(spec.probability_dtype.name),
             "blockSize": blocks and ir.DenseI64ArrayAttr.get([blocks.rows, blocks.keys]),
             "invertsBlockMask": blocks and blocks.is_inverted,
         },

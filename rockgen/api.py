@@ -49,6 +49,9 @@ def attention(
     block_indices: Any = None,
     block_size: int | tuple[int, int] = 128,
     key_ranges: Any = None,
+    q_scale: Any = None,
+    out_scale: Any = None,
+    out_dtype: Any = None,
     arch: str | None = None,
     perf_config: str | None = None,
 ) -> Any:

@@ -36,7 +36,7 @@ Number = tuple[str, str, int]  # An argument's name; "value", "shape" or "stride
 
 _MOST_GROUPS = 4096
 _MOST_REPLAYS = 64
-_IMMUTABLE = (type(None), bool, float, str, tuple, np.floating, np.bool_)
+_IMMUTABLE = (type(None), bool, float, str, tuple, np.floating, np.bool_, np.dtype, type)
 _ON_INTEGERS = OPERATORS | {"min": min, "max": max}
 _UNBOUNDED = 1 << 256
 
@@ -67,12 +67,16 @@ Families = dict[Hashable, tuple[Callable[[Any], Hashable], dict[Hashable, Group]
 def group_of(families: Families, key: Hashable, values: tuple[Any, ...]) -> Group | None:
     """None where an argument could change without a sign."""
     places = [place for place, value in enumerate(values) if not is_torch(value) and not _is_integer(value)]
-    if not all(isinstance(values[place], _IMMUTABLE) for place in places):
+    if not all(_is_immutable(values[place]) for place in places):
         return None
     options, groups = families.setdefault(key, (operator.itemgetter(*places) if places else len, {}))
     if len(groups) >= _MOST_GROUPS:
         groups.clear()
     return groups.setdefault(options(values), Group())
+
+
+def _is_immutable(value: object) -> bool:
+    return isinstance(value, _IMMUTABLE) or type(value).__name__ == "dtype"  # torch's.
 
 
 def _is_integer(value: object) -> bool:

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from rockgen.core.dtypes import F32, DType
 from rockgen.core.extents import MAX_EXTENT, ceil_div, power_factor
-from rockgen.core.spec import HEAD_DIM, KEY, POSITION
+from rockgen.core.spec import HEAD_DIM, KEY, POSITION, by_column_group
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import is_power
-from rockgen.passes.planning.kernel_plan import Plan, is_key_major
+from rockgen.passes.planning.kernel_plan import Plan, is_key_major, scale_run
 from rockgen.passes.targets.target import SIMDS, Backend
 
 MAX_WORKGROUPS = (1 << 31) - 1
@@ -130,8 +130,19 @@ def register_estimate(plan: Plan) -> int:
     held = plan.accumulator_registers + queries + _scores(plan) + 4 * plan.lane_rows
     attention = plan.attention
     held += _scores(plan) * sum(map(attention.scales_each_key, (attention.key_scale, attention.value_scale)))
+    held += _group_scales(plan) + 2 * plan.lane_rows * attention.has_row_factors
     held += VALUE_ROW_REGISTERS * plan.reads_value_rows
     return held + _WORKING_SETS[plan.target.backend](plan)
+
+
+def _group_scales(plan: Plan) -> int:
+    """Those on their way with a tile, and their addresses. The f32 values of one line wait for them."""
+    count = 0
+    for scale, streamed in zip((plan.attention.key_scale, plan.attention.value_scale), _streamed(plan), strict=False):
+        if groups := by_column_group(scale):
+            run = scale_run(streamed[0], groups)
+            count += VECTOR_BYTES + 3 * ceil_div(_loads(plan, *streamed) * _load_width(streamed[0]), run)
+    return count
 
 
 def register_limit(plan: Plan) -> int:

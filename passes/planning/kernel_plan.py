@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from rockgen.core.dtypes import F32, FP8_TYPES, DType
+from rockgen.core.dtypes import F16, F32, FP8_TYPES, QUANTISED_TYPES, DType
 from rockgen.core.extents import Extent, ceil_div, power_factor, smallest
 from rockgen.core.spec import HEAD_DIM, KEY, POSITION, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
@@ -20,8 +20,12 @@ MAX_READING_WAVES = 2  # Up to this many waves may each convert or transpose the
 
 
 def matrix_pairs(attention: AttentionSpec, target: Target) -> list[tuple[MatrixInstruction, MatrixInstruction]]:
-    """The instructions that the two products can use together, best first. They must lay results out alike."""
-    for qk_dtype, pv_dtype in (attention.product_dtypes, (F32, F32)):
+    """The instructions that the two products can use together, best first. They must lay results out alike.
+
+    A chip with no instruction for this fp8 type widens it, exactly, to f16.
+    """
+    widened = [(F16, F16)] if attention.probability_dtype in FP8_TYPES else []
+    for qk_dtype, pv_dtype in (attention.product_dtypes, *widened, (F32, F32)):
         pairs = []
         for pv in target.matrix_instructions:
             qks = [
@@ -40,6 +44,11 @@ def is_key_major(operand: View) -> bool:
     """Whether neighbouring keys, rather than one key's elements, are neighbours in memory."""
     inner_key, inner_element = (operand.layout.axes[axis][-1] for axis in (POSITION, HEAD_DIM))
     return inner_key.stride == 1 and inner_element.stride != 1
+
+
+def scale_run(operand: View, groups: View) -> int:
+    """How many neighbours in memory share a scale of a group of columns, up to the 16 that are moved together."""
+    return 1 if is_key_major(operand) else power_factor(operand.shape[HEAD_DIM] // groups.shape[HEAD_DIM], VECTOR_BYTES)
 
 
 def page_group(attention: AttentionSpec) -> int:
@@ -172,9 +181,12 @@ class Plan:
 
     @cached_property
     def keeps_bytes(self) -> bool:
-        """Whether fp8 stays fp8 in LDS, and is widened after the read."""
-        is_fp8 = self.attention.keys.dtype in FP8_TYPES and self.attention.values.dtype in FP8_TYPES
-        return is_fp8 and self.qk.dtype.size == self.pv.dtype.size == 2 and self._can_read_value_rows(1)
+        """Whether a cache of 8 bits stays so in LDS, and is widened after the read."""
+        attention = self.attention
+        is_bytes = {attention.keys.dtype, attention.values.dtype} <= {
+            *QUANTISED_TYPES
+        } and not attention.has_group_scales
+        return is_bytes and self.qk.dtype.size == self.pv.dtype.size == 2 and self._can_read_value_rows(1)
 
     @property
     def lds_dtypes(self) -> tuple[DType, DType]:
@@ -189,6 +201,7 @@ class Plan:
         return (
             self.attention.values_in_keys
             and keys == values
+            and not self.attention.has_group_scales
             and self.head_dim_chunks == self.value_tiles == 1
             and self.tiling.block_dv <= self.tiling.block_d
             and self._can_read_value_rows(values.size)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from math import gcd
 from typing import Any
 
-from rockgen.core.dtypes import FP8_TYPES, I1, I8
+from rockgen.core.dtypes import BF16, F16, FLAG_NAMES, FP8_TYPES, I1, I8, QUANTISED_TYPES, DType
 from rockgen.core.expr import DIAGONAL, Expr
 from rockgen.core.extents import typical
 from rockgen.core.masks import RULES
-from rockgen.core.spec import HEAD, KEY, POSITION, ROW, AttentionSpec
+from rockgen.core.spec import HEAD, KEY, POSITION, ROW, AttentionSpec, by_column_group
 from rockgen.core.views import View
 from rockgen.errors import RockgenError
 
@@ -33,7 +34,7 @@ def key_flags(spec: AttentionSpec, scalars: Mapping[str, Any] | None = None) -> 
         spec = spec.at(scalars or {symbol.value.name: symbol.typical for symbol in spec.symbols})
     biases = [view for view, multiplies in _score_tensors(spec) if not multiplies]
     flags = {
-        "t": spec.queries.dtype.name,
+        "t": _flag_name(spec.queries.dtype),
         "transQ": _is_transposed(spec.queries),
         "transK": _is_matrix(spec.keys) and not _is_transposed(spec.keys),
         "transV": _is_transposed(spec.values),
@@ -70,23 +71,32 @@ def has_extras(spec: AttentionSpec) -> bool:
     """Whether it has a feature that a static key does not hold."""
     has_plain_scores = spec.score is None or spec.queries.dtype == I8 or any(_score_tensors(spec))
     features = spec.masks.first_valid_kv_index, spec.sinks, spec.blocks, spec.cu_seqlens_q, spec.key_scale
+    features += spec.query_scale, spec.output_scale
     return not (has_plain_scores and spec.has_plain_cache) or spec.values_in_keys or any(features)
 
 
 def _serving_flags(spec: AttentionSpec, biases: list[View]) -> Iterator[tuple[str, Any]]:
     """Run-time data that a flag needs gets a usual value."""
-    keys, score = spec.keys, spec.score
+    keys, score, queries = spec.keys, spec.score, spec.queries.dtype
     if spec.block_table:
         yield "page_size", keys.shape[POSITION]
         head_step, key_step = (keys.layout.axes[axis][-1].stride for axis in (HEAD, POSITION))
         yield "pool_layout", _varies(keys, HEAD) and _varies(keys, POSITION) and head_step < key_step and "nhd"
     yield "latent_v", spec.values_in_keys
-    yield "kv_type", keys.dtype in FP8_TYPES and ("e4m3fnuz" if keys.dtype.name.endswith("UZ") else "e4m3")
-    for scale in (spec.key_scale, spec.value_scale):
-        if isinstance(scale, View):
+    yield "kv_type", keys.dtype in QUANTISED_TYPES and keys.dtype != queries and _flag_name(keys.dtype)
+    for scale, cache in ((spec.key_scale, keys), (spec.value_scale, spec.values)):
+        if groups := by_column_group(scale):
+            yield "kv_scale", "token"
+            yield "kv_scale_group", gcd(cache.shape[-1] // groups.shape[-1], spec.head_dim, spec.head_dim_v)
+        elif isinstance(scale, View):
             yield "kv_scale", "token" if spec.scales_each_key(scale) else "head"
         else:
             yield "kv_scale", scale is not None and "tensor"
+    for name, scale in (("q_scale", spec.query_scale), ("out_scale", spec.output_scale)):
+        if scale is not None:
+            yield name, "tensor" if not isinstance(scale, View) else "token" if _varies(scale, ROW) else "head"
+    usual = BF16 if queries in FP8_TYPES else queries if queries.is_float else F16
+    yield "out_type", spec.output.dtype != usual and _flag_name(spec.output.dtype)
     for name, total in (("cu_seqlens_q", spec.rows), ("cu_seqlens_k", spec.key_count)):
         if getattr(spec, name):
             yield name, ",".join(str(total * entry // spec.batch) for entry in range(spec.batch + 1))
@@ -94,7 +104,7 @@ def _serving_flags(spec: AttentionSpec, biases: list[View]) -> Iterator[tuple[st
     for bias in biases:
         same = (axis for axis, size in enumerate(bias.shape) if size > 1 and not bias.varies_along(axis))
         yield "bias_broadcast", ",".join(("batch", "head", "row", "key")[axis] for axis in same)
-        if bias.dtype != spec.output.dtype:
+        if bias.dtype != usual:
             yield "bias_type", "bool" if bias.dtype == I1 else bias.dtype.name.replace("f64", "f32")
     yield "alibi", score and score.value.uses(DIAGONAL)
     for node in score.value.nodes() if score else ():
@@ -105,6 +115,10 @@ def _serving_flags(spec: AttentionSpec, biases: list[View]) -> Iterator[tuple[st
         yield "block_density", _BLOCK_DENSITY
         yield "block_size", f"{spec.blocks.rows},{spec.blocks.keys}"
         yield "block_lists", len(spec.blocks.given) > 1
+
+
+def _flag_name(dtype: DType) -> str:
+    return FLAG_NAMES.get(dtype, dtype.name)
 
 
 def _varies(view: View, axis: int) -> bool:

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from rockgen.core.dtypes import BF16, F8_FNUZ, F8_OCP, F16, F32, I8
-from rockgen.passes.targets.matrix_instructions import VECTOR_FMA, mfma, mma, wmma_rdna3, wmma_rdna4
+from rockgen.core.dtypes import BF16, F8_FNUZ, F8_OCP, F16, F32, I8, DType
+from rockgen.passes.targets.matrix_instructions import VECTOR_FMA, MatrixInstruction, mfma, mma, wmma_rdna3, wmma_rdna4
 from rockgen.passes.targets.target import Backend, BankPhase, DirectCopy, Erratum, Target, TransposedRead
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -16,6 +16,14 @@ _CDNA_FLOATS = (
     mfma("f32.32x32x2f32", F32, 32, 2),
     mfma("f32.16x16x4f32", F32, 16, 4),
 )
+_CDNA3 = (*_CDNA_FLOATS, mfma("i32.32x32x16.i8", I8, 32, 16), mfma("i32.16x16x32.i8", I8, 16, 32))
+
+
+def _mfma_fp8(dtype: DType) -> tuple[MatrixInstruction, ...]:
+    """The same instructions read FNUZ on CDNA 3 and OCP on CDNA 4."""
+    return mfma("f32.32x32x16.fp8.fp8", dtype, 32, 16), mfma("f32.16x16x32.fp8.fp8", dtype, 16, 32)
+
+
 # A 16-byte read serves lanes 0-3 together with 20-23, and so on.
 _WIDE_READS = {16: BankPhase((1, 2, 20))}
 
@@ -49,7 +57,8 @@ GFX942 = replace(
     chiplets=8,
     flushes_denormals=False,
     l2_bytes=4 * MIB,
-    matrix_instructions=(*_CDNA_FLOATS, mfma("i32.32x32x16.i8", I8, 32, 16), mfma("i32.16x16x32.i8", I8, 16, 32)),
+    matrix_instructions=(*_CDNA3, *_mfma_fp8(F8_FNUZ)),
+    packed_conversions=(F8_FNUZ,),
 )
 GFX950 = replace(
     GFX942,
@@ -64,10 +73,12 @@ GFX950 = replace(
         mfma("f32.16x16x32.bf16", BF16, 16, 32),
         mfma("i32.32x32x32.i8", I8, 32, 32),
         mfma("i32.16x16x64.i8", I8, 16, 64),
-        *GFX942.matrix_instructions,
+        mfma("scale.f32.32x32x64.f8f6f4", F8_OCP, 32, 64),
+        *_CDNA3,
+        *_mfma_fp8(F8_OCP),
     ),
     read_phases={16: BankPhase((1, 2, 12, 20), 256), 8: BankPhase((1, 2, 4, 8, 16), 256)},
-    packed_conversions=(F16, BF16),
+    packed_conversions=(F16, BF16, F8_OCP),
     dot_products=(F16, BF16),
     lane_swaps=(16, 32),
     direct_copy=DirectCopy.BY_WAVE,
@@ -105,7 +116,7 @@ GFX1100 = Target(
     read_ahead_words=16,
     errata=(Erratum.DUAL_SOURCE_PARITY,),
 )
-# It has fp8 conversions too, but LLVM prints v_cvt_pk_f32_fp8 in a form that its own assembler refuses here.
+# It can widen fp8 too, but LLVM prints v_cvt_pk_f32_fp8 in a form that its own assembler refuses here.
 GFX1201 = replace(
     GFX1100,
     name="gfx1201",
@@ -114,7 +125,8 @@ GFX1201 = replace(
     pairs_need_two_banks=False,
     errata=(),
     l2_bytes=8 * MIB,
-    matrix_instructions=(*(wmma_rdna4(*kind) for kind in _WMMA), VECTOR_FMA),
+    matrix_instructions=(*(wmma_rdna4(*kind) for kind in (*_WMMA, ("f32.16x16x16.fp8_fp8", F8_OCP))), VECTOR_FMA),
+    packed_conversions=(F8_OCP,),
 )
 
 AMD_TARGETS = (
@@ -146,7 +158,7 @@ SM_90A = Target(
         mma("s32.s8.s8.s32", I8, 32),
         mma("f32.tf32.tf32.f32", F32, 8),
     ),
-    packed_conversions=(F16, BF16),
+    packed_conversions=(F16, BF16, F8_OCP),
     transposed_read=TransposedRead(8, ((0, 0, 1), (0, 1, 0), (0, 2, 0), (0, 0, 2), (0, 0, 4))),
     direct_copy=DirectCopy.BY_LANE,
     native_fp8=F8_OCP,

@@ -36,6 +36,13 @@ class DType:
 
         return np.dtype(getattr(ml_dtypes, self.array_name, self.array_name))
 
+    @cached_property
+    def limits(self) -> Any:
+        """Of a float type, as NumPy's finfo."""
+        import ml_dtypes
+
+        return ml_dtypes.finfo(self.numpy)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -46,14 +53,17 @@ F16, F32, F64 = (DType(f"f{bits}", bits, f"float{bits}", 2) for bits in (16, 32,
 BF16 = DType("bf16", 16, "bfloat16", 4)
 F8_OCP = DType("f8E4M3FN", 8, "float8_e4m3fn", 10)
 F8_FNUZ = DType("f8E4M3FNUZ", 8, "float8_e4m3fnuz", 11)
+F8_E5M2 = DType("f8E5M2", 8, "float8_e5m2", 12)
 
-FLOAT_TYPES = (F16, BF16, F32)  # Of Q and the results.
-FP8_TYPES = (F8_OCP, F8_FNUZ)
+FLOAT_TYPES = (F16, BF16, F32)
+E4M3_TYPES = (F8_OCP, F8_FNUZ)  # The fp8 types that are fine enough for softmax weights.
+FP8_TYPES = (*E4M3_TYPES, F8_E5M2)
+QUANTISED_TYPES = (*FP8_TYPES, I8)  # Of a cache that is widened for the products. f16 holds all their values.
+FLAG_NAMES = {F8_OCP: "e4m3", F8_FNUZ: "e4m3fnuz", F8_E5M2: "e5m2"}  # Where the flags do not spell as MLIR does.
 INDEX_TYPES = (I32, I64)
 KERNEL_TYPES = (I1, I8, I16, *INDEX_TYPES, *FLOAT_TYPES, F64, *FP8_TYPES)
 # A program may take these too, for its host ops.
 _HOST_TYPES = (
-    DType("f8E5M2", 8, "float8_e5m2", 12),
     DType("f8E5M2FNUZ", 8, "float8_e5m2fnuz", 13),
     *(DType(f"ui{bits}", bits, f"uint{bits}", 1) for bits in (8, 16, 32, 64)),
 )

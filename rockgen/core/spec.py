@@ -9,7 +9,7 @@ from functools import cached_property
 from math import gcd, inf, prod
 from typing import Any, Self
 
-from rockgen.core.dtypes import F32, FP8_TYPES, DType
+from rockgen.core.dtypes import F32, FP8_TYPES, QUANTISED_TYPES, DType
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, LOOKUPS, READS, ROW_INDEX, Expr
 from rockgen.core.extents import Extent, Symbolic, evaluate, highest, largest, one_if_below, plain, symbols_in, typical
 from rockgen.core.masks import Masks, VisibleKeys
@@ -196,8 +196,12 @@ class AttentionSpec(Spec):
     zeroes_nan_rows: bool = False  # As nan_to_num of the probabilities does.
     blocks: SparseBlocks | None = None
     sinks: View | None = None  # [Hq]
+    # Each multiplies what its tensor stores, and has that tensor's first three axes. K's and V's may have a fourth,
+    # for equal groups of columns.
     key_scale: View | Symbolic | None = None
     value_scale: View | Symbolic | None = None
+    query_scale: View | Symbolic | None = None
+    output_scale: View | Symbolic | None = None
 
     block_table: View | None = None  # [B,pages]. K and V are then [pool,heads,page,D].
     wraps_pages: bool = False  # A negative entry counts from the pool's end.
@@ -238,6 +242,7 @@ class AttentionSpec(Spec):
         bounds = (view for bound in self.masks.bounds.values() for view in bound.inputs)
         operands = self.queries, self.cu_seqlens_q, self.block_table, self.cu_seqlens_k, self.keys, self.values
         others = *self.score_inputs, self.key_scale, self.value_scale, *blocks, *bounds, self.sinks
+        others += self.query_scale, self.output_scale
         rest = _parts((self.weight_factor, self.hidden, self.condition, self.tile_lists), View)
         return [view for view in (*operands, *others, *rest) if isinstance(view, View)]
 
@@ -302,8 +307,10 @@ class AttentionSpec(Spec):
 
     @property
     def product_dtypes(self) -> tuple[DType, DType]:
-        """The operand types of the two products."""
-        first = self.queries.dtype if self.keys.dtype in (self.queries.dtype, *FP8_TYPES) else F32
+        """The operand types of the two products. Both are fp8, or neither is."""
+        if self.queries.dtype in FP8_TYPES:
+            return self.probability_dtype, self.probability_dtype
+        first = self.queries.dtype if self.keys.dtype in (self.queries.dtype, *QUANTISED_TYPES) else F32
         return first, self.probability_dtype
 
     @property
@@ -333,12 +340,22 @@ class AttentionSpec(Spec):
 
     @property
     def has_plain_cache(self) -> bool:
-        """Whether K and V are dense tensors of plain floats: in no pages, no fp8, and with no scale per key."""
-        is_fp8 = self.keys.dtype in FP8_TYPES or self.values.dtype in FP8_TYPES
-        return not (self.block_table or is_fp8 or self.scales_each_key(self.value_scale))
+        """Whether K and V are dense tensors of plain floats: in no pages, not quantised, with no scale per key."""
+        is_quantised = self.keys.dtype in FP8_TYPES or self.values.dtype in QUANTISED_TYPES
+        return not (self.block_table or is_quantised or self.scales_each_key(self.value_scale) or self.has_group_scales)
+
+    @property
+    def has_row_factors(self) -> bool:
+        """Whether Q is quantised, so that its scale and K's make one factor for each row of scores."""
+        return self.query_scale is not None or (self.queries.dtype in FP8_TYPES and self.key_scale is not None)
+
+    @property
+    def has_group_scales(self) -> bool:
+        return any(map(by_column_group, (self.key_scale, self.value_scale)))
 
     def scales_each_key(self, scale: View | Symbolic | None) -> bool:
-        if not isinstance(scale, View):
+        """With one factor for all of its columns."""
+        if not isinstance(scale, View) or by_column_group(scale):
             return False
         return scale.varies_along(POSITION) or (self.block_table is not None and scale.varies_along(BATCH))
 
@@ -412,6 +429,11 @@ class Entry:
     def visible(self, within: tuple[int, int] | None = None) -> VisibleKeys:
         read, starts = dict(self.bounds).__getitem__, (self.rows.start, self.keys.start)
         return VisibleKeys(self.masks, read, len(self.rows), len(self.keys), within=within, starts=starts)
+
+
+def by_column_group(scale: View | Symbolic | None) -> View | None:
+    """The scale, if it varies along the head dim. It must then be applied before the product."""
+    return scale if isinstance(scale, View) and len(scale.shape) > HEAD_DIM else None
 
 
 def _parts(value: Any, kind: type) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rockgen.errors import RockgenError, require
 from rockgen.frontends.flag_syntax import CommandLine, Flag, integers, one_of, parse_only_flags
-from rockgen.frontends.problem import DYNAMIC_FIELDS, FLAGS, Problem
+from rockgen.frontends.problem import DYNAMIC_FIELDS, FLAGS, FP8_NAMES, Problem
 
 _REQUIRED = {"seq_len_q": 1024, "seq_len_k": 1024, "head_dim_qk": 32, "head_dim_v": 32}  # With what -p gives them.
 _MOST_FILLED_GROUPS = 2**20
@@ -42,6 +42,8 @@ def problem_from_values(values: Mapping[str, Any], notes: list[str]) -> Problem:
             values.get(flag.key, False) is False,
             f"-{flag.name} needs a dynamic kernel, so it cannot be combined with -dynamic=false",
         )
+    if values.get("dynamic") is False and given.get("dtype") in FP8_NAMES:
+        raise RockgenError(f"-t {given['dtype']} needs a dynamic kernel, so it cannot be combined with -dynamic=false")
     if "cu_seqlens" in values:
         require(
             not given.keys() & {"cu_seqlens_q", "cu_seqlens_k"},

@@ -11,7 +11,10 @@ from typing import Any
 
 from rockgen.core.arrays import Array
 from rockgen.core.dtypes import (
+    BF16,
+    BY_ARRAY_NAME,
     DTYPES,
+    E4M3_TYPES,
     F16,
     F32,
     F64,
@@ -23,6 +26,7 @@ from rockgen.core.dtypes import (
     INDEX_TYPES,
     INT32_MAX,
     KERNEL_TYPES,
+    QUANTISED_TYPES,
     DType,
 )
 from rockgen.core.expr import HEAD_INDEX, load
@@ -46,6 +50,7 @@ from rockgen.core.spec import (
     MergeSpec,
     Score,
     SparseBlocks,
+    by_column_group,
 )
 from rockgen.core.views import VECTOR_BYTES, View, row_major_strides
 from rockgen.errors import RockgenError, require
@@ -59,6 +64,7 @@ Read = Callable[[str, Any, Sequence[DType], bool], Array]
 
 _FLOAT32_MAX = 2.0**128 - 2.0**104
 _WIDE_FLOATS = (*FLOAT_TYPES, F64)
+_ANY_FLOATS = (*FLOAT_TYPES, *FP8_TYPES)
 _TYPICAL_KEYS = 8192
 _KEY_RUN = 8  # Operands whose keys are neighbours load this many at once, where the key count is a multiple.
 
@@ -78,7 +84,8 @@ def linear_attention_call(keywords: Mapping[str, Any], read: Read) -> Call:
     q, k, v, causal = given.q, given.k, given.v, _boolean("causal", keywords.get("causal", False))
     epsilon = _number("eps", keywords.get("eps", 0.0))
     require(epsilon >= 0, f"eps must not be negative, got {epsilon}")
-    require(q.dtype == k.dtype == v.dtype, "linear attention cannot take an fp8 cache")
+    is_plain = q.dtype == k.dtype == v.dtype and DTYPES[q.dtype] in FLOAT_TYPES
+    require(is_plain, "linear attention cannot take an fp8 cache, an int8 one or an fp8 q")
     require(
         k.shape[HEAD] == v.shape[HEAD], f"k and v must have the same heads, got {k.shape[HEAD]} and {v.shape[HEAD]}"
     )
@@ -154,13 +161,13 @@ class _Attention:
 
     def __init__(self, keywords: Mapping[str, Any], read: Read) -> None:
         self._get, self._read = keywords.get, read
-        q = read("q", keywords["q"], FLOAT_TYPES, False)
-        k, v = (read(name, keywords[name], (*FLOAT_TYPES, *FP8_TYPES), False) for name in "kv")
+        q = read("q", keywords["q"], _ANY_FLOATS, False)
+        k, v = (read(name, keywords[name], (*FLOAT_TYPES, *QUANTISED_TYPES), False) for name in "kv")
         for array in (k, v):
             wanted, found = DTYPES[q.dtype], DTYPES[array.dtype]
-            if wanted.is_float and found not in (wanted, *FP8_TYPES):
+            if wanted.is_float and found not in (wanted, *QUANTISED_TYPES):
                 raise RockgenError(
-                    f"{array.name} must have q's type, {wanted.array_name}, or be fp8 e4m3, got {found.array_name}"
+                    f"{array.name} must have q's type, {wanted.array_name}, or be fp8 or int8, got {found.array_name}"
                 )
         self.table = self._array("block_table", INDEX_TYPES)
         if self.table and len(self.table.shape) != 2:
@@ -227,22 +234,35 @@ class _Attention:
         output, *lse = (array.axes(None, *flat[: len(array.shape)]) if flat else array for array in call.results)
         row_starts = self.row_starts and call.view(self.row_starts, (self._batch + 1,))
         has_keys = self.keys > 0 and self.k.shape[BATCH] > 0
-        # f16 holds every fp8 value, weighs more finely than bf16, and is what the chips widen fp8 to.
-        values = DTYPES[self.v.dtype]
+        cache = self._cache(formulas, row_starts) if has_keys else self._no_cache()
         call.spec = AttentionSpec(
             queries=call.rows(q, *leading),
             output=call.rows(output, *leading).with_unit_axis(SPLIT),
             lse=call.view(lse[0], leading).with_unit_axis(SPLIT) if lse else None,
-            probability_dtype=values if values not in FP8_TYPES else F32 if q.dtype == "f32" else F16,
+            probability_dtype=self._probability_dtype(cache),
             scale=scale,
             cu_seqlens_q=row_starts,
-            **(self._cache(formulas, row_starts) if has_keys else self._no_cache()),
+            **cache,
+            query_scale=self._row_scale("q_scale"),
+            output_scale=self._row_scale("out_scale"),
             masks=Masks(**rules | self._bounds(rules)),
             zeroes_nan_rows=formulas.zeroes_nan_rows,
             sinks=self._sinks(),
             merged_splits=self._splits,
         )
         return call
+
+    def _probability_dtype(self, cache: Mapping[str, Any]) -> DType:
+        q, k, v = (DTYPES[array.dtype] for array in (self.q, self.k, self.v))
+        key_groups, value_groups = (by_column_group(cache.get(name)) for name in ("key_scale", "value_scale"))
+        if v not in QUANTISED_TYPES:
+            return v
+        if q in FP8_TYPES and (key_groups or value_groups):
+            return BF16  # It takes the scaled values, which may have any size.
+        if q == F32 or value_groups or (q == k == v and q in E4M3_TYPES):
+            return q
+        # f16 holds every 8-bit value, weighs more finely than bf16, and is what the chips widen fp8 to.
+        return F16
 
     def _rules(self) -> dict[str, Any]:
         """The masks that are no run-time data."""
@@ -268,9 +288,10 @@ class _Attention:
 
     def _results(self) -> list[Array]:
         leading = (self.rows, self.heads) if self.has_flat_rows else self.q.shape[:HEAD_DIM]
-        dtype = self.q.dtype if DTYPES[self.q.dtype].is_float else "f16"
-        wanted = Array.row_major("out", (*leading, self.v.shape[HEAD_DIM]), dtype)
-        output = self._array("out", FLOAT_TYPES, takes_list=False) or wanted
+        given = self._array("out", _ANY_FLOATS, takes_list=False)
+        dtype = output_dtype(DTYPES[self.q.dtype], self._get("out_dtype"), given and DTYPES[given.dtype])
+        wanted = Array.row_major("out", (*leading, self.v.shape[HEAD_DIM]), dtype.name)
+        output = given or wanted
         if (output.shape, output.dtype) != (wanted.shape, wanted.dtype):
             spelt = [f"{DTYPES[array.dtype].array_name}{list(array.shape)}" for array in (wanted, output)]
             raise RockgenError(f"out must be {spelt[0]}, got {spelt[1]}")
@@ -407,11 +428,39 @@ class _Attention:
             return self._call.scalar(symbol(name, F32), _number(name, value))
         if (scale := self._array(name, _WIDE_FLOATS)) is None:
             return None
-        scale = _by_key(scale, self.has_flat_keys)
+        if len(scale.shape) == 4 - self.has_flat_keys and scale.shape[-1] != 1:
+            return self._group_scale(scale, cache, entries, positions)
+        scale = _by_position(scale, self.has_flat_keys)
         scale = scale.broadcast(cache.shape[:HEAD_DIM], f"{cache.name}'s batch or pool, heads and keys")
         per_key = scale.varies_along(POSITION)
         entries = entries if per_key or scale.varies_along(BATCH) else 1
         return self._call.view(scale, (entries, cache.shape[HEAD], positions if per_key else 1))
+
+    def _group_scale(self, scale: Array, cache: Array, entries: Extent, positions: Extent) -> View:
+        groups, columns = scale.shape[-1], cache.shape[HEAD_DIM]
+        require(
+            DTYPES[cache.dtype] in QUANTISED_TYPES,
+            f"{scale.name} cannot vary along the head dim unless {cache.name} is fp8 or int8, got {list(scale.shape)}",
+        )
+        require(
+            groups > 0 and columns % groups == 0,
+            f"{scale.name}'s last axis, {groups}, must divide {cache.name}'s head dim, {columns}, into equal groups",
+        )
+        scale = scale.axes(None, 1, 0, 2) if self.has_flat_keys else scale
+        axes = f"{cache.name}'s batch or pool, heads, keys and groups of columns"
+        scale = scale.broadcast((*cache.shape[:HEAD_DIM], groups), axes)
+        return self._call.view(scale, (entries, cache.shape[HEAD], positions, groups))
+
+    def _row_scale(self, name: str) -> View | Extent | None:
+        """Q's or O's. It may have the heads of K, as FlashAttention's q_descale does."""
+        if isinstance(value := self._get(name), Real):
+            return self._call.scalar(symbol(name, F32), _number(name, value))
+        if (scale := self._array(name, _WIDE_FLOATS)) is None:
+            return None
+        scale = _by_position(scale, self.has_flat_rows)
+        heads = self.k.shape[HEAD] if scale.shape[HEAD:ROW] == self.k.shape[HEAD:ROW] else self.heads
+        scale = scale.broadcast((self.q.shape[BATCH], heads, self.rows), "q's batch, heads and rows")
+        return self._call.view(scale, (1 if self.row_starts else self._batch, heads, self._rows))
 
     def _blocks(self, key_count: Extent, is_inverted: bool) -> SparseBlocks | None:
         given = [name for name in BLOCK_OPERANDS if self._get(name) is not None]
@@ -485,6 +534,19 @@ class _Attention:
         return self._call.view(sinks, sinks.shape)
 
 
+def output_dtype(queries: DType, named: Any = None, given: DType | None = None) -> DType:
+    """O's type: that `named` by out_dtype, or that of a `given` out where it or Q is fp8, or else what suits Q."""
+    if named is not None:
+        name = getattr(named, "__name__", str(named)).removeprefix("torch.")
+        if (found := BY_ARRAY_NAME.get(name)) is None or found not in _ANY_FLOATS:
+            wanted = ", ".join(dtype.array_name for dtype in _ANY_FLOATS)
+            raise RockgenError(f"out_dtype must be one of {wanted}, got {named!r}")
+        return found
+    if given and (given in FP8_TYPES or queries in FP8_TYPES):
+        return given
+    return BF16 if queries in FP8_TYPES else queries if queries.is_float else F16
+
+
 def block_sides(size: Any) -> tuple[int, int]:
     """The rows and the keys of a sparse block."""
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
@@ -521,8 +583,8 @@ def _is_start_of(v: Array, k: Array) -> bool:
     )
 
 
-def _by_key(scale: Array, is_flat: bool) -> Array:
-    """A scale has the leading axes of its cache, or the heads alone."""
+def _by_position(scale: Array, is_flat: bool) -> Array:
+    """A scale has the leading axes of its tensor, or the heads alone."""
     rank = len(scale.shape)
     if rank == (3 if is_flat else 4):
         require(scale.shape[-1] == 1, f"{scale.name} cannot vary along the head dim, got shape {list(scale.shape)}")

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 from rockgen.core.arrays import Array
-from rockgen.core.dtypes import DTYPES, INT32_MAX, INT32_MIN
+from rockgen.core.dtypes import DTYPES, FLAG_NAMES, INT32_MAX, INT32_MIN
 from rockgen.core.extents import MAX_EXTENT, ceil_div
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
 from rockgen.core.spec import AttentionSpec, Lengths, Score
@@ -24,11 +24,14 @@ from rockgen.frontends.flag_syntax import Flag, boolean, integer, integers, non_
 from rockgen.runtime.plan import Buffer
 
 TYPES = ("f16", "bf16", "f32", "i8")
+FP8_NAMES = tuple(FLAG_NAMES.values())
+SCALE_KINDS = ("tensor", "head", "token")
 BIAS_AXES = ("batch", "head", "row", "key")
 MAX_SPLITS = 2**16
 SPARE_PAGES = 3  # In the pool, beside those of the sequences.
 
-_TYPE_NAMES = {"fp16": "f16", "fp32": "f32", "e4m3": "f8E4M3FN", "e4m3fnuz": "f8E4M3FNUZ", "bool": "i1"}
+_TYPE_NAMES = {"fp16": "f16", "fp32": "f32", "int8": "i8"}
+_MLIR_NAMES = {name: dtype.name for dtype, name in FLAG_NAMES.items()} | {"bool": "i1"}
 _EXTENTS = ("g", "num_heads_q", "num_heads_kv", "seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v")
 _STARTS = {"cu_seqlens_q": "seq_len_q", "cu_seqlens_k": "seq_len_k"}
 LINEAR_TAKES = (*_EXTENTS, "dtype", "causal", "trans_q", "trans_k", "trans_v", "dynamic", "linear", "linear_eps")
@@ -54,10 +57,17 @@ class Problem:
     values too. `scale` is a constant factor on the scores: there is no implicit 1/sqrt(d). Without `split_kv` the
     compiler may split the keys and merge the parts by itself.
 
-    `dynamic`, or any field after it, gives the kernel that rockgen.attention would run on arrays of these sizes.
+    `dynamic`, any field after it or an fp8 `dtype` gives the kernel that rockgen.attention would run on arrays of
+    these sizes.
     """
 
-    dtype: str = _flag("f16 (default), bf16, f32 or i8", one_of(*TYPES, "fp16", "fp32"), "TYPE", "f16", name="t")
+    dtype: str = _flag(
+        "f16 (default), bf16, f32 or i8; or fp8, which implies -dynamic: e4m3, e4m3fnuz or e5m2",
+        one_of(*TYPES, *FP8_NAMES, "fp16", "fp32"),
+        "TYPE",
+        "f16",
+        name="t",
+    )
     g: int = _flag("batch size, 1 by default", integer, "N", 1, aliases=("groupsize",))
     num_heads_q: int = _flag("query heads, 1 by default", integer, "N", 1)
     num_heads_kv: int = _flag("key and value heads, 1 by default; must divide -num_heads_q", integer, "N", 1)
@@ -93,10 +103,16 @@ class Problem:
         "a page is [Hkv,N,D] (hnd, default) or [N,Hkv,D] (nhd)", one_of("hnd", "nhd"), "LAYOUT"
     )
     latent_v: bool = _flag("V is the first head_dim_v columns of K, read once")
-    kv_type: str | None = _flag("an fp8 cache: e4m3 (OCP) or e4m3fnuz", one_of("e4m3", "e4m3fnuz"), "TYPE")
-    kv_scale: str | None = _flag(
-        "K and V have a scale per tensor, head or token", one_of("tensor", "head", "token"), "KIND"
+    kv_type: str | None = _flag(
+        "a cache of 8 bits: e4m3 (OCP), e4m3fnuz, e5m2 or i8", one_of(*FP8_NAMES, "i8", "int8"), "TYPE"
     )
+    kv_scale: str | None = _flag("K and V have a scale per tensor, head or token", one_of(*SCALE_KINDS), "KIND")
+    kv_scale_group: int | None = _flag("a token has a scale for each N columns; implies -kv_scale token", integer, "N")
+    q_scale: str | None = _flag("Q has a scale per tensor, head or token", one_of(*SCALE_KINDS), "KIND")
+    out_type: str | None = _flag(
+        "O's type, a float or fp8; Q's by default, and bf16 for fp8", one_of("f16", "bf16", "f32", *FP8_NAMES), "TYPE"
+    )
+    out_scale: str | None = _flag("O is divided by a scale per tensor, head or token", one_of(*SCALE_KINDS), "KIND")
     cu_seqlens_q: Sequence[int] | None = _flag(
         "packed rows: where each sequence starts, then the end", integers, "0,N,..."
     )
@@ -144,8 +160,14 @@ class Problem:
 
     @property
     def float_type(self) -> str:
-        """The type of V, the scale and bias tensors, O, and a static kernel's LSE."""
-        return "f16" if self.dtype == "i8" else self.dtype
+        """The type of the scale and bias tensors and a static kernel's LSE, and by default of O."""
+        return "f16" if self.dtype == "i8" else "bf16" if self.dtype in FP8_NAMES else self.dtype
+
+    @property
+    def scales(self) -> dict[str, str]:
+        """The kind of each scale that it has, by its keyword."""
+        kinds = {"k": self.kv_scale, "v": self.kv_scale, "q": self.q_scale, "out": self.out_scale}
+        return {f"{name}_scale": kind for name, kind in kinds.items() if kind}
 
     @property
     def block_sides(self) -> tuple[int, int]:
@@ -166,12 +188,14 @@ class Problem:
 
         def add(name: str, shape: Sequence[int], dtype: str, transposed: bool = False, by_token: bool = False) -> None:
             order = ((0, 1, 3, 2) if transposed else (0, 2, 1, 3) if by_token else range(4))[: len(shape)]
-            stored = Array.row_major(name, [shape[axis] for axis in order], _TYPE_NAMES.get(dtype, dtype))
+            stored = Array.row_major(name, [shape[axis] for axis in order], _MLIR_NAMES.get(dtype, dtype))
             found[name] = stored.axes(*order)._replace(address=len(found) << 64)
 
         add("q", (*rows, self.head_dim_qk), self.dtype, self.trans_q, packs_rows)
         add("k", (*cache, self.head_dim_qk), self.kv_type or self.dtype, not self.trans_k, heads_inside)
-        add("v", (*cache, self.head_dim_v), self.kv_type or floats, self.trans_v, heads_inside)
+        add(
+            "v", (*cache, self.head_dim_v), self.kv_type or self.dtype.replace("i8", floats), self.trans_v, heads_inside
+        )
         if self.latent_v:
             found["v"] = found["k"]._replace(name="v", shape=found["v"].shape)
         if self.dtype == "i8":
@@ -187,9 +211,14 @@ class Problem:
         for name, values in self.lengths.items():
             if values is not None:
                 add("cu_seqlens" if shares_starts and name in _STARTS else name, [len(values)], "i32")
-        for name in ("k_scale", "v_scale") if self.kv_scale in ("head", "token") else ():
-            is_per_token = self.kv_scale == "token"
-            add(name, cache if is_per_token else cache[1:2], "f32", by_token=is_per_token and heads_inside)
+        for name, kind in self.scales.items():
+            is_cache = name in ("k_scale", "v_scale")
+            shape = list(cache if is_cache else rows)
+            if is_cache and self.kv_scale_group:
+                shape.append(found[name[0]].shape[-1] // self.kv_scale_group)
+            if kind != "tensor":
+                by_token = kind == "token" and (heads_inside if is_cache else packs_rows)
+                add(name, shape if kind == "token" else shape[1:2], "f32", by_token=by_token)
         for name in [*["alibi_slopes"] * self.alibi, *["sinks"] * self.sinks]:
             add(name, [heads], "f32")
         if self.page_size:
@@ -199,7 +228,7 @@ class Problem:
             add("block_indices" if self.block_lists else "block_mask", grid, "i32" if self.block_lists else "i1")
             if self.block_lists:
                 add("block_counts", grid[:3], "i32")
-        add("out", (*rows, self.head_dim_v), floats, self.trans_o, packs_rows)
+        add("out", (*rows, self.head_dim_v), self.out_type or floats, self.trans_o, packs_rows)
         return found
 
     @property
@@ -210,7 +239,8 @@ class Problem:
         names = "softcap", "return_lse", "split_kv", *(name for name, rule in RULES.items() if rule.kind is int)
         return {
             **{name: getattr(self, name) for name in names},
-            **dict.fromkeys(("k_scale", "v_scale") if self.kv_scale == "tensor" else (), 1.0),
+            **{name: 1.0 for name, kind in self.scales.items() if kind == "tensor"},
+            **({"out_dtype": DTYPES[self.arrays["out"].dtype].array_name} if self.out_type else {}),
             "causal": "bottom_right" if self.bottom_right else self.causal,
             "scale": self._scaling(self.arrays)[0],
             "block_size": self.block_sides,
@@ -330,14 +360,18 @@ def _normalised(problem: Problem) -> dict[str, Any]:
             try:
                 value = read(",".join(map(str, _items(value))))
             except ValueError as wanted:
-                wanted_, name = (f"one of {', '.join(TYPES)}", "the data type") if name == "dtype" else (wanted, name)
+                types = ", ".join((*TYPES, *FP8_NAMES))
+                wanted_, name = (f"one of {types}", "the data type") if name == "dtype" else (wanted, name)
                 raise RockgenError(f"{name} must be {wanted_}, got {value!r}") from None
         values[item.name] = value
     on = [name for name, value in values.items() if value is not None and value is not False]
     values["causal"] |= any(RULES[name].needs == "causal" for name in on if name in RULES)
     values["with_attn_bias"] |= "bias_broadcast" in on or "bias_type" in on
-    values["dynamic"] = any(name in DYNAMIC_FIELDS for name in on)
-    values["dtype"] = _TYPE_NAMES.get(values["dtype"], values["dtype"])
+    values["dynamic"] = any(name in DYNAMIC_FIELDS for name in on) or values["dtype"] in FP8_NAMES
+    for name in ("dtype", "kv_type"):
+        values[name] = _TYPE_NAMES.get(values[name], values[name])
+    if "kv_scale_group" in on:
+        values["kv_scale"] = values["kv_scale"] or "token"
     return values
 
 
@@ -398,8 +432,14 @@ def _check_combinations(problem: Problem) -> None:
         ("bottom_right", "prefix_offset"),
     ):
         require(name not in given or other not in given, f"-{name} cannot be combined with -{other}")
-    for name in ("linear", "latent_v", "kv_type", "kv_scale"):
+    for name in ("linear", "latent_v", "kv_type", "kv_scale", "q_scale"):
         require(name not in given or problem.dtype != "i8", f"-{name} cannot be combined with -t i8")
+    require(not problem.linear or problem.dtype not in FP8_NAMES, f"-linear cannot be combined with -t {problem.dtype}")
+    if (group := problem.kv_scale_group) is not None:
+        require(problem.kv_scale == "token", f"-kv_scale_group cannot be combined with -kv_scale {problem.kv_scale}")
+        require(problem.kv_type or problem.dtype in FP8_NAMES, "-kv_scale_group requires -kv_type, or an fp8 -t")
+        divides = group > 0 and problem.head_dim_qk % group == problem.head_dim_v % group == 0
+        require(divides, f"kv_scale_group must divide both head dims, got {group}")
     require(problem.with_attn_bias or not problem.trans_bias, "--transBias requires --with-attn-bias")
     if problem.latent_v:
         require(problem.head_dim_v <= problem.head_dim_qk, "with -latent_v, head_dim_v must not exceed head_dim_qk")

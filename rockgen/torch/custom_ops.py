@@ -12,12 +12,13 @@ import torch
 
 import rockgen
 from rockgen import api, calls
+from rockgen.core.dtypes import F32
 from rockgen.core.json_form import from_data, to_data
 from rockgen.core.masks import BOUNDS
 from rockgen.core.spec import Formulas
 from rockgen.errors import RockgenError
 from rockgen.frontends.call import Call
-from rockgen.frontends.keywords import attention_call
+from rockgen.frontends.keywords import attention_call, output_dtype
 from rockgen.runtime.readers import read_array
 from rockgen.torch import targeting, transforms
 
@@ -35,8 +36,9 @@ _SCHEMA_TYPES = {"Any": "Tensor?", "bool": "bool", "int | None": "int?", "float 
 def _arguments() -> str:
     """Every other keyword of rockgen.attention follows, but for the two that say what the results are."""
     placed = {item.split()[1].partition("=")[0] for item in _FIRST_ARGUMENTS.split(", ")} | {"out", "return_lse"}
-    others = (item for name, item in signature(api.attention).parameters.items() if name not in placed)
-    return _FIRST_ARGUMENTS + "".join(f", {_SCHEMA_TYPES[o.annotation]} {o.name}={o.default}" for o in others)
+    others = [item for name, item in signature(api.attention).parameters.items() if name not in placed]
+    types = {item.name: _SCHEMA_TYPES[item.annotation] for item in others} | {"out_dtype": "ScalarType?"}
+    return _FIRST_ARGUMENTS + "".join(f", {types[item.name]} {item.name}={item.default}" for item in others)
 
 
 _library = torch.library.Library("rockgen", "DEF")
@@ -80,6 +82,10 @@ def attention(
             raise TypeError(f"attention() got an unexpected keyword argument '{name}'")
         if _TAKES_TENSOR[name] and value is not None and not isinstance(value, torch.Tensor):
             options[name] = _as_tensor(name, value, q.device)
+    if options.get("out_dtype") is None and out is not None and 1 in (q.element_size(), out.element_size()):
+        options["out_dtype"] = out.dtype
+    if options.get("out_dtype") is not None and not isinstance(options["out_dtype"], torch.dtype):
+        options["out_dtype"] = getattr(torch, output_dtype(F32, options["out_dtype"]).array_name)
     sides = list(block_size) if isinstance(block_size, (list, tuple)) else [block_size, block_size]
     op = torch.ops.rockgen.attention_lse.default if return_lse else torch.ops.rockgen.attention.default
     results = op(q, k, v, causal=bool(causal), block_size=sides, **options)
@@ -135,18 +141,19 @@ def _as_tensor(name: str, value: Any, device: Any) -> Any:
     return torch.tensor(values, dtype=torch.float32 if is_float else None, device=device)
 
 
-def _empty_output(q: Any, v: Any, rows_first: bool, like_q: bool = False) -> Any:
+def _empty_output(q: Any, v: Any, rows_first: bool, like_q: bool = False, dtype: Any = None) -> Any:
+    dtype = dtype or (torch.bfloat16 if q.element_size() == 1 else q.dtype)
     if q.dim() not in (3, 4) or v.dim() not in (3, 4):
         raise RockgenError(f"q, k and v must have 4 axes, or 3 if packed, got q {list(q.shape)} and v {list(v.shape)}")
     if like_q and q.shape[-1] == v.shape[-1]:
-        return torch.empty_like(q)
+        return torch.empty_like(q, dtype=dtype)
     shape = (*q.shape[:-1], v.shape[-1])
     if like_q:
         order = sorted(range(q.dim() - 1), key=lambda axis: -q.stride(axis))
-        return torch.empty_permuted(shape, [*order, q.dim() - 1], dtype=q.dtype, device=q.device)
+        return torch.empty_permuted(shape, [*order, q.dim() - 1], dtype=dtype, device=q.device)
     if rows_first and q.dim() == 4:
-        return q.new_empty((shape[0], shape[2], shape[1], shape[3])).transpose(1, 2)
-    return q.new_empty(shape)
+        return q.new_empty((shape[0], shape[2], shape[1], shape[3]), dtype=dtype).transpose(1, 2)
+    return q.new_empty(shape, dtype=dtype)
 
 
 def description(names: Sequence[str], options: Mapping[str, Any], formulas: Formulas) -> str:
@@ -178,7 +185,7 @@ def _attention(run: Callable[..., Any], q: Any, k: Any, v: Any, *given: Any, **n
     if options.pop("bottom_right"):
         options["causal"] = "bottom_right"
     options["block_size"] = tuple(options["block_size"])
-    out = _empty_output(q, v, options.pop("rows_first"), options.pop("like_q"))
+    out = _empty_output(q, v, options.pop("rows_first"), options.pop("like_q"), options.get("out_dtype"))
     return run(rockgen.attention, q, k, v, **options, out=out)
 
 

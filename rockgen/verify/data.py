@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from rockgen.core.extents import ceil_div
@@ -16,7 +15,7 @@ from rockgen.core.views import Layout
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.runtime.host_arrays import aligned_empty
-from rockgen.verify.floats import is_float, numpy_type
+from rockgen.verify.floats import is_float, largest, numpy_type
 
 _CHUNK = 2**20
 # Scores this far apart make a wrong product show in O, yet leave many keys a share of each row.
@@ -24,7 +23,10 @@ _SCORE_DEVIATION = 2.0
 _LARGEST_DEVIATION = 64
 _FAINT_FEATURE = -6
 _DRAWN = ("q", "k", "v", "quant_bias", "quant_scale", "scale", "bias")
-_TENSOR_SCALES = {"k_scale": 2.0, "v_scale": 4.0}  # Powers of two, so that the edge data stay exact.
+# Powers of two, so that the edge data stay exact.
+_TENSOR_SCALES = {"k_scale": 2.0, "v_scale": 4.0, "q_scale": 0.5, "out_scale": 0.5}
+_FACTOR_RANGES = {"k_scale": (0.5, 1.5), "v_scale": (0.5, 2), "sinks": (0, 6), "alibi_slopes": (0, 0.25)}
+_FACTOR_RANGES |= {"q_scale": (0.5, 1.5), "out_scale": (0.25, 2)}
 
 
 @dataclass(frozen=True)
@@ -119,12 +121,14 @@ def problem_inputs(problem: Problem, options: DataOptions | None = None) -> list
     options = options or DataOptions()
     source, inputs = DataSource(options), blank_inputs(problem)
     arrays, spreads = logical(problem, inputs), options.is_default_range and not problem.linear
+    integer_square = max(options.rand_min_int**2, options.rand_max_int**2, 1) / 3
+    term = math.sqrt(integer_square / 3) if problem.kv_type == "i8" else 1 / 3  # The size of one in a product.
     for name in filter(inputs.__contains__, _DRAWN):
         if name == "quant_scale" and spreads:
-            arrays[name][...] = _spreading_factor(problem, max(options.rand_min_int**2, options.rand_max_int**2, 1) / 3)
+            arrays[name][...] = _spreading_factor(problem, integer_square)
         elif arrays[name].dtype != bool:
             memory = Layout.row_major([arrays[name].size]).read(arrays[name])
-            amplitude = _spreading_factor(problem, 1 / 3) if name == "q" and spreads else 1
+            amplitude = min(_spreading_factor(problem, term), largest(memory.dtype)) if name == "q" and spreads else 1
             memory[:] = source.array(memory.shape, memory.dtype, amplitude)
     draw_factors(arrays, source.random)
     if problem.linear and options.is_default_range:
@@ -134,8 +138,8 @@ def problem_inputs(problem: Problem, options: DataOptions | None = None) -> list
 
 
 def draw_factors(arrays: Mapping[str, np.ndarray], random: np.random.Generator) -> None:
-    """Fills the cache's scales, the sinks and the slopes."""
-    for name, low, high in (("k_scale", 0.5, 1.5), ("v_scale", 0.5, 2), ("sinks", 0, 6), ("alibi_slopes", 0, 0.25)):
+    """Fills the scales, the sinks and the slopes."""
+    for name, (low, high) in _FACTOR_RANGES.items():
         if name in arrays:
             arrays[name][...] = random.uniform(low, high, arrays[name].shape)
 
@@ -182,7 +186,7 @@ def _sharpen(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> None:
 
 
 def _check_fits(low: float, high: float, dtype: np.dtype, flags: str) -> None:
-    largest = min(float(ml_dtypes.finfo(dtype).max), 2.0**62) if is_float(dtype) else np.iinfo(dtype).max
-    smallest = -largest if is_float(dtype) else np.iinfo(dtype).min
-    if low < smallest or high > largest:
+    most = min(largest(dtype), 2.0**62) if is_float(dtype) else np.iinfo(dtype).max
+    least = -most if is_float(dtype) else np.iinfo(dtype).min
+    if low < least or high > most:
         raise RockgenError(f"the range of {flags} does not fit in {dtype}")

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rockgen.frontends.problem import Problem
+from rockgen.frontends.problem import FP8_NAMES, Problem
 from rockgen.verify.data import blank_inputs, choose_keys, logical, scalars_of, static_spec
 
 # Keeps STEP / keys a normal f16 number up to two million keys. FNUZ ends at 240.
@@ -21,11 +21,15 @@ SCORE = -16
 KEY = 4
 
 
-def edge_values(keys: int, columns: int, seed: int = 0) -> np.ndarray:
+def edge_step(problem: Problem) -> int:
+    return STEP // 2 if problem.kv_type == "i8" else STEP
+
+
+def edge_values(keys: int, columns: int, seed: int = 0, step: int = STEP) -> np.ndarray:
     """V for one head. Column 0 alternates in sign, so no key is zero throughout."""
     bits = np.random.default_rng(seed).integers(0, 2, (keys + 1, columns), dtype=np.int8)
     bits[:, 0] = np.arange(keys + 1) % 2
-    return np.diff(bits, axis=0) * np.int16(STEP)
+    return np.diff(bits, axis=0) * np.int16(step)
 
 
 def edge_inputs(problem: Problem) -> list[np.ndarray]:
@@ -33,19 +37,21 @@ def edge_inputs(problem: Problem) -> list[np.ndarray]:
     inputs, random = blank_inputs(problem), np.random.default_rng(0)
     arrays, scale = logical(problem, inputs), problem.scale or 1
     choose_keys(problem, arrays, random)
-    # Undoes the problem's scale, as far as f16 can hold the factor.
-    unscale = math.copysign(min(max(1 / abs(scale), 2**-10), 2**10), scale)
+    # Undoes the problem's scale, as far as Q's type can hold the factor.
+    reach = 2**5 if problem.dtype in FP8_NAMES else 2**10
+    unscale = math.copysign(min(max(1 / abs(scale), 1 / reach), reach), scale)
     # Where V takes all of K's columns, none is left to hold the score.
     has_score = not problem.linear and (not problem.latent_v or problem.head_dim_v < problem.head_dim_qk)
     arrays["q"][..., -1] = SCORE * has_score / KEY * (1 if problem.dtype == "i8" else unscale)
     score = float(arrays["q"].flat[-1]) * KEY * (1 if problem.scale is None else problem.scale)
     score *= unscale if problem.dtype == "i8" else 1
+    score *= scalars_of(problem).get("q_scale", 1)
     sink = problem.softcap * math.tanh(score / problem.softcap) if problem.softcap else score
-    for name, value in (("quant_scale", unscale), ("scale", 1), ("sinks", sink)):
+    for name, value in (("quant_scale", unscale), ("scale", 1), ("sinks", sink), ("q_scale", 1), ("out_scale", 1)):
         if name in arrays:
             arrays[name][...] = value
     for name in sorted(arrays.keys() & {"k_scale", "v_scale"}):
-        arrays[name][...] = 2.0 ** random.integers(0, 4, arrays[name].shape)
+        arrays[name][...] = 2.0 ** random.integers(0, 3 if problem.kv_type == "i8" else 4, arrays[name].shape)
     _fill_cache(problem, arrays)
     return list(inputs.values())
 
@@ -72,9 +78,9 @@ def _fill_cache(problem: Problem, arrays: Mapping[str, np.ndarray]) -> None:
     """K, V, their scales and the bias."""
     k, v, spec = arrays["k"], arrays["v"], static_spec(problem)
     bias = arrays["bias"] if problem.with_attn_bias and problem.bias_type != "bool" else np.zeros((1, 1, 1, 1))
-    k[...], v[...], bias[...] = 0 if problem.dtype == "i8" else np.nan, np.nan, np.nan
+    k[...], v[...], bias[...] = 0 if k.dtype == np.int8 else np.nan, 127 if v.dtype == np.int8 else np.nan, np.nan
     scales = [np.asarray(arrays.get(name, scalars_of(problem).get(name, 1.0))) for name in ("k_scale", "v_scale")]
-    key_scale, value_scale = (np.broadcast_to(s[:, None] if s.ndim == 1 else s, k.shape[:3]) for s in scales)
+    key_scale, value_scale = map(_by_element, scales, (k, v))
     is_used = np.zeros(k.shape[:3], bool)
     for number in range(problem.g):
         entry = spec.entry(number, problem.lengths)
@@ -87,12 +93,18 @@ def _fill_cache(problem: Problem, arrays: Mapping[str, np.ndarray]) -> None:
             where = np.array(0 if problem.cu_seqlens_k else number), head, key
             if problem.page_size:
                 where = arrays["block_table"][number, key // problem.page_size], head, key % problem.page_size
-            values = edge_values(len(visible), v.shape[3], seed=number * k.shape[1] + head)[key - visible.start]
+            values = edge_values(len(visible), v.shape[3], seed=number * k.shape[1] + head, step=edge_step(problem))
             is_used[where], k[where] = True, 0
-            k[(*where, -1)] = KEY / key_scale[where]
-            v[where] = values / value_scale[where][:, None]
+            k[(*where, -1)] = KEY / key_scale[(*where, -1)]
+            v[where] = values[key - visible.start] / value_scale[where]
     if problem.kv_scale == "token":
         arrays["k_scale"][~is_used] = arrays["v_scale"][~is_used] = np.nan
+
+
+def _by_element(scale: np.ndarray, cache: np.ndarray) -> np.ndarray:
+    if scale.ndim == cache.ndim:
+        return np.repeat(scale, cache.shape[-1] // scale.shape[-1], axis=-1)
+    return np.broadcast_to(scale[:, None, None] if scale.ndim == 1 else scale[..., None], cache.shape)
 
 
 def _in_present_blocks(

@@ -24,6 +24,10 @@ def epsilon(dtype: Any) -> float:
     return float(ml_dtypes.finfo(numpy_type(dtype)).eps)
 
 
+def largest(dtype: Any) -> float:
+    return float(ml_dtypes.finfo(numpy_type(dtype)).max)
+
+
 def smallest_normal(dtype: Any) -> float:
     return float(ml_dtypes.finfo(numpy_type(dtype)).smallest_normal)
 
@@ -37,8 +41,12 @@ def underflow_of(weights: np.ndarray, dtype: Any) -> np.ndarray:
     """What each softmax weight, of at most 1, may lose at the low end of its type.
 
     In f16 that is one rounding of a denormal: a kernel whose chip would flush them must scale its weights up.
-    The wider types end where f32's exponential gives zero.
+    The wider types end where f32's exponential gives zero. In fp8, a kernel must scale the largest weight up to a
+    quarter of the type's range at least.
     """
+    if numpy_type(dtype).itemsize == 1:
+        top = largest(dtype) / 4
+        return np.where(weights * top < smallest_normal(dtype), np.minimum(weights, least_result(dtype) / 2 / top), 0)
     limit = least_result(dtype) / 2 if numpy_type(dtype) == np.float16 else np.inf
     return np.where(weights < smallest_normal(dtype), np.minimum(weights, limit), 0)
 

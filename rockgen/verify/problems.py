@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from rockgen.core.dtypes import FP8_TYPES
+from rockgen.core.spec import by_column_group
 from rockgen.frontends.problem import Problem
 from rockgen.verify.compare import Expected, Outcome, Thresholds, Verdict, compare
-from rockgen.verify.data import DataOptions, problem_inputs, static_spec
-from rockgen.verify.edges import STEP, edge_inputs, with_stray_pages
+from rockgen.verify.data import DataOptions, problem_inputs, scalars_of, static_spec
+from rockgen.verify.edges import edge_inputs, edge_step, with_stray_pages
 from rockgen.verify.floats import epsilon, half_ulp
 from rockgen.verify.partials import Merged, check_partials, merge
 from rockgen.verify.reference import Reference, attend
@@ -19,6 +21,7 @@ from rockgen.verify.reference import Reference, attend
 Run = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 F32_EPSILON = 2.0**-23
+FP8_SUM_EPSILON = 2.0**-13  # Hopper's fp8 products keep so many bits of their sums.
 ON_EDGE_DATA = " on the data that tests the masks' edges"
 _WITH_STRAY_PAGES = " with entries outside the pool in the block table"
 
@@ -64,7 +67,7 @@ def check_results(
         reference.sees_past_pool,
     )
     allowance = output_allowance + merged.output_error
-    expected = Expected(reference.output, problem.float_type, magnitude, allowance, is_nan[..., None])
+    expected = Expected(reference.output, problem.spec.output.dtype.name, magnitude, allowance, is_nan[..., None])
     verdicts = [compare(f"O[batch, head, row, column]{edge_data}", merged.output, expected, thresholds)]
     if lse is not None:
         allowance = lse_allowance + half_ulp(reference.lse, lse.dtype.name) + merged.lse_error
@@ -91,12 +94,21 @@ def _allowances(problem: Problem, reference: Reference, on_edge_data: bool) -> t
     narrow, keys = epsilon(problem.float_type), np.maximum(reference.kept_keys, 1)
     # What a probability can lose in f32: in its score, in the exponential and in the sums over the keys.
     wide = F32_EPSILON * (4 * reference.score_bound + 16 + 2 * np.sqrt(keys))
+    spec, weights = problem.spec, 0.0
+    if spec.probability_dtype in FP8_TYPES:
+        weights = epsilon(spec.probability_dtype.name) / 2
+        wide = wide + 4 * FP8_SUM_EPSILON * reference.score_bound
+    # A cache with scales per group of columns is rounded to the product's type once they are applied.
+    if by_column_group(spec.key_scale) and not on_edge_data:
+        wide = wide + narrow / 2 * reference.score_bound
+    weights += narrow / 2 if by_column_group(spec.value_scale) else 0
     lse = narrow + wide + reference.underflow + (F32_EPSILON * np.abs(reference.lse) if problem.sinks else 0)
     if on_edge_data:
         shared_by = keys + (problem.linear_eps or 0) / problem.head_dim_qk
-        return (STEP / 4 / shared_by)[..., None] + 2 * narrow * np.abs(reference.output), lse
+        step = edge_step(problem) / scalars_of(problem).get("out_scale", 1)
+        return (step / 4 / shared_by)[..., None] + 2 * narrow * np.abs(reference.output), lse
     # Probabilities and O may each be rounded toward zero. Linear attention rounds both features and the state.
-    rounding = (4 if problem.linear else 2) * narrow + wide
+    rounding = (4 if problem.linear else 2) * narrow + weights + wide
     return rounding[..., None] * reference.magnitude + reference.underflow_error(problem.float_type), lse
 
 

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from rockgen.core.dtypes import FP8_TYPES
 from rockgen.core.expr import (
     BATCH_INDEX,
     DIAGONAL,
@@ -26,7 +27,7 @@ from rockgen.core.expr import (
 from rockgen.core.masks import Bound
 from rockgen.core.spec import AttentionSpec, SparseBlocks
 from rockgen.core.views import View
-from rockgen.verify.floats import largest_denormals, least_result, smallest_normal, underflow_of
+from rockgen.verify.floats import largest, largest_denormals, least_result, smallest_normal, underflow_of
 
 Sample = Mapping[tuple[int, int], np.ndarray]  # Rows, from their sequence's start, by batch entry and head.
 
@@ -84,12 +85,14 @@ def attend_to_some(spec: AttentionSpec, read: Callable[[View], Any], sample: Sam
     """Only the rows of `sample` are filled in. What `read` gives for a view need only have a shape and be indexed."""
     rows, tensors = spec.queries.shape[:3], _Tensors(spec, read)
     output, magnitude = np.zeros((2, *rows, spec.head_dim_v))
-    kept, bound, underflow, largest, denormal = np.zeros((5, *rows))
+    kept, bound, underflow, peak, denormal = np.zeros((5, *rows))
     lse = np.zeros(rows) + (tensors.at(spec.sinks, np.arange(spec.heads))[:, None] if spec.sinks else -np.inf)
-    result = Reference(output, lse, magnitude, kept, bound, underflow, largest, denormal, np.zeros(rows, bool))
+    result = Reference(output, lse, magnitude, kept, bound, underflow, peak, denormal, np.zeros(rows, bool))
     with np.errstate(all="ignore"):
         for entry, head in np.ndindex(spec.batch, spec.heads) if sample is None else sample:
             _Head(spec, tensors, entry, head).attend(result, sample and sample[entry, head])
+    if spec.output.dtype in FP8_TYPES:
+        np.clip(output, -largest(spec.output.dtype.name), largest(spec.output.dtype.name), out=output)
     if spec.linear_eps is not None:
         # The state is a mean of V in V's type, so it can be a denormal where no value is.
         underflow[...], denormal[...] = 0, smallest_normal(spec.values.dtype.name)
@@ -138,7 +141,8 @@ class _Tensors:
             owner, positions = np.where(exists, pages, 0), positions % view.shape[2]
         stored = self.at(view, owner, head, positions).astype(np.float64)
         if isinstance(scale, View):
-            scale = self.at(scale, owner, head, positions).astype(np.float64)[:, None]
+            scale = self.at(scale, owner, head, positions).astype(np.float64)
+            scale = scale[:, None] if scale.ndim == 1 else np.repeat(scale, view.shape[3] // scale.shape[1], axis=1)
         return np.where(exists[:, None], stored if scale is None else stored * scale, 0)
 
 
@@ -195,12 +199,26 @@ class _Head:
             lost = underflow_of(relative, weight_type) * weights.max(axis=1, keepdims=True)
             # A sink can be the largest score too. The keys are weighed against it in f32.
             result.underflow[where] = np.maximum(lost, underflow_of(weights, "f32")).sum(axis=1)
-            result.denormal_values[where] = weights @ largest_denormals(values, weight_type)
+            if self.spec.probability_dtype not in FP8_TYPES:  # No chip flushes those.
+                result.denormal_values[where] = weights @ largest_denormals(values, weight_type)
+            divisor = self._row_scale(self.spec.output_scale, where[2])
+            result.output[where] /= divisor
+            result.magnitude[where] /= np.abs(divisor)
+            for sizes in (result.largest_value, result.denormal_values):
+                sizes[where] /= np.abs(divisor[:, 0])
+
+    def _row_scale(self, scale: Any, positions: np.ndarray) -> np.ndarray:
+        """Q's or O's, as a column."""
+        if not isinstance(scale, View):
+            return np.full((len(positions), 1), 1.0 if scale is None else scale)
+        head = self.head * scale.shape[1] // self.spec.heads
+        return self.tensors.at(scale, self.row_owner, head, positions).astype(np.float64)[:, None]
 
     def _scores(self, row: np.ndarray) -> tuple[np.ndarray, Any]:
         """The scores before the masks, and the sum of the sizes of each one's terms."""
         spec, position = self.spec, row + self.rows.start
         queries = self.tensors.at(spec.queries, self.row_owner, self.head, position[:, 0]).astype(np.float64)
+        queries = queries * self._row_scale(spec.query_scale, position[:, 0])
         if spec.linear_eps is not None:
             return np.log(_features(queries) @ _features(self.keys).T), 0.0
         scores = spec.scale * queries @ self.keys.T

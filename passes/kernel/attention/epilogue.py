@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from rockgen.core.dtypes import F32, I32
+from rockgen.core.spec import by_column_group
 from rockgen.core.views import View
-from rockgen.passes.kernel.attention.score_tile import Scale, deferred_scale
+from rockgen.passes.kernel.attention.score_tile import Scale, deferred_scale, row_scales
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, inverse_or_zero
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
 from rockgen.passes.kernel.ir.values import TRUE, Val, constant, float_maximum, fma, select, vector
+from rockgen.passes.kernel.isa.base import rounded
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.register_tile import Columns
 
@@ -99,11 +101,16 @@ class Epilogue:
         self._frame, self._work, self._softmax, self._destination = frame, work, softmax, destination
 
     def finished(self, rows: Sequence[Row], results: Sequence[RowResult]) -> list[RowResult]:
-        """With V's scale and the sinks. `store` does this itself."""
+        """With the scales of V and O, and the sinks. `store` does this itself."""
         attention, results = self._work.plan.attention, list(results)
-        if attention.value_scale and not attention.scales_each_key(attention.value_scale):
-            factor = Scale(self._frame, self._work, attention.value_scale).of_head
-            results = [replace(result, values=[value * factor for value in result.values]) for result in results]
+        scale, factors = attention.value_scale, [constant(1, F32)] * len(rows)
+        if scale and not (attention.scales_each_key(scale) or by_column_group(scale)):
+            factors = [Scale(self._frame, self._work, scale).of_head] * len(rows)
+        if attention.output_scale:
+            divisors = row_scales(self._frame, self._work, attention.output_scale, rows)
+            factors = [factor * self._frame.isa.reciprocal(own) for factor, own in zip(factors, divisors, strict=True)]
+        for at, factor in enumerate(factors):
+            results[at] = replace(results[at], values=[value * factor for value in results[at].values])
         if attention.sinks:
             sinks = self._frame.tensor(attention.sinks)
             results = [self._with_sink(sinks.read(row.head), result) for row, result in zip(rows, results, strict=True)]
@@ -166,7 +173,7 @@ class Epilogue:
             if offset >= head_dim:
                 break
             with when(TRUE if head_dim % plan.tiling.block_dv == 0 else columns.first + offset < head_dim):
-                run = vector(ascending[number * length :][:length]).to(output.dtype)
+                run = rounded(vector(ascending[number * length :][:length]), output.dtype)
                 (start + output.split_offset(VALUE_AXIS, columns.first, offset)).store(run)
 
     def store_lse(self, row: Row, result: RowResult, columns: Columns) -> None:

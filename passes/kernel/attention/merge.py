@@ -27,7 +27,7 @@ from rockgen.passes.kernel.ir.values import (
     unravel,
     vector,
 )
-from rockgen.passes.kernel.isa.base import Isa
+from rockgen.passes.kernel.isa.base import Isa, rounded
 from rockgen.passes.kernel.isa.expressions import LN_2
 from rockgen.passes.kernel.isa.frame import Frame
 
@@ -130,7 +130,7 @@ class Merge:
         merged = vector(total.values) * inverse_or_zero(isa, row_sum)
         if self.zeroes_nan_rows:
             merged = vector([select(row_sum > 0, value, 0.0) for value in merged.elements()])
-        output.at(batch, head, 0, row, column).store(merged.to(output.dtype))
+        output.at(batch, head, 0, row, column).store(rounded(merged, output.dtype))
         if self.merged.lse is not None:
             lse = frame.tensor(self.merged.lse)
             with when(column.equals(0)):

@@ -7,19 +7,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import product
-from operator import itemgetter, or_
+from operator import and_, itemgetter, or_
 
 from rockgen.core.dtypes import F32, I8, I32
 from rockgen.core.expr import IN_FULL_BLOCK
 from rockgen.core.extents import Symbolic
-from rockgen.core.spec import KEY, POSITION, ROW, AttentionSpec
+from rockgen.core.spec import HEAD, KEY, POSITION, ROW, AttentionSpec, by_column_group
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.attention.tile_expression import TileExpression
 from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import update_if
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
-from rockgen.passes.kernel.ir.values import Val, clamp, constant, minimum, select, vector
+from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, clamp, constant, minimum, select, vector
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
 from rockgen.passes.planning.kernel_plan import Plan
@@ -42,9 +42,28 @@ class ScoreMod:
         attention = attention or work.plan.attention
         self._attention, self._batch, self._rows, self._keys = attention, work.batch, rows, keys
         self._isa, self._known_product = frame.isa, attention.known_product and frame.tensor(attention.known_product)
-        self._key_scale = attention.key_scale and Scale(frame, work, attention.key_scale)
+        key_scale = None if by_column_group(attention.key_scale) else attention.key_scale
+        self._key_scale = key_scale and Scale(frame, work, key_scale)
         self._score = TileExpression(frame, work, rows, attention.score) if attention.score else None
         self.deferred_scale = deferred_scale(attention)
+        self.deferred_factors: list[Val] | None = None  # The softmax must multiply each row's scores by these too.
+        self._row_factors, self._needs_factors = row_scales(frame, work, attention.query_scale, rows), FALSE
+        if attention.has_row_factors:
+            self._defer_row_factors()
+
+    def _defer_row_factors(self) -> None:
+        """Leaves to the softmax those that keep the scores' order, which at run time are nearly always all."""
+        attention, (low, high) = self._attention, _DEFERRABLE_SCALES
+        if self._key_scale and not attention.scales_each_key(attention.key_scale):
+            self._row_factors = [factor * self._key_scale.of_head for factor in self._row_factors]
+            self._key_scale = None
+        self._needs_factors = TRUE
+        if attention.score or attention.weight_factor or attention.scales_each_key(attention.value_scale):
+            return
+        pairs = [((factor >= low) & (factor <= high), factor) for factor in self._row_factors]
+        self.deferred_factors = [select(defers, factor, 1.0) for defers, factor in pairs]
+        self._row_factors = [select(defers, 1.0, factor) for defers, factor in pairs]
+        self._needs_factors = self._isa.any(~reduce(and_, (defers for defers, _ in pairs)))
 
     def __call__(
         self, scores: RegisterTile, first_key: Val, is_edge: bool, key_scales: list[Val] | None = None
@@ -52,6 +71,7 @@ class ScoreMod:
         """`key_scales` are the tile's, where the schedule has already loaded them."""
         if self._known_product:
             scores = self._mended(scores, self._known_product, self._keys.shifted(first_key))
+        scores = update_if(self._needs_factors, scores, partial(scores.scale_rows, self._row_factors))
         if self._key_scale:
             key_scales = key_scales or self._key_scale.of_keys(self._keys.shifted(first_key), is_edge)
             scores = scores.map_columns(Val.__mul__, key_scales)
@@ -157,6 +177,14 @@ class WeightFactors:
         return weights.map(lambda weight, factor: weight * (factor * scale), self._factors(qk, first_key, is_edge))
 
 
+def row_scales(frame: Frame, work: Work, scale: View | Symbolic | None, rows: Sequence[Row]) -> list[Val]:
+    """Q's or O's, for each row."""
+    if not isinstance(scale, View):
+        return [constant(1 if scale is None else scale, F32)] * len(rows)
+    tensor, sharing = frame.tensor(scale), work.plan.attention.heads // scale.shape[HEAD]
+    return [tensor.read(work.batch, row.head // sharing, row.position).to(F32) for row in rows]
+
+
 class Scale:
     """Of a quantised cache. K's multiplies the scores, and V's the weights or, per head, the result."""
 
@@ -199,7 +227,7 @@ class Scale:
 class ValueScales:
     """V's scales for one tile, where each key has its own.
 
-    The PV product takes weight times scale, in 16 bits. So the softmax's row_max follows the largest such
+    The PV product takes weight times scale, in 16 bits or 8. So the softmax's row_max follows the largest such
     product rather than the largest weight, and no size of scale underflows or overflows.
     """
 

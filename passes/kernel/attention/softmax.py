@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
+from typing import Any
 
-from rockgen.core.dtypes import BF16, F16, F32
+from rockgen.core.dtypes import BF16, F16, F32, FP8_TYPES, I32, DType
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.score_tile import deferred_scale
 from rockgen.passes.kernel.ir.values import Val, absolute, constant, float_maximum, fma, select, vector
@@ -26,8 +27,6 @@ _COARSE_EXPONENT = 2.0**24
 # Under a strong sink, most of a row's weights are f16 denormals. Where those would be truncated or flushed, and not
 # rounded, all weights are so many powers of two larger. Flushed ones are then those that rounding would make zero too.
 _LIFT_IF_TRUNCATED, _LIFT_IF_FLUSHED = 6, 12
-# Lift and headroom share f16's range, less a power of two each for a rounded shift and for a scale of V.
-_F16_OCTAVES = 14
 # What truncation takes off a number, relative and on average: half a last place, over a mantissa's mean of 2 ln 2.
 _TRUNCATION_LOSS = {F16: 2.0**-11 / (2 * LN_2), BF16: 2.0**-8 / (2 * LN_2)}
 
@@ -49,14 +48,40 @@ class RowResult:
     values: list[Val]
 
 
+@dataclass(frozen=True)
+class _Slope:
+    """What turns a row's scores into powers of two: numbers, or Vals where Q has a scale."""
+
+    factor: Any
+    inverse: Any
+    power_below: Any
+
+    @classmethod
+    def of(cls, isa: Isa, factor: Val | float) -> _Slope:
+        if isinstance(factor, Val):
+            return cls(factor, isa.reciprocal(factor), (factor.bitcast(I32) & 0x7F800000).bitcast(F32))
+        return cls(factor, 1 / factor, 2.0 ** math.floor(math.log2(factor)))
+
+
+def _octaves(dtype: DType, scales_values: bool) -> int:
+    """The powers of two above 1 that lift and headroom share. A rounded shift takes half of one, and V's scale one."""
+    return math.floor(math.log2(float(dtype.limits.max)) - 0.5) - scales_values
+
+
 class OnlineSoftmax:
-    def __init__(self, isa: Isa, plan: Plan, exact_sum: bool) -> None:
-        """Unless `exact_sum`, the weights are summed as the PV product sees them, rounded."""
+    def __init__(self, isa: Isa, plan: Plan, exact_sum: bool, row_factors: Sequence[Val] | None = None) -> None:
+        """Unless `exact_sum`, the weights are summed as the PV product sees them, rounded.
+
+        `row_factors` are positive, and the scores have yet to be multiplied by them.
+        """
         instruction, scale = plan.pv, deferred_scale(plan.attention)
         # This spends an operation per score to subtract row_max before anything is rounded.
         self._exact_differences = plan.attention.may_yield_fill
         self._isa, self._dtype, self._scale = isa, instruction.dtype, scale
         self._factor = scale * LOG2_E
+        self._row_factors = row_factors or [constant(1, F32)] * plan.lane_rows
+        factors = [factor * self._factor for factor in row_factors] if row_factors else [self._factor] * plan.lane_rows
+        self._slopes = [_Slope.of(isa, factor) for factor in factors]
         lanes = powers(isa.target.wave_size)
         self._row_mates = [lane for lane, column in zip(lanes, instruction.column_lanes, strict=True) if column]
         self._sums_rounded = not exact_sum and isa.sums_packed(instruction.dtype)
@@ -64,7 +89,11 @@ class OnlineSoftmax:
         self._lift, self._headroom = 0, HEADROOM
         if self._dtype == F16:
             self._lift = _LIFT_IF_FLUSHED if isa.target.flushes_denormals else _LIFT_IF_TRUNCATED * truncates
-            self._headroom = min(HEADROOM, _F16_OCTAVES - self._lift)
+            self._headroom = min(HEADROOM, _octaves(F16, scales_values=True) - self._lift)
+        elif self._dtype in FP8_TYPES:
+            # Its range is too short for a row's small weights, so all of it goes to the lift.
+            self._lift = _octaves(self._dtype, plan.attention.scales_each_key(plan.attention.value_scale))
+            self._headroom = 0
         # Weights get beforehand what truncation will take. Else all would shrink but the largest, which is exact.
         self._boost = self._lift + (math.log2(1 + _TRUNCATION_LOSS[self._dtype]) if truncates else 0)
         self._together = 2 if isa.target.packed_f32 else 1
@@ -75,7 +104,7 @@ class OnlineSoftmax:
 
     def needs_rescale(self, states: Sequence[RowState], tile_max: Sequence[Val]) -> Val:
         """Whether any row of the wave has outgrown its headroom."""
-        limits = [state.row_max + self._headroom / self._factor for state in states]
+        limits = [state.row_max + own.inverse * self._headroom for state, own in zip(states, self._slopes, strict=True)]
         if self._exact_differences:
             tile_max = [own - state.row_max for own, state in zip(tile_max, states, strict=True)]
             limits = [own.like(self._headroom / self._factor) for own in tile_max]
@@ -84,20 +113,20 @@ class OnlineSoftmax:
     def update_max(self, states: Sequence[RowState], tile_max: Sequence[Val]) -> tuple[list[RowState], list[Val]]:
         """Raises row_max to the true maximum. Also returns what the accumulator must be multiplied by."""
         followed, corrections = [], []
-        for state, own in zip(states, tile_max, strict=True):
+        for state, own, slope in zip(states, tile_max, self._slopes, strict=True):
             row_max = float_maximum(state.row_max, self._isa.reduce_lanes(own, self._row_mates, float_maximum))
-            correction, base = self.weight(state.row_max, row_max), finite_or_zero(row_max)
+            correction, base = self.weight(state.row_max, row_max, slope.factor), finite_or_zero(row_max)
             # A power of two multiplies exactly, and scores this large are too coarse for the difference to show.
-            is_coarse = absolute(base) > _COARSE_EXPONENT / self._factor
-            factor = select(is_coarse, base.like(2.0 ** math.floor(math.log2(self._factor))), self._factor)
+            is_coarse = absolute(base) > slope.inverse * _COARSE_EXPONENT
+            factor = select(is_coarse, base.like(slope.power_below), slope.factor)
             shift = fma(-base, factor, select(is_coarse, base.like(0), self._boost)) if self._boost else -base * factor
             followed.append(RowState(row_max, factor, shift, state.row_sum * correction))
             corrections.append(correction)
         return followed, corrections
 
-    def weight(self, row_max: Val, greater: Val) -> Val:
+    def weight(self, row_max: Val, greater: Val, factor: Val | float | None = None) -> Val:
         """What turns sums against one row_max into sums against a greater one."""
-        return self._isa.exp2((row_max - finite_or_zero(greater)) * self._factor)
+        return self._isa.exp2((row_max - finite_or_zero(greater)) * (self._factor if factor is None else factor))
 
     def exp2(self, states: Sequence[RowState], scores: RegisterTile) -> RegisterTile:
         """The weights."""
@@ -148,11 +177,11 @@ class OnlineSoftmax:
     def finish(self, states: Sequence[RowState], output: RegisterTile) -> list[RowResult]:
         """Sums over the lanes of each row, and takes the lift back."""
         results, unlift = [], 2.0**-self._lift
-        for state, values in zip(states, output.rows, strict=True):
+        for state, values, factor in zip(states, output.rows, self._row_factors, strict=True):
             # LLVM would add a pair's halves with the op_sel of Erratum.PACKED_F32_OP_SEL, and have to compile twice.
             low, *high = state.row_sum.elements()
             row_sum = self._isa.reduce_lanes(sum(map(self._isa.opaque, high), low), self._row_mates, Val.__add__)
-            results.append(RowResult(state.row_max, row_sum * unlift, [value * unlift for value in values]))
+            results.append(RowResult(state.row_max * factor, row_sum * unlift, [value * unlift for value in values]))
         return results
 
     def log_sum_exp(self, row_max: Val, row_sum: Val) -> Val:

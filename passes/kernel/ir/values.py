@@ -26,6 +26,7 @@ _FLOAT_TYPES = {
     dtypes.F64: ir.F64Type,
     dtypes.F8_OCP: ir.Float8E4M3FNType,
     dtypes.F8_FNUZ: ir.Float8E4M3FNUZType,
+    dtypes.F8_E5M2: ir.Float8E5M2Type,
 }
 # arith's predicate numbers: signed for integers, ordered for floats.
 _INT_PREDICATES = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5}

@@ -12,6 +12,7 @@ from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.ir.pointers import Pointer, bits_type, pointer_type
 from rockgen.passes.kernel.ir.values import (
     FALSE,
+    TRUE,
     Val,
     call,
     call_many,
@@ -82,6 +83,11 @@ class AmdGpu(Isa):
     def _widen_native_fp8(self, word: Val) -> list[Val]:
         return [call("amdgcn.cvt.pk.f32.fp8", F32, word, constant(high, I1), length=2) for high in (False, True)]
 
+    def _pack_fp8(self, elements: Sequence[Val]) -> Val:
+        # Each instruction keeps the other half of its register, so the first may start from anything.
+        low = call("amdgcn.cvt.pk.fp8.f32", I32, *elements[:2], elements[0].bitcast(I32), FALSE)
+        return call("amdgcn.cvt.pk.fp8.f32", I32, *elements[2:], low, TRUE)
+
     def _pack_exactly(self, pair: Val, dtype: DType) -> Words:
         if (pair.dtype, dtype) == (F32, F16):
             return [emit("rocdl.cvt.pkrtz", F16, *pair.elements(), length=2).bitcast(I32)]
@@ -94,6 +100,9 @@ class AmdGpu(Isa):
         a, b = (self._matrix_operand(instruction, words) for words in (columns, rows[0]))
         if instruction.op == "fma":
             return fma(a, b, total)
+        if ".scale." in instruction.op:  # Formats and scales of 0 make it the plain e4m3 instruction.
+            name = instruction.op.replace("rocdl", "amdgcn")
+            return call(name, F32, a, b, total, *[constant(0)] * 6, length=total.length)
         attributes: dict[str, ir.Attribute] = {}
         if ".mfma." in instruction.op:
             no_broadcast = ir.Attribute.parse("#rocdl<mfma_perm_b none>")
@@ -106,7 +115,7 @@ class AmdGpu(Isa):
     def _matrix_operand(instruction: MatrixInstruction, words: Words) -> Val:
         """The intrinsics type their operands by the generation that brought them."""
         is_mfma = ".mfma." in instruction.op
-        if instruction.dtype == I8:
+        if instruction.dtype.size == 1:
             return from_words(words, I64) if is_mfma and len(words) == 2 else vector(words)
         if instruction.dtype == BF16 and not (is_mfma and len(words) == 4):
             return from_words(words, I16)

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from rockgen.core.dtypes import BF16, F8_FNUZ, F16, F32, FP8_TYPES, I8, I32, DType
+from rockgen.core.dtypes import BF16, F8_E5M2, F8_FNUZ, F16, F32, FP8_TYPES, I8, I32, QUANTISED_TYPES, DType
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import Val, constant, maximum, select, vector
+from rockgen.passes.kernel.ir.values import Val, absolute, constant, maximum, minimum, select, vector
 from rockgen.passes.targets import MatrixInstruction, Target
 
 Words = list[Val]  # Packed elements in 32-bit registers, the first element lowest.
@@ -22,6 +22,28 @@ def from_words(words: Sequence[Val], dtype: DType) -> Val:
 
 def to_words(value: Val) -> Words:
     return value.bitcast(I32).elements()
+
+
+def rounded(values: Val, dtype: DType) -> Val:
+    """f32 values as a result stores them. fp8 comes as bytes, and saturates."""
+    if dtype not in FP8_TYPES:
+        return values.to(dtype)
+    return vector([_to_fp8(value, dtype).to(I8) for value in values.elements()])
+
+
+def _to_fp8(value: Val, dtype: DType) -> Val:
+    """To nearest even, with integers, so that every chip writes every format."""
+    limits, bits = dtype.limits, value.bitcast(I32)
+    dropped, size = 23 - limits.nmant, absolute(value)
+    # Added to this, a denormal lands in the last bits of the mantissa.
+    anchor = 2.0 ** (limits.minexp + dropped)
+    denormal = (size + anchor).bitcast(I32) - ((limits.minexp + dropped + 127) << 23)
+    size_bits = minimum(size.bitcast(I32), constant(float(limits.max), F32).bitcast(I32))
+    rebiased = size_bits + (size_bits >> dropped & 1) + ((1 << dropped - 1) - 1 - ((limits.minexp + 126) << 23))
+    magnitude, sign = select(size < 2.0**limits.minexp, denormal, rebiased >> dropped), bits >> 24 & 0x80
+    if dtype == F8_FNUZ:  # The sign alone is NaN.
+        return select(value.equals(value), select(magnitude.equals(0), 0, magnitude | sign), 0x80)
+    return select(value.equals(value), magnitude | sign, 0x7F)
 
 
 class Isa(ABC):
@@ -99,10 +121,14 @@ class Isa(ABC):
         """The target's transposed LDS read."""
 
     def pack(self, elements: Sequence[Val], dtype: DType) -> Words:
-        """Rounds f32 values to nearest."""
+        """Rounds f32 values to nearest. An fp8 type must be in `packed_conversions`, and must hold them."""
         per_word = 4 // dtype.size
         groups = [elements[start : start + per_word] for start in range(0, len(elements), per_word)]
-        return [vector(group).to(dtype).bitcast(I32) for group in groups]
+        return [self._pack_fp8(group) if per_word == 4 else vector(group).to(dtype).bitcast(I32) for group in groups]
+
+    @abstractmethod
+    def _pack_fp8(self, elements: Sequence[Val]) -> Val:
+        """Four f32 values as a word of the chip's own e4m3."""
 
     def pack_probabilities(self, elements: Sequence[Val], dtype: DType, may_truncate: bool) -> Words:
         """Like pack, for values that are not negative, which may allow a shortcut."""
@@ -118,20 +144,35 @@ class Isa(ABC):
     def convert(self, words: Words, source: DType, dtype: DType) -> Words:
         if source == dtype:
             return words
-        if source in FP8_TYPES:
-            pairs = (pair for word in words for pair in self._widen_fp8(word, source))
+        if source in QUANTISED_TYPES:
+            pairs = (pair for word in words for pair in self._widen_bytes(word, source))
             return [word for pair in pairs for word in self._pack_exactly(pair, dtype)]
         elements = [element.to(F32) for word in words for element in word.bitcast(source).elements()]
         return self.pack(elements, dtype)
 
-    def _widen_fp8(self, word: Val, source: DType) -> list[Val]:
+    def convert_scaled(self, words: Words, source: DType, dtype: DType, factors: Sequence[Val]) -> Words:
+        """Like convert from 8 bits, with an f32 factor for each element."""
+        elements = (
+            element for word in words for pair in self._widen_bytes(word, source) for element in pair.elements()
+        )
+        return self.pack([element.to(F32) * factor for element, factor in zip(elements, factors, strict=True)], dtype)
+
+    def _widen_bytes(self, word: Val, source: DType) -> list[Val]:
         """The word's four values as two vectors of f16 or f32: exact, NaN and subnormals included."""
         if source == self.target.native_fp8:
             return self._widen_native_fp8(word)
+        if source == I8:  # Under the exponent of 1024, an f16's last byte counts ones.
+            unsigned, exponent = word ^ 0x80808080, constant(0x64)
+            return [
+                self.pick_bytes(unsigned, exponent, (at, 4, at + 1, 4)).bitcast(F16) - (1024 + 128) for at in (0, 2)
+            ]
         # Moved into an f16's fields, the bits are the value times a power of two. Only NaN needs more.
         pairs = []
         for first in (0, 2):
             top = self.pick_bytes(word, constant(0), (_ZERO_BYTE, first, _ZERO_BYTE, first + 1))
+            if source == F8_E5M2:  # It is the top half of an f16.
+                pairs.append(top.bitcast(F16))
+                continue
             magnitude = top >> 1 & 0x3F803F80
             if source == F8_FNUZ:  # NaN is the sign alone: only a magnitude of zero does not carry.
                 is_nan = top >> 1 & ~(magnitude + 0x3F803F80) & 0x40004000
@@ -160,7 +201,6 @@ class Isa(ABC):
         halves = ((0, 1, 4, 5), (2, 3, 6, 7))
         if dtype.size == 2:
             return [self.pick_bytes(words[0], words[1], picks) for picks in halves]
-        assert dtype == I8
         interleavings = ((0, 4, 1, 5), (2, 6, 3, 7))
         pairs = [[self.pick_bytes(words[row], words[row + 1], picks) for row in (0, 2)] for picks in interleavings]
         return [self.pick_bytes(low, high, picks) for low, high in pairs for picks in halves]

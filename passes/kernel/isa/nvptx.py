@@ -91,6 +91,12 @@ class Nvptx(Isa):
         halves = word.to(I16), (word >> 16).to(I16)
         return [ptx("cvt.rn.f16x2.e4m3x2 $0, $1;", half, results=[I32], pure=True)[0].bitcast(F16) for half in halves]
 
+    def _pack_fp8(self, elements: Sequence[Val]) -> Val:
+        # The first source goes to the high byte.
+        halves = "cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;"
+        template = f"{{ .reg .b16 low, high; {halves} mov.b32 $0, {{low, high}}; }}"
+        return ptx(template, *elements, results=[I32], pure=True)[0]
+
     def pick_bytes(self, low: Val, high: Val, picks: Sequence[int]) -> Val:
         return call("nvvm.prmt", I32, low, high, constant(sum(pick << 4 * at for at, pick in enumerate(picks))))
 

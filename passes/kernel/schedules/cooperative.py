@@ -63,7 +63,7 @@ class CooperativeMainloop:
         scale = attention.value_scale
         self._value_scale = Scale(frame, work, scale) if scale and attention.scales_each_key(scale) else None
         exact_sum = any((attention.lse, self._value_scale, attention.weight_factor))
-        self._softmax = OnlineSoftmax(frame.isa, plan, exact_sum)
+        self._softmax = OnlineSoftmax(frame.isa, plan, exact_sum, self._score_mod.deferred_factors)
 
     def emit(self, to_store: Callable[[Row], Row] = lambda row: row) -> None:
         """`to_store` may keep a row from being written, by clearing its `exists`."""

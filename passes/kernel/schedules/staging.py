@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from rockgen.core.extents import power_factor
+from rockgen.core.spec import by_column_group
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.visibility import Visibility
@@ -17,7 +18,7 @@ from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, lane_ind
 from rockgen.passes.kernel.isa.base import Isa, Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.gemm import Gemm, TransposingGemm
-from rockgen.passes.kernel.tiles.loader import CopyPattern, TileLoader, TileSpan, wave_copy_tile
+from rockgen.passes.kernel.tiles.loader import CopyPattern, GroupScales, TileLoader, TileSpan, wave_copy_tile
 from rockgen.passes.kernel.tiles.register_tile import Accumulator, ColumnOrder, Columns
 from rockgen.passes.kernel.tiles.shared_tile import SharedTile, Stage
 from rockgen.passes.planning.kernel_plan import Plan, is_key_major
@@ -233,4 +234,8 @@ def _tile(
         tile = SharedTile(isa, rows, row_length * dtype.size, (*(reader.access for reader in readers), pattern.access))
     tensor, table = frame.tensor(operand), work.page_table(frame)
     head = tensor.at(0 if table else work.batch, work.head_of(operand))
-    return TileLoader(isa, tensor, head, pattern, tile, (is_keys, plan.shares_tile or not is_keys), table), tile
+    roles, scales = (is_keys, plan.shares_tile or not is_keys), None
+    if groups := by_column_group(plan.attention.key_scale if is_keys else plan.attention.value_scale):
+        factors = frame.tensor(groups)
+        scales = GroupScales(factors, factors.at(0 if table else work.batch, work.head_of(groups)))
+    return TileLoader(isa, tensor, head, pattern, tile, roles, table, scales), tile

@@ -134,7 +134,7 @@ class _Mainloop:
         self._keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
         self._score_mod = ScoreMod(frame, work, self._rows, self._keys)
         self._mask = EdgeMask(frame, work, visibility, self._rows)
-        self._softmax = OnlineSoftmax(frame.isa, plan, exact_sum=True)
+        self._softmax = OnlineSoftmax(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
         self._is_leader = frame.isa.lane.equals(0)
 
     def attend(self, slot: Slot) -> tuple[Slot, list[RowResult]]:

@@ -189,6 +189,12 @@ class TransposingGemm(Gemm):
         stored, dtype = self.lds_dtype, self.instruction.dtype
         if dtype.size == 4:
             return [list(column) for column in zip(*lines, strict=True)]
+        if dtype.size == 1:
+            squares = [
+                [word for words in zip(*lines[at : at + 4], strict=True) for word in isa.transpose(words, dtype)]
+                for at in range(0, len(lines), 4)
+            ]
+            return [list(column) for column in zip(*squares, strict=True)]
         pairs = []
         for low, high in zip(lines[::2], lines[1::2], strict=True):
             if stored.size == 2:

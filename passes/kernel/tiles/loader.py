@@ -11,7 +11,7 @@ from functools import cached_property, partial, reduce
 from itertools import product
 from operator import or_
 
-from rockgen.core.dtypes import I32, INTEGER_OF_SIZE, DType
+from rockgen.core.dtypes import F32, I32, INTEGER_OF_SIZE, DType
 from rockgen.core.extents import highest, lowest, power_factor
 from rockgen.core.spec import HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES
@@ -34,7 +34,7 @@ from rockgen.passes.kernel.isa.base import Isa, Words, to_words
 from rockgen.passes.kernel.tiles.page_table import PageTable
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder
 from rockgen.passes.kernel.tiles.shared_tile import Access, Place, SharedTile, Swizzle, panel_width
-from rockgen.passes.planning.kernel_plan import is_key_major
+from rockgen.passes.planning.kernel_plan import is_key_major, scale_run
 from rockgen.passes.targets.target import DirectCopy
 
 Spot = tuple[int, int]  # A line of the tile in memory, and an element along it.
@@ -170,6 +170,14 @@ class TileSpan:
         return minimum(key, self.end - 1) if self.begin is None else clamp(key, self.begin, self.end - 1)
 
 
+@dataclass(frozen=True)
+class GroupScales:
+    """Of groups of columns. They come with the tile, which LDS gets already scaled."""
+
+    tensor: Tensor
+    head: Pointer
+
+
 class TileLoader:
     """Nothing outside the operand is read. LDS gets zeros past the head dim, and in stray pages, and for V at keys
     outside the span: a NaN there would survive its weight of zero."""
@@ -183,11 +191,12 @@ class TileLoader:
         tile: SharedTile,
         roles: tuple[bool, bool],
         table: PageTable | None = None,
+        scales: GroupScales | None = None,
     ) -> None:
         """`roles` say whether the tile serves as K, and whether as V."""
         self._isa, self._tensor, self._head, self._pattern, self._tile = isa, tensor, head, pattern, tile
         (self._is_keys, self._is_values), self._table = roles, table
-        operand = tensor.operand
+        operand, self._scales = tensor.operand, scales
         self._key_major = is_key_major(operand)
         self._width = operand.vector_width(POSITION if self._key_major else HEAD_DIM)
         self._key_count, tile_head_dim = self._key_and_element((pattern.lines, pattern.line_length))
@@ -209,17 +218,18 @@ class TileLoader:
         # When keys do not interleave, the buffer's size alone cuts off those past the end, at no cost per lane.
         self._size_ends_tile = self._uses_buffer and not self._key_major and lowest(self._key_stride - key_bytes) >= 0
         # A thread's keys, cut down to the start of the groups that lie in one page.
-        self._groups = sorted({key & -table.group for key, _ in self._loads()}) if table else []
+        self._scale_spots = list(self._loads(scale_run(operand, scales.tensor.operand))) if scales else []
+        self._groups = sorted({key & -table.group for key, _ in (*self._loads(), *self._scale_spots)}) if table else []
 
     def _key_and_element(self, spot: Spot) -> Spot:
         return (spot[1], spot[0]) if self._key_major else spot
 
-    def _loads(self) -> Iterator[Spot]:
+    def _loads(self, width: int = 0) -> Iterator[Spot]:
         """Each load's key and element, from the thread's own."""
         pattern = self._pattern
         for line, element in pattern.patches:
             for patch_line in range(pattern.patch_lines):
-                for offset in range(0, pattern.unit, self._width):
+                for offset in range(0, pattern.unit, width or self._width):
                     yield self._key_and_element((line + patch_line, element + offset))
 
     def _in_head(self, span: TileSpan, element: int) -> Val:
@@ -238,11 +248,12 @@ class TileLoader:
         assert self._table is not None
         return span.first_key + (self._key & -self._table.group) + group
 
-    def _offset_of(self, span: TileSpan, key: int, position: Val) -> Val:
-        """Of a position in the same page as the thread's `key`."""
+    def _offset_of(self, span: TileSpan, key: int, position: Val, scales: Tensor | None = None) -> Val:
+        """Of a position in the same page as the thread's `key`: in the operand, or in its `scales`."""
+        tensor = scales or self._tensor
         if self._table is None:
-            return self._tensor.byte_offset(POSITION, position)
-        return self._table.offset(self._tensor, self._entry(span.pages, key), position)
+            return tensor.byte_offset(POSITION, position)
+        return self._table.offset(tensor, self._entry(span.pages, key), position)
 
     def _entry(self, pages: Sequence[Val], key: int) -> Val:
         assert self._table is not None
@@ -260,9 +271,27 @@ class TileLoader:
         return self._offset_of(span, key, self._group_start(span, key & -group)) + within
 
     def fetch(self, span: TileSpan) -> list[Val]:
+        """The bits of each load, and after them any scales."""
         if not self._uses_buffer:
-            return self._fetch_by_pointer(span)
-        return self._isa.load_in_range(*self._buffer(span), self._width * self._tensor.dtype.size)
+            return self._fetch_by_pointer(span) + self._fetch_scales(span)
+        loaded = self._isa.load_in_range(*self._buffer(span), self._width * self._tensor.dtype.size)
+        return loaded + self._fetch_scales(span)
+
+    def _fetch_scales(self, span: TileSpan) -> list[Val]:
+        """A hidden key's may be NaN, so it takes the nearest visible key's."""
+        if self._scales is None:
+            return []
+        tensor, head, columns = self._scales.tensor, self._scales.head, self._tensor.operand.shape[HEAD_DIM]
+
+        def load(key: int, element: int) -> Val:
+            position = span.nearest(span.first_key + self._key + key)
+            column = minimum(span.first_element + self._element + element, columns - 1)
+            across = tensor.byte_offset(HEAD_DIM, column // (columns // tensor.operand.shape[HEAD_DIM]))
+            return (head + self._offset_of(span, key, position, tensor) + across).load(tensor.dtype)
+
+        nothing = [constant(0, tensor.dtype)] * len(self._scale_spots)
+        wanted = self._is_busy & (span.first_key < span.end)
+        return update_if(wanted, nothing, lambda: [load(*spot) for spot in self._scale_spots])
 
     def _buffer(self, span: TileSpan, skips_early_keys: bool = False) -> tuple[Pointer, Val, list[Val]]:
         """The tile's base, its size and each load's offset."""
@@ -305,9 +334,15 @@ class TileLoader:
         with when(self._is_busy):
             if is_edge:
                 loaded = update_if(span.has_strays, list(loaded), partial(self._without_strays, loaded, span))
-            cleared = [self._clear(bits, spot, span, is_edge) for bits, spot in zip(loaded, self._loads(), strict=True)]
-            per_line = pattern.unit // self._width
-            lines = (self._words(cleared[start : start + per_line]) for start in range(0, len(cleared), per_line))
+            cleared = [
+                self._clear(bits, spot, span, is_edge) for bits, spot in zip(loaded, self._loads(), strict=False)
+            ]
+            per_line, scales = pattern.unit // self._width, loaded[len(cleared) :]
+            count = len(scales) * per_line // len(cleared)
+            lines = (
+                self._words(cleared[line * per_line :][:per_line], scales[line * count :][:count])
+                for line in range(len(cleared) // per_line)
+            )
             for patch in pattern.patches:
                 pieces = self._pieces([next(lines) for _ in range(pattern.patch_lines)])
                 for place, words in zip(pattern.writes(patch), pieces, strict=True):
@@ -316,7 +351,7 @@ class TileLoader:
     def _without_strays(self, loaded: Sequence[Val], span: TileSpan) -> list[Val]:
         """Reads the entries again: to keep them from the fetch would take registers from every tile."""
         pages = self.look_up(span)
-        pairs = zip(loaded, self._loads(), strict=True)
+        pairs = zip(loaded, (*self._loads(), *self._scale_spots), strict=True)
         return [select(self._is_stray(pages, key), 0, bits) for bits, (key, _) in pairs]
 
     def _clear(self, bits: Val, spot: Spot, span: TileSpan, is_edge: bool) -> Val:
@@ -331,9 +366,12 @@ class TileLoader:
         kept = [select(span.holds(self._key + (key + step)), value, 0) for step, value in enumerate(elements)]
         return vector(kept).bitcast(bits.dtype)
 
-    def _words(self, loads: list[Val]) -> Words:
+    def _words(self, loads: list[Val], scales: Sequence[Val]) -> Words:
         """16 bytes of one line, in the type of the product."""
         words = to_words(vector([element for bits in loads for element in bits.elements()]))
+        if scales:
+            factors = [scale.to(F32) for scale in scales for _ in range(self._pattern.unit // len(scales))]
+            return self._isa.convert_scaled(words, self._pattern.stored, self._pattern.dtype, factors)
         return self._isa.convert(words, self._pattern.stored, self._pattern.dtype)
 
     def _pieces(self, lines: list[Words]) -> list[Words]:

@@ -98,6 +98,9 @@ class RegisterTile:
     def __mul__(self, factor: Val | float) -> RegisterTile:
         return self.map(lambda value: value * factor)
 
+    def scale_rows(self, factors: Sequence[Val]) -> RegisterTile:
+        return self.map_rows(lambda row, factor: (value * factor for value in row), factors)
+
     def row_max(self) -> list[Val]:
         """Over this lane's columns only, as is row_sum."""
         return [reduce(float_maximum, row) for row in self.rows]

@@ -6,12 +6,13 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from math import gcd
 from random import Random
 from typing import Any
 
 from rockgen.core.dtypes import INT32_MAX
 from rockgen.frontends.flags import flags_of
-from rockgen.frontends.problem import BIAS_AXES, LINEAR_TAKES, Problem
+from rockgen.frontends.problem import BIAS_AXES, FP8_NAMES, LINEAR_TAKES, SCALE_KINDS, Problem
 from rockgen.passes.planning.tiling import FIELD_NAMES, Tiling
 from rockgen.passes.targets import Target
 
@@ -204,7 +205,7 @@ def _pages(dice: Dice, flags: Draft) -> None:
 
 
 def _float_type(flags: Draft) -> str:
-    return flags["dtype"].replace("i8", "f16")
+    return "bf16" if flags["dtype"] in FP8_NAMES else flags["dtype"].replace("i8", "f16")
 
 
 def _latent(dice: Dice, flags: Draft) -> None:
@@ -216,9 +217,26 @@ def _latent(dice: Dice, flags: Draft) -> None:
 
 
 def _fp8(dice: Dice, flags: Draft) -> None:
-    flags |= {"kv_type": dice.choice(("e4m3", "e4m3fnuz")), "dtype": _float_type(flags)}
+    flags |= {"kv_type": dice.choice((*FP8_NAMES, "i8")), "dtype": _float_type(flags)}
     if dice.chance(0.8):
-        flags["kv_scale"] = dice.choice(("tensor", "head", "token"))
+        flags["kv_scale"] = dice.choice(SCALE_KINDS)
+    if flags.get("kv_scale") == "token" and dice.chance(0.4):
+        both = gcd(flags["head_dim_qk"], flags["head_dim_v"])
+        flags["kv_scale_group"] = gcd(both, dice.choice((8, 16, 32, 64, 128)))
+
+
+def _fp8_queries(dice: Dice, flags: Draft) -> None:
+    flags["dtype"] = dice.choices(FP8_NAMES, (6, 3, 1))[0]
+    if dice.chance(0.85):
+        del flags["kv_type"]
+    if dice.chance(0.8):
+        flags["q_scale"] = dice.choice(SCALE_KINDS)
+
+
+def _output_type(dice: Dice, flags: Draft) -> None:
+    flags["out_type"] = dice.choice(("f16", "f32", *FP8_NAMES))
+    if dice.chance(0.7):
+        flags["out_scale"] = dice.choice(SCALE_KINDS)
 
 
 def _packed(axis: str) -> Callable[[Dice, Draft], None]:
@@ -293,7 +311,9 @@ FEATURES: tuple[tuple[float, Callable[[Dice, Draft], None], str | None], ...] = 
     (0.5, switch("dynamic"), None),
     (0.4, _pages, "dynamic"),
     (0.18, _latent, "dynamic"),
-    (0.25, _fp8, "dynamic"),
+    (0.35, _fp8, "dynamic"),
+    (0.45, _fp8_queries, "kv_type"),
+    (0.1, _output_type, "dynamic"),
     (0.2, _left_padding, "dynamic"),
     (0.25, _packed("q"), "dynamic"),
     (1.0, _packed("k"), "dynamic"),
