@@ -20,6 +20,7 @@ from rockgen.errors import Unsupported
 from rockgen.passes.bits import power_at_least
 from rockgen.passes.parameters import is_embedded
 from rockgen.passes.planning.fit import check_fit, check_grid, register_estimate, register_limit
+from rockgen.passes.planning.fp8_plan import Fp8Plan, fp8_tilings, has_fp8_products, why_no_fp8_warpgroups
 from rockgen.passes.planning.hopper import WarpgroupPlan, decode_choices, warpgroup_tilings, why_no_warpgroups
 from rockgen.passes.planning.kernel_plan import LONG_HEAD_DIM, Plan, matrix_pairs
 from rockgen.passes.planning.latent_plan import (
@@ -62,7 +63,8 @@ def choose_plan(attention: AttentionSpec, target: Target, config: PerfConfig, ke
         except Unsupported:
             if wanted:
                 raise
-    if wanted or (wanted is None and target.warpgroups and suits and not why_no_warpgroups(attention)):
+    why_not = why_no_fp8_warpgroups if has_fp8_products(attention) else why_no_warpgroups
+    if wanted or (wanted is None and target.warpgroups and suits and not why_not(attention)):
         try:
             return _choose_warpgroups(attention, target, config.choices)
         except Unsupported:
@@ -83,12 +85,12 @@ def second_pass_plan(attention: AttentionSpec, target: Target) -> Plan:
 
 def _choose_warpgroups(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Plan:
     refusals = []
-    for candidate in warpgroup_tilings(attention, target, choices):
+    for candidate in (fp8_tilings if has_fp8_products(attention) else warpgroup_tilings)(attention, target, choices):
         tiling = replace(candidate, **choices)
         try:
             # Choosing the splits takes a sound tile.
-            checked_plan(attention, target, replace(tiling, splits=attention.split_count or 1))
-            plan = choose_splits(WarpgroupPlan(attention, target, tiling), choices)
+            plan = checked_plan(attention, target, replace(tiling, splits=attention.split_count or 1))
+            plan = choose_splits(replace(plan, tiling=tiling), choices)
             return checked_plan(attention, target, replace(plan.tiling, balanced=choices.get("balanced", False)))
         except Unsupported as refusal:
             refusals.append(refusal)
@@ -113,7 +115,8 @@ def checked_plan(attention: AttentionSpec, target: Target, tiling: Tiling) -> Pl
         plan = Plan(attention, target, tiling)
         check_fit(plan)
         return plan
-    plan = (LatentPlan if is_latent_tiling(tiling) else WarpgroupPlan)(attention, target, tiling)
+    kind = LatentPlan if is_latent_tiling(tiling) else Fp8Plan if has_fp8_products(attention) else WarpgroupPlan
+    plan = kind(attention, target, tiling)
     plan.check()
     check_grid(plan)
     return plan

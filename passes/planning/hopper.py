@@ -180,6 +180,8 @@ def per_key_scales(attention: AttentionSpec) -> list[View]:
 
 
 def why_no_warpgroups(attention: AttentionSpec) -> str | None:
+    if attention.has_group_scales:
+        return "K and V must not have scales per group of columns"
     cache = attention.keys, attention.values
     for operand, dtype in zip(cache, attention.product_dtypes, strict=True):
         if not {attention.queries.dtype, dtype} <= {F16, BF16} or (operand.dtype != dtype and operand.dtype.size > 1):

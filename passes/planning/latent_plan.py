@@ -9,7 +9,7 @@ from itertools import product
 from math import gcd
 from typing import Any
 
-from rockgen.core.dtypes import F32
+from rockgen.core.dtypes import BF16, F16, F32
 from rockgen.core.extents import power_factor, round_up
 from rockgen.core.spec import POSITION, AttentionSpec
 from rockgen.errors import Unsupported
@@ -20,7 +20,6 @@ from rockgen.passes.planning.hopper import (
     WARPGROUP_ROWS,
     WARPGROUP_WAVES,
     WarpgroupPlan,
-    why_no_tma_operands,
 )
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
@@ -32,6 +31,10 @@ ROW_NUMBERS = 4  # The most that a lane hands over besides its weights: two for 
 
 @dataclass(frozen=True)
 class LatentPlan(WarpgroupPlan):
+    @property
+    def producer_warps(self) -> int:
+        return 1
+
     @property
     def tile_columns(self) -> int:
         """Of the one tile that serves as K and as V."""
@@ -73,11 +76,16 @@ class LatentPlan(WarpgroupPlan):
 
     def check(self) -> None:
         tiling, attention = self.tiling, self.attention
-        if reason := why_no_tma_operands(attention):
-            raise Unsupported(f"warpgroups cannot be used: {reason}")
+        dtypes = {attention.queries.dtype, attention.keys.dtype, *attention.product_dtypes}
         for holds, reason in (
             (self.target.warpgroups, f"{self.target.name} has none"),
             (attention.values_in_keys, "blockM must be 16 times waves, unless V is the start of K"),
+            (dtypes in ({F16}, {BF16}), "a latent attention's Q and K must be both f16 or both bf16"),
+            (not attention.has_group_scales, "K and V must not have scales per group of columns"),
+            (
+                self.uses_tma,
+                "a latent cache must have aligned rows, pages of a multiple of 8 keys, and no scale per key",
+            ),
             (self.copies_queries, "a latent attention's Q must have rows of whole, aligned 16-byte pieces"),
             (tiling.key_waves == 1, "keyWaves must be 1"),
             (attention.shared_heads % tiling.packed_heads == 0, f"packedHeads must divide {attention.shared_heads}"),

@@ -62,6 +62,11 @@ class _Slope:
             return cls(factor, isa.reciprocal(factor), (factor.bitcast(I32) & 0x7F800000).bitcast(F32))
         return cls(factor, 1 / factor, 2.0 ** math.floor(math.log2(factor)))
 
+    def is_coarse(self, score: Val) -> Val:
+        if isinstance(self.factor, Val):  # A limit would take a register.
+            return absolute(score * self.factor) > _COARSE_EXPONENT
+        return absolute(score) > _COARSE_EXPONENT * self.inverse
+
 
 def _octaves(dtype: DType, scales_values: bool) -> int:
     """The powers of two above 1 that lift and headroom share. A rounded shift takes half of one, and V's scale one."""
@@ -117,7 +122,7 @@ class OnlineSoftmax:
             row_max = float_maximum(state.row_max, self._isa.reduce_lanes(own, self._row_mates, float_maximum))
             correction, base = self.weight(state.row_max, row_max, slope.factor), finite_or_zero(row_max)
             # A power of two multiplies exactly, and scores this large are too coarse for the difference to show.
-            is_coarse = absolute(base) > slope.inverse * _COARSE_EXPONENT
+            is_coarse = slope.is_coarse(base)
             factor = select(is_coarse, base.like(slope.power_below), slope.factor)
             shift = fma(-base, factor, select(is_coarse, base.like(0), self._boost)) if self._boost else -base * factor
             followed.append(RowState(row_max, factor, shift, state.row_sum * correction))

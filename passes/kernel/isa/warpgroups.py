@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rockgen.core.dtypes import F32, I32, DType
+from rockgen.core.dtypes import F32, FLAG_NAMES, I32, DType
 from rockgen.passes.kernel.ir.values import Val, constant, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.nvptx import operand_list, ptx
@@ -133,7 +133,7 @@ def publish_to_async_units() -> None:
     ptx("fence.proxy.async.shared::cta;")
 
 
-STEP = 16  # The inner dim of one instruction.
+STEP = 16  # The inner dim of one instruction, in 16-bit elements. It takes twice as many bytes.
 # A descriptor's high word: 1024 bytes from one group of eight lines to the next, and the 128-byte swizzle.
 _DESCRIPTOR_HIGH = 8 * PANEL_ROW_BYTES // 16 | 1 << 30
 
@@ -168,17 +168,18 @@ def start_wgmma(
     count = width // 2
     column_descriptor, first_row = f"${count}", count + 1
     lines = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
-    for step in range(inner // STEP):
+    depth, name = STEP * 2 // dtype.size, FLAG_NAMES.get(dtype, dtype.name)
+    for step in range(inner // depth):
         lines.append(columns.advance("b", column_descriptor, step))
         if isinstance(rows, SharedOperand):
             lines.append(rows.advance("a", f"${first_row}", step))
-            left, layouts = "a", f"0, {int(columns.transposed)}"
+            left, layouts = "a", f", 0, {int(columns.transposed)}"
         else:
-            left, layouts = operand_list(first_row + 4 * step, 4), f"{int(columns.transposed)}"
+            left, layouts = operand_list(first_row + 4 * step, 4), f", {int(columns.transposed)}"
         adds = int(bool(totals) or step > 0)
         lines.append(
-            f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{dtype}.{dtype} "
-            f"{operand_list(0, count)}, {left}, b, {adds}, 1, 1, {layouts};"
+            f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{name}.{name} "
+            f"{operand_list(0, count)}, {left}, b, {adds}, 1, 1{layouts if dtype.size == 2 else ''};"
         )
     lines.append("wgmma.commit_group.sync.aligned; }")
     inputs = [columns.descriptor, *([rows.descriptor] if isinstance(rows, SharedOperand) else rows)]

@@ -7,7 +7,6 @@ V's columns each. The leader also computes the scores and their softmax, and han
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
 
@@ -35,7 +34,7 @@ from rockgen.passes.kernel.isa.warpgroups import (
     start_wgmma,
     sync_warp,
 )
-from rockgen.passes.kernel.scheduler.tile_scheduler import PRODUCER_WARPS, TileScheduler
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, as_row_operand
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
 from rockgen.passes.kernel.tiles.tma import Piece, TmaTile
@@ -46,10 +45,8 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232  # The three warpgroups start
 _STRAY_FLAGS_START = 384  # Past the barriers of eight stages, and before the tile scheduler's space.
 _PREFETCH_DISTANCE = 1  # Tiles that are on their way to L2 while they wait for a stage.
 _QUERIES_LOADED, _HANDOVER_FULL, _HANDOVER_EMPTY = map(PairBarrier, (1, 2, 3))
-_NO_CORRECTIONS = [constant(1, F32)] * 2
 
 _LeaderState = tuple[Slot, list[RowState], WgmmaAccumulator]
-_Weighed = tuple[list[RowState], Words, list[Val]]  # The rows, their weights, and what O must first be multiplied by.
 
 
 def latent_tile(plan: LatentPlan) -> TmaTile:
@@ -75,9 +72,6 @@ def emit_latent(frame: Frame, plan: LatentPlan, scheduler: TileScheduler, destin
         ptx(f"setmaxnreg.dec.sync.aligned.u32 {_PRODUCER_REGISTERS};")
         with when(warp.equals(0)):
             scheduler.for_each((Slot.first(), constant(0)), _Producer(shared).query_tile)
-        # The scheduler shows each tile to so many producers.
-        with when((warp > 0) & (warp < PRODUCER_WARPS)):
-            scheduler.for_each(None, lambda work, state: state)
         scheduler.run_on_spare_warp(warp)
         ptx("exit;")
     with when(warp < 2 * WARPGROUP_WAVES):
@@ -214,7 +208,6 @@ class _Consumer:
         self._shared, self._frame, self._plan = shared, shared.frame, shared.plan
         self._warp, self._destination, self._handover = warp, destination, _Handover(shared)
         self._qo = QoBuffer(shared.frame, shared.plan, lambda _: shared.queries, warp)
-        self._softmax = OnlineSoftmax(shared.frame.isa, shared.plan, exact_sum=True)
         self._width = shared.plan.tiling.block_dv // 2
         self._first_column = half * self._width
         self._zeros = WgmmaAccumulator([constant(0, F32)] * (self._width // 2))
@@ -235,9 +228,9 @@ class _Consumer:
         shared.ring.empty(slot.stage).arrive(self._frame.isa.lane.equals(0))
         return output
 
-    def _store(self, work: Work, results: list[RowResult]) -> None:
+    def _store(self, work: Work, softmax: OnlineSoftmax, results: list[RowResult]) -> None:
         rows = lane_rows(self._frame.isa, work, self._plan.pv, self._warp)
-        store = partial(self._qo.store_results, work, self._softmax, rows, results, first_column=self._first_column)
+        store = partial(self._qo.store_results, work, softmax, rows, results, first_column=self._first_column)
         self._destination.select(work, store)
 
 
@@ -247,12 +240,13 @@ class _Leader(_Consumer):
 
     def query_tile(self, work: Work, slot: Slot) -> Slot:
         self._qo.fetch_queries(work, self._query_panels)
-        frame, plan, softmax = self._frame, self._plan, self._softmax
+        frame, plan = self._frame, self._plan
         visibility = work.visibility(frame)
         walk = visibility.walk(work.split, work.splits)
         rows = lane_rows(frame.isa, work, plan.pv, self._warp)
         keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
         score_mod, mask = ScoreMod(frame, work, rows, keys), EdgeMask(frame, work, visibility, rows)
+        softmax = OnlineSoftmax(frame.isa, plan, exact_sum=True, row_factors=score_mod.deferred_factors)
         has_edges = walk.interior is not walk.count or plan.attention.checks_pages
 
         def key_tile(step: Val, state: _LeaderState) -> _LeaderState:
@@ -263,8 +257,13 @@ class _Leader(_Consumer):
                 masked = partial(mask, scores, keys.shifted(first_key), has_strays)
                 scores = update_if((step >= walk.interior) | has_strays, scores, masked)
 
-            weigh = self._speculative_softmax if plan.speculates else self._online_softmax
-            rescales, (states, weights, corrections) = weigh(states, scores, keys)
+            tile_max = scores.row_max()
+            rescales = softmax.needs_rescale(states, tile_max)
+            raised = partial(softmax.update_max, states, tile_max)
+            states, corrections = update_if(rescales, (states, [constant(1, F32)] * 2), raised)
+            exponentials = softmax.exp2(states, scores)
+            weights = as_row_operand(softmax.pack(exponentials, keys))
+            states = softmax.add_row_sum(states, exponentials)
             self._handover.send(weights, corrections)
             output = update_if(rescales, output, partial(output.scale_rows, corrections))
             return slot.next(plan.tiling.stages), states, self._add_pv(slot, weights, output)
@@ -275,32 +274,8 @@ class _Leader(_Consumer):
         results = softmax.finish(states, output.tile())
         # This also waits for all of the leader's warps, so that no product still reads Q.
         self._handover.send([], [number for result in results for number in (result.row_max, result.row_sum)])
-        self._store(work, results)
+        self._store(work, softmax, results)
         return slot
-
-    def _speculative_softmax(self, states: list[RowState], scores: RegisterTile, keys: Columns) -> tuple[Val, _Weighed]:
-        """The tensor cores wait for this, so it looks for no maximum unless the weights turn out too large."""
-        softmax = self._softmax
-        weights = softmax.exp2(states, scores)
-        summed, must_redo = softmax.speculate(states, weights)
-        # Were the packing moved past the branch, the weights would need registers beside the scores.
-        packed = ptx("", updates=as_row_operand(softmax.pack(weights, keys)))
-
-        def redo() -> _Weighed:
-            return self._weigh(*softmax.update_max(states, scores.row_max()), scores, keys)
-
-        return must_redo, update_if(must_redo, (summed, packed, _NO_CORRECTIONS), redo)
-
-    def _online_softmax(self, states: list[RowState], scores: RegisterTile, keys: Columns) -> tuple[Val, _Weighed]:
-        softmax, tile_max = self._softmax, scores.row_max()
-        rescales = softmax.needs_rescale(states, tile_max)
-        raised = update_if(rescales, (states, _NO_CORRECTIONS), partial(softmax.update_max, states, tile_max))
-        return rescales, self._weigh(*raised, scores, keys)
-
-    def _weigh(self, states: list[RowState], corrections: list[Val], scores: RegisterTile, keys: Columns) -> _Weighed:
-        weights = self._softmax.exp2(states, scores)
-        packed = as_row_operand(self._softmax.pack(weights, keys))
-        return self._softmax.add_row_sum(states, weights), packed, corrections
 
     def _qk(self, slot: Slot) -> tuple[RegisterTile, Val]:
         """Also tells whether the tile has a stray page."""
@@ -325,7 +300,8 @@ class _Follower(_Consumer):
         _QUERIES_LOADED.arrive()
         slot, output = loop(0, walk.count, (slot, self._zeros), self._key_tile)
         _, numbers = self._handover.receive(0, 4)
-        self._store(work, list(map(RowResult, numbers[::2], numbers[1::2], output.tile().rows)))
+        softmax = OnlineSoftmax(self._frame.isa, self._plan, exact_sum=True)
+        self._store(work, softmax, list(map(RowResult, numbers[::2], numbers[1::2], output.tile().rows)))
         return slot
 
     def _key_tile(self, step: Val, state: tuple[Slot, WgmmaAccumulator]) -> tuple[Slot, WgmmaAccumulator]:

@@ -6,7 +6,7 @@ One warp keeps the ring of K tiles full, and another that of V tiles. copy_stagi
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from rockgen.core.dtypes import F32, I32
@@ -70,6 +70,10 @@ class SharedStorage:
         self.value_ring = Ring(self.key_ring.end, stages)
         self.cleaning = MBarrier(self.value_ring.end)  # Tells V's producer that a V tile has arrived.
 
+    def initialize_rings(self) -> None:
+        for ring in (self.key_ring, self.value_ring):
+            ring.initialize(self.plan.tiling.waves, 1 if self.plan.uses_tma else WARPGROUP_WAVES)
+
     def stray_flag(self, stage: Val) -> Pointer:
         """An i32 that comes with a K tile: whether one of its pages lies outside the pool."""
         return self.frame.lds + self._barriers_start + (stage * 4 + _STRAY_FLAGS_START)
@@ -101,7 +105,7 @@ def as_row_operand(rows: Sequence[Words]) -> Words:
 class QoBuffer:
     """A consumer's own shared memory, where Q and O change between whole lines and the products' layout.
 
-    Each warp touches only its own 16 rows, so it waits for no other.
+    Each warp touches only its own 16 rows, so it waits for no other. An element here has 16 bits, or is two of fp8.
     """
 
     def __init__(self, frame: Frame, plan: WarpgroupPlan, buffer_of: Callable[[Val], Pointer], warp: Val) -> None:
@@ -131,12 +135,14 @@ class QoBuffer:
 
     def fetch_queries(self, work: Work, panels: Sequence[int] | None = None) -> None:
         """All of Q's tile, or the panels that start at these elements."""
-        panels = range(0, self._plan.tiling.block_d, PANEL_ELEMENTS) if panels is None else panels
         queries, head_dim = self._frame.tensor(self._plan.attention.queries), self._plan.attention.head_dim
+        packed = 2 // queries.dtype.size
+        head_dim //= packed
+        panels = range(0, self._plan.tiling.block_d // packed, PANEL_ELEMENTS) if panels is None else panels
         sync_warp()
         for row, lane_element, element, place in self._pieces(work, panels):
             source = queries.at(work.batch, row.head, row.position) + queries.split_offset(
-                HEAD_DIM, lane_element, element
+                HEAD_DIM, lane_element * packed, element * packed
             )
             is_whole = element + PANEL_ELEMENTS <= head_dim
             self._isa.copy_to_shared(place, source, TRUE if is_whole else lane_element + element < head_dim)
@@ -148,7 +154,7 @@ class QoBuffer:
 
     def read_queries(self) -> Words:
         load = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operand_list(0, 4)}, [$4];"
-        steps = range(0, self._plan.tiling.block_d, STEP)
+        steps = range(0, self._plan.tiling.block_d * self._plan.qk.dtype.size // 2, STEP)
         return [word for element in steps for word in ptx(load, self._fragment(element), results=[I32] * 4)]
 
     def store_results(
@@ -176,20 +182,26 @@ class QoBuffer:
                 epilogue.store_lse(row, result, columns)
 
     def _store_output(self, work: Work, output: Tensor, words: Sequence[Val], first_column: int) -> None:
-        """`words` are O as a row operand: four per step."""
-        block, head_dim = self._plan.tiling.block_dv, self._plan.attention.head_dim_v
+        """`words` are O as a row operand: four per step. They pass through in parts that fit the buffer."""
+        most = self._plan.qo_buffer_bytes // _PANEL_BYTES * PANEL_ELEMENTS
+        for first in range(0, 4 * len(words), most):
+            part = replace(work, first_value=work.first_value + first)
+            self._store_part(part, output, words[first // 4 :][: most // 4], first_column)
+
+    def _store_part(self, work: Work, output: Tensor, words: Sequence[Val], first_column: int) -> None:
+        end, head_dim = first_column + 4 * len(words), self._plan.attention.head_dim_v
         store = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};"
         sync_warp()
         for step in range(len(words) // 4):
             ptx(store, self._fragment(first_column + step * STEP), *words[4 * step : 4 * step + 4])
         sync_warp()
-        pieces = list(self._pieces(work, range(first_column, first_column + len(words) // 4 * STEP, PANEL_ELEMENTS)))
+        pieces = list(self._pieces(work, range(first_column, end, PANEL_ELEMENTS)))
         lines = [place.load(I32, 4) for *_, place in pieces]
         for (row, lane_element, element, _), bits in zip(pieces, lines, strict=True):
             wanted = row.exists
-            if element + PANEL_ELEMENTS > block:
-                wanted &= lane_element + element < block
-            if head_dim % block:
+            if element + PANEL_ELEMENTS > end:
+                wanted &= lane_element + element < end
+            if head_dim % self._plan.tiling.block_dv:
                 wanted &= work.first_value + lane_element + element < head_dim
             with when(wanted):
                 start = output.at(work.batch, row.head, work.slot, row.position)
@@ -210,6 +222,11 @@ def produce_by_tma(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -
         with when(warp.equals(number)):
             _each_tile(shared, scheduler, partial(load, shared))
     scheduler.run_on_spare_warp(warp)
+
+
+def load_keys_and_values(shared: SharedStorage, scheduler: TileScheduler) -> None:
+    """One warp does the work of both."""
+    _each_tile(shared, scheduler, lambda tile, parity: _load_values(shared, tile, _load_keys(shared, tile, parity)))
 
 
 def _each_tile(shared: SharedStorage, scheduler: TileScheduler, load: Callable[[_Tile, Val], Val]) -> None:

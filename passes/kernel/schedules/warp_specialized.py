@@ -1,7 +1,7 @@
 """Hopper's schedule: producer warps load K and V, and consumer warpgroups take 64 query rows each.
 
 A key tile's QK product is issued together with the previous tile's PV. Its softmax runs under the products of the
-other consumers.
+other consumers. Products in fp8 have a main loop of their own.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, Value
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
 from rockgen.passes.kernel.ir.control import loop, update_if, when
-from rockgen.passes.kernel.ir.values import FALSE, Val, constant, int_attribute
+from rockgen.passes.kernel.ir.values import FALSE, Val, constant, fma, int_attribute
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
@@ -26,8 +26,10 @@ from rockgen.passes.kernel.isa.warpgroups import SharedOperand, Slot, Turns, pub
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.copy_staging import SharedScales, produce_by_copies
 from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, as_row_operand, produce_by_tma
+from rockgen.passes.kernel.schedules.transposing_staging import TransposingStorage, produce_transposed
 from rockgen.passes.kernel.tiles.gemm import Gemm
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
+from rockgen.passes.planning.fp8_plan import PIECE_COLUMNS, Fp8Plan
 from rockgen.passes.planning.hopper import WARPGROUP_WAVES, WarpgroupPlan, per_key_scales
 
 
@@ -37,10 +39,10 @@ def emit_warp_specialized(
     """Sets up the barriers, and gives each warpgroup its role and its share of the registers."""
     # Without this promise, ptxas does not know how many registers there are to hand over.
     frame.function.attributes["nvvm.minctasm"] = int_attribute(1)
-    isa, shared = frame.isa, SharedStorage(frame, plan)
+    isa = frame.isa
+    shared = TransposingStorage(frame, plan) if isinstance(plan, Fp8Plan) else SharedStorage(frame, plan)
     with when(isa.thread.equals(0)):
-        for ring in (shared.key_ring, shared.value_ring):
-            ring.initialize(plan.tiling.waves, 1 if plan.uses_tma else WARPGROUP_WAVES)
+        shared.initialize_rings()
         shared.cleaning.initialize(1)
         scheduler.initialize()
         publish_to_async_units()
@@ -53,7 +55,10 @@ def emit_warp_specialized(
     with when(warp < WARPGROUP_WAVES):
         if plan.consumers > 1:
             ptx(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
-        (produce_by_tma if plan.uses_tma else produce_by_copies)(shared, scheduler, warp)
+        if isinstance(shared, TransposingStorage):
+            produce_transposed(shared, scheduler, warp)
+        else:
+            (produce_by_tma if plan.uses_tma else produce_by_copies)(shared, scheduler, warp)
         # If the consumers' code could follow this, ptxas would keep their addresses out of the uniform registers.
         ptx("exit;")
     with when(warp >= WARPGROUP_WAVES):
@@ -70,6 +75,7 @@ class _Consumer:
         self.shared, self.warp, self.destination = shared, warp, destination
         self.qo = QoBuffer(shared.frame, shared.plan, shared.qo_buffer, warp)
         self.turns = Turns(warp // WARPGROUP_WAVES, shared.plan.consumers)
+        self._mainloop = _Fp8Mainloop if isinstance(shared, TransposingStorage) else _Mainloop
 
     def emit(self, scheduler: TileScheduler) -> None:
         plan = self.shared.plan
@@ -83,7 +89,7 @@ class _Consumer:
 
     def _prefetched_tile(self, work: Work, state: tuple[Slot, Words]) -> tuple[Slot, Words]:
         slot, queries = state
-        mainloop = _Mainloop(self, work, queries)
+        mainloop = self._mainloop(self, work, queries)
         slot, results = mainloop.attend(slot)
         self.qo.wait_for_queries()
         queries = self.qo.read_queries()
@@ -92,7 +98,7 @@ class _Consumer:
 
     def _query_tile(self, work: Work, slot: Slot) -> Slot:
         is_shared = not self.shared.plan.holds_queries
-        mainloop = _Mainloop(self, work, self._shared_queries(work) if is_shared else self._gather_queries(work))
+        mainloop = self._mainloop(self, work, self._shared_queries(work) if is_shared else self._gather_queries(work))
         slot, results = mainloop.attend(slot)
         if is_shared:
             self.turns.gather()
@@ -256,3 +262,87 @@ class _Mainloop:
             destination.select(self._work, store)
         else:
             store(destination)
+
+
+@dataclass(frozen=True)
+class _Fp8State:
+    slot: Slot  # Of the tile whose weights these are.
+    rows: list[RowState]
+    weights: Words
+    corrections: list[Val]  # What `output`, which is of the tiles before, has yet to be multiplied by.
+    output: WgmmaAccumulator
+
+
+class _Fp8Mainloop(_Mainloop):
+    """An fp8 wgmma truncates its sums to about 14 bits, which over many keys would lose the later ones.
+
+    So each tile's PV starts from zero, a few columns at a time, and is added to O in f32. That addition also rescales
+    O, so row_max follows every tile at no cost.
+    """
+
+    _shared: TransposingStorage
+    _plan: Fp8Plan
+
+    def attend(self, slot: Slot) -> tuple[Slot, list[RowResult]]:
+        zeros, start = WgmmaAccumulator([constant(0, F32)] * (self._plan.tiling.block_dv // 2)), self._softmax.start(2)
+
+        def all_tiles() -> tuple[Slot, list[RowState], WgmmaAccumulator]:
+            has_strays = self._wait_for_keys(slot)
+            scores = self._scores(constant(0), slot, self._start_qk(slot).wait(0), has_strays)
+            state = loop(1, self._walk.count, self._weighed(slot, start, scores, zeros), self._next_tile)
+            output = self._add_last_piece(state, *self._start_pieces(state), products_left=0)
+            return state.slot.next(self._plan.tiling.stages), state.rows, output
+
+        slot, rows, output = update_if(self._walk.count > 0, (slot, start, zeros), all_tiles)
+        return slot, self._softmax.finish(rows, output.tile())
+
+    def _next_tile(self, step: Val, state: _Fp8State) -> _Fp8State:
+        turns, slot = self._consumer.turns, state.slot.next(self._plan.tiling.stages)
+        turns.take()
+        sums, last = self._start_pieces(state)
+        output = None if self._plan.overlaps_products else self._add_last_piece(state, sums, last, products_left=0)
+        has_strays = self._wait_for_keys(slot)
+        qk = self._start_qk(slot)
+        turns.hand_over()
+        output = output or self._add_last_piece(state, sums, last, products_left=1)
+        return self._weighed(slot, state.rows, self._scores(step, slot, qk.wait(0), has_strays), output)
+
+    def _weighed(self, slot: Slot, rows: list[RowState], scores: RegisterTile, output: WgmmaAccumulator) -> _Fp8State:
+        rows, corrections = self._softmax.update_max(rows, scores.row_max())
+        weights = self._softmax.exp2(rows, scores)
+        return _Fp8State(slot, self._softmax.add_row_sum(rows, weights), self._pack(weights), corrections, output)
+
+    def _start_pieces(self, state: _Fp8State) -> tuple[list[Val], WgmmaAccumulator]:
+        """Returns O's new registers but for the last piece, and that piece, which still runs."""
+        tiling, slot = self._plan.tiling, state.slot
+        sums: list[Val] = []
+        running = None
+        self._shared.transposed_ring.full(slot.stage).wait(slot.parity)
+        for first in range(0, tiling.block_dv, PIECE_COLUMNS):
+            values = self._shared.transposed_operand(slot.stage, first)
+            shape = min(PIECE_COLUMNS, tiling.block_dv - first), tiling.block_n
+            earlier, running = running, WgmmaAccumulator(start_wgmma(self._plan.pv.dtype, state.weights, values, shape))
+            if earlier:
+                sums = self._with_piece(state, sums, earlier.wait(1))
+        assert running is not None
+        return sums, running
+
+    def _add_last_piece(
+        self, state: _Fp8State, sums: list[Val], piece: WgmmaAccumulator, products_left: int
+    ) -> WgmmaAccumulator:
+        """Also frees V's stage."""
+        piece = piece.wait(products_left)
+        self._shared.transposed_ring.empty(state.slot.stage).arrive(self._is_leader)
+        return WgmmaAccumulator(self._with_piece(state, sums, piece))
+
+    def _with_piece(self, state: _Fp8State, sums: list[Val], piece: WgmmaAccumulator) -> list[Val]:
+        earlier = state.output.registers[len(sums) :][: len(piece.registers)]
+
+        def added() -> list[Val]:
+            pairs = enumerate(zip(earlier, piece.registers, strict=True))
+            return [fma(old, state.corrections[at // 2 % 2], new) for at, (old, new) in pairs]
+
+        # ptxas would put the additions off until after the next product starts, and spill for want of the piece's
+        # registers. It moves nothing out of a branch, and cannot tell that this one is always taken.
+        always = ptx("", updates=[state.slot.stage])[0] < self._plan.tiling.stages
+        return sums + update_if(always, earlier, lambda: ptx("", updates=added()))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rockgen.core.dtypes import I16, I32, I64
+from rockgen.core.extents import ceil_div
 from rockgen.core.spec import BATCH, HEAD, HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.ir.control import loop, when
@@ -13,7 +14,7 @@ from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import Val, constant, divide_up, maximum, minimum, select, vector
 from rockgen.passes.kernel.isa.nvptx import ptx
 from rockgen.passes.kernel.isa.warpgroups import MBarrier, SharedOperand
-from rockgen.passes.planning.hopper import PANEL_ELEMENTS, PANEL_ROW_BYTES, panels
+from rockgen.passes.planning.hopper import PANEL_ELEMENTS, PANEL_ROW_BYTES
 from rockgen.passes.planning.kernel_plan import is_key_major
 
 _UNIT = VECTOR_BYTES // 2  # Elements that the swizzle keeps together.
@@ -54,8 +55,12 @@ class TmaTile:
         return self.page_group or self._lines
 
     @property
+    def _panel_elements(self) -> int:
+        return PANEL_ROW_BYTES // self.operand.dtype.size
+
+    @property
     def _panels(self) -> int:
-        return panels(self.keys if self._key_major else self.head_dim)
+        return ceil_div(self.keys if self._key_major else self.head_dim, self._panel_elements)
 
     @property
     def _panel_bytes(self) -> int:
@@ -71,11 +76,11 @@ class TmaTile:
         modes = [operand.layout.axes[axis][0] for axis in self._axes]
         return {
             "parameter": parameter,
-            "offset": operand.layout.offset * 2,
+            "offset": operand.layout.offset * operand.dtype.size,
             "type": operand.dtype.name,
             "sizes": [mode.size if mode.stride else 1 for mode in modes],
-            "strides": [mode.stride * 2 or VECTOR_BYTES for mode in modes[1:]],
-            "box": [PANEL_ELEMENTS, self._box_lines, 1, 1],
+            "strides": [mode.stride * operand.dtype.size or VECTOR_BYTES for mode in modes[1:]],
+            "box": [self._panel_elements, self._box_lines, 1, 1],
             "swizzle": PANEL_ROW_BYTES,
         }
 
@@ -95,7 +100,7 @@ class TmaTile:
                     " [$0], [$1, {$2, $3, $4, $5}], [$6];",
                     address + panel * self._panel_bytes,
                     tensor_map.address(I64),
-                    along + panel * PANEL_ELEMENTS,
+                    along + panel * self._panel_elements,
                     *others,
                     barrier.address,
                 )
