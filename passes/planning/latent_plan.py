@@ -84,7 +84,7 @@ class LatentPlan(WarpgroupPlan):
             (not attention.has_group_scales, "K and V must not have scales per group of columns"),
             (
                 self.uses_tma,
-                "a latent cache must have aligned rows, pages of a multiple of 8 keys, and no scale per key",
+                "a latent cache needs aligned rows, pages of a multiple of 8 keys and no scale per key",
             ),
             (self.copies_queries, "a latent attention's Q must have rows of whole, aligned 16-byte pieces"),
             (tiling.key_waves == 1, "keyWaves must be 1"),

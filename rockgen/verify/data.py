@@ -128,7 +128,8 @@ def problem_inputs(problem: Problem, options: DataOptions | None = None) -> list
             arrays[name][...] = _spreading_factor(problem, integer_square)
         elif arrays[name].dtype != bool:
             memory = Layout.row_major([arrays[name].size]).read(arrays[name])
-            amplitude = min(_spreading_factor(problem, term), largest(memory.dtype)) if name == "q" and spreads else 1
+            is_sized = name == "q" and spreads and is_float(memory.dtype)
+            amplitude = min(_spreading_factor(problem, term), largest(memory.dtype)) if is_sized else 1
             memory[:] = source.array(memory.shape, memory.dtype, amplitude)
     draw_factors(arrays, source.random)
     if problem.linear and options.is_default_range:

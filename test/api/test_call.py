@@ -16,7 +16,7 @@ TABLE = np.zeros((2, 4), np.int32)
 
 REFUSED = {
     "q must be a NumPy array or a torch tensor, got list": {"q": [[1.0]]},
-    "q must be float16 or bfloat16 or float32, got float64": {"q": Q.astype(np.float64)},
+    "q must be float16 or bfloat16 or float32 or float8.*, got float64": {"q": Q.astype(np.float64)},
     "v must have q's type, float16": {"v": V.astype(np.float32)},
     "k must have 4 axes": {"k": K[0]},
     "same positive head dim, got 32 and 8": {"k": K[..., :8]},

@@ -83,7 +83,7 @@ def test_signature_holds_all_but_the_run_time_values():
         ({"seq_len_k": 2**31}, "seq_len_k must not exceed 1073741824"),
         ({"g": 2**30, "seq_len_q": 2**30}, "too large"),
         ({"num_heads_q": 3, "num_heads_kv": 2}, "num_heads_q (3) must be divisible by num_heads_kv (2)"),
-        ({"dtype": "f64"}, "must be one of f16, bf16, f32, i8, got 'f64'"),
+        ({"dtype": "f64"}, "must be one of f16, bf16, f32, i8, e4m3, e4m3fnuz, e5m2, got 'f64'"),
         ({"causal": "false"}, "causal must be True or False"),
         ({"scale": float("nan")}, "scale must be a finite"),
         ({"scale": 1e39}, "scale must be a finite"),

@@ -10,6 +10,7 @@ from rockgen.runtime.readers import read_array
 from rockgen.verify.reference import Reference, attend
 
 BF16, OCP, FNUZ = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz
+E5M2 = ml_dtypes.float8_e5m2
 _UNIT_ROUNDOFF = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-20}
 
 

@@ -171,6 +171,17 @@ def test_the_compiled_op_takes_key_ranges_and_bounds_that_vary():
         torch.testing.assert_close(compiled(q, k, v), wanted)
 
 
+def test_the_op_takes_an_fp8_q_and_gives_fp8(device):
+    q, k, v = (tensor.to(torch.float8_e4m3fn) for tensor in random(*SAME, device=device))
+    scales = {"q_scale": 0.5, "out_scale": 0.25}
+    assert rockgen.torch.attention(q.to("meta"), k.to("meta"), v.to("meta"), **scales).dtype == torch.bfloat16
+    out = torch.empty(q.shape, dtype=torch.float8_e5m2, device=device)
+    rockgen.torch.attention(q, k, v, out=out, **scales)
+    scales = {name: torch.tensor([value], device=device) for name, value in scales.items()}
+    wanted = rockgen.attention(q, k, v, out_dtype=torch.float8_e5m2, **scales)
+    assert wanted.float().any() and torch.equal(out.float(), wanted.float())
+
+
 def in_two_parts(q, k, v):
     parts = [rockgen.attention(q, k[:, :, keys], v[:, :, keys], return_lse=True) for keys in (slice(4), slice(4, None))]
     merged, lse = rockgen.merge_attention([part[0] for part in parts], [part[1] for part in parts])

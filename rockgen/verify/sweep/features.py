@@ -231,6 +231,8 @@ def _fp8_queries(dice: Dice, flags: Draft) -> None:
         del flags["kv_type"]
     if dice.chance(0.8):
         flags["q_scale"] = dice.choice(SCALE_KINDS)
+    if dice.chance(0.6):  # As Hopper's wgmma takes it.
+        flags |= {"trans_q": False, "trans_k": True, "trans_v": False, "kv_scale": "head", "kv_scale_group": None}
 
 
 def _output_type(dice: Dice, flags: Draft) -> None:
