@@ -176,7 +176,8 @@ def _verify_types(op: Any) -> None:
         f"Q and K must both be i8 or both be one of {', '.join(FLOAT_TYPES)}, got {queries} and {keys}",
     )
     require(queries != "i8" or "scale" not in op.attributes, "an i8 product is scaled in the score region")
-    require(queries != "i8" or op.query_scale is None, "an i8 product is scaled in the score region")
+    scales_operands = op.query_scale is not None or _has_groups(op, "keyScale")
+    require(queries != "i8" or not scales_operands, "an i8 product is scaled in the score region")
     require(np.isfinite(op.option("scale", 1.0)), "scale must be finite")
     floats = {"V": element_name(op.values), "probabilityType": str(op.option("probabilityType", "f32"))}
     if floats["V"] in CACHE_TYPES:

@@ -111,7 +111,7 @@ func.func @scaled_i8(%q: tensor<2x4x3x8xi8>, %k: tensor<2x2x16x8xi8>, %v: tensor
 // -----
 
 func.func @integer_values(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf16>, %v: tensor<2x2x16x6xi8>) {
-  // expected-error @+1 {{V must be one of f16, bf16, f32, got i8}}
+  // expected-error @+1 {{an i8 V needs probabilityType}}
   %o = "rock.attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
@@ -171,7 +171,7 @@ func.func @score_input_of_other_rows(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x
 // -----
 
 func.func @too_few_segments(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf16>, %v: tensor<2x2x16x6xf16>) {
-  // expected-error @+1 {{requires operandSegmentSizes with 19 entries}}
+  // expected-error @+1 {{requires operandSegmentSizes with 21 entries}}
   %o = "rock.attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
