@@ -44,6 +44,10 @@ class Fp8Plan(WarpgroupPlan):
         return INSTRUCTION, INSTRUCTION
 
     @property
+    def uses_tma(self) -> bool:
+        return True
+
+    @property
     def register_shares(self) -> tuple[int, int]:
         return _REGISTER_SHARES[self.consumers]
 
