@@ -11,16 +11,14 @@ from functools import partial, reduce
 from operator import or_
 
 from rockgen.core.dtypes import F32, I32
-from rockgen.core.spec import POSITION
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
-from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Work, lane_rows
 from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import FALSE, Val, constant, int_attribute, select, vector
+from rockgen.passes.kernel.ir.values import FALSE, Val, constant, int_attribute, vector
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
@@ -32,18 +30,15 @@ from rockgen.passes.kernel.isa.warpgroups import (
     Slot,
     publish_to_async_units,
     start_wgmma,
-    sync_warp,
 )
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
-from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, as_row_operand
+from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, RingStorage, TmaStream, as_row_operand, fill_rings
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
-from rockgen.passes.kernel.tiles.tma import Piece, TmaTile
+from rockgen.passes.kernel.tiles.tma import TmaTile
 from rockgen.passes.planning.hopper import PANEL_ELEMENTS, PANEL_ROW_BYTES, WARPGROUP_WAVES
 from rockgen.passes.planning.latent_plan import LatentPlan
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232  # The three warpgroups start with 168 each.
-_STRAY_FLAGS_START = 384  # Past the barriers of eight stages, and before the tile scheduler's space.
-_PREFETCH_DISTANCE = 1  # Tiles that are on their way to L2 while they wait for a stage.
 _QUERIES_LOADED, _HANDOVER_FULL, _HANDOVER_EMPTY = map(PairBarrier, (1, 2, 3))
 
 _LeaderState = tuple[Slot, list[RowState], WgmmaAccumulator]
@@ -71,7 +66,10 @@ def emit_latent(frame: Frame, plan: LatentPlan, scheduler: TileScheduler, destin
     with when(warp < WARPGROUP_WAVES):
         ptx(f"setmaxnreg.dec.sync.aligned.u32 {_PRODUCER_REGISTERS};")
         with when(warp.equals(0)):
-            scheduler.for_each((Slot.first(), constant(0)), _Producer(shared).query_tile)
+            stream = TmaStream(
+                shared.tile, frame.tensor_maps[0], shared.ring, shared.stage, has_keys=True, has_values=True
+            )
+            fill_rings(shared, scheduler, [stream])
         scheduler.run_on_spare_warp(warp)
         ptx("exit;")
     with when(warp < 2 * WARPGROUP_WAVES):
@@ -85,91 +83,21 @@ def emit_latent(frame: Frame, plan: LatentPlan, scheduler: TileScheduler, destin
     isa.let_next_kernel_start()
 
 
-class _Storage:
+class _Storage(RingStorage):
     """Shared memory: the stages, Q's buffer, the handover, and the barriers."""
+
+    plan: LatentPlan
 
     def __init__(self, frame: Frame, plan: LatentPlan) -> None:
         self.frame, self.plan, self.tile = frame, plan, latent_tile(plan)
         self.queries = frame.lds + plan.tiling.stages * self.tile.size
         self.handover = self.queries + plan.qo_buffer_bytes
-        self._barriers = self.handover + plan.handover_bytes
-        self.ring = Ring(self._barriers.address(I32), plan.tiling.stages)
-        self.cleaning = MBarrier(self.ring.end)  # Tells the producer that a tile with hidden keys has arrived.
+        self.barriers = self.handover + plan.handover_bytes
+        self.ring = Ring(self.barriers.address(I32), plan.tiling.stages)
+        self.cleaning = MBarrier(self.ring.end)
 
-    def stage(self, slot: Slot) -> Pointer:
-        return self.frame.lds + slot.stage * self.tile.size
-
-    def stray_flag(self, slot: Slot) -> Pointer:
-        """An i32 that comes with a tile: whether one of its pages lies outside the pool."""
-        return self._barriers + (slot.stage * 4 + _STRAY_FLAGS_START)
-
-
-class _Producer:
-    """Its state is the next slot, and the parity of the cleaning barrier."""
-
-    def __init__(self, shared: _Storage) -> None:
-        self._shared, self._frame, self._plan = shared, shared.frame, shared.plan
-
-    def query_tile(self, work: Work, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
-        visibility = work.visibility(self._frame)
-        walk, tile = visibility.walk(work.split, work.splits), self._shared.tile
-
-        def key_tile(step: Val, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
-            slot, parity = state
-            parity = self._load(work, visibility, walk.first_key(step), slot, parity)
-            if _PREFETCH_DISTANCE:
-                with when((step > 0) & (step + _PREFETCH_DISTANCE < walk.count)):
-                    piece, _ = self._piece(work, visibility, walk.first_key(step + _PREFETCH_DISTANCE))
-                    tile.prefetch(self._frame.tensor_maps[0], work.head_of(tile.operand), piece)
-            # No lane may fall a whole phase behind the first.
-            sync_warp()
-            return slot.next(self._plan.tiling.stages), parity
-
-        return loop(0, walk.count, state, key_tile)
-
-    def _piece(self, work: Work, visibility: Visibility, first_key: Val) -> tuple[Piece, Val]:
-        """Also tells whether the piece is in a stray page."""
-        plan, lane, table = self._plan, self._frame.isa.lane, work.page_table(self._frame)
-        if table is None:
-            return Piece(lane, work.batch, first_key), FALSE
-        page_size, key = plan.attention.keys.shape[POSITION], first_key + lane * plan.copied_keys
-        is_visible = (lane < plan.tiling.block_n // plan.copied_keys) & (key < visibility.end)
-        is_visible &= key + plan.copied_keys > visibility.begin
-        entry = update_if(is_visible, constant(0, table.table.dtype), lambda: table.entry(key))
-        is_stray = table.is_stray(entry)
-        # Hidden keys and strays are taken from past the end of a page, which gives zeros and reads nothing.
-        return Piece(lane, table.page(entry), select(is_visible & ~is_stray, key % page_size, page_size)), is_stray
-
-    def _load(self, work: Work, visibility: Visibility, first_key: Val, slot: Slot, cleaning_parity: Val) -> Val:
-        """TMA brings hidden keys too, whose NaN would survive a weight of zero. So it is cleared first."""
-        shared, plan = self._shared, self._plan
-        stage, full = shared.stage(slot), shared.ring.full(slot.stage)
-        piece, is_stray = self._piece(work, visibility, first_key)
-        begin, end = visibility.allowed
-        is_cut = (end < plan.attention.key_count) & (end - first_key < plan.tiling.block_n)
-        has_hidden = is_cut if begin.known == 0 else is_cut | (first_key < begin)
-
-        def load(barrier: MBarrier) -> None:
-            head = work.head_of(shared.tile.operand)
-            shared.tile.load(self._frame.tensor_maps[0], head, piece, constant(0), stage.address(I32), barrier)
-
-        def load_and_clean() -> Val:
-            load(shared.cleaning)
-            shared.cleaning.wait(cleaning_parity)
-            shared.tile.clear_outside(stage, begin - first_key, end - first_key, piece.lane)
-            publish_to_async_units()
-            sync_warp()
-            full.arrive(piece.lane.equals(0))
-            return cleaning_parity ^ 1
-
-        shared.ring.empty(slot.stage).wait(slot.parity ^ 1)
-        if plan.attention.checks_pages:
-            has_strays = self._frame.isa.any(is_stray).to(I32, signed=False)
-            with when(piece.lane.equals(0)):  # The lane whose arrival then publishes it.
-                shared.stray_flag(slot).store(has_strays)
-        with when(~has_hidden):
-            load(full)
-        return update_if(has_hidden, cleaning_parity, load_and_clean)
+    def stage(self, stage: Val) -> Pointer:
+        return self.frame.lds + stage * self.tile.size
 
 
 class _Handover:
@@ -221,7 +149,7 @@ class _Consumer:
     def _add_pv(self, slot: Slot, weights: Words, output: WgmmaAccumulator) -> WgmmaAccumulator:
         """Also frees the stage."""
         shared, keys = self._shared, self._plan.tiling.block_n
-        start = shared.stage(slot) + self._first_column // PANEL_ELEMENTS * keys * PANEL_ROW_BYTES
+        start = shared.stage(slot.stage) + self._first_column // PANEL_ELEMENTS * keys * PANEL_ROW_BYTES
         values = shared.tile.as_operand(start.address(I32), sums_over_keys=True)
         pv = start_wgmma(self._plan.pv.dtype, weights, values, (self._width, keys), output.registers)
         output = WgmmaAccumulator(pv).wait(0)
@@ -283,8 +211,8 @@ class _Leader(_Consumer):
         shared.ring.full(slot.stage).wait(slot.parity)
         has_strays = FALSE
         if self._plan.attention.checks_pages:
-            has_strays = self._frame.isa.any(shared.stray_flag(slot).load(I32) > 0)
-        keys = shared.tile.as_operand(shared.stage(slot).address(I32), sums_over_keys=False)
+            has_strays = self._frame.isa.any(shared.stray_flag(slot.stage).load(I32) > 0)
+        keys = shared.tile.as_operand(shared.stage(slot.stage).address(I32), sums_over_keys=False)
         qk = start_wgmma(self._plan.qk.dtype, self._qo.as_operand, keys, (tiling.block_n, tiling.block_d))
         return WgmmaAccumulator(qk).wait(0).tile(), has_strays
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.spec import HEAD_DIM, POSITION
@@ -57,7 +56,20 @@ def tma_tiles(plan: WarpgroupPlan) -> tuple[TmaTile, TmaTile]:
     )
 
 
-class SharedStorage:
+class RingStorage:
+    """What a producer finds in shared memory beside its rings."""
+
+    frame: Frame
+    plan: WarpgroupPlan
+    barriers: Pointer
+    cleaning: MBarrier  # Tells the producer that a tile with hidden keys has arrived.
+
+    def stray_flag(self, stage: Val) -> Pointer:
+        """An i32 that comes with a K tile: whether one of its pages lies outside the pool."""
+        return self.barriers + (stage * 4 + _STRAY_FLAGS_START)
+
+
+class SharedStorage(RingStorage):
     def __init__(self, frame: Frame, plan: WarpgroupPlan) -> None:
         self.frame, self.plan = frame, plan
         self.keys, self.values = tma_tiles(plan)
@@ -66,17 +78,14 @@ class SharedStorage:
         self._buffers_start = self._values_start + stages * self.values.size
         self._landing_start = self._buffers_start + plan.consumers * plan.qo_buffer_bytes
         self._barriers_start = self._landing_start + sum(plan.landing_bytes) + plan.scale_bytes
-        self.key_ring = Ring((frame.lds + self._barriers_start).address(I32), stages)
+        self.barriers = frame.lds + self._barriers_start
+        self.key_ring = Ring(self.barriers.address(I32), stages)
         self.value_ring = Ring(self.key_ring.end, stages)
-        self.cleaning = MBarrier(self.value_ring.end)  # Tells V's producer that a V tile has arrived.
+        self.cleaning = MBarrier(self.value_ring.end)
 
     def initialize_rings(self) -> None:
         for ring in (self.key_ring, self.value_ring):
             ring.initialize(self.plan.tiling.waves, 1 if self.plan.uses_tma else WARPGROUP_WAVES)
-
-    def stray_flag(self, stage: Val) -> Pointer:
-        """An i32 that comes with a K tile: whether one of its pages lies outside the pool."""
-        return self.frame.lds + self._barriers_start + (stage * 4 + _STRAY_FLAGS_START)
 
     def landing(self, is_keys: bool) -> Pointer:
         """Where a tile of bytes waits to be widened."""
@@ -209,6 +218,18 @@ class QoBuffer:
 
 
 @dataclass(frozen=True)
+class TmaStream:
+    """The tiles that fill one ring. Those of a latent cache hold both keys and values."""
+
+    tile: TmaTile
+    tensor_map: Pointer
+    ring: Ring
+    stage: Callable[[Val], Pointer]
+    has_keys: bool = False
+    has_values: bool = False
+
+
+@dataclass(frozen=True)
 class _Tile:
     work: Work
     visibility: Visibility
@@ -216,87 +237,89 @@ class _Tile:
     slot: Slot
 
 
+def tma_streams(shared: SharedStorage) -> tuple[TmaStream, TmaStream]:
+    key_map, value_map = shared.frame.tensor_maps
+    return (
+        TmaStream(shared.keys, key_map, shared.key_ring, shared.key_stage, has_keys=True),
+        TmaStream(shared.values, value_map, shared.value_ring, shared.value_stage, has_values=True),
+    )
+
+
 def produce_by_tma(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -> None:
-    """A query tile's loads start while the consumers still finish the one before."""
-    for number, load in enumerate((_load_keys, _load_values)):
+    for number, stream in enumerate(tma_streams(shared)):
         with when(warp.equals(number)):
-            _each_tile(shared, scheduler, partial(load, shared))
+            fill_rings(shared, scheduler, [stream])
     scheduler.run_on_spare_warp(warp)
 
 
-def load_keys_and_values(shared: SharedStorage, scheduler: TileScheduler) -> None:
-    """One warp does the work of both."""
-    _each_tile(shared, scheduler, lambda tile, parity: _load_values(shared, tile, _load_keys(shared, tile, parity)))
-
-
-def _each_tile(shared: SharedStorage, scheduler: TileScheduler, load: Callable[[_Tile, Val], Val]) -> None:
-    """`load` takes and returns the parity of the cleaning barrier."""
+def fill_rings(shared: RingStorage, scheduler: TileScheduler, streams: Sequence[TmaStream]) -> None:
+    """For one warp. A query tile's loads start while the consumers still finish the one before."""
 
     def query_tile(work: Work, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
         visibility = work.visibility(shared.frame)
         walk = visibility.walk(work.split, work.splits)
 
         def key_tile(step: Val, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
-            slot, parity = state
-            parity = load(_Tile(work, visibility, walk.first_key(step), slot), parity)
+            slot, cleaning_parity = state
+            tile = _Tile(work, visibility, walk.first_key(step), slot)
+            for stream in streams:
+                cleaning_parity = _load(shared, stream, tile, cleaning_parity)
             # No lane may fall a whole phase behind the first.
             sync_warp()
-            return slot.next(shared.plan.tiling.stages), parity
+            return slot.next(shared.plan.tiling.stages), cleaning_parity
 
         return loop(0, walk.count, state, key_tile)
 
     scheduler.for_each((Slot.first(), constant(0)), query_tile)
 
 
-def _piece(shared: SharedStorage, tile: _Tile) -> tuple[Piece, Val]:
-    """Also tells whether the piece is in a stray page."""
+def _piece(shared: RingStorage, tile: _Tile, keys: int) -> tuple[Piece, Val]:
+    """In a paged cache, a lane's piece has so many keys. Also tells whether it is in a stray page."""
     plan, lane, table = shared.plan, shared.frame.isa.lane, tile.work.page_table(shared.frame)
     if table is None:
         return Piece(lane, tile.work.batch, tile.first_key), FALSE
-    page_size, key = plan.attention.keys.shape[POSITION], tile.first_key + lane * table.group
-    is_visible = (lane < plan.tiling.block_n // table.group) & (key < tile.visibility.end)
-    is_visible &= key + table.group > tile.visibility.begin
+    page_size, key = plan.attention.keys.shape[POSITION], tile.first_key + lane * keys
+    is_visible = (lane < plan.tiling.block_n // keys) & (key < tile.visibility.end)
+    is_visible &= key + keys > tile.visibility.begin
     entry = update_if(is_visible, constant(0, table.table.dtype), lambda: table.entry(key))
     is_stray = table.is_stray(entry)
     # Hidden keys and strays are taken from past the end of a page, which gives zeros and reads nothing.
     return Piece(lane, table.page(entry), select(is_visible & ~is_stray, key % page_size, page_size)), is_stray
 
 
-def _load_keys(shared: SharedStorage, tile: _Tile, cleaning_parity: Val) -> Val:
-    (piece, is_stray), stage = _piece(shared, tile), tile.slot.stage
-    shared.key_ring.empty(stage).wait(tile.slot.parity ^ 1)
-    if shared.plan.attention.checks_pages:
-        has_strays = shared.frame.isa.any(is_stray).to(I32, signed=False)
-        with when(piece.lane.equals(0)):  # The lane whose arrival then publishes it.
-            shared.stray_flag(stage).store(has_strays)
-    address, full = shared.key_stage(stage).address(I32), shared.key_ring.full(stage)
-    head = tile.work.head_of(shared.keys.operand)
-    shared.keys.load(shared.frame.tensor_maps[0], head, piece, constant(0), address, full)
-    return cleaning_parity
+def _load(shared: RingStorage, stream: TmaStream, tile: _Tile, cleaning_parity: Val) -> Val:
+    """TMA brings hidden keys too, whose NaN in V would survive a weight of zero. So it is cleared first.
 
-
-def _load_values(shared: SharedStorage, tile: _Tile, cleaning_parity: Val) -> Val:
-    """TMA brings hidden keys too, whose NaN would survive a weight of zero. So it is cleared first."""
-    plan, work, (piece, _) = shared.plan, tile.work, _piece(shared, tile)
-    stage, full = shared.value_stage(tile.slot.stage), shared.value_ring.full(tile.slot.stage)
+    Returns the next parity of the cleaning barrier.
+    """
+    plan, work, (piece, is_stray) = shared.plan, tile.work, _piece(shared, tile, stream.tile.page_group)
+    stage, full = stream.stage(tile.slot.stage), stream.ring.full(tile.slot.stage)
     begin, end = tile.visibility.allowed
     is_cut = (end < plan.attention.key_count) & (end - tile.first_key < plan.tiling.block_n)
     has_hidden = is_cut if begin.known == 0 else is_cut | (tile.first_key < begin)
 
     def load(barrier: MBarrier) -> None:
-        address, head = stage.address(I32), work.head_of(shared.values.operand)
-        shared.values.load(shared.frame.tensor_maps[1], head, piece, work.first_value, address, barrier)
+        address, head = stage.address(I32), work.head_of(stream.tile.operand)
+        first_element = constant(0) if stream.has_keys else work.first_value
+        stream.tile.load(stream.tensor_map, head, piece, first_element, address, barrier)
 
     def load_and_clean() -> Val:
         load(shared.cleaning)
         shared.cleaning.wait(cleaning_parity)
-        shared.values.clear_outside(stage, begin - tile.first_key, end - tile.first_key, piece.lane)
+        stream.tile.clear_outside(stage, begin - tile.first_key, end - tile.first_key, piece.lane)
         publish_to_async_units()
         sync_warp()
         full.arrive(piece.lane.equals(0))
         return cleaning_parity ^ 1
 
-    shared.value_ring.empty(tile.slot.stage).wait(tile.slot.parity ^ 1)
+    stream.ring.empty(tile.slot.stage).wait(tile.slot.parity ^ 1)
+    if stream.has_keys and plan.attention.checks_pages:
+        has_strays = shared.frame.isa.any(is_stray).to(I32, signed=False)
+        with when(piece.lane.equals(0)):  # The lane whose arrival then publishes it.
+            shared.stray_flag(tile.slot.stage).store(has_strays)
+    if not stream.has_values:
+        load(full)
+        return cleaning_parity
     with when(~has_hidden):
         load(full)
     return update_if(has_hidden, cleaning_parity, load_and_clean)

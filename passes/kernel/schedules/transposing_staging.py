@@ -19,7 +19,7 @@ from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import operand_list, ptx
 from rockgen.passes.kernel.isa.warpgroups import Ring, SharedOperand, Slot, publish_to_async_units, sync_warp
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
-from rockgen.passes.kernel.schedules.tma_staging import SharedStorage, load_keys_and_values
+from rockgen.passes.kernel.schedules.tma_staging import SharedStorage, fill_rings, tma_streams
 from rockgen.passes.planning.fp8_plan import TILE_KEYS, Fp8Plan
 from rockgen.passes.planning.hopper import PANEL_ROW_BYTES, SWIZZLE_LINES
 
@@ -54,7 +54,7 @@ class TransposingStorage(SharedStorage):
 def produce_transposed(shared: TransposingStorage, scheduler: TileScheduler, warp: Val) -> None:
     """The odd warps transpose. The third is the scheduler's."""
     with when(warp.equals(0)):
-        load_keys_and_values(shared, scheduler)
+        fill_rings(shared, scheduler, tma_streams(shared))
     with when((warp % 2).equals(1)):
         scheduler.for_each(Slot.first(), partial(_transpose_tiles, shared, warp // 2))
     scheduler.run_on_spare_warp(warp)

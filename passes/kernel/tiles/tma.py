@@ -88,7 +88,8 @@ class TmaTile:
         self, tensor_map: Pointer, head: Val, piece: Piece, first_element: Val, address: Val, barrier: MBarrier
     ) -> None:
         """The whole warp calls this. What lies outside the tensor arrives as zeros."""
-        along, *others = self._coordinates(head, piece, first_element)
+        start = {POSITION: piece.position, HEAD_DIM: first_element, HEAD: head, BATCH: piece.entry}
+        along, *others = (start[axis] if self.operand.varies_along(axis) else constant(0) for axis in self._axes)
         with when(piece.lane.equals(0)):
             barrier.expect(self.size)
         with when(piece.lane < self._lines // self._box_lines):
@@ -104,18 +105,6 @@ class TmaTile:
                     *others,
                     barrier.address,
                 )
-
-    def prefetch(self, tensor_map: Pointer, head: Val, piece: Piece) -> None:
-        """Like `load`, but only as far as L2."""
-        along, *others = self._coordinates(head, piece, constant(0))
-        with when(piece.lane < self._lines // self._box_lines):
-            for panel in range(self._panels):
-                prefetch = "cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {$1, $2, $3, $4}];"
-                ptx(prefetch, tensor_map.address(I64), along + panel * PANEL_ELEMENTS, *others)
-
-    def _coordinates(self, head: Val, piece: Piece, first_element: Val) -> list[Val]:
-        start = {POSITION: piece.position, HEAD_DIM: first_element, HEAD: head, BATCH: piece.entry}
-        return [start[axis] if self.operand.varies_along(axis) else constant(0) for axis in self._axes]
 
     def clear_outside(self, tile: Pointer, begin: Val, end: Val, lane: Val) -> None:
         """One warp zeroes the keys outside [begin, end), counted from the tile's start."""
