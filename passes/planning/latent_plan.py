@@ -25,7 +25,6 @@ from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
 
 LATENT_WAVES = 2 * WARPGROUP_WAVES
-COOPERATIVE_ROWS = 16  # Up to these, the cooperative schedule reads a dense cache as fast.
 ROW_NUMBERS = 4  # The most that a lane hands over besides its weights: two for each of its rows.
 
 
@@ -113,9 +112,7 @@ def wants_latent_schedule(attention: AttentionSpec, target: Target, choices: dic
         is_named = (choices.get("waves"), choices.get("block_m")) == (LATENT_WAVES, WARPGROUP_ROWS)
         return wanted and (is_named or attention.head_dim > MAX_COLUMNS)
     # A tile that is chosen without `warpgroups` is one of the cooperative schedule.
-    if attention.head_dim <= MAX_COLUMNS or choices.keys() - {"splits", "balanced"}:
-        return False
-    return attention.rows * attention.shared_heads > COOPERATIVE_ROWS or attention.block_table is not None
+    return attention.head_dim > MAX_COLUMNS and choices.keys() <= {"splits", "balanced"}
 
 
 def latent_warpgroup_tilings(attention: AttentionSpec) -> Iterator[Tiling]:

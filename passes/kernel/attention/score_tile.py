@@ -48,7 +48,9 @@ class ScoreMod:
         self.deferred_scale = deferred_scale(attention)
         self.deferred_factors: list[Val] | None = None  # The softmax must multiply each row's scores by these too.
         self._row_factors, self._needs_factors = row_scales(frame, work, attention.query_scale, rows), FALSE
-        if attention.has_row_factors:
+        # Under wgmma the softmax is what the products wait for, so there K's scale alone is worth deferring.
+        is_per_head = key_scale is not None and not attention.scales_each_key(key_scale)
+        if attention.has_row_factors or (is_per_head and work.plan.tiling.warpgroups):
             self._defer_row_factors()
 
     def _defer_row_factors(self) -> None:
