@@ -126,7 +126,7 @@ class _Splitter:
         return self._launch_both_passes(op, plan, name, produced)
 
     def _launch_kinds(self, op: Any, own: Plan, name: str) -> dict[Any, ir.Value]:
-        """For a packed batch: one kernel lists the work, one for each kind of tile does it, and one merges."""
+        """One kernel lists the work, one for each kind of tile does it, and one merges."""
         attention, target, kinds = own.attention, own.target, _read_kinds(op, own)
         results = Destination(attention.output, attention.lse)
         lists: list[WorkList] = []
@@ -258,7 +258,7 @@ def _read_kinds(op: Any, own: Plan) -> list[TileKind]:
     tilings = list(op.attributes["tileKinds"])
     plans = [read_plan(own.attention, own.target, tiling, None) for tiling in tilings]
     if not can_deal(own.attention) or any(plan.tiling.splits > 1 for plan in plans):
-        raise Unsupported("tileKinds needs a dynamic number of packed rows, no fixed splits, and no mask in the score")
+        raise Unsupported("tileKinds needs dynamic packed rows or batch size, no fixed splits and no mask in the score")
     limits = [limit.value for limit in op.attributes.get("kindRows", ())]
     return tile_kinds(plans, limits, tilings.index(op.attributes["tiling"]))
 

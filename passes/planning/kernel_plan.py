@@ -134,10 +134,15 @@ class Plan:
 
     @property
     def query_tiles(self) -> Extent:
-        """Of all sequences. Each packed one may start a tile of its own, and so may the rows after the last."""
+        """Of all sequences. The rows after the last packed one count as another."""
         if self.attention.cu_seqlens_q is None:
             return self.attention.batch * self.row_tiles
-        return self.packed_rows // self.tiling.block_m + self.attention.batch + 1
+        return self.packed_rows // self.tiling.block_m + (self.attention.batch + 1) * self.spare_tiles
+
+    @property
+    def spare_tiles(self) -> int:
+        """For each packed sequence: one if it can end inside a tile."""
+        return int(self.tiling.packed_heads % self.tiling.block_m != 0)
 
     @property
     def unsplit_workgroups(self) -> Extent:

@@ -43,7 +43,7 @@ def splits_at_launch(plan: Plan, choices: dict[str, Any]) -> Plan:
     if not isinstance(splits := _fill_chip(plan), Symbolic):
         return plan
     may_balance = plan.can_balance and (isinstance(plan, LatentPlan) or not tiling.warpgroups)
-    balanced = choices.get("balanced", _is_ragged(plan) and may_balance)
+    balanced = choices.get("balanced", is_ragged(plan) and may_balance)
     tiling = replace(tiling, splits=max(typical(splits), 2), balanced=balanced)
     return replace(plan, tiling=tiling, splits_at_launch=splits)
 
@@ -57,7 +57,7 @@ def _is_decode(plan: Plan) -> bool:
     return typical(plan.row_tiles) == 1 or typical(plan.attention.rows) <= DECODE_ROWS
 
 
-def _is_ragged(plan: Plan) -> bool:
+def is_ragged(plan: Plan) -> bool:
     """Packed queries are not balanced, but many short splits even them out too."""
     attention = plan.attention
     lengths_differ = attention.cu_seqlens_k is not None or any(
@@ -72,7 +72,7 @@ def resident_workgroups(plan: Plan) -> int:
 
 def _wants_balance(plan: Plan) -> Extent:
     """1 or 0."""
-    if not _is_ragged(plan):
+    if not is_ragged(plan):
         return 0
     workgroups = plan.unsplit_workgroups
     is_long = one_if_below(RAGGED_TILES - 1, plan.most_tiles) * one_if_below(workgroups, 4 * resident_workgroups(plan))

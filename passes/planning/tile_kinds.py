@@ -15,7 +15,8 @@ from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import Mode
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.kernel_plan import Plan
-from rockgen.passes.planning.splits import MAX_SPLITS, resident_workgroups
+from rockgen.passes.planning.latent_plan import LatentPlan
+from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, is_ragged, resident_workgroups
 from rockgen.passes.planning.tiling import PerfConfig, Tiling
 
 DECODE_ROUNDS = 2  # How often the splits of a kind's decodes fill the chip.
@@ -40,17 +41,26 @@ class TileKind:
         return resident_workgroups(self.plan) / self.workgroups_per_item
 
     @property
+    def prefers_one_round(self) -> bool:
+        """The latent schedule overlaps nothing with the start and the end of a split, whose partial rows are long."""
+        return isinstance(self.plan, LatentPlan)
+
+    @property
     def tiles_per_split(self) -> int:
         """The fewest."""
+        if self.prefers_one_round:
+            return 2
         return max(2, KEYS_PER_PARTIAL_ROW * self.plan.tiling.block_m // self.plan.tiling.block_n)
 
     @property
     def query_tiles(self) -> Extent:
         """The rows after the last sequence count as one more."""
         attention, tiling = self.plan.attention, self.plan.tiling
+        if attention.cu_seqlens_q is None:
+            return self.plan.query_tiles * one_if_below(self.above_rows, self.most_rows)
         sequences = smallest(attention.batch + 1, attention.rows // (self.above_rows + 1))
         each = ceil_div(self.most_rows * tiling.packed_heads, tiling.block_m)
-        tiles = smallest(sequences * each, sequences + self.plan.packed_rows // tiling.block_m)
+        tiles = smallest(sequences * each, sequences * self.plan.spare_tiles + self.plan.packed_rows // tiling.block_m)
         return tiles * one_if_below(self.above_rows, self.most_rows)
 
     @property
@@ -78,8 +88,16 @@ def wants_kinds(plan: Plan, config: PerfConfig) -> bool:
     """A chosen tiling takes all sequences. The tuner spells out the default, which stays what it is."""
     if not can_deal(plan.attention) or config.choices.keys() & {"splits", "balanced"}:
         return False
+    if plan.attention.cu_seqlens_q is None and not _gains_from_a_list(plan):
+        return False
     default = choose_plan(plan.attention.typical(), plan.target, PerfConfig({})) if config.choices else plan
     return without_splits(default.tiling) == without_splits(plan.tiling)
+
+
+def _gains_from_a_list(plan: Plan) -> bool:
+    """A ragged latent decode with full tiles. `balanced` would send even its short sequences through the merge."""
+    is_full = typical(plan.packed_rows) >= plan.tiling.block_m
+    return isinstance(plan, LatentPlan) and is_full and plan.attention.most_rows <= DECODE_ROWS and is_ragged(plan)
 
 
 def choose_kinds(own: Plan, config: PerfConfig) -> tuple[list[Tiling], list[int]]:
@@ -88,6 +106,8 @@ def choose_kinds(own: Plan, config: PerfConfig) -> tuple[list[Tiling], list[int]
     `own` suits the mean number of rows, and is among them. Each is what such a sequence would get in a call by itself.
     """
     attention = own.attention
+    if attention.cu_seqlens_q is None:
+        return [without_splits(own.tiling)], []
     mean, decode, chunk = row_class(typical(attention.rows)), ROW_CLASSES[0], ROW_CLASSES[-1]
 
     def tiling_for(sizes: tuple[int, int]) -> Tiling:
@@ -113,8 +133,8 @@ def without_splits(tiling: Tiling) -> Tiling:
 
 def can_deal(attention: AttentionSpec) -> bool:
     """Fixed splits promise the same bits in any batch. A condition's lists and a second pass are for one tiling."""
-    is_packed = attention.cu_seqlens_q is not None and isinstance(attention.rows, Symbolic)
-    return is_packed and not any(
+    is_dynamic = isinstance(attention.batch if attention.cu_seqlens_q is None else attention.rows, Symbolic)
+    return is_dynamic and not any(
         (attention.split_count, attention.merged_splits, attention.condition, attention.hidden)
     )
 

@@ -50,6 +50,7 @@ class MergeSlots:
         def merge_share(number: Val) -> None:
             part, group = unravel(number, (parts, groups))
             item = read_item(frame, listed.slot_line(frame, number // (parts * groups)))
+            batch = minimum(item.sequence, self.merged.output.shape[0] - 1)
             doubles = (select(item.splits > lanes * SPLITS_PER_LANE, 1, 0) for lanes in powers(MAX_SPLIT_LANES))
             shift = reduce(Val.__add__, doubles)
             lanes, per_turn = constant(1) << shift, constant(THREADS) >> shift
@@ -62,7 +63,7 @@ class MergeSlots:
                 total = merge.total(frame, (constant(0), group, row, column), slots, lane, lanes)
                 with when(lane.equals(0) & (piece < pieces)):
                     head, position = group * heads + (packed := item.first_row + row) % heads, packed // heads
-                    merge.store(frame, (constant(0), head, position, column), total)
+                    merge.store(frame, (batch, head, position, column), total)
 
             _stride(frame, item.split * parts + part, divide_up(pieces, per_turn), item.splits * parts, merge_pieces)
 

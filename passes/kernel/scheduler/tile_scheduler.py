@@ -253,7 +253,7 @@ class DynamicScheduler(PersistentScheduler):
 
 
 class ListScheduler(TileScheduler):
-    """A workgroup for each place in the list of a packed batch's work.
+    """A workgroup for each place in the list of a batch's work.
 
     Where launches can overlap, the kernels of all kinds of tile run side by side. The first waits for the lists before
     it lets the next start. Each of the others outlasts the one before it, so whatever waits for the last waits for all.
@@ -288,7 +288,9 @@ class ListScheduler(TileScheduler):
         value_tile, number = _divide(frame, number, plan.value_tiles)
         group, number = _divide(frame, number, plan.head_groups)
         item = read_item(frame, self._list.item_line(frame, number))
-        rows = PackedRows(item.start, item.end, item.sequence.equals(plan.attention.batch), number)
+        rows = None
+        if plan.attention.cu_seqlens_q is not None:
+            rows = PackedRows(item.start, item.end, item.sequence.equals(plan.attention.batch), number)
         place = group * tiling.packed_heads, item.first_row, value_tile * tiling.block_dv
         return Work(plan, minimum(item.sequence, plan.attention.batch - 1), *place, *item[-3:], rows)
 
@@ -438,14 +440,14 @@ def _search(frame: Frame, plan: Plan, slot: Val) -> tuple[Val, Val, Val]:
 def find_sequence(frame: Frame, plan: Plan, tile: Val) -> tuple[Val, PackedRows, Val]:
     """The batch entry of a query tile, its rows, and the tile's first packed row.
 
-    Sequence b's tiles start at number (its first packed row) // blockM + b, which leaves each sequence enough.
+    Sequence b's tiles start at number (its first packed row) // blockM + b * spare_tiles, which leaves each enough.
     """
     isa, attention, tiling = frame.isa, plan.attention, plan.tiling
     starts, batch, wave = attention.cu_seqlens_q, attention.batch, plan.target.wave_size
     assert starts is not None
 
     def first_tile(sequence: Val, start: Val) -> Val:
-        return start * tiling.packed_heads // tiling.block_m + sequence
+        return start * tiling.packed_heads // tiling.block_m + sequence * plan.spare_tiles
 
     def search(round_: Val, last: Val) -> Val:
         for step in range(SEQUENCES_PER_LANE):

@@ -29,6 +29,7 @@ _READ_TOGETHER = 8
 # What the matrix units compute while a byte arrives from memory, less a margin. An H200 has about 190, an H100 260.
 _FLOPS_PER_BYTE = 140
 _DECODE_UNITS = 0.6  # The share of the units that keeps memory busy.
+_ONE_ROUND_SLACK = 1.25  # On an H100, a second round of latent splits costs about so much.
 _EXCESS = 1 + 2.0**-10  # Keeps a share that is a whole number from being rounded down.
 
 
@@ -58,6 +59,7 @@ class _Totals:
     query_tiles: Val
     key_tiles: Val  # Over all query tiles, in f32.
     later_key_tiles: Val  # Of the shorter kinds' sequences, whose kernels follow.
+    longest: Val  # The most key tiles of one query tile.
 
 
 def _capped_sum(left: Val, right: Val) -> Val:
@@ -91,9 +93,10 @@ class _Listing:
 
     def _sequence(self, round_: Val) -> _Sequence:
         attention, number = self._plan.attention, round_ * THREADS + self._isa.thread
-        assert attention.cu_seqlens_q is not None
         entry, is_past = minimum(number, attention.batch - 1), number >= attention.batch
-        start, end = packed_range(self._frame, attention.cu_seqlens_q, entry, attention.rows)
+        start, end = constant(0), constant(attention.rows)
+        if attention.cu_seqlens_q is not None:
+            start, end = packed_range(self._frame, attention.cu_seqlens_q, entry, attention.rows)
         start, end = select(is_past, end, start), select(number.equals(attention.batch), attention.rows, end)
         rows = PackedRows(start, end, is_past | start.equals(end), constant(0))
         visibility = Visibility(self._frame, self._plan, entry, constant(0), (start, end - 1), sequence=rows)
@@ -112,11 +115,12 @@ class _Listing:
                 _capped_sum(totals.query_tiles, sequence.query_tiles),
                 totals.key_tiles + key_tiles * sequence.query_tiles.to(F32),
                 totals.later_key_tiles + select(is_later, key_tiles, 0.0),
+                maximum(totals.longest, select(sequence.query_tiles > 0, sequence.key_tiles, 0)),
             )
 
         isa, lanes = self._isa, self._plan.target.wave_size
-        own = loop(0, self._rounds, _Totals(constant(0), constant(0, F32), constant(0, F32)), add)
-        sums: list[Callable[[Val, Val], Val]] = [_capped_sum, Val.__add__, Val.__add__]
+        own = loop(0, self._rounds, _Totals(constant(0), constant(0, F32), constant(0, F32), constant(0)), add)
+        sums: list[Callable[[Val, Val], Val]] = [_capped_sum, Val.__add__, Val.__add__, maximum]
         parts = list(zip(vars(own).values(), sums, strict=True))
         words = [isa.reduce_lanes(value, powers(lanes), add).bitcast(I32) for value, add in parts]
         with when(isa.lane.equals(0)):
@@ -135,6 +139,8 @@ class _Listing:
         share = select(sequence.query_tiles > 0, share, 0.0)
         rounds = share * DECODE_ROUNDS
         decode = minimum(maximum(rounds.to(I32), select(rounds > _EXCESS**2, 2, 1)), tiles // kind.tiles_per_split)
+        if kind.prefers_one_round:
+            decode = self._in_one_round(tiles, totals, decode)
         prefill = minimum(share.to(I32), tiles // max(PREFILL_TILES_PER_SPLIT, kind.tiles_per_split))
         if self._plan.target.early_launch:
             # It need only end with the decodes, which run on the units that it leaves.
@@ -142,6 +148,13 @@ class _Listing:
             prefill = minimum(prefill, (tiles.to(F32) * isa.reciprocal(whole) * resident).to(I32) + 1)
         is_decode = (sequence.query_tiles <= 1) | (sequence.end - sequence.start <= DECODE_ROWS)
         return clamp(select(is_decode, decode, prefill), 1, MAX_SPLITS)
+
+    def _in_one_round(self, tiles: Val, totals: _Totals, otherwise: Val) -> Val:
+        """Equal splits that all run at once, if the sequences are so alike that the chip then idles little."""
+        resident = int(self._kind.resident_items)
+        splits = constant(resident) // maximum(totals.query_tiles, 1)
+        is_quick = totals.longest.to(F32) * resident < totals.key_tiles * splits.to(F32) * _ONE_ROUND_SLACK
+        return select(is_quick, minimum(splits, tiles // self._kind.tiles_per_split), otherwise)
 
     @property
     def _read_cost(self) -> float:

@@ -42,7 +42,7 @@ def is_latent(tiling):
         ("-num_heads_q 16", "warpgroups=0", False),
         ("-num_heads_q 128 -t e4m3", None, False),
         ("-num_heads_q 128 -kv_scale token", None, False),
-        ("-num_heads_q 128 -kv_scale token -kv_scale_group 64", None, False),
+        ("-num_heads_q 128 -kv_type e4m3 -kv_scale token -kv_scale_group 64", None, False),
         ("-num_heads_q 128", "blockN=16", False),
         ("-num_heads_q 128 -page_size 4", None, False),
         ("-num_heads_q 128 -kv_type e4m3", None, False),
