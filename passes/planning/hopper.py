@@ -234,11 +234,11 @@ def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[st
     is_tall = rows > 128 and (is_small if attention.is_typical else _third_consumer_pays(attention, target, choices))
     wave_counts = (12, 8, 4) if is_tall else (8, 4, 12) if rows > WARPGROUP_ROWS else (4, 8, 12)
     given_waves = choices.get("waves", choices.get("block_m", 0) // 16)
+    # Measured: with scales per key, 96 keys are 4% faster than 128.
+    usual_keys = (96, 80, 64) if block_d == 128 and per_key_scales(attention) else (128, 96, 80, 64)
     for waves in sorted(wave_counts, key=lambda waves: waves != given_waves):
         # Three consumers have 160 registers each, which longer tiles would overrun.
-        tile_keys = (128, 96, 80, 64) if waves < 12 else (96, 80, 64) if is_small else (64,)
-        if tile_keys[0] == 128 and block_d == 128 and per_key_scales(attention):
-            tile_keys = tile_keys[1:]  # Measured: 96 keys are 4% faster.
+        tile_keys = usual_keys if waves < 12 else (96, 80, 64) if is_small else (64,)
         for block_n, stages in product(tile_keys, (3,) if is_small else (3, 2) if waves == 12 else (2,)):
             yield Tiling(
                 block_m=16 * waves,

@@ -8,8 +8,8 @@ from rockgen.passes.planning import tile_kinds
 from support.gpu import ARCH, arch_param
 from support.serving import BF16, OCP, check, emulate, ints, random, reference
 
-# Rows and keys. The third and the fourth are split, and the second has more tiles than the chip takes at once.
-MIXED = [(1, 700), (1100, 1100), (70, 4400), (1, 4000), (0, 50), (3, 0), (16, 300)]
+# Rows and keys. The first two are split, and the last ones have so many tiles that some are drawn.
+MIXED = [(20, 4200), (1, 4000), (0, 50), (3, 0), (16, 300), *[(120, 130)] * 9]
 
 
 def packed(sequences, heads, kv_heads, depth, page, dtype=BF16, cache_dtype=BF16):
