@@ -21,6 +21,7 @@ from rockgen.passes.planning.hopper import (
     WarpgroupPlan,
 )
 from rockgen.passes.planning.kernel_plan import page_group
+from rockgen.passes.planning.staged_inputs import StagedInput
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import MatrixInstruction, Target
 from rockgen.passes.targets.matrix_instructions import mma
@@ -62,6 +63,10 @@ class Fp8Plan(WarpgroupPlan):
     def qo_buffer_bytes(self) -> int:
         line = max(self.tiling.block_d, 2 * min(self.tiling.block_dv, STORED_COLUMNS))
         return round_up(line, PANEL_ROW_BYTES) * WARPGROUP_ROWS
+
+    @cached_property
+    def staged_inputs(self) -> list[StagedInput]:
+        return []
 
     @property
     def transposed_start(self) -> int:

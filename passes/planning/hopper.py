@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
 from rockgen.core.dtypes import BF16, F16, F32
 from rockgen.core.extents import ceil_div, highest, round_up
-from rockgen.core.spec import BATCH, HEAD_DIM, POSITION, AttentionSpec
+from rockgen.core.spec import BATCH, HEAD_DIM, KEY, POSITION, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import power_at_least
 from rockgen.passes.planning.kernel_plan import Plan, is_key_major, page_group
+from rockgen.passes.planning.staged_inputs import NARROWEST_COPY, StagedInput, choose_staged_inputs
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
 
@@ -26,11 +28,11 @@ BARRIER_BYTES = 512
 # Registers per thread of a consumer and of the producer, by the number of consumer warpgroups.
 REGISTER_SHARES = {1: (248, 56), 2: (240, 24), 3: (160, 32)}
 QUANTISED_REGISTER_SHARES = REGISTER_SHARES | {2: (232, 40)}  # This producer also widens, or fetches scales.
-NARROWEST_COPY = 4  # Bytes, of cp.async.
 THIRD_CONSUMER_GAINS = {64: 1.2, 96: 1.08}  # In rows per second, as measured for head dims up to these.
 SHORT_RANGE = 256
 FIXED_ROUNDS = 2  # The query tiles that each workgroup has from the start.
 _BOOKKEEPING_REGISTERS = 16
+_SHORT_SCORE = 10  # Nodes, without constants. ALiBi has nine, and a soft cap with a bias seven.
 
 
 def panels(elements: int) -> int:
@@ -95,17 +97,42 @@ class WarpgroupPlan(Plan):
         return len(per_key_scales(self.attention)) * 2 * self.tiling.stages * self.tiling.block_n * F32.size
 
     @property
-    def lds_bytes(self) -> int:
+    def _pipeline_bytes(self) -> int:
         stages = self.tiling.stages * (self.key_tile_bytes + self.value_tile_bytes)
         producer = sum(self.landing_bytes) + self.scale_bytes
         return stages + self.consumers * self.qo_buffer_bytes + producer + BARRIER_BYTES
+
+    @cached_property
+    def staged_inputs(self) -> list[StagedInput]:
+        return choose_staged_inputs(self.attention, self.tiling, self.target.lds_bytes - self._pipeline_bytes)
+
+    @property
+    def staged_bytes(self) -> int:
+        """Of each consumer warp."""
+        return sum(staged.warp_bytes for staged in self.staged_inputs)
+
+    @property
+    def lds_bytes(self) -> int:
+        return self._pipeline_bytes + self.tiling.waves * self.staged_bytes
+
+    @property
+    def _score_registers(self) -> int:
+        """A short score whose inputs are staged, or hold one value for a row, is computed almost in place."""
+        score, staged = self.attention.score, [staged.view for staged in self.staged_inputs]
+        if score is None:
+            return 0
+        is_in_place = [view in staged or not view.varies_along(KEY) for view in self.attention.broadcast_inputs]
+        ops = [node.op for node in score.value.nodes() if node.op != "arith.constant"]
+        functions = [op for op in ops if op.startswith("math.") and op != "math.absf"]
+        if all(is_in_place) and not score.tables and len(ops) <= _SHORT_SCORE and functions in ([], ["math.tanh"]):
+            return 8 * len(functions) + sum(max(8, 4 * view.dtype.size * (view in staged)) for view in score.inputs)
+        return 16 + 16 * len(score.inputs)
 
     @property
     def spare_registers(self) -> int:
         """What a consumer has left beside O, one tile's scores and the previous tile's weights."""
         tiling, attention = self.tiling, self.attention
-        region = 0 if attention.score is None else 16 + 16 * len(attention.score_inputs)
-        region = max(region, 16 * bool(attention.condition))
+        region = max(self._score_registers, 16 * bool(attention.condition))
         region += 24 * bool(per_key_scales(attention))
         used = tiling.block_dv // 2 + tiling.block_n * 3 // 4 + region + _BOOKKEEPING_REGISTERS
         return self.register_shares[0] - used

@@ -21,6 +21,7 @@ from rockgen.passes.planning.hopper import (
     WARPGROUP_WAVES,
     WarpgroupPlan,
 )
+from rockgen.passes.planning.staged_inputs import StagedInput
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
 
@@ -52,6 +53,10 @@ class LatentPlan(WarpgroupPlan):
         """For a tile's weights and a few numbers per row, as the lanes hold them."""
         words = self.tiling.block_n // 4 + ROW_NUMBERS
         return words * F32.size * WARPGROUP_WAVES * self.target.wave_size
+
+    @cached_property
+    def staged_inputs(self) -> list[StagedInput]:
+        return []
 
     @property
     def lds_bytes(self) -> int:

@@ -10,11 +10,11 @@ from itertools import product
 from operator import and_, itemgetter, or_
 
 from rockgen.core.dtypes import F32, I8, I32
-from rockgen.core.expr import IN_FULL_BLOCK
+from rockgen.core.expr import IN_FULL_BLOCK, Expr
 from rockgen.core.extents import Symbolic
-from rockgen.core.spec import HEAD, KEY, POSITION, ROW, AttentionSpec, by_column_group
+from rockgen.core.spec import HEAD, KEY, POSITION, ROW, AttentionSpec, Score, by_column_group
 from rockgen.core.views import VECTOR_BYTES, View
-from rockgen.passes.kernel.attention.tile_expression import TileExpression
+from rockgen.passes.kernel.attention.tile_expression import StagedReads, TileExpression
 from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import update_if
@@ -31,21 +31,60 @@ _WIDEST_EXPONENT = 60  # Of a scale of V, as far as the row's maximum follows it
 
 def deferred_scale(attention: AttentionSpec) -> float:
     """The part of the scale that the softmax applies."""
-    defers = attention.score is None and _DEFERRABLE_SCALES[0] <= attention.scale <= _DEFERRABLE_SCALES[1]
-    return attention.scale if defers else 1.0
+    if attention.score is None:
+        return attention.scale if _keeps_order(attention.scale) else 1.0
+    return _last_factor(attention, attention.score)[1]
+
+
+def _keeps_order(scale: float) -> bool:
+    return _DEFERRABLE_SCALES[0] <= scale <= _DEFERRABLE_SCALES[1]
+
+
+def _factored(node: Expr) -> tuple[Expr, float]:
+    """The node as another times a constant that keeps the order, which may be 1."""
+    if node.op == "arith.mulf" and node.dtype == F32:
+        for rest, factor in (node.args, node.args[::-1]):
+            if factor.op == "arith.constant" and _keeps_order(factor.value):
+                return rest, factor.value
+    return node, 1.0
+
+
+def _last_factor(attention: AttentionSpec, score: Score) -> tuple[Expr, float]:
+    """Such as a soft cap's. A fill must be rounded where the graph rounds it."""
+    return (score.value, 1.0) if attention.may_yield_fill else _factored(score.value)
+
+
+def _before_softmax(attention: AttentionSpec, score: Score) -> Score:
+    """The score less its deferred scale. It scales a float product itself, together with its own first factor."""
+    scale = attention.scale
+
+    def rebuilt(node: Expr, args: list[Expr]) -> Expr:
+        rest, factor = _factored(node)
+        if rest.op == "product" and rest.dtype == F32 and (factor == 1 or _keeps_order(scale)):
+            return rest if scale * factor == 1 else rest * (scale * factor)
+        return Expr(node.op, node.dtype, *args, value=node.value)
+
+    return replace(score, value=_last_factor(attention, score)[0].fold({}, rebuilt))
 
 
 class ScoreMod:
     def __init__(
-        self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns, attention: AttentionSpec | None = None
+        self,
+        frame: Frame,
+        work: Work,
+        rows: Sequence[Row],
+        keys: Columns,
+        attention: AttentionSpec | None = None,
+        staged: StagedReads | None = None,
     ) -> None:
         attention = attention or work.plan.attention
         self._attention, self._batch, self._rows, self._keys = attention, work.batch, rows, keys
         self._isa, self._known_product = frame.isa, attention.known_product and frame.tensor(attention.known_product)
         key_scale = None if by_column_group(attention.key_scale) else attention.key_scale
         self._key_scale = key_scale and Scale(frame, work, key_scale)
-        self._score = TileExpression(frame, work, rows, attention.score) if attention.score else None
         self.deferred_scale = deferred_scale(attention)
+        score = attention.score and _before_softmax(attention, attention.score)
+        self._score = TileExpression(frame, work, rows, score, staged, self.deferred_scale) if score else None
         self.deferred_factors: list[Val] | None = None  # The softmax must multiply each row's scores by these too.
         self._row_factors, self._needs_factors = row_scales(frame, work, attention.query_scale, rows), FALSE
         # Under wgmma the softmax is what the products wait for, so there K's scale alone is worth deferring.
@@ -77,12 +116,10 @@ class ScoreMod:
         if self._key_scale:
             key_scales = key_scales or self._key_scale.of_keys(self._keys.shifted(first_key), is_edge)
             scores = scores.map_columns(Val.__mul__, key_scales)
-        if self._attention.scale != self.deferred_scale:
-            scores *= self._attention.scale
         if self._score is None:
-            return scores
+            return scores if self._attention.scale == self.deferred_scale else scores * self._attention.scale
         if self._attention.queries.dtype == I8:
-            scores = scores.map(lambda value: value.to(I32))
+            scores = (scores * self._attention.scale).map(lambda value: value.to(I32))
         return RegisterTile(list(map(list, self._score.rows(self._keys.shifted(first_key), is_edge, scores))))
 
     def _mended(self, scores: RegisterTile, product: Tensor, keys: Columns) -> RegisterTile:
@@ -103,14 +140,16 @@ class ScoreMod:
 class EdgeMask:
     """Selects rather than adds, so that a NaN at a hidden key is gone."""
 
-    def __init__(self, frame: Frame, work: Work, visibility: Visibility, rows: Sequence[Row]) -> None:
+    def __init__(
+        self, frame: Frame, work: Work, visibility: Visibility, rows: Sequence[Row], staged: StagedReads | None = None
+    ) -> None:
         self._isa, self._table, self._visibility, self._rows = frame.isa, work.page_table(frame), visibility, rows
         condition = work.plan.attention.condition
         root = condition.value if condition else None
         self._spares_full_blocks = root is not None and root.op == "arith.ori" and root.args[0] == IN_FULL_BLOCK
         if condition and self._spares_full_blocks:
             condition = replace(condition, value=condition.value.args[1])
-        self._condition = TileExpression(frame, work, rows, condition) if condition else None
+        self._condition = TileExpression(frame, work, rows, condition, staged) if condition else None
         self._reads_rows = any(view.varies_along(ROW) for view in work.plan.attention.condition_inputs)
 
     def __call__(self, scores: RegisterTile, keys: Columns, has_strays: Val) -> RegisterTile:

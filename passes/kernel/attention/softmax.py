@@ -20,8 +20,9 @@ from rockgen.passes.planning.kernel_plan import Plan
 
 # row_max may trail the true maximum by this many powers of two before the accumulator is rescaled.
 HEADROOM = 8
-# What a lane's weights in one tile may add up to in the speculative softmax. Each must fit f16.
-_SPECULATIVE_SUM = 2.0**15
+# What a lane's weights in one tile may add up to in the speculative softmax. Each must fit f16. bf16 has
+# the range for peaked scores, whose maximum often leaps further than that.
+_SPECULATIVE_SUM, _SPECULATIVE_BF16_SUM = 2.0**15, 2.0**24
 # From here on, rounding row_max * factor could move an exponent by more than 1.
 _COARSE_EXPONENT = 2.0**24
 # Under a strong sink, most of a row's weights are f16 denormals. Where those would be truncated or flushed, and not
@@ -174,7 +175,8 @@ class OnlineSoftmax:
         sums = weights.row_sum()
         sizes = sums if scaled is None or scaled is weights else scaled.map(absolute).row_sum()
         # With no row_max yet, a weight may also have been too small. A NaN counts as too large.
-        doubts = [~(reduce(Val.__add__, sizes) <= _SPECULATIVE_SUM)]
+        limit = _SPECULATIVE_BF16_SUM if self._dtype == BF16 else _SPECULATIVE_SUM
+        doubts = [~(reduce(Val.__add__, sizes) <= limit)]
         doubts += [state.row_max.equals(-math.inf) for state in states]
         summed = [replace(state, row_sum=state.row_sum + added) for state, added in zip(states, sums, strict=True)]
         return summed, self._isa.any(reduce(or_, doubts))

@@ -6,7 +6,7 @@ What follows only the row, only the key, or only the distance between them, is c
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Flag, auto
 from functools import partial, reduce
 from operator import or_
@@ -16,9 +16,10 @@ from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, IN_FULL_BLOCK, 
 from rockgen.core.extents import highest
 from rockgen.core.narrowing import may_wrap, narrowed
 from rockgen.core.spec import HEAD, KEY, ROW, Score
+from rockgen.core.views import View
 from rockgen.passes.kernel.attention.sparse import PresentKeys
 from rockgen.passes.kernel.attention.work import Row, Work
-from rockgen.passes.kernel.ir.values import Val, lane_index, minimum
+from rockgen.passes.kernel.ir.values import Val, fma, lane_index, minimum
 from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.isa.expressions import look_up, operate
 from rockgen.passes.kernel.isa.frame import Frame
@@ -27,6 +28,8 @@ from rockgen.passes.planning.kernel_plan import Plan
 
 # The chip's own tanh has about 16 good bits. Up to this factor, it moves a weight about as far as rounding to f16 does.
 _MOST_TANH_GAIN = 64
+# For the inputs that a schedule has brought near: the current tile's values in a lane's row of a given number.
+StagedReads = Mapping[View, Callable[[int], list[Val]]]
 
 
 class Follows(Flag):
@@ -39,8 +42,17 @@ class Follows(Flag):
 
 
 class TileExpression:
-    def __init__(self, frame: Frame, work: Work, rows: Sequence[Row], score: Score) -> None:
-        attention = work.plan.attention
+    def __init__(
+        self,
+        frame: Frame,
+        work: Work,
+        rows: Sequence[Row],
+        score: Score,
+        staged: StagedReads | None = None,
+        gain: float = 1,
+    ) -> None:
+        """`gain` is what the value will yet be multiplied by."""
+        attention, self._staged = work.plan.attention, staged or {}
         self._isa, self._work, self._rows, self._score = frame.isa, work, rows, score
         self._frame, self._tensors = frame, [frame.tensor(view) for view in score.inputs]
         self._has_one_head = work.plan.tiling.packed_heads == 1
@@ -55,8 +67,9 @@ class TileExpression:
             node for node, step in self._steps().items() if step == 0 and self.follows[node] == Follows.BOTH
         }
         is_coarse = work.plan.target.has_tanh and work.plan.pv.dtype.size <= 2
-        gains = _gains(self.nodes) if is_coarse else {}
-        self._coarse = {node for node, gain in gains.items() if node.op == "math.tanh" and gain <= _MOST_TANH_GAIN}
+        gains = _gains(self.nodes, gain) if is_coarse else {}
+        self._coarse = {node for node in gains if node.op == "math.tanh" and gains[node] <= _MOST_TANH_GAIN}
+        self._fused = _fused_terms(self.nodes)
 
     def _steps(self) -> dict[Expr, int | None]:
         """By how much each node changes from a score to the next on its diagonal, where that is a constant."""
@@ -100,7 +113,7 @@ class TileExpression:
         def values_of(number: int, row: Row) -> Iterator[Val]:
             per_row: dict[Expr, Val] = {}
             loaded = {
-                at: self._read(at, row, keys, is_edge)
+                at: self._read(at, number, keys, is_edge)
                 for at in self._score.broadcast_inputs
                 if number == 0 or self._leaf_follows(Expr("input", self._tensors[at].dtype, value=at)) & Follows.ROW
             }
@@ -124,6 +137,13 @@ class TileExpression:
                         values[node] = products.rows[number][column]
                     elif node in dealt:
                         values[node] = dealt[node](offset)
+                    elif node in self._fused:
+                        at = self._fused[node]
+                        args = [known[self.follows[arg]][arg] for arg in (*node.args[at].args, node.args[1 - at])]
+                        if node.op == "arith.subf":
+                            negated = 0 if at else 2
+                            args[negated] = -args[negated]
+                        values[node] = fma(*args)
                     elif node == KEY_INDEX:
                         values[node] = keys.first + offset
                     else:
@@ -176,8 +196,10 @@ class TileExpression:
             return key
         return {BATCH_INDEX: self._work.batch, HEAD_INDEX: row.head}.get(node, row.position)
 
-    def _read(self, number: int, row: Row, keys: Columns, is_edge: bool) -> dict[int, Val]:
-        tensor = self._tensors[number]
+    def _read(self, number: int, row_number: int, keys: Columns, is_edge: bool) -> dict[int, Val]:
+        tensor, row = self._tensors[number], self._rows[row_number]
+        if tensor.operand in self._staged:
+            return dict(zip(keys.offsets, self._staged[tensor.operand](row_number), strict=True))
         start = tensor.at(self._work.batch, row.head, row.position)
         if not tensor.operand.varies_along(KEY):
             return dict.fromkeys(keys.offsets, tensor.load_from(start)[0])
@@ -207,9 +229,26 @@ def _from_lane(isa: Isa, value: Val, lane: Val) -> Val:
     return moved.bitcast(value.dtype)
 
 
-def _gains(nodes: Sequence[Expr]) -> dict[Expr, float]:
-    """At most how far the last node moves when another moves by 1."""
-    gains = dict.fromkeys(nodes, 0.0) | {nodes[-1]: 1.0}
+def _fused_terms(nodes: Sequence[Expr]) -> dict[Expr, int]:
+    """The sums that take in the multiplication of one term, and its number.
+
+    Only terms that follow the product do. Arithmetic on indices and inputs must round as it is written.
+    """
+    inexact: set[Expr] = set()
+    fused = {}
+    for node in nodes:
+        if node.op == "product" or inexact.intersection(node.args):
+            inexact.add(node)
+        terms = [at for at, arg in enumerate(node.args) if arg.op == "arith.mulf" and arg in inexact]
+        # Of two such terms, which may be equal, neither is: their difference would not be zero.
+        if node.op in ("arith.addf", "arith.subf") and node.dtype == F32 and len(terms) == 1:
+            fused[node] = terms[0]
+    return fused
+
+
+def _gains(nodes: Sequence[Expr], last: float) -> dict[Expr, float]:
+    """At most how far the score moves when a node moves by 1."""
+    gains = dict.fromkeys(nodes, 0.0) | {nodes[-1]: last}
     for node in reversed(nodes):
         numbers = [abs(arg.value) for arg in node.args if arg.op == "arith.constant"]
         factor = numbers[0] if node.op == "arith.mulf" and numbers else math.inf

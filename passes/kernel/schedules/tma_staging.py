@@ -34,6 +34,7 @@ from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns
 from rockgen.passes.kernel.tiles.tma import Piece, TmaTile
 from rockgen.passes.planning.hopper import (
+    BARRIER_BYTES,
     PANEL_ELEMENTS,
     PANEL_ROW_BYTES,
     WARPGROUP_ROWS,
@@ -41,9 +42,9 @@ from rockgen.passes.planning.hopper import (
     WarpgroupPlan,
 )
 from rockgen.passes.planning.kernel_plan import page_group
+from rockgen.passes.planning.staged_inputs import WARP_ROWS
 
 _STRAY_FLAGS_START = 384  # Past the barriers of eight stages, and before the tile scheduler's space.
-WARP_ROWS = 16
 _PANEL_BYTES = WARPGROUP_ROWS * PANEL_ROW_BYTES
 _UNIT = VECTOR_BYTES // 2
 
@@ -96,6 +97,10 @@ class SharedStorage(RingStorage):
         tiling, start = self.plan.tiling, self._barriers_start - self.plan.scale_bytes
         place = (slot.parity + 2 * number) * tiling.stages + slot.stage
         return self.frame.lds + (place * (tiling.block_n * F32.size) + start)
+
+    def staged_inputs(self, warp: Val) -> Pointer:
+        """Of a consumer warp."""
+        return self.frame.lds + (warp * self.plan.staged_bytes + (self._barriers_start + BARRIER_BYTES))
 
     def key_stage(self, stage: Val) -> Pointer:
         return self.frame.lds + stage * self.keys.size

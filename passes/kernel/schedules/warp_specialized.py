@@ -25,6 +25,7 @@ from rockgen.passes.kernel.isa.nvptx import ptx
 from rockgen.passes.kernel.isa.warpgroups import SharedOperand, Slot, Turns, publish_to_async_units, start_wgmma
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.copy_staging import SharedScales, produce_by_copies
+from rockgen.passes.kernel.schedules.input_staging import InputStaging
 from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, as_row_operand, produce_by_tma
 from rockgen.passes.kernel.schedules.transposing_staging import TransposingStorage, produce_transposed
 from rockgen.passes.kernel.tiles.gemm import Gemm
@@ -138,8 +139,9 @@ class _Mainloop:
         self._walk = visibility.walk(work.split, work.splits)
         self._rows = lane_rows(frame.isa, work, plan.pv, consumer.warp)
         self._keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
-        self._score_mod = ScoreMod(frame, work, self._rows, self._keys)
-        self._mask = EdgeMask(frame, work, visibility, self._rows)
+        self._inputs = InputStaging(shared, work, self._walk, consumer.warp, self._rows, self._keys)
+        self._score_mod = ScoreMod(frame, work, self._rows, self._keys, staged=self._inputs.reads)
+        self._mask = EdgeMask(frame, work, visibility, self._rows, self._inputs.reads)
         self._softmax = OnlineSoftmax(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
         self._is_leader = frame.isa.lane.equals(0)
 
@@ -155,20 +157,29 @@ class _Mainloop:
         return slot, self._softmax.finish(rows, output.tile())
 
     def _first_key_tile(self, slot: Slot, zeros: WgmmaAccumulator) -> _State:
+        step = constant(0)
+        self._inputs.prefetch(step)
+        inputs = self._inputs.start(step)
         has_strays = self._wait_for_keys(slot)
-        scores = self._scores(constant(0), slot, self._start_qk(slot).wait(0), has_strays)
+        qk = self._start_qk(slot)
+        self._inputs.finish(step, inputs)
+        scores = self._scores(step, slot, qk.wait(0), has_strays)
+        self._inputs.prefetch(step + 1)
         rows, _ = self._softmax.update_max(self._softmax.start(2), self._tile_max(slot, scores))
         return _State(slot, *self._weigh(slot, rows, scores), zeros)
 
     def _key_tile(self, step: Val, state: _State) -> _State:
         turns, slot = self._consumer.turns, state.slot.next(self._plan.tiling.stages)
+        inputs = self._inputs.start(step)
         has_strays = self._wait_for_keys(slot)
         turns.take()
         qk = self._start_qk(slot)
         pv = self._start_pv(state)
         turns.hand_over()
 
+        self._inputs.finish(step, inputs)
         scores = self._scores(step, slot, qk.wait(1), has_strays)
+        self._inputs.prefetch(step + 1)
         softmax = self._speculative_softmax if self._plan.speculates else self._online_softmax
         return softmax(replace(state, slot=slot), scores, partial(self._finish_pv, state.slot, pv))
 

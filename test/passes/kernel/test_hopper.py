@@ -76,6 +76,39 @@ def test_configurations(config):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "f32", "bool"])
+@pytest.mark.parametrize(
+    ("form", "keys"), [("batch", 528), ("batch", 516), ("head,row", 517), ("row", 528)], ids=lambda value: str(value)
+)
+def test_staged_biases(dtype, form, keys):
+    flags = f"-t bf16 -transK {HEADS} {WINDOW} -bias_broadcast {form} -bias_type {dtype}"
+    verify(problem(flags, keys=keys, depth=64), warpgroups=True, num_cu=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes", "reads"),
+    [
+        ("-with-attn-bias", {}, 0),
+        ("-bias_broadcast batch -bias_type f32", {"keys": 517}, 0),
+        ("-bias_broadcast head,row", {"keys": 517}, 2 * 4),
+        ("-with-attn-bias", {"keys": 517}, 2 * 64),
+    ],
+    ids=["copied", "copied-by-words", "keys-alone", "unaligned"],
+)
+def test_a_lane_loads_a_bias_score_by_score_only_where_it_cannot_be_staged(flags, sizes, reads):
+    """In the first key tile and in the loop."""
+    program = rockgen.compile(
+        problem(f"-transK {flags}", **sizes), arch=ARCH, perf_config="waves=8,blockN=128,splits=1"
+    )
+    assert program.kernels[0].assembly.count("ld.global") == reads
+
+
+def test_a_bias_that_shared_memory_has_no_room_for_keeps_the_pipeline():
+    program = rockgen.compile(problem("-transK -with-attn-bias -bias_type f32", depth=256), arch=ARCH)
+    assert "wgmma.mma_async" in program.kernels[0].assembly
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("flags", COPIED_CACHES)
 def test_a_producer_with_no_tma_takes_many_rounds(flags):
     verify(problem(f"{HEADS} {WINDOW} -transK -prefix_offset 400,-150,0 {flags}"), warpgroups=True, num_cu=2)
