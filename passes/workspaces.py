@@ -106,5 +106,5 @@ def tile_lists(plan: Plan) -> View:
 def tile_counter(plan: Plan) -> TileCounter | None:
     if not (isinstance(plan, WarpgroupPlan) and plan.has_uneven_rounds):
         return None
-    is_needed = one_if_below(FIXED_ROUNDS * plan.target.compute_units, plan.workgroups)
+    is_needed = one_if_below(FIXED_ROUNDS * plan.seats, plan.workgroups)
     return TileCounter(workspace(I32, is_needed), is_needed)

@@ -89,9 +89,8 @@ def _choose_warpgroups(attention: AttentionSpec, target: Target, choices: dict[s
         tiling = replace(candidate, **choices)
         try:
             # Choosing the splits takes a sound tile.
-            plan = checked_plan(attention, target, replace(tiling, splits=attention.split_count or 1))
-            plan = choose_splits(replace(plan, tiling=tiling), choices)
-            return checked_plan(attention, target, replace(plan.tiling, balanced=choices.get("balanced", False)))
+            plan = checked_plan(attention, target, replace(tiling, splits=attention.split_count or 1, balanced=False))
+            return checked_plan(attention, target, choose_splits(replace(plan, tiling=tiling), choices).tiling)
         except Unsupported as refusal:
             refusals.append(refusal)
     raise refusals[0]

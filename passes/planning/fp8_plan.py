@@ -49,6 +49,10 @@ class Fp8Plan(WarpgroupPlan):
         return True
 
     @property
+    def residents(self) -> int:
+        return 1
+
+    @property
     def register_shares(self) -> tuple[int, int]:
         return _REGISTER_SHARES[self.consumers]
 
@@ -110,7 +114,7 @@ class Fp8Plan(WarpgroupPlan):
             (self.target.warpgroups, f"{self.target.name} has none"),
             (tiling.waves in (4, 8), "waves must be 4 or 8"),
             (tiling.block_m == 16 * tiling.waves, "blockM must be 16 times waves"),
-            (tiling.key_waves == 1 and not tiling.balanced, "keyWaves must be 1 and balanced 0"),
+            (tiling.key_waves == 1, "keyWaves must be 1"),
             (attention.shared_heads % tiling.packed_heads == 0, f"packedHeads must divide {attention.shared_heads}"),
             (tiling.matrix == INSTRUCTION.name and not tiling.direct_to_lds, "matrix and directToLds cannot be chosen"),
             (tiling.block_n == TILE_KEYS, f"blockN must be {TILE_KEYS}"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -28,11 +28,16 @@ BARRIER_BYTES = 512
 # Registers per thread of a consumer and of the producer, by the number of consumer warpgroups.
 REGISTER_SHARES = {1: (248, 56), 2: (240, 24), 3: (160, 32)}
 QUANTISED_REGISTER_SHARES = REGISTER_SHARES | {2: (232, 40)}  # This producer also widens, or fetches scales.
+# The same for a lone consumer, by the number of workgroups on a multiprocessor.
+RESIDENT_REGISTER_SHARES = {3: (136, 24), 2: (216, 40)}
+RESERVED_LDS_BYTES = 1024  # What the driver keeps of each workgroup's shared memory.
 THIRD_CONSUMER_GAINS = {64: 1.2, 96: 1.08}  # In rows per second, as measured for head dims up to these.
 SHORT_RANGE = 256
+LONGEST_ONLY_TILE = 208  # Keys. With more, Q would not stay in registers at a head dim of 64.
 FIXED_ROUNDS = 2  # The query tiles that each workgroup has from the start.
 _BOOKKEEPING_REGISTERS = 16
 _SHORT_SCORE = 10  # Nodes, without constants. ALiBi has nine, and a soft cap with a bias seven.
+_QUERY_MARGIN = 16  # Registers that must be left for Q to stay in them.
 
 
 def panels(elements: int) -> int:
@@ -62,7 +67,24 @@ class WarpgroupPlan(Plan):
         return 2 if self.uses_tma else WARPGROUP_WAVES
 
     @property
+    def residents(self) -> int:
+        """Workgroups on a multiprocessor. A lone consumer leaves it idle in each softmax and between query tiles."""
+        if self.consumers > 1 or not self.uses_tma:
+            return 1
+        room = (self.target.lds_bytes + RESERVED_LDS_BYTES) // (self.lds_bytes + RESERVED_LDS_BYTES)
+        needed = self._used_registers + self.tiling.block_d // 4 + _QUERY_MARGIN
+        shares = RESIDENT_REGISTER_SHARES.items()
+        return next((count for count, (registers, _) in shares if count <= room and needed <= registers), 1)
+
+    @property
+    def seats(self) -> int:
+        """The workgroups that run at once."""
+        return self.target.compute_units * self.residents
+
+    @property
     def register_shares(self) -> tuple[int, int]:
+        if self.residents > 1:
+            return RESIDENT_REGISTER_SHARES[self.residents]
         is_quantised = any(self.landing_bytes) or self.scale_bytes
         return (QUANTISED_REGISTER_SHARES if is_quantised else REGISTER_SHARES)[self.consumers]
 
@@ -130,17 +152,20 @@ class WarpgroupPlan(Plan):
 
     @property
     def spare_registers(self) -> int:
-        """What a consumer has left beside O, one tile's scores and the previous tile's weights."""
+        return self.register_shares[0] - self._used_registers
+
+    @property
+    def _used_registers(self) -> int:
+        """A consumer's, for O, one tile's scores and the previous tile's weights."""
         tiling, attention = self.tiling, self.attention
         region = max(self._score_registers, 16 * bool(attention.condition))
         region += 24 * bool(per_key_scales(attention))
-        used = tiling.block_dv // 2 + tiling.block_n * 3 // 4 + region + _BOOKKEEPING_REGISTERS
-        return self.register_shares[0] - used
+        return tiling.block_dv // 2 + tiling.block_n * 3 // 4 + region + _BOOKKEEPING_REGISTERS
 
     @property
     def holds_queries(self) -> bool:
         """Whether Q stays in registers, which spares shared memory's bandwidth and frees its buffer for the next Q."""
-        return self.spare_registers - 16 >= self.tiling.block_d // 4 or not self.copies_queries
+        return self.spare_registers - _QUERY_MARGIN >= self.tiling.block_d // 4 or not self.copies_queries
 
     @property
     def copies_queries(self) -> bool:
@@ -159,6 +184,10 @@ class WarpgroupPlan(Plan):
         return self.consumers > 1 and not self.attention.scores_follow_keys
 
     @property
+    def has_one_key_tile(self) -> bool:
+        return highest(self.attention.key_count) <= self.tiling.block_n
+
+    @property
     def has_uneven_rounds(self) -> bool:
         """Whether query tiles may differ in length, and are more than those that the workgroups start with."""
         attention = self.attention
@@ -170,7 +199,7 @@ class WarpgroupPlan(Plan):
             or attention.cu_seqlens_q
             or attention.cu_seqlens_k
         )
-        return bool(varies) and highest(self.workgroups) > FIXED_ROUNDS * self.target.compute_units
+        return bool(varies) and highest(self.workgroups) > FIXED_ROUNDS * self.seats
 
     def check(self) -> None:
         tiling, attention = self.tiling, self.attention
@@ -183,7 +212,7 @@ class WarpgroupPlan(Plan):
             (self.target.warpgroups, f"{self.target.name} has none"),
             (tiling.waves in (4, 8, 12), "waves must be 4, 8 or 12"),
             (tiling.block_m == 16 * tiling.waves, "blockM must be 16 times waves"),
-            (tiling.key_waves == 1 and not tiling.balanced, "keyWaves must be 1 and balanced 0"),
+            (tiling.key_waves == 1, "keyWaves must be 1"),
             (attention.shared_heads % tiling.packed_heads == 0, f"packedHeads must divide {attention.shared_heads}"),
             (tiling.matrix == "16x8x16" and not tiling.direct_to_lds, "matrix and directToLds cannot be chosen"),
             (tiling.block_n % key_unit == 0, f"blockN must be a multiple of {key_unit}"),
@@ -240,15 +269,25 @@ def _third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict
 
     def busiest_rows(consumers: int) -> int:
         """What the workgroup with the most tiles computes, with the rows that pad them."""
-        tiles = ceil_div(attention.rows * packed, consumers * WARPGROUP_ROWS)
+        tiles = ceil_div(attention.most_rows * packed, consumers * WARPGROUP_ROWS)
         # With the splits fixed, a sequence must get the same tile in any batch.
-        if not (attention.split_count or "splits" in choices):
+        if not (attention.split_count or "splits" in choices or attention.is_typical):
             tiles = ceil_div(tiles * attention.queries.shape[BATCH] * attention.heads // packed, target.compute_units)
         return tiles * consumers * WARPGROUP_ROWS
 
     head_dim = max(attention.head_dim, attention.head_dim_v)
     gain = next((gain for limit, gain in THIRD_CONSUMER_GAINS.items() if head_dim <= limit), 0)
     return busiest_rows(3) < gain * busiest_rows(2)
+
+
+def _fitted_key_tiles(attention: AttentionSpec, usual: Sequence[int], longest: int) -> Iterator[int]:
+    """Each usual size, after the shortest that covers the keys in as many tiles. First, one tile for all."""
+    keys = attention.key_count
+    if max(usual) < keys <= longest:
+        yield round_up(keys, 16)
+    for size in usual:
+        yield max(round_up(ceil_div(keys, ceil_div(keys, size)), 16), min(usual))
+        yield size
 
 
 def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
@@ -258,14 +297,20 @@ def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[st
     block_d = round_up(attention.head_dim, 16)
     block_dv = round_up(ceil_div(attention.head_dim_v, ceil_div(attention.head_dim_v, MAX_COLUMNS)), 16)
     is_small = max(block_d, block_dv) <= 64
-    is_tall = rows > 128 and (is_small if attention.is_typical else _third_consumer_pays(attention, target, choices))
+    is_tall = rows > 128 and (is_small or not attention.is_typical) and _third_consumer_pays(attention, target, choices)
+    # With the splits fixed, the longest sequence of a batch must not choose the others' tile.
+    fits_keys = _tma_serves(attention) and not (attention.split_count or attention.merged_splits)
+    has_room = is_small and attention.score is None and attention.condition is None
     wave_counts = (12, 8, 4) if is_tall else (8, 4, 12) if rows > WARPGROUP_ROWS else (4, 8, 12)
     given_waves = choices.get("waves", choices.get("block_m", 0) // 16)
     # Measured: with scales per key, 96 keys are 4% faster than 128.
     usual_keys = (96, 80, 64) if block_d == 128 and per_key_scales(attention) else (128, 96, 80, 64)
     for waves in sorted(wave_counts, key=lambda waves: waves != given_waves):
         # Three consumers have 160 registers each, which longer tiles would overrun.
-        tile_keys = usual_keys if waves < 12 else (96, 80, 64) if is_small else (64,)
+        tile_keys: Sequence[int] = usual_keys if waves < 12 else (96, 80, 64) if is_small else (64,)
+        if fits_keys:
+            longest = LONGEST_ONLY_TILE if has_room and waves == 8 else 0
+            tile_keys = list(dict.fromkeys(_fitted_key_tiles(attention, tile_keys, longest)))
         for block_n, stages in product(tile_keys, (3,) if is_small else (3, 2) if waves == 12 else (2,)):
             yield Tiling(
                 block_m=16 * waves,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rockgen.core.dtypes import F16, F32, FP8_TYPES, QUANTISED_TYPES, DType
-from rockgen.core.extents import Extent, ceil_div, power_factor, smallest
+from rockgen.core.extents import Extent, ceil_div, one_if_below, power_factor, smallest
 from rockgen.core.spec import HEAD_DIM, KEY, POSITION, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
@@ -143,6 +143,13 @@ class Plan:
     def spare_tiles(self) -> int:
         """For each packed sequence: one if it can end inside a tile."""
         return int(self.tiling.packed_heads % self.tiling.block_m != 0)
+
+    @property
+    def busy_query_tiles(self) -> Extent:
+        """The first so many may see keys. A lone packed sequence starts at a tile's border, so it needs no more."""
+        if self.attention.cu_seqlens_q is None:
+            return self.query_tiles
+        return smallest(self.query_tiles, self.row_tiles + one_if_below(1, self.attention.batch) * self.query_tiles)
 
     @property
     def unsplit_workgroups(self) -> Extent:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from rockgen.core.extents import Extent, Symbolic, ceil_div, largest, one_if_below, smallest, typical
+from rockgen.core.row_classes import FEW_SEQUENCES
+from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.latent_plan import LatentPlan
 
@@ -38,12 +40,11 @@ def splits_at_launch(plan: Plan, choices: dict[str, Any]) -> Plan:
     """For dynamic extents: the same rule, left for the launch to evaluate."""
     attention, tiling = plan.attention, plan.tiling
     # A long prefill fills the chip by itself, and its kernel is spared the second way to store.
-    if attention.split_count or (tiling.splits == 1 and not _is_decode(plan)):
+    if attention.split_count or (tiling.splits == 1 and not _is_decode(plan) and not is_light(plan)):
         return plan
     if not isinstance(splits := _fill_chip(plan), Symbolic):
         return plan
-    may_balance = plan.can_balance and (isinstance(plan, LatentPlan) or not tiling.warpgroups)
-    balanced = choices.get("balanced", is_ragged(plan) and may_balance)
+    balanced = choices.get("balanced", is_ragged(plan) and plan.can_balance)
     tiling = replace(tiling, splits=max(typical(splits), 2), balanced=balanced)
     return replace(plan, tiling=tiling, splits_at_launch=splits)
 
@@ -51,6 +52,13 @@ def splits_at_launch(plan: Plan, choices: dict[str, Any]) -> Plan:
 def long_splits(plan: Plan) -> Extent:
     """A balanced sequence may get most of the batch's splits, which one lane would take many rounds to merge."""
     return smallest(plan.most_tiles // TILES_PER_LONG_SPLIT, MAX_LONG_SPLITS) if plan.tiling.balanced else 0
+
+
+def is_light(plan: Plan) -> bool:
+    """Whether it is for the class of batches in which a list of the work costs more than it gains."""
+    batch = plan.attention.batch
+    is_few = isinstance(batch, Symbolic) and batch.high <= FEW_SEQUENCES
+    return is_few and plan.target.warpgroups and (plan.attention.cu_seqlens_q is not None or is_ragged(plan))
 
 
 def _is_decode(plan: Plan) -> bool:
@@ -67,6 +75,8 @@ def is_ragged(plan: Plan) -> bool:
 
 
 def resident_workgroups(plan: Plan) -> int:
+    if isinstance(plan, WarpgroupPlan):
+        return plan.seats
     return plan.target.compute_units * max(1, min(plan.target.lds_bytes // plan.lds_bytes, 4))
 
 
@@ -103,7 +113,8 @@ def _quickest_splits(plan: Plan) -> Extent:
 def _fill_chip(plan: Plan) -> Extent:
     if isinstance(plan, LatentPlan) and _is_decode(plan):
         return _quickest_splits(plan)
-    units, workgroups, tiles = plan.target.compute_units, plan.unsplit_workgroups, plan.most_tiles
+    units, tiles = plan.target.compute_units, plan.most_tiles
+    workgroups = plan.busy_query_tiles * (plan.head_groups * plan.value_tiles)
     if not _is_decode(plan):
         return largest(1, smallest(units // workgroups, tiles // PREFILL_TILES_PER_SPLIT))
     resident = resident_workgroups(plan)

@@ -14,9 +14,10 @@ from rockgen.core.row_classes import LONG_PREFILL, ROW_CLASSES, row_class
 from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import Mode
 from rockgen.passes.planning.choose import choose_plan
+from rockgen.passes.planning.hopper import WARPGROUP_ROWS
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.latent_plan import LatentPlan
-from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, is_ragged, resident_workgroups
+from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, is_light, is_ragged, resident_workgroups
 from rockgen.passes.planning.tiling import PerfConfig, Tiling
 
 DECODE_ROUNDS = 2  # How often the splits of a kind's decodes fill the chip.
@@ -86,7 +87,7 @@ class TileKind:
 
 def wants_kinds(plan: Plan, config: PerfConfig) -> bool:
     """A chosen tiling takes all sequences. The tuner spells out the default, which stays what it is."""
-    if not can_deal(plan.attention) or config.choices.keys() & {"splits", "balanced"}:
+    if not can_deal(plan.attention) or is_light(plan) or config.choices.keys() & {"splits", "balanced"}:
         return False
     if plan.attention.cu_seqlens_q is None and not _gains_from_a_list(plan):
         return False
@@ -95,9 +96,9 @@ def wants_kinds(plan: Plan, config: PerfConfig) -> bool:
 
 
 def _gains_from_a_list(plan: Plan) -> bool:
-    """A ragged latent decode with full tiles. `balanced` would send even its short sequences through the merge."""
-    is_full = typical(plan.packed_rows) >= plan.tiling.block_m
-    return isinstance(plan, LatentPlan) and is_full and plan.attention.most_rows <= DECODE_ROWS and is_ragged(plan)
+    """A ragged decode with tall tiles. `balanced` would send even its short sequences through the merge."""
+    is_full = typical(plan.packed_rows) >= WARPGROUP_ROWS
+    return plan.tiling.warpgroups and is_full and plan.attention.most_rows <= DECODE_ROWS and is_ragged(plan)
 
 
 def choose_kinds(own: Plan, config: PerfConfig) -> tuple[list[Tiling], list[int]]:

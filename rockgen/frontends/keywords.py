@@ -32,7 +32,7 @@ from rockgen.core.dtypes import (
 from rockgen.core.expr import HEAD_INDEX, load
 from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
-from rockgen.core.row_classes import ROW_CLASSES, row_class
+from rockgen.core.row_classes import FEW_SEQUENCES, ROW_CLASSES, SHORT_ABOVE_ROWS, SHORT_CLASSES, row_class, short_class
 from rockgen.core.spec import (
     BATCH,
     BLOCK_FORMS,
@@ -66,6 +66,8 @@ _FLOAT32_MAX = 2.0**128 - 2.0**104
 _WIDE_FLOATS = (*FLOAT_TYPES, F64)
 _ANY_FLOATS = (*FLOAT_TYPES, *FP8_TYPES)
 _TYPICAL_KEYS = 8192
+_LIGHT_WORK = 2**32  # Multiply-adds: about what a GPU does in the time of a few launches.
+_ROWS_PER_READ = 128  # Reading a key takes about as long as its products with so many rows.
 _KEY_RUN = 8  # Operands whose keys are neighbours load this many at once, where the key count is a multiple.
 
 
@@ -330,11 +332,41 @@ class _Attention:
         own_rows = rows if not is_packed else 128 if self._splits else ceil_div(rows, self.batch)
         typical_rows, typical_batch = row_class(own_rows)
         high = typical_rows if not is_packed and own_rows <= ROW_CLASSES[-1][0] else MAX_EXTENT // self.heads
-        batch = self._call.extent("sequences", self.batch, typical_batch)
+        if self._short_class:
+            typical_rows = high = self._short_class[0]
+        is_light = self._may_be_light and self.batch <= FEW_SEQUENCES
+        is_light = is_light and (self.batch == 1 or self._spare_keys(self.batch, rows, self.keys) >= 0)
+        most_sequences = FEW_SEQUENCES if is_light else MAX_EXTENT
+        batch = self._call.extent("sequences", self.batch, typical_batch, high=most_sequences)
         extent = 1 if high == 1 else self._call.extent("rows", rows, typical_rows, high=high)
         if not (is_packed and self._splits):
             self._call.depends_on(ceil_div(extent, batch if is_packed else 1), *(most + 1 for most, _ in ROW_CLASSES))
+        if self._may_be_light:
+            self._call.depends_on(batch, 2, FEW_SEQUENCES + 1)
         return batch, extent
+
+    @property
+    def _may_be_short(self) -> bool:
+        """With the splits fixed, a batch's longest sequence must not choose the tile."""
+        return self.rows > SHORT_ABOVE_ROWS and not (self.row_starts or self.key_starts or self.table or self._splits)
+
+    @property
+    def _short_class(self) -> tuple[int, int] | None:
+        return short_class(self.rows, self.keys) if self._may_be_short else None
+
+    @property
+    def _may_be_light(self) -> bool:
+        """Whether a larger batch could have its work listed: it is packed, or it speculates on ragged caches."""
+        lasts = self._get("last_valid_kv_index")
+        speculates = 1 < self.rows <= SHORT_ABOVE_ROWS and lasts is not None and not _is_integer(lasts)
+        return (speculates or self.row_starts is not None) and not self._splits
+
+    def _spare_keys(self, batch: Extent, rows: Extent, keys: Extent) -> Extent:
+        """How many more keys each sequence could have, for the batch to be light."""
+        rows = rows if self.row_starts else rows * batch
+        weighed_rows = rows * self.heads + batch * (self.k.shape[HEAD] * _ROWS_PER_READ)
+        most = _LIGHT_WORK // (self.q.shape[HEAD_DIM] + self.v.shape[HEAD_DIM]) // weighed_rows
+        return most - (keys // batch if self.key_starts else keys)
 
     def _cache(self, formulas: Formulas, row_starts: View | None) -> dict[str, Any]:
         """The spec's fields that depend on the keys."""
@@ -354,10 +386,17 @@ class _Attention:
             table = call.view(self.table, (batch, pages))
             keys, entries, positions = pages * page, call.extent("pool", k.shape[BATCH], 1024), page
         else:
-            keys = call.extent("keys", self.keys, _TYPICAL_KEYS + key_run, factor=key_run)
+            short = self._short_class
+            typical, high = (short[1] - key_run, short[1]) if short else (_TYPICAL_KEYS + key_run, MAX_EXTENT)
+            keys = call.extent("keys", self.keys, typical, high=high, factor=key_run)
             entries, positions = 1 if self.key_starts else batch, keys
         if has_runs:
             call.depends_on(keys % _KEY_RUN, 1)
+        if self._may_be_short:
+            call.depends_on(self._rows, *(most + 1 for most, _ in SHORT_CLASSES))
+            call.depends_on(keys, *(most + 1 for most_rows, most in SHORT_CLASSES if self.rows <= most_rows))
+        if self._may_be_light and 1 < self.batch <= FEW_SEQUENCES:
+            call.depends_on(self._spare_keys(batch, self._rows, keys), 0)
         self._key_count, key_starts = keys, row_starts
         if self.key_starts is not self.row_starts:
             key_starts = self.key_starts and call.view(self.key_starts, (batch + 1,))

@@ -117,6 +117,14 @@ def test_growing_cache_needs_a_handful_of_programs(layout):
     assert len(calls) == (3 if layout == "transposed" else 1)
 
 
+def test_prompts_of_any_length_need_a_handful_of_programs():
+    def programs(**options):
+        prompts = (np.empty((3, 1, 2, length, 32), np.float16) for length in range(17, 600))
+        return len({call_of(*prompt, **options).spec for prompt in prompts})
+
+    assert (programs(), programs(split_kv=2)) == (6, 2)
+
+
 def test_growing_cache(arch):
     q, k, v = ramp(1, 300)
     for length in (1, 2, 63, 64, 65, 129, 300):

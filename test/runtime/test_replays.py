@@ -91,6 +91,16 @@ def test_a_growing_mask_batch_and_prefill(call):
     assert call.described <= 6
 
 
+def test_calls_that_cross_the_borders_of_short_and_light_classes(call):
+    for rows, keys in [(150, 100), (160, 150), (170, 208), (170, 209), (256, 257), (257, 200), (200, 200)]:
+        call(Tensor(2, 2, rows, 64), Tensor(2, 2, keys, 64), Tensor(2, 2, keys, 64).but(address=1 << 45))
+    pool = Tensor(500, 2, 16, 64)
+    for batch, pages in [(3, 10), (4, 20), (4, 4000), (5, 3000), (4, 30), (17, 30), (16, 30), (1, 4000)]:
+        table, lasts = Tensor(batch, pages, dtype="int32"), Tensor(batch, dtype="int32")
+        lengths = {"cu_seqlens": Tensor(batch + 1, dtype="int32"), "last_valid_kv_index": lasts}
+        call(Tensor(batch, 8, 64), pool, pool.but(address=1 << 45), block_table=table, **lengths)
+
+
 def test_pages_and_packed_rows_that_change_at_random(call):
     dice, pool = random.Random(0), Tensor(500, 2, 16, 64)
     for _ in range(60):

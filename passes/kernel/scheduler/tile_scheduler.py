@@ -25,6 +25,7 @@ from rockgen.passes.kernel.isa.warpgroups import Ring, store_if, sync_warp
 from rockgen.passes.kernel.scheduler.work_list import WorkList, read_item
 from rockgen.passes.planning.hopper import FIXED_ROUNDS, WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.splits import resident_workgroups
 
 State = TypeVar("State")
 Prefetch = Callable[[Work], None]
@@ -110,7 +111,7 @@ class PersistentScheduler(TileScheduler):
 
     @staticmethod
     def workgroups(plan: Plan, source: TileSource) -> Extent:
-        return smallest(plan.workgroups, plan.target.compute_units)
+        return smallest(plan.workgroups, resident_workgroups(plan))
 
     def for_each(self, state: State, body: Callable[[Work, State], State], prefetch: Prefetch | None = None) -> State:
         def step(carried: tuple[Val, Val, State]) -> tuple[tuple[Val, Val, State], Val]:
@@ -140,7 +141,7 @@ class HalvingScheduler(PersistentScheduler):
 
     def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
         TileScheduler.__init__(self, frame, plan)
-        workgroup, peers = self.first, plan.target.compute_units
+        workgroup, peers = self.first, resident_workgroups(plan)
         rounds = constant(ceil_div(plan.workgroups, peers))
         left = rounds >> workgroup // peers
         self._peers, self._seat = constant(peers), workgroup % peers
@@ -149,7 +150,7 @@ class HalvingScheduler(PersistentScheduler):
 
     @staticmethod
     def workgroups(plan: Plan, source: TileSource) -> Extent:
-        peers = plan.target.compute_units
+        peers = resident_workgroups(plan)
         rounds = ceil_div(plan.workgroups, peers)
         halvings = sum(one_if_below(2**bit - 1, rounds) for bit in range(1, highest(rounds).bit_length()))
         # The last set takes the last round alone, which need not be full.
@@ -165,7 +166,7 @@ class DynamicScheduler(PersistentScheduler):
     def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
         assert isinstance(source, TileCounter)
         super().__init__(frame, plan)
-        self._prepare(source, plan.target.compute_units)
+        self._prepare(source, resident_workgroups(plan))
 
     def _prepare(self, counter: TileCounter, units: Val | int) -> None:
         frame, plan = self._frame, self._plan
@@ -306,7 +307,7 @@ class DynamicListScheduler(ListScheduler, DynamicScheduler):
 
     @staticmethod
     def workgroups(plan: Plan, source: TileSource) -> Extent:
-        return smallest(ListScheduler.workgroups(plan, source), plan.target.compute_units)
+        return smallest(ListScheduler.workgroups(plan, source), resident_workgroups(plan))
 
     def wait_for_inputs(self) -> None:
         """They were ready before the lists were."""
@@ -346,13 +347,14 @@ def _locate_work(frame: Frame, plan: Plan, number: Val) -> Work:
 
 
 def _locate_packed_work(frame: Frame, plan: Plan, number: Val) -> Work:
-    """The last tiles start first: a prefill's are its longest."""
+    """The last tiles start first: a prefill's are its longest. Those known to be idle come last."""
     tiling, digits = plan.tiling, []
     for size in (plan.value_tiles, plan.head_groups, plan.splits):
         digit, number = _divide(frame, number, size)
         digits.append(digit)
     value_tile, group, split = digits
-    batch, sequence, first_row = find_sequence(frame, plan, plan.query_tiles - 1 - number)
+    busy = constant(plan.busy_query_tiles)
+    batch, sequence, first_row = find_sequence(frame, plan, select(number < busy, busy - 1 - number, number))
     first_head, first_value = group * tiling.packed_heads, value_tile * tiling.block_dv
     return Work(plan, batch, first_head, first_row, first_value, split, constant(plan.splits), split, sequence)
 

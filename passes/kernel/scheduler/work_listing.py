@@ -19,7 +19,7 @@ from rockgen.passes.kernel.ir.values import Val, clamp, constant, divide_up, fma
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.work_list import LINE_WORDS, Counts, Item, WorkList, load_line, store_line
 from rockgen.passes.planning.hopper import WarpgroupPlan
-from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, PREFILL_TILES_PER_SPLIT
+from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, PREFILL_TILES_PER_SPLIT, resident_workgroups
 from rockgen.passes.planning.tile_kinds import DECODE_ROUNDS, TileKind
 
 THREADS = 256
@@ -82,7 +82,7 @@ class _Listing:
 
     def _units(self, items: Val, totals: _Totals) -> Val:
         """Decodes keep memory busy from a part of the chip. So a prefill takes more rounds, and leaves them units."""
-        plan, units = self._plan, self._plan.target.compute_units
+        plan, units = self._plan, resident_workgroups(self._plan)
         if not (isinstance(plan, WarpgroupPlan) and plan.consumers > 1):
             return constant(units)
         workgroups = items * self._kind.workgroups_per_item

@@ -39,7 +39,7 @@ def emit_warp_specialized(
 ) -> None:
     """Sets up the barriers, and gives each warpgroup its role and its share of the registers."""
     # Without this promise, ptxas does not know how many registers there are to hand over.
-    frame.function.attributes["nvvm.minctasm"] = int_attribute(1)
+    frame.function.attributes["nvvm.minctasm"] = int_attribute(plan.residents)
     isa = frame.isa
     shared = TransposingStorage(frame, plan) if isinstance(plan, Fp8Plan) else SharedStorage(frame, plan)
     with when(isa.thread.equals(0)):
@@ -53,8 +53,9 @@ def emit_warp_specialized(
     # Read from one lane, the warp's number is known to be uniform, and so is all that follows from it.
     warp = isa.read_lane(isa.thread // plan.target.wave_size, constant(0))
     consumer_registers, producer_registers = plan.register_shares
+    hands_over = plan.consumers > 1 or plan.residents > 1
     with when(warp < WARPGROUP_WAVES):
-        if plan.consumers > 1:
+        if hands_over:
             ptx(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
         if isinstance(shared, TransposingStorage):
             produce_transposed(shared, scheduler, warp)
@@ -63,7 +64,7 @@ def emit_warp_specialized(
         # If the consumers' code could follow this, ptxas would keep their addresses out of the uniform registers.
         ptx("exit;")
     with when(warp >= WARPGROUP_WAVES):
-        if plan.consumers > 1:
+        if hands_over:
             ptx(f"setmaxnreg.inc.sync.aligned.u32 {consumer_registers};")
         _Consumer(shared, warp - WARPGROUP_WAVES, destination).emit(scheduler)
         isa.let_next_kernel_start()
@@ -149,7 +150,9 @@ class _Mainloop:
         zeros = WgmmaAccumulator([constant(0, F32)] * (self._plan.tiling.block_dv // 2))
 
         def all_tiles() -> tuple[Slot, list[RowState], WgmmaAccumulator]:
-            state = loop(1, self._walk.count, self._first_key_tile(slot, zeros), self._key_tile)
+            state = self._first_key_tile(slot, zeros)
+            if not self._plan.has_one_key_tile:
+                state = loop(1, self._walk.count, state, self._key_tile)
             output = self._finish_pv(state.slot, self._start_pv(state))
             return state.slot.next(self._plan.tiling.stages), state.rows, output
 
@@ -267,12 +270,8 @@ class _Mainloop:
         return update_if((step >= walk.interior) | has_strays, scores, masked)
 
     def store(self, results: list[RowResult]) -> None:
-        destination = self._consumer.destination
         store = partial(self._consumer.qo.store_results, self._work, self._softmax, self._rows, results)
-        if destination.by_tile:
-            destination.select(self._work, store)
-        else:
-            store(destination)
+        self._consumer.destination.select(self._work, store)
 
 
 @dataclass(frozen=True)

@@ -59,10 +59,19 @@ def test_features(flags, num_cu):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("length", "depth"), [(60, 64), (60, 128), (77, 64), (197, 64), (197, 128)])
+@pytest.mark.parametrize("flags", ["-dynamic", "-dynamic -causal -last_valid_kv_index 59,0,30,7"])
+def test_short_sequences(length, depth, flags):
+    heads = "-g 4 -num_heads_q 6 -num_heads_kv 6 -transK -return_lse"
+    verify(problem(f"{heads} {flags}", length, length, depth), warpgroups=True, num_cu=2)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "config",
     [
         "waves=4,blockM=64",
+        "waves=4,blockM=64,blockN=64",
         "waves=12,blockM=192,blockN=64",
         "blockN=176",
         "blockN=48,stages=5",

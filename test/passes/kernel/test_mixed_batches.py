@@ -82,6 +82,31 @@ def test_fixed_splits_or_a_chosen_tile_take_all_sequences():
     assert not kinds_of(sequences, perf_config="blockM=32")
 
 
+@pytest.mark.parametrize(
+    ("sequences", "is_listed"), [([(1, 9000)], False), ([(1, 1000)] * 4, False), ([(1, 100)] * 17, True)]
+)
+def test_a_light_batch_has_no_list_on_hopper(sequences, is_listed):
+    arrays, options = batch(sequences)
+    program = rockgen.compile_attention(*arrays, arch=ARCH, **options)
+    assert any(kernel.name.endswith("_work") for kernel in program.kernels) == is_listed
+
+
+@pytest.mark.parametrize("rows", [200, 256])
+def test_a_lone_sequence_with_no_list_covers_its_padding(rows):
+    arrays, options = batch([(rows, 300)], padding=70)
+    output, _ = check(*arrays, "gfx942", perf_config="blockM=64", **options)
+    assert not output[rows:].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [[900, 20, 400], [9000, *range(16, 2000, 100)]], ids=["balanced", "listed"])
+@pytest.mark.parametrize("depth", [64, 128])
+def test_speculation_on_hopper(keys, depth):
+    (q, k, v), options = batch([(16, count) for count in keys], heads=depth // 8, kv_heads=2, depth=depth)
+    del options["cu_seqlens_q"]
+    check(q.reshape(len(keys), 16, -1, depth).swapaxes(1, 2), k, v, ARCH, **options)
+
+
 def test_the_default_spelt_out_keeps_the_kinds(full):
     if not full:
         pytest.skip("compiles the kernels once more")
@@ -96,9 +121,10 @@ def test_the_default_spelt_out_keeps_the_kinds(full):
         [(1, 700)] * 150 + [(900, 1000)],  # The prefill leaves units to the decodes, and draws its tiles.
         [(300, 5000), (1, 9000), (260, 260)],
         [(200, 4200)],
+        [(1, 300), (0, 5), (290, 300)],
         [(1, 9000), *[(1, 100)] * 7],
     ],
-    ids=["every kind", "overlapped", "long", "alone", "decodes"],
+    ids=["every kind", "overlapped", "long", "alone", "light", "decodes"],
 )
 def test_on_hopper(sequences):
     arrays, options = batch(sequences, heads=16, kv_heads=4, depth=128)

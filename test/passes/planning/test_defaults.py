@@ -123,6 +123,18 @@ def test_a_third_consumer_only_where_its_tile_pays(batch, rows, depth, more, til
     assert program.plan.report["attentions"][0]["tiling"]["blockM"] == tile_rows
 
 
+@pytest.mark.parametrize(
+    ("length", "depth", "tile", "residents"),
+    [(60, 64, (64, 64), 3), (60, 128, (64, 64), 2), (77, 64, (128, 80), 1), (197, 128, (128, 112), 1)],
+)
+def test_short_sequences_get_tiles_that_fit(length, depth, tile, residents):
+    q = np.empty((128, 12, length, depth), np.float16)
+    program = rockgen.compile_attention(q, q.copy(), q.copy(), arch="sm_90a")
+    tiling, (kernel,) = program.plan.report["attentions"][0]["tiling"], program.kernels
+    assert (tiling["blockM"], tiling["blockN"]) == tile
+    assert f".minnctapersm {residents}" in kernel.assembly
+
+
 @pytest.mark.parametrize("heads", [8, 12])
 @pytest.mark.parametrize(("depth", "tile_rows"), [(64, 192), (96, 128)])
 def test_a_dynamic_kernel_is_not_fitted_to_its_typical_sizes(heads, depth, tile_rows):
