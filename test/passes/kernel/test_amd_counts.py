@@ -66,7 +66,7 @@ def test_a_third_stage_keeps_a_whole_tile_under_way_at_the_barrier():
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_decode_reads_visible_keys_once_and_fills_the_chip(chip, shape, layout):
-    counts = count_decode(chip, shape.changed("", **layout))
+    counts = count_decode(chip, replace(shape, problem=replace(shape.problem, **layout)))
     # Where keys are neighbours in memory, a load at either end of a range may hold up to seven hidden ones.
     slack = 2 * 7 * shape.spec.batch * shape.spec.kv_heads * shape.spec.head_dim * 2 if layout else 0
     assert counts.bytes_needed <= counts.bytes_read <= counts.bytes_needed + slack
