@@ -62,7 +62,7 @@ class Linear:
     def values(self, space: Space) -> np.ndarray:
         """Of a per-batch and per-head constant, as Python integers."""
         axes = [space.batch, space.head]
-        total = index_array(self.index, axes).astype(object)
+        total = index_array(self.index - self.index.offset, axes).astype(object) + self.index.offset
         for node, factor in self.terms:
             total = total + constant_array(node, axes).astype(object) * factor
         return total

@@ -5,10 +5,13 @@ import torch
 import rockgen.torch  # noqa: F401
 from support.drawn_programs import draw
 
+ONCE_FAILED = (626, 636, 681)
+
 
 def pytest_generate_tests(metafunc):
     first, _, stop = metafunc.config.getoption("--programs").rpartition(":")
-    metafunc.parametrize("seed", range(int(first or 0), int(stop)))
+    seeds = range(int(first or 0), int(stop))
+    metafunc.parametrize("seed", seeds if first else sorted({*seeds, *ONCE_FAILED}))
 
 
 def tolerance_of(program, number, wanted):

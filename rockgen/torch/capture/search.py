@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 from torch.fx import Node
@@ -124,11 +125,12 @@ class Survey:
         for node in self.kind:
             if not self._is_softmax(node):
                 continue
-            count, unknown = example(value_of(node).numel()), []
+            *rows, columns = map(example, value_of(node).shape)
+            counts, unknown = {prod(rows) * columns, prod(rows) * (columns - 1)}, []  # One column may be a sink.
             for step in (self._starts, self._ends):
                 if Kind.PRODUCT in map(self.kind.get, nearest := step(node)):
                     continue
-                if not (others := [item for item in sorted(nearest) if self._leads_to_product(item, step, count)]):
+                if not (others := [item for item in sorted(nearest) if self._leads_to_product(item, step, counts)]):
                     break
                 unknown += others
             else:
@@ -143,11 +145,11 @@ class Survey:
         after, before = self._reach(node, lambda item: item.users), self._reach(node, self.inputs.__getitem__)
         return "sum" in map(name_of, after) or any(name_of(item) in ("_log_softmax", "logsumexp") for item in before)
 
-    def _leads_to_product(self, node: Node, step: Callable[[Node], set[Node]], count: int) -> bool:
+    def _leads_to_product(self, node: Node, step: Callable[[Node], set[Node]], counts: set[int]) -> bool:
         """Through unknown ops that keep the number of elements, of which the node is the first."""
         pending = {node}
         for _ in range(_MAX_UNKNOWN_OPS):
-            alike = [item for item in pending if is_tensor(item) and example(value_of(item).numel()) == count]
+            alike = [item for item in pending if is_tensor(item) and example(value_of(item).numel()) in counts]
             pending = {found for item in alike for found in step(item)}
             if Kind.PRODUCT in map(self.kind.get, pending):
                 return True

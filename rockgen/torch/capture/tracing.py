@@ -69,6 +69,7 @@ class Trace:
             torch.no_grad() if is_looking else nullcontext(),
         ):
             self._outer = backend(_without_grad_switches(source) if is_looking else source, list(inputs))
+        _drop_storage_guards(torch._guards.TracingContext.get().fake_mode.shape_env)
         _join_back_ends(self.module.graph)
         self._mark_stored_inputs()
         if self.needs_gradients:
@@ -140,6 +141,22 @@ class Trace:
             return self._source(*values)
 
         return checked
+
+
+def _drop_storage_guards(shapes: Any) -> None:
+    """Tracing a write to an input that is a view guards that it lies inside its base, as every view does.
+
+    Dynamo cannot read the base's dynamic sizes, and would fail on that guard.
+    """
+
+    def is_of_base(symbol: Any) -> bool:
+        return all("._base" in str(source.name) for source in shapes.var_to_sources.get(symbol, ()))
+
+    shapes.guards[:] = [
+        guard
+        for guard in shapes.guards
+        if "_as_strided_scatter_meta" not in str(guard.sloc) or not any(map(is_of_base, guard.expr.free_symbols))
+    ]
 
 
 def _has_gradient(node: Node) -> bool:
