@@ -46,6 +46,10 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what is cached: `limits` cannot be unpickled."""
+        return DType, (self.name, self.bits, self.array_name, self.dlpack_code)
+
 
 I1 = DType("i1", 1, "bool", 6)
 I8, I16, I32, I64 = (DType(f"i{bits}", bits, f"int{bits}", 0) for bits in (8, 16, 32, 64))
