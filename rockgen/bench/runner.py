@@ -21,12 +21,10 @@ from rockgen.bench.trials import Trial
 from rockgen.driver.database import Chip
 from rockgen.driver.options import resolve
 from rockgen.errors import RockgenError, require
-from rockgen.tuning.timer import REST_SECONDS, Timer
+from rockgen.tuning.timer import Timer
 from rockgen.version import __version__
 
 _HOST_WARM_UPS, _HOST_CALLS = 20, 200
-# A card rests for this many times as long as it last worked, from the least rest up to the timer's usual one.
-_REST_FACTOR, _LEAST_REST_SECONDS = 8, 0.02
 _PEER_PACKAGES = ("triton", "nvidia-cudnn-frontend", "fa3-fwd", "flash-attn-3", "flashinfer-python")
 
 
@@ -39,7 +37,6 @@ class Runner:
         chip = Chip.named(options.arch, options.num_cu, options.num_chiplets)
         self.results.arch, self.results.compute_units, self.results.chiplets = chip
         self.results.matmul_rate = self.timer.matmul_rate()
-        self._rest = REST_SECONDS
         self._ours: Any = None  # Our output on the current case, once it has passed its check.
 
     def run(self, trials: Sequence[Trial]) -> Iterator[Measurement]:
@@ -82,13 +79,8 @@ class Runner:
         graph, output = self.timer.capture(call)
         if not (error := error_of(output)) <= limit:
             raise RockgenError(f"{WRONG_OUTPUT}: a row is off by {error:.3g} of its norm")
-        measurement.error, measurement.microseconds = error, self.timer.microseconds(graph, self._rest)
-        self._rest_after(self.results.repeats, measurement)
+        measurement.error, measurement.microseconds = error, self.timer.microseconds(graph)
         return output
-
-    def _rest_after(self, calls: int, measurement: Measurement) -> None:
-        worked = calls * (measurement.microseconds or 0) / 1e6
-        self._rest = min(max(_REST_FACTOR * worked, _LEAST_REST_SECONDS), REST_SECONDS)
 
     def _measure_peer(self, case: Case, measurement: Measurement) -> None:
         def error_of(output: Any) -> float:
@@ -113,7 +105,6 @@ class Runner:
         calls = case.our_calls(program, _HOST_WARM_UPS + _HOST_CALLS, arch=self.arch, perf_config=trial.perf_config)
         self._ours = self.check_and_time(measurement, lambda: _output(calls[-1]()), case.error, case.limit).clone()
         measurement.host_microseconds = median(list(map(_host_microseconds, calls))[_HOST_WARM_UPS:])
-        self._rest_after(self.results.repeats + len(calls), measurement)
 
 
 def _output(results: Any) -> Any:

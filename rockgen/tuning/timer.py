@@ -40,8 +40,8 @@ class Timer:
         torch.cuda.synchronize()
         return graph, output
 
-    def microseconds(self, graph: Any, rest: float = REST_SECONDS) -> float:
-        time.sleep(rest)
+    def microseconds(self, graph: Any) -> float:
+        time.sleep(REST_SECONDS)
         events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(_WARM_UPS + self.repeats)]
         for start, end in events:
             self._flush.zero_()
