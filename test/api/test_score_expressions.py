@@ -30,7 +30,7 @@ def written_out(q, k, v, gains, last):
 @pytest.mark.parametrize("chip", ["gfx942", "gfx1201"])
 def test_one_program_computes_it_at_any_size(chip):
     random, specs = np.random.default_rng(0), set()
-    for rows, keys in ((70, 96), (90, 200)):
+    for rows, keys in ((70, 136), (90, 200)):
         shapes = [(BATCH, HEADS, length, HEAD_DIM) for length in (rows, keys, keys)] + [(BATCH, 1, rows, keys)]
         arrays = q, k, v, gains = [random.standard_normal(shape).astype(np.float16) for shape in shapes]
 
@@ -49,7 +49,7 @@ def test_a_table_is_read_at_computed_indices_that_never_leave_it(wraps):
     random, specs = np.random.default_rng(0), set()
     distance = ROW_INDEX.to(I64) - KEY_INDEX.to(I64)
     score = product() + lookup(0, F16, HEAD_INDEX, distance, wraps=wraps).to(F32)
-    for length, size in ((40, 9), (70, 30)):
+    for length, size in ((40, 9), (60, 30)):
         q, k, v = random.standard_normal((3, 1, HEADS, length, HEAD_DIM)).astype(np.float16)
         table, keywords = random.standard_normal((HEADS, size)).astype(np.float16), {"q": q, "k": k, "v": v}
         call = attention_call(keywords, read_array, Score(score, (read_array("table", table, [F16]),)))
