@@ -33,7 +33,6 @@ RESIDENT_REGISTER_SHARES = {3: (136, 24), 2: (216, 40)}
 RESERVED_LDS_BYTES = 1024  # What the driver keeps of each workgroup's shared memory.
 THIRD_CONSUMER_GAINS = {64: 1.2, 96: 1.08}  # In rows per second, as measured for head dims up to these.
 SHORT_RANGE = 256
-LONGEST_ONLY_TILE = 208  # Keys. With more, Q would not stay in registers at a head dim of 64.
 FIXED_ROUNDS = 2  # The query tiles that each workgroup has from the start.
 _BOOKKEEPING_REGISTERS = 16
 _SHORT_SCORE = 10  # Nodes, without constants. ALiBi has nine, and a soft cap with a bias seven.
@@ -280,11 +279,9 @@ def _third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict
     return busiest_rows(3) < gain * busiest_rows(2)
 
 
-def _fitted_key_tiles(attention: AttentionSpec, usual: Sequence[int], longest: int) -> Iterator[int]:
-    """Each usual size, after the shortest that covers the keys in as many tiles. First, one tile for all."""
+def _fitted_key_tiles(attention: AttentionSpec, usual: Sequence[int]) -> Iterator[int]:
+    """Each usual size, after the shortest that covers the keys in as many tiles."""
     keys = attention.key_count
-    if max(usual) < keys <= longest:
-        yield round_up(keys, 16)
     for size in usual:
         yield max(round_up(ceil_div(keys, ceil_div(keys, size)), 16), min(usual))
         yield size
@@ -300,7 +297,6 @@ def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[st
     is_tall = rows > 128 and (is_small or not attention.is_typical) and _third_consumer_pays(attention, target, choices)
     # With the splits fixed, the longest sequence of a batch must not choose the others' tile.
     fits_keys = _tma_serves(attention) and not (attention.split_count or attention.merged_splits)
-    has_room = is_small and attention.score is None and attention.condition is None
     wave_counts = (12, 8, 4) if is_tall else (8, 4, 12) if rows > WARPGROUP_ROWS else (4, 8, 12)
     given_waves = choices.get("waves", choices.get("block_m", 0) // 16)
     # Measured: with scales per key, 96 keys are 4% faster than 128.
@@ -309,8 +305,7 @@ def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[st
         # Three consumers have 160 registers each, which longer tiles would overrun.
         tile_keys: Sequence[int] = usual_keys if waves < 12 else (96, 80, 64) if is_small else (64,)
         if fits_keys:
-            longest = LONGEST_ONLY_TILE if has_room and waves == 8 else 0
-            tile_keys = list(dict.fromkeys(_fitted_key_tiles(attention, tile_keys, longest)))
+            tile_keys = list(dict.fromkeys(_fitted_key_tiles(attention, tile_keys)))
         for block_n, stages in product(tile_keys, (3,) if is_small else (3, 2) if waves == 12 else (2,)):
             yield Tiling(
                 block_m=16 * waves,

@@ -58,7 +58,7 @@ def is_light(plan: Plan) -> bool:
     """Whether it is for the class of batches in which a list of the work costs more than it gains."""
     batch = plan.attention.batch
     is_few = isinstance(batch, Symbolic) and batch.high <= FEW_SEQUENCES
-    return is_few and plan.target.warpgroups and (plan.attention.cu_seqlens_q is not None or is_ragged(plan))
+    return is_few and plan.target.warpgroups and plan.attention.cu_seqlens_q is not None
 
 
 def _is_decode(plan: Plan) -> bool:

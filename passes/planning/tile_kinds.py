@@ -20,7 +20,6 @@ from rockgen.passes.planning.latent_plan import LatentPlan
 from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, is_light, is_ragged, resident_workgroups
 from rockgen.passes.planning.tiling import PerfConfig, Tiling
 
-DECODE_ROUNDS = 2  # How often the splits of a kind's decodes fill the chip.
 # A split sees at least this many keys for each row of the partial results that it writes.
 KEYS_PER_PARTIAL_ROW = 4
 
@@ -40,6 +39,11 @@ class TileKind:
     @property
     def resident_items(self) -> float:
         return resident_workgroups(self.plan) / self.workgroups_per_item
+
+    @property
+    def decode_rounds(self) -> int:
+        """How often the splits of its decodes fill the chip. On an H200, a second round slows the wgmma pipeline."""
+        return 1 if self.plan.tiling.warpgroups and not isinstance(self.plan, LatentPlan) else 2
 
     @property
     def prefers_one_round(self) -> bool:
@@ -71,7 +75,7 @@ class TileKind:
     @property
     def _dealt_splits(self) -> int:
         """With room for the rounding of each sequence's share."""
-        return int(DECODE_ROUNDS * self.resident_items * 1.01) + 1
+        return int(self.decode_rounds * self.resident_items * 1.01) + 1
 
     @property
     def items(self) -> Extent:

@@ -5,10 +5,16 @@ from __future__ import annotations
 # The most query rows of each class, and the batch size that its tiles are chosen for.
 ROW_CLASSES = ((1, 4), (4, 4), (16, 4), (128, 1))
 LONG_PREFILL = (4096, 64)  # Takes any number of rows.
-# The most rows and keys of the classes of short sequences, whose tiles fit both. The first that holds a call takes it.
-SHORT_CLASSES = ((64, 64), (128, 80), (128, 128), (256, 208), (256, 256))
-SHORT_ABOVE_ROWS = 16
-FEW_SEQUENCES = 16  # The most in the class of light batches: those with one sequence, or little work.
+# The rows and the most keys of the classes of short sequences, whose tiles fit both. The first that holds a call
+# takes it. From 129 to 192 rows there is none: they fit one tile of a long prefill.
+SHORT_CLASSES = (
+    (range(17, 65), 64),
+    (range(17, 129), 80),
+    (range(17, 129), 128),
+    (range(193, 257), 208),
+    (range(193, 257), 256),
+)
+FEW_SEQUENCES = 16  # The most in the class of light batches: packed, with one sequence, or little work.
 
 
 def row_class(rows: int) -> tuple[int, int]:
@@ -16,6 +22,5 @@ def row_class(rows: int) -> tuple[int, int]:
 
 
 def short_class(rows: int, keys: int) -> tuple[int, int] | None:
-    """A decode has none, so its cache grows with no compile."""
-    holding = (sizes for sizes in SHORT_CLASSES if SHORT_ABOVE_ROWS < rows <= sizes[0] and 0 < keys <= sizes[1])
-    return next(holding, None)
+    """Its most rows and keys. A decode has none, so its cache grows with no compile."""
+    return next(((span[-1], most) for span, most in SHORT_CLASSES if rows in span and 0 < keys <= most), None)

@@ -32,7 +32,7 @@ from rockgen.core.dtypes import (
 from rockgen.core.expr import HEAD_INDEX, load
 from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
-from rockgen.core.row_classes import FEW_SEQUENCES, ROW_CLASSES, SHORT_ABOVE_ROWS, SHORT_CLASSES, row_class, short_class
+from rockgen.core.row_classes import FEW_SEQUENCES, ROW_CLASSES, SHORT_CLASSES, row_class, short_class
 from rockgen.core.spec import (
     BATCH,
     BLOCK_FORMS,
@@ -348,7 +348,7 @@ class _Attention:
     @property
     def _may_be_short(self) -> bool:
         """With the splits fixed, a batch's longest sequence must not choose the tile."""
-        return self.rows > SHORT_ABOVE_ROWS and not (self.row_starts or self.key_starts or self.table or self._splits)
+        return not (self.row_starts or self.key_starts or self.table or self._splits)
 
     @property
     def _short_class(self) -> tuple[int, int] | None:
@@ -356,14 +356,11 @@ class _Attention:
 
     @property
     def _may_be_light(self) -> bool:
-        """Whether a larger batch could have its work listed: it is packed, or it speculates on ragged caches."""
-        lasts = self._get("last_valid_kv_index")
-        speculates = 1 < self.rows <= SHORT_ABOVE_ROWS and lasts is not None and not _is_integer(lasts)
-        return (speculates or self.row_starts is not None) and not self._splits
+        """Whether a larger batch could have its work listed: it is packed."""
+        return self.row_starts is not None and not self._splits
 
     def _spare_keys(self, batch: Extent, rows: Extent, keys: Extent) -> Extent:
         """How many more keys each sequence could have, for the batch to be light."""
-        rows = rows if self.row_starts else rows * batch
         weighed_rows = rows * self.heads + batch * (self.k.shape[HEAD] * _ROWS_PER_READ)
         most = _LIGHT_WORK // (self.q.shape[HEAD_DIM] + self.v.shape[HEAD_DIM]) // weighed_rows
         return most - (keys // batch if self.key_starts else keys)
@@ -392,9 +389,9 @@ class _Attention:
             entries, positions = 1 if self.key_starts else batch, keys
         if has_runs:
             call.depends_on(keys % _KEY_RUN, 1)
-        if self._may_be_short:
-            call.depends_on(self._rows, *(most + 1 for most, _ in SHORT_CLASSES))
-            call.depends_on(keys, *(most + 1 for most_rows, most in SHORT_CLASSES if self.rows <= most_rows))
+        if self._may_be_short and self.rows > 1:
+            call.depends_on(self._rows, *(border for span, _ in SHORT_CLASSES for border in (span.start, span.stop)))
+            call.depends_on(keys, *(most + 1 for span, most in SHORT_CLASSES if self.rows in span))
         if self._may_be_light and 1 < self.batch <= FEW_SEQUENCES:
             call.depends_on(self._spare_keys(batch, self._rows, keys), 0)
         self._key_count, key_starts = keys, row_starts

@@ -92,7 +92,7 @@ def test_a_growing_mask_batch_and_prefill(call):
 
 
 def test_calls_that_cross_the_borders_of_short_and_light_classes(call):
-    for rows, keys in [(150, 100), (160, 150), (170, 208), (170, 209), (256, 257), (257, 200), (200, 200)]:
+    for rows, keys in [(150, 100), (192, 150), (193, 208), (200, 209), (256, 257), (257, 200), (200, 200), (192, 99)]:
         call(Tensor(2, 2, rows, 64), Tensor(2, 2, keys, 64), Tensor(2, 2, keys, 64).but(address=1 << 45))
     pool = Tensor(500, 2, 16, 64)
     for batch, pages in [(3, 10), (4, 20), (4, 4000), (5, 3000), (4, 30), (17, 30), (16, 30), (1, 4000)]:

@@ -20,7 +20,7 @@ from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.work_list import LINE_WORDS, Counts, Item, WorkList, load_line, store_line
 from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, PREFILL_TILES_PER_SPLIT, resident_workgroups
-from rockgen.passes.planning.tile_kinds import DECODE_ROUNDS, TileKind
+from rockgen.passes.planning.tile_kinds import TileKind
 
 THREADS = 256
 _ENTRY_BYTES, _LINE_BYTES = 4 * I32.size, LINE_WORDS * I32.size
@@ -132,12 +132,12 @@ class _Listing:
         )
 
     def _splits(self, sequence: _Sequence, totals: _Totals) -> Val:
-        """A decode is cut until its kind fills the chip several times, and a prefill until it does so once."""
+        """A decode is cut until its kind fills the chip `decode_rounds` times, and a prefill until it does so once."""
         isa, kind, tiles = self._isa, self._kind, sequence.key_tiles
         resident = kind.resident_items * _EXCESS
         share = tiles.to(F32) * isa.reciprocal(totals.key_tiles + 2.0**-20) * resident
         share = select(sequence.query_tiles > 0, share, 0.0)
-        rounds = share * DECODE_ROUNDS
+        rounds = share * kind.decode_rounds
         decode = minimum(maximum(rounds.to(I32), select(rounds > _EXCESS**2, 2, 1)), tiles // kind.tiles_per_split)
         if kind.prefers_one_round:
             decode = self._in_one_round(tiles, totals, decode)

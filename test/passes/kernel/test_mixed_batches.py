@@ -98,13 +98,28 @@ def test_a_lone_sequence_with_no_list_covers_its_padding(rows):
     assert not output[rows:].any()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("keys", [[900, 20, 400], [9000, *range(16, 2000, 100)]], ids=["balanced", "listed"])
-@pytest.mark.parametrize("depth", [64, 128])
-def test_speculation_on_hopper(keys, depth):
+def speculation(keys, depth):
     (q, k, v), options = batch([(16, count) for count in keys], heads=depth // 8, kv_heads=2, depth=depth)
     del options["cu_seqlens_q"]
-    check(q.reshape(len(keys), 16, -1, depth).swapaxes(1, 2), k, v, ARCH, **options)
+    return (q.reshape(len(keys), 16, -1, depth).swapaxes(1, 2), k, v), options
+
+
+def test_speculation_has_a_list_on_hopper_even_for_one_sequence():
+    arrays, options = speculation([900], 64)
+    program = rockgen.compile_attention(*arrays, arch=ARCH, **options)
+    assert any(kernel.name.endswith("_work") for kernel in program.kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("keys", "config"),
+    [([900, 20, 400], "splits=2,balanced=1"), ([900, 20, 400], None), ([9000, *range(16, 2000, 100)], None)],
+    ids=["balanced", "few", "many"],
+)
+@pytest.mark.parametrize("depth", [64, 128])
+def test_speculation_on_hopper(keys, config, depth):
+    arrays, options = speculation(keys, depth)
+    check(*arrays, ARCH, perf_config=config, **options)
 
 
 def test_the_default_spelt_out_keeps_the_kinds(full):

@@ -125,7 +125,14 @@ def test_a_third_consumer_only_where_its_tile_pays(batch, rows, depth, more, til
 
 @pytest.mark.parametrize(
     ("length", "depth", "tile", "residents"),
-    [(60, 64, (64, 64), 3), (60, 128, (64, 64), 2), (77, 64, (128, 80), 1), (197, 128, (128, 112), 1)],
+    [
+        (60, 64, (64, 64), 3),
+        (60, 128, (64, 64), 2),
+        (77, 64, (128, 80), 1),
+        (150, 64, (192, 96), 1),
+        (197, 64, (128, 112), 1),
+        (197, 128, (128, 112), 1),
+    ],
 )
 def test_short_sequences_get_tiles_that_fit(length, depth, tile, residents):
     q = np.empty((128, 12, length, depth), np.float16)
