@@ -78,7 +78,9 @@ class SharedStorage(RingStorage):
         self._values_start = stages * self.keys.size
         self._buffers_start = self._values_start + stages * self.values.size
         self._landing_start = self._buffers_start + plan.consumers * plan.qo_buffer_bytes
-        self._barriers_start = self._landing_start + sum(plan.landing_bytes) + plan.scale_bytes
+        self._inputs_start = self._landing_start + sum(plan.landing_bytes)
+        # The barriers' block comes last, since the tile scheduler has the end of shared memory.
+        self._barriers_start = self._inputs_start + plan.tiling.waves * plan.staged_bytes + plan.scale_bytes
         self.barriers = frame.lds + self._barriers_start
         self.key_ring = Ring(self.barriers.address(I32), stages)
         self.value_ring = Ring(self.key_ring.end, stages)
@@ -100,7 +102,9 @@ class SharedStorage(RingStorage):
 
     def staged_inputs(self, warp: Val) -> Pointer:
         """Of a consumer warp."""
-        return self.frame.lds + (warp * self.plan.staged_bytes + (self._barriers_start + BARRIER_BYTES))
+        plan = self.plan
+        assert self._inputs_start + plan.tiling.waves * plan.staged_bytes <= plan.lds_bytes - BARRIER_BYTES
+        return self.frame.lds + (warp * plan.staged_bytes + self._inputs_start)
 
     def key_stage(self, stage: Val) -> Pointer:
         return self.frame.lds + stage * self.keys.size

@@ -94,6 +94,24 @@ def test_staged_biases(dtype, form, keys):
     verify(problem(flags, keys=keys, depth=64), warpgroups=True, num_cu=2)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("flags", "keys", "depth"),
+    [
+        (f"{HEADS} {WINDOW} -bias_broadcast batch -bias_type f32", 528, 128),
+        (f"{HEADS} {WINDOW} -bias_broadcast head,row -bias_type f32", 528, 128),
+        (f"-num_heads_q 2 -num_heads_kv 2 {WINDOW} -bias_broadcast head,row -bias_type f32", 528, 128),
+        (f"{HEADS} {WINDOW} -bias_broadcast head -softcap 20", 530, 64),
+        (f"{HEADS} {WINDOW} -with-attn-bias", 530, 64),
+        ("-g 3 -num_heads_q 2 -num_heads_kv 2 -bias_broadcast head -bias_type bool", 528, 64),
+        ("-g 3 -num_heads_q 2 -num_heads_kv 2 -bias_broadcast head,row -bias_type bool", 517, 128),
+    ],
+    ids=["rows-f32", "keys-f32-packed", "keys-f32", "unaligned-cap", "rows-by-words", "rows-bool", "keys-bool"],
+)
+def test_staged_inputs_leave_the_dynamic_scheduler_its_shared_memory(flags, keys, depth):
+    verify(problem(f"-transK {flags}", keys=keys, depth=depth), warpgroups=True, num_cu=2)
+
+
 @pytest.mark.parametrize(
     ("flags", "sizes", "reads"),
     [
