@@ -65,9 +65,8 @@ def test_blocks_hide_keys_and_a_full_block_ignores_mask_mod(device, calls):
     assert len(calls) == 1
 
 
-def test_a_number_in_a_closure_may_change(device, calls, monkeypatch):
-    # As torch 2.11 has it.
-    monkeypatch.setattr(torch._dynamo.config, "skip_guards_on_constant_func_defaults", True)
+@torch._dynamo.config.patch(skip_guards_on_constant_func_defaults=True)  # As torch 2.11 has it.
+def test_a_number_in_a_closure_may_change(device, calls):
     q, k, v = operands(device, 20, 40, kv_heads=HEADS)
     for window, gain in ((3, 0.5), (7, 1.5), (12, 0.25)):
 

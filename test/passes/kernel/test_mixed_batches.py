@@ -32,6 +32,7 @@ def work_of(sequences, arch):
 DECODES = [(1, 300 + 37 * number) for number in range(20)]
 
 
+@pytest.mark.parametrize("arch", ["gfx942", pytest.param("gfx1201", marks=pytest.mark.full)])
 def test_a_mixed_batch_works_no_more_than_its_halves(arch, full):
     for count, prefill in [(20, (256, 1500)), *[(20, (40, 600)), (6, (640, 640))] * full]:
         decodes = DECODES[:count]
