@@ -45,7 +45,7 @@ _LeaderState = tuple[Slot, list[RowState], WgmmaAccumulator]
 
 
 def latent_tile(plan: LatentPlan) -> TmaTile:
-    return TmaTile(plan.attention.keys, plan.tiling.block_n, plan.tile_columns, plan.copied_keys)
+    return TmaTile(plan.attention.keys, plan.qk.dtype, plan.tiling.block_n, plan.tile_columns, plan.copied_keys)
 
 
 def emit_latent(frame: Frame, plan: LatentPlan, scheduler: TileScheduler, destination: Destination) -> None:

@@ -52,8 +52,8 @@ _UNIT = VECTOR_BYTES // 2
 def tma_tiles(plan: WarpgroupPlan) -> tuple[TmaTile, TmaTile]:
     attention, tiling = plan.attention, plan.tiling
     return (
-        TmaTile(attention.keys, tiling.block_n, tiling.block_d, page_group(attention)),
-        TmaTile(attention.values, tiling.block_n, tiling.block_dv, page_group(attention)),
+        TmaTile(attention.keys, plan.qk.dtype, tiling.block_n, tiling.block_d, page_group(attention)),
+        TmaTile(attention.values, plan.pv.dtype, tiling.block_n, tiling.block_dv, page_group(attention)),
     )
 
 
@@ -81,6 +81,7 @@ class SharedStorage(RingStorage):
         self._inputs_start = self._landing_start + sum(plan.landing_bytes)
         # The barriers' block comes last, since the tile scheduler has the end of shared memory.
         self._barriers_start = self._inputs_start + plan.tiling.waves * plan.staged_bytes + plan.scale_bytes
+        assert (self.keys.size, self.values.size) == (plan.key_tile_bytes, plan.value_tile_bytes)
         self.barriers = frame.lds + self._barriers_start
         self.key_ring = Ring(self.barriers.address(I32), stages)
         self.value_ring = Ring(self.key_ring.end, stages)

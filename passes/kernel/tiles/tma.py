@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from rockgen.core.dtypes import I16, I32, I64
+from rockgen.core.dtypes import I16, I32, I64, DType
 from rockgen.core.extents import ceil_div
 from rockgen.core.spec import BATCH, HEAD, HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES, View
@@ -33,6 +33,7 @@ class Piece:
 @dataclass(frozen=True)
 class TmaTile:
     operand: View
+    dtype: DType  # In shared memory, where a quantised cache may have been widened.
     keys: int
     head_dim: int
     page_group: int  # In a paged cache, the keys of one copy. Else 0.
@@ -56,7 +57,7 @@ class TmaTile:
 
     @property
     def _panel_elements(self) -> int:
-        return PANEL_ROW_BYTES // self.operand.dtype.size
+        return PANEL_ROW_BYTES // self.dtype.size
 
     @property
     def _panels(self) -> int:
