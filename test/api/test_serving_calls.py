@@ -60,10 +60,12 @@ def test_a_cache_that_grows_by_concatenation():
 
 def test_prefills_of_every_length_into_a_given_output():
     q, k, v = qkv(1, 4, 2, 400, 400, 64)
-    rockgen.compile_attention(q, k, v, causal=True, arch=gpu.ARCH)
+    lengths = range(130, 400, 37)
+    for length in lengths:
+        rockgen.compile_attention(*(array[:, :, :length].copy() for array in (q, k, v)), causal=True, arch=gpu.ARCH)
     torch = gpu.cuda_torch()
     whole = [torch.from_numpy(array).cuda() for array in (q, k, v)]
-    for length in range(130, 400, 37):
+    for length in lengths:
         arrays = [array[:, :, :length].contiguous() for array in whole]
         out = torch.full_like(arrays[0], torch.nan)
         assert rockgen.attention(*arrays, causal=True, out=out) is out

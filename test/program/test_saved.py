@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import rockgen
 from rockgen.program import saved
-from support import small_kernels
+from support import gpu, small_kernels
 from support.processes import run_python
 
 # Written by release 0.1.0, for gfx942. It must keep opening and running, so it is never made again.
@@ -87,6 +87,7 @@ def test_a_released_hopper_program_keeps_its_tensor_maps():
 
 @pytest.mark.gpu
 def test_a_released_hopper_program_runs():
+    gpu.require()
     program = rockgen.Program(released("hopper"))
     q, k, v = (np.zeros(buffer.shape, np.float16) for buffer in program.arguments)
     v[:] = np.arange(128)[:, None]

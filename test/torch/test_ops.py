@@ -14,6 +14,7 @@ import rockgen.torch
 from rockgen.core.spec import Formulas
 from rockgen.torch import custom_ops
 from rockgen.torch import scaled_dot_product_attention as sdpa
+from support.gpu import ARCH
 
 
 def random(*shapes, device="cpu"):
@@ -148,6 +149,7 @@ def test_the_op_takes_packed_rows_scales_and_an_output(device):
     k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
     options = {"cu_seqlens_q": [0, 2, 7], "cu_seqlens_k": range(0, 13, 6), "causal": "bottom_right", "split_kv": 1}
     options |= {"k_scale": 2, "v_scale": 0.5, "alibi_slopes": [1, 0, 2, 1], "return_lse": True}
+    rockgen.compile_attention(q, k, v, **options, arch=ARCH)  # rockgen.torch.target does not reach the plain call.
     found = rockgen.torch.attention(q, k, v, out=(out := torch.empty_like(q)), **options)
     torch.testing.assert_close(found, rockgen.attention(q, k, v, **options))
     assert found[0] is out

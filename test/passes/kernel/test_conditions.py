@@ -11,7 +11,6 @@ from rockgen.core.dtypes import F16, F32, I1, I32, I64, KERNEL_TYPES
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, ROW_INDEX, load, lookup, product
 from rockgen.core.spec import Score
 from rockgen.frontends.keywords import attention_call
-from rockgen.passes.kernel.attention import tile_expression
 from rockgen.runtime.readers import read_array
 from support import gpu
 
@@ -190,6 +189,8 @@ def test_key_ranges_of_another_shape_are_refused():
 
 def test_lanes_may_share_the_tables_that_follow_the_key(arch, monkeypatch, tmp_path):
     """Hopper's way to read them, here on any target. Each width of an element crosses the lanes in its own way."""
+    from rockgen.passes.kernel.attention import tile_expression
+
     monkeypatch.setenv("ROCKGEN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tile_expression, "shares_lookups", lambda plan: True)
     moved, from_lane = set(), tile_expression._from_lane

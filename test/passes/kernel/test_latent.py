@@ -11,9 +11,6 @@ import rockgen
 from rockgen.core.extents import evaluate, plain
 from rockgen.driver import emit
 from rockgen.frontends.flags import parse_problem
-from rockgen.passes.planning.choose import choose_plan
-from rockgen.passes.planning.splits import splits_at_launch
-from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.targets import lookup
 from rockgen.verify.harness import run_program
 from rockgen.verify.problems import check_problem
@@ -54,6 +51,10 @@ def test_where_it_is_taken(flags, config, expected):
 
 @pytest.mark.parametrize(("batch", "splits"), [(1, 32), (32, 2), (64, 1), (70, 4), (128, 1)])
 def test_splits_fill_whole_rounds(batch, splits):
+    from rockgen.passes.planning.choose import choose_plan
+    from rockgen.passes.planning.splits import splits_at_launch
+    from rockgen.passes.planning.tiling import PerfConfig
+
     q, k = (np.empty((batch, *shape, 576), BF16) for shape in ((128, 1), (1, 4096)))
     call = call_of(q, k, k[..., :512])
     static = choose_plan(call.spec.at(call.scalars), lookup(ARCH), PerfConfig({}))

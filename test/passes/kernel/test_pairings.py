@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import rockgen
-from rockgen.passes.planning import tile_kinds
 from support.gpu import ARCH, arch_param
 from support.serving import BF16, OCP, check, emulate, ints, random, reference
 
@@ -100,6 +99,8 @@ def test_a_ragged_latent_decode(heads, rows, keys):
 
 def test_the_list_of_a_batch_that_is_not_packed(monkeypatch, tmp_path):
     """Only Hopper's latent decodes take it by themselves, so here the emulator's kernels are made to."""
+    from rockgen.passes.planning import tile_kinds
+
     monkeypatch.setenv("ROCKGEN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tile_kinds, "_gains_from_a_list", lambda plan: True)
     monkeypatch.setattr(tile_kinds.TileKind, "prefers_one_round", True)
