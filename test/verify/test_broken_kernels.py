@@ -92,8 +92,9 @@ def test_a_missing_s_nop_in_a_serving_kernel():
 @pytest.mark.parametrize(
     "problem", [PREFILL, parse_problem(f"-t bf16 {SIZES} -seq_len_q 1")], ids=["prefill", "decode"]
 )
-def test_every_s_nop_is_missed(problem, arch):
+def test_every_s_nop_is_missed(problem, arch, monkeypatch, empty_cache):
     """But for those that LLVM puts after packed math and empty inline assembly, taking them for op_sel writes."""
+    monkeypatch.setattr("rockgen.passes.codegen.pad_shorter_paths", str)  # It also pads where no wait is due.
     kernels = rockgen.compile(problem, arch=arch).kernels
     (assembly,) = {kernel.assembly for kernel in kernels}
     assert not any(decode(assembly, kernel.name).hazards for kernel in kernels)
