@@ -187,6 +187,7 @@ def test_key_ranges_of_another_shape_are_refused():
             rockgen.attention(q, k, v, key_ranges=np.zeros(shape, np.int32))
 
 
+@pytest.mark.parametrize("arch", ["gfx942"])
 def test_lanes_may_share_the_tables_that_follow_the_key(arch, monkeypatch, tmp_path):
     """Hopper's way to read them, here on any target. Each width of an element crosses the lanes in its own way."""
     from rockgen.passes.kernel.attention import tile_expression

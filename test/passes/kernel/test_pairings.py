@@ -75,7 +75,7 @@ def test_no_schedule_with_warpgroups_takes_scales_per_group():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "sequences"),
-    [(128, [(1, 3000), (1, 0), (0, 9), (2, 333), (150, 170)]), (16, [(1, 3000), (5, 700), (1, 1), (30, 64)])],
+    [(128, [(1, 3000), (1, 0), (0, 9), (2, 333), (150, 170)]), (16, [(1, 3000), (5, 700), (30, 64), *[(1, 1)] * 14])],
 )
 def test_a_packed_latent_batch(heads, sequences):
     q, k, _, options = packed(sequences, heads, 1, 576, 16)
