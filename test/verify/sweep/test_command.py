@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -73,7 +74,10 @@ sample_checks.check = check
 sample_checks._granted = lambda sample: {}
 """
     words = [*COMMAND, "--samples", "9", "--timeout", "3", "--no-shrink", "--verbose"]
-    with subprocess.Popen(words, env=planted(code), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background job ignores SIGINT, and so would its children.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(words, env=planted(code), preexec_fn=listen, **pipes) as run:
         lines = [run.stdout.readline() for _ in range(5)]
         run.send_signal(signal.SIGINT)
         _, errors = run.communicate()
