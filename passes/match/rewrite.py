@@ -253,6 +253,8 @@ def _sum(index: Index, terms: list[tuple[Node, int]], type_: str) -> Node:
 
 def _sum_of_halves(index: Index, terms: list[tuple[Node, int]], ranges: Ranges) -> Node:
     """Huge terms may cancel, or overflow i64. So their upper halves are summed apart, and only that sum is clamped."""
+    if highest(index.offset) - lowest(index.offset) > 2 * _HALF:  # An integer argument may be huge too.
+        index, terms = index - index.offset, [*terms, (index_value(Index(index.offset), "i64"), 1)]
     half, carried = const(_HALF, "i64"), lowest(index.offset) // _HALF
     uppers = [(apply("intdiv", "i64", node, half), factor) for node, factor in terms]
     lowers = [

@@ -5,7 +5,7 @@ import torch
 import rockgen.torch  # noqa: F401
 from support.drawn_programs import draw
 
-ONCE_FAILED = (626, 636, 681)
+ONCE_FAILED = (626, 636, 681, 1722)
 
 
 def pytest_generate_tests(metafunc):
