@@ -10,9 +10,10 @@ from math import gcd, inf, prod
 from typing import Any, Self
 
 from rockgen.core.dtypes import F32, FP8_TYPES, QUANTISED_TYPES, DType
-from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, LOOKUPS, READS, ROW_INDEX, Expr
+from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, LOOKUPS, ROW_INDEX, Expr
 from rockgen.core.extents import Extent, Symbolic, evaluate, highest, largest, one_if_below, plain, symbols_in, typical
 from rockgen.core.masks import Masks, VisibleKeys
+from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import Mode, View
 from rockgen.errors import RockgenError
 
@@ -34,31 +35,8 @@ Lengths = Mapping[str, Sequence[int] | None]
 
 
 @dataclass(frozen=True)
-class Score:
-    """An f32 expression in the product, the indices and inputs. -inf hides a key.
-
-    An input broadcasts to [B,Hq,Sq,Sk], unless it is a table of any shape, which look-ups read.
-    """
-
-    value: Expr
-    inputs: tuple[Any, ...] = ()  # Views. On their way through a front end, they are its arrays.
-
-    @classmethod
-    def among(cls, value: Expr, inputs: Sequence[Any]) -> Score:
-        """With only those of `inputs` that it reads."""
-        used = sorted({node.value for node in value.nodes() if node.op in READS})
-        numbers = {old: new for new, old in enumerate(used)}
-        return cls(value.renumbered(numbers), tuple(inputs[number] for number in used))
-
-    @cached_property
-    def tables(self) -> frozenset[int]:
-        """The numbers of the inputs that are tables."""
-        return frozenset(node.value for node in self.value.nodes() if node.op in LOOKUPS)
-
-    @property
-    def broadcast_inputs(self) -> dict[int, Any]:
-        """The others, by their numbers."""
-        return {number: item for number, item in enumerate(self.inputs) if number not in self.tables}
+class Score(TensorExpr):
+    """An f32 expression over [B,Hq,Sq,Sk], in the product, the indices and inputs. -inf hides a key."""
 
     @property
     def follows_batch(self) -> Extent:
