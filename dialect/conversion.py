@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from rockgen.core.dtypes import DTYPES, KERNEL_TYPES, QUANTISED_TYPES, DType
-from rockgen.core.expr import DIAGONAL, INDICES, LOOKUPS, ROW_INDEX, Expr, load, lookup, product
+from rockgen.core.expr import DIAGONAL, INDICES, LOOKUPS, READS, ROW_INDEX, Expr, load, lookup, product
 from rockgen.core.masks import RULES, Bound, Masks, attribute_name
 from rockgen.core.spec import (
     BLOCK_FORMS,
@@ -23,11 +24,12 @@ from rockgen.core.spec import (
     SparseBlocks,
     Spec,
 )
+from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import set_attributes
 from rockgen.dialect.operations import integer_literal, producer
-from rockgen.dialect.ops import AttentionOp, BoundOp, LinearAttentionOp, MergeSplitsOp, YieldOp
+from rockgen.dialect.ops import AttentionOp, BoundOp, LinearAttentionOp, MergeSplitsOp, PlaceOp, SizeOp, ViewOp, YieldOp
 from rockgen.errors import Unsupported
 
 _SCALES = ("key_scale", "value_scale", "query_scale", "output_scale")
@@ -126,7 +128,7 @@ def _read_bound(value: ir.Value | None) -> Bound | None:
     if (size := signature.size_of(value)) is not None:
         return Bound(size)
     if computed := producer(value, "rock.bound"):
-        (found,) = _read_region(computed.body, INDICES[:2], computed.inputs)
+        (found,) = read_region(computed.body, INDICES[:2], computed.inputs)
         return Bound(found.value, found.inputs)
     view = read_view(value)
     if (content := integer_literal(view.buffer)) is not None and content.is_splat:
@@ -137,13 +139,15 @@ def _read_bound(value: ir.Value | None) -> Bound | None:
 def _read_scores(op: Any) -> list[Score | None]:
     first = product(dtype_of(op.score.blocks[0].arguments[0].type))
     indices = [DIAGONAL if index == ROW_INDEX and "alignedRows" in op.attributes else index for index in INDICES]
-    found = _read_region(op.score, [first, *indices], op.score_inputs)
+    found = read_region(op.score, [first, *indices], op.score_inputs, Score)
     # The third is no score but a factor, so it counts even where it is the product.
     return [None if score.value == first and at < 2 else score for at, score in enumerate(found)]
 
 
-def _read_region(region: ir.Region, leading: Sequence[Expr], inputs: Sequence[ir.Value]) -> list[Score]:
-    """Each yielded value, with the inputs that it uses."""
+def read_region(
+    region: ir.Region, leading: Sequence[Expr], inputs: Sequence[ir.Value], kind: Any = TensorExpr
+) -> list[Any]:
+    """Each yielded value as a `kind`, with the inputs that it uses. `leading` stand for the first arguments."""
     block, views = region.blocks[0], list(map(read_view, inputs))
     loads = [load(number, view.dtype) for number, view in enumerate(views)]
     values = dict(zip(block.arguments, [*leading, *loads], strict=True))
@@ -159,7 +163,7 @@ def _read_region(region: ir.Region, leading: Sequence[Expr], inputs: Sequence[ir
         if op.name in _PREDICATES:
             value = _PREDICATES[op.name](op.attributes["predicate"].value).name.lower()
         values[op.result] = Expr(op.name, dtype_of(op.result.type), *map(values.get, op.operands), value=value)
-    return [Score.among(values[operand], views) for operand in end.operands]
+    return [kind.among(values[operand], views) for operand in end.operands]
 
 
 def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Type]) -> Any:
@@ -183,7 +187,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
         if bound.constant is not None or bound.value.op == "input":
             return inputs[0] if inputs else value_of(bound.constant)
         computed = BoundOp.build(inputs, (inputs[0] if inputs else value_of(spec.queries)).type.shape[:2])
-        _write_region(computed.body, INDICES[:2], [bound.value])
+        write_region(computed.body, INDICES[:2], [TensorExpr(bound.value, bound.inputs)])
         return computed.bound
 
     operands = {name: getattr(spec, name) for name in _OPERANDS if getattr(spec, name) is not None}
@@ -192,14 +196,9 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
     first = product() if spec.queries.dtype.is_float else product(DTYPES["i32"])
     scores = [spec.score or Score(first), *([spec.hidden.score or Score(first)] if spec.hidden else [])]
     scores += [spec.hidden.weight_factor] if spec.hidden and spec.hidden.weight_factor else []
-    reads = [[(view, at in score.tables) for at, view in enumerate(score.inputs)] for score in scores]
-    inputs = list(dict.fromkeys(read for own in reads for read in own))
-    expressions = [
-        score.value.renumbered(dict(enumerate(map(inputs.index, own))))
-        for score, own in zip(scores, reads, strict=True)
-    ]
-    is_aligned = any(expression.uses(DIAGONAL) for expression in expressions)
-    if is_aligned and any(expression.uses(ROW_INDEX) for expression in expressions):
+    inputs, tables = region_inputs(scores)
+    is_aligned = any(score.value.uses(DIAGONAL) for score in scores)
+    if is_aligned and any(score.value.uses(ROW_INDEX) for score in scores):
         raise Unsupported("a score cannot use both a row's index and its place among the keys")
     op = AttentionOp.build(
         q,
@@ -207,8 +206,8 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
         v,
         output_type=results[0].element_type,
         lse_type=results[1].element_type if spec.lse else None,
-        score_inputs=[value_of(view) for view, _ in inputs],
-        tables=[at for at, (_, is_table) in enumerate(inputs) if is_table],
+        score_inputs=list(map(value_of, inputs)),
+        tables=tables,
         attributes={
             "scale": spec.scale if spec.queries.dtype.is_float else None,
             **{attribute_name(name): value for name, value in masks.given.items() if name not in masks.bounds},
@@ -224,28 +223,72 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
         **{name: bound_value(bound) for name, bound in masks.bounds.items()},
     )
     indices = [DIAGONAL if index == ROW_INDEX and is_aligned else index for index in INDICES]
-    _write_region(op.score, [first, *indices], expressions)
+    write_region(op.score, [first, *indices], scores)
     return op
 
 
-def _write_region(region: ir.Region, leading: Sequence[Expr], expressions: Sequence[Expr]) -> None:
+def region_inputs(expressions: Sequence[TensorExpr]) -> tuple[list[View], list[int]]:
+    """What an op whose region yields these must take, and which of those are tables."""
+    reads = _numbered_reads(expressions)
+    return [view for view, _ in reads], [number for (_, is_table), number in reads.items() if is_table]
+
+
+def _numbered_reads(expressions: Sequence[TensorExpr]) -> dict[tuple[View, bool], int]:
+    reads = ((view, at in own.tables) for own in expressions for at, view in enumerate(own.inputs))
+    return {read: number for number, read in enumerate(dict.fromkeys(reads))}
+
+
+def write_region(region: ir.Region, leading: Sequence[Expr], expressions: Sequence[TensorExpr]) -> None:
+    """The block's arguments are `leading` and then the region_inputs. It is made here, if there is none yet."""
+    numbers = _numbered_reads(expressions)
+    if not len(region.blocks):
+        types = [ir.Type.parse(leaf.dtype.name) for leaf in leading]
+        for view, is_table in numbers:
+            element = ir.Type.parse(view.dtype.name)
+            types.append(signature.tensor_type(view.shape, element) if is_table else element)
+        region.blocks.append(*types)
     block = region.blocks[0]
     inputs = list(block.arguments)[len(leading) :]
     leaves = dict(zip(leading, block.arguments, strict=False))
+    written: dict[tuple[Any, ...], ir.Value] = {}
 
-    def write(node: Expr, operands: list[ir.Value]) -> ir.Value:
-        if node.op in LOOKUPS:
-            return lookup_op(inputs[node.value], operands, wraps=node.op == "wrapping_lookup")
-        return inputs[node.value] if node.op == "input" else scalar_op(node, operands)
+    def write(own: TensorExpr, node: Expr, operands: list[ir.Value]) -> ir.Value:
+        if node.op in READS:
+            operands = [inputs[numbers[own.inputs[node.value], node.op in LOOKUPS]], *operands]
+        if node.op == "input":
+            return operands[0]
+        key = node.op, node.dtype, None if node.op in LOOKUPS else repr(node.value), *operands
+        if key not in written:
+            written[key] = _lookup_op(node, operands) if node.op in LOOKUPS else scalar_op(node, operands)
+        return written[key]
 
     with ir.InsertionPoint(block):
-        YieldOp(*(expression.fold(leaves, write) for expression in expressions))
+        YieldOp(*(own.value.fold(leaves, partial(write, own)) for own in expressions))
 
 
-def lookup_op(table: ir.Value, indices: Sequence[ir.Value], wraps: bool = False) -> ir.Value:
-    """At the insertion point. `table` is an argument of the score region, and the indices have one type."""
-    attributes = {"wraps": ir.UnitAttr.get()} if wraps else {}
-    return ir.Operation.create("rock.lookup", [table.type.element_type], [table, *indices], attributes).result
+def _lookup_op(node: Expr, operands: list[ir.Value]) -> ir.Value:
+    attributes = {"wraps": ir.UnitAttr.get()} if node.op == "wrapping_lookup" else {}
+    return ir.Operation.create("rock.lookup", [operands[0].type.element_type], operands, attributes).result
+
+
+def view_value(view: View) -> ir.Value:
+    """At the insertion point. A view whose buffer is an extent holds that number."""
+    if not isinstance(view.buffer, ir.Value):
+        return SizeOp.build(view.buffer, len(view.shape), view.dtype).result
+    return view.buffer if _is_whole(view.layout, view.buffer) else ViewOp.build(view.buffer, view.layout).result
+
+
+def placed_value(value: ir.Value, layout: Layout, like: ir.Value) -> ir.Value:
+    """At the insertion point: a tensor with the shape of `like`, in which the value's elements lie by the layout."""
+    if _is_whole(layout, like):
+        return value
+    placed = PlaceOp.build(value, layout, like.type.shape).result
+    signature.declare_shape(placed, signature.extents_of(like))
+    return placed
+
+
+def _is_whole(layout: Layout, buffer: ir.Value) -> bool:
+    return buffer.type.has_static_shape and layout == Layout.row_major(buffer.type.shape).simplified()
 
 
 def scalar_op(node: Expr, operands: Sequence[ir.Value]) -> ir.Value:

@@ -19,7 +19,7 @@ from rockgen.dialect.attributes import InvalidOp, require
 from rockgen.dialect.signature import described, description, extents_of
 
 FLOAT_TYPES = tuple(dtype.name for dtype in dtypes.FLOAT_TYPES)
-_SCORE_OPS = ("rock.lookup", "rock.in_full_block")
+_OWN_OPS = {"score": ["rock.lookup", "rock.in_full_block"], "bound": []}  # By the region's name.
 
 
 def run_verifier(op: ir.OpView, verifier: Callable[[Any], None]) -> bool:
@@ -107,7 +107,7 @@ def check_scalar_region(region: ir.Region, name: str, arguments: Sequence[str], 
     )
     for op in body[:-1]:
         scalar = all(isinstance(value.type, ir.IntegerType | ir.FloatType) for value in op.results)
-        is_known = op.operation.name in SCALAR_OPS or (name == "score" and op.operation.name in _SCORE_OPS)
+        is_known = op.operation.name in SCALAR_OPS or op.operation.name in _OWN_OPS.get(name, ["rock.lookup"])
         require(is_known and scalar, f"the {name} region cannot hold this {op.operation.name}")
 
 

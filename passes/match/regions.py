@@ -1,133 +1,168 @@
-"""Writes an expression as the scalar ops of a score or bound region. All float arithmetic is in f32."""
+"""Turns a node into the TensorExpr that an op's region holds. All float arithmetic is in f32."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from torch_mlir import ir
-from torch_mlir.dialects import arith, math
 
-from rockgen.core.dtypes import DTYPES, ROUNDED_FROM
-from rockgen.core.polynomials import Polynomial, Size, highest, lowest
-from rockgen.dialect.conversion import lookup_op
+from rockgen.core.dtypes import DTYPES, F32, I32, I64, ROUNDED_FROM, DType
+from rockgen.core.expr import Expr, constant, load, lookup, product
+from rockgen.core.polynomials import Size, as_extent, highest, lowest
+from rockgen.core.tensor_expr import TensorExpr, coordinate
+from rockgen.core.views import Layout, View
 from rockgen.passes.match.arithmetic import as_type, limits
-from rockgen.passes.match.index import Axis, Index
+from rockgen.passes.match.index import Axis, Index, unflatten
+from rockgen.passes.match.lookups import table_axes
 from rockgen.passes.match.nodes import Node, postorder
 from rockgen.passes.match.simplify import fits
 
 _ON_FLOATS = {
-    "add": arith.addf,
-    "sub": arith.subf,
-    "mul": arith.mulf,
-    "negate": arith.negf,
-    "maximum": arith.maximumf,
-    "minimum": arith.minimumf,
-    "maxnum": arith.maxnumf,
-    "minnum": arith.minnumf,
-    "abs": math.absf,
-    "pow": math.powf,
-    **{name: getattr(math, name) for name in ("ceil", "floor", "exp", "log", "tanh", "sin", "cos", "erf", "rsqrt")},
+    **{name: f"arith.{name}f" for name in ("add", "sub", "mul", "maximum", "minimum", "maxnum", "minnum")},
+    **{name: f"math.{name}" for name in ("ceil", "floor", "exp", "log", "tanh", "sin", "cos", "erf", "rsqrt")},
+    "negate": "arith.negf",
+    "abs": "math.absf",
+    "pow": "math.powf",
 }
 _ON_INTEGERS = {
-    "add": arith.addi,
-    "sub": arith.subi,
-    "mul": arith.muli,
-    "intdiv": arith.divsi,
-    "maximum": arith.maxsi,
-    "minimum": arith.minsi,
-    "and": arith.andi,
-    "or": arith.ori,
-    "xor": arith.xori,
-    "logical_left_shift": arith.shli,
-    "logical_right_shift": arith.shrui,
-    "arithmetic_right_shift": arith.shrsi,
-    "abs": math.absi,
-    "clz": math.ctlz,
+    **{name: f"arith.{name}i" for name in ("add", "sub", "mul", "and", "or", "xor")},
+    "intdiv": "arith.divsi",
+    "maximum": "arith.maxsi",
+    "minimum": "arith.minsi",
+    "logical_left_shift": "arith.shli",
+    "logical_right_shift": "arith.shrui",
+    "arithmetic_right_shift": "arith.shrsi",
+    "abs": "math.absi",
+    "clz": "math.ctlz",
 }
-_PREDICATES = {
-    "equal": (arith.CmpFPredicate.OEQ, arith.CmpIPredicate.eq),
-    "greater": (arith.CmpFPredicate.OGT, arith.CmpIPredicate.sgt),
-    "greater_equal": (arith.CmpFPredicate.OGE, arith.CmpIPredicate.sge),
-}
+_PREDICATES = {"equal": ("eq", "oeq"), "greater": ("sgt", "ogt"), "greater_equal": ("sge", "oge")}
 
 
-def emit_expressions(
-    roots: Sequence[Node], coordinates: Mapping[Axis | Polynomial, ir.Value], leaves: Mapping[Node, ir.Value]
-) -> list[ir.Value]:
-    """At the current insertion point. The block has an argument for each axis, size, load and score."""
-    values: dict[Node, ir.Value] = {}
-    for node in postorder(*roots):
-        if node in leaves:
-            values[node] = _widened(leaves[node])
-        elif node.constant is not None:
-            values[node] = _constant(node.constant, node.type)
-        elif node.op == "index":
-            width = "i32" if _is_narrow(node.index) else "i64"
-            values[node] = _resize(_index(node.index, coordinates, width), node.type)
-        else:
-            values[node] = _operation(node, [values[arg] for arg in node.args])
-    return [values[root] for root in roots]
+def tensor_expr(
+    root: Node,
+    axes: Sequence[Axis],
+    coordinates: Sequence[Expr] | None = None,
+    views: Mapping[Node, View] | None = None,
+) -> TensorExpr:
+    """A float's value is an f32. An input's buffer is the graph's value, or an extent that is used as a number.
+
+    `coordinates` stand for the axes in a region with indices of its own. `views` replace what some loads read.
+    """
+    nodes = list(postorder(root))
+    writer = _Writer(axes, coordinates)
+    tables = {node.args[0] for node in nodes if node.op == "lookup"}
+    values: dict[Node, Expr] = {}
+    for node in (node for node in nodes if node.op == "load" and node.index.is_strided):
+        view = (views or {}).get(node) or view_of(node, table_axes(node) if node in tables else axes)
+        values[node] = load(writer.number_of(view, node in tables), view.dtype)
+    for node in nodes:
+        if node.op == "lookup":
+            table, *indices = (values[arg] for arg in node.args)
+            values[node] = _widened(lookup(table.value, table.dtype, *(index.to(I32) for index in indices)))
+        elif node not in tables:
+            args = [values[arg] for arg in node.args]
+            values[node] = _widened(values[node] if node in values else writer.write(node, args))
+    return TensorExpr(values[root], tuple(view for view, _ in writer.inputs))
 
 
-def _operation(node: Node, args: list[ir.Value]) -> ir.Value:
-    is_float = node.args[0].is_float
-    match node.op:
+def view_of(node: Node, axes: Sequence[Axis]) -> View:
+    """What a strided load reads. The axes that it does not use have extent 1."""
+    return View(node.tensor.value, node.tensor.dtype, node.index.layout(axes, broadcast=True).mapped(as_extent))
+
+
+def size_view(size: Size, rank: int) -> View:
+    dtype = I32 if fits((lowest(size), highest(size)), "i32") else I64
+    return View(as_extent(size), dtype, Layout.row_major([1] * rank).simplified())
+
+
+class _Writer:
+    def __init__(self, axes: Sequence[Axis], coordinates: Sequence[Expr] | None) -> None:
+        self._coordinates = dict(zip(axes, coordinates or map(coordinate, range(len(axes))), strict=True))
+        # An index divides only what is not negative. A score's kernel finds that out itself.
+        self._division = "arith.divsi" if coordinates else "arith.divui"
+        self.inputs: dict[tuple[View, bool], int] = {}
+
+    def number_of(self, view: View, is_table: bool = False) -> int:
+        return self.inputs.setdefault((view, is_table), len(self.inputs))
+
+    def write(self, node: Node, args: list[Expr]) -> Expr:
+        dtype = DTYPES[node.type]
+        if node.constant is not None:
+            return _constant(node.constant, dtype)
+        if node.op == "index":
+            return self._index(node.index).to(dtype)
+        if node.op == "score":
+            return product(dtype)
+        if node.op == "load":
+            shape = node.tensor.shape
+            whole = View(node.tensor.value, dtype, Layout.row_major(shape).simplified().mapped(as_extent))
+            indices = (self._index(index).to(I32) for index in unflatten(node.index, shape))
+            return lookup(self.number_of(whole, is_table=True), dtype, *indices)
+        return _operation(node.op, dtype, args)
+
+    def _index(self, index: Index, dtype: DType | None = None) -> Expr:
+        width = dtype or (I32 if _is_narrow(index) else I64)
+
+        def number(size: Size) -> Expr:
+            if isinstance(size, int):
+                return constant(size, width)
+            view = size_view(size, len(self._coordinates))
+            return load(self.number_of(view), view.dtype).to(width)
+
+        total = number(index.offset) if index.offset else None
+        for base, stride, factor in index.terms:
+            term = self._coordinates[base].to(width) if isinstance(base, Axis) else self._index(base, width)
+            if stride != 1:
+                term = term.apply(self._division, number(stride))
+            if factor != 1:
+                term *= number(factor)
+            total = term if total is None else total + term
+        return constant(0, width) if total is None else total
+
+
+def _operation(op: str, dtype: DType, args: list[Expr]) -> Expr:
+    first, *others = args
+    is_float = first.dtype.is_float
+    match op:
         case "select":
-            return arith.select(*args)
-        case "lookup":
-            return _widened(lookup_op(args[0], [_resize(index, "i32") for index in args[1:]]))
+            return args[1].where(first, args[2])
         case "cast":
-            return _cast(args[0], is_float, node.type)
+            return _cast(first, dtype)
         case "round":
-            is_low = arith.cmpf(arith.CmpFPredicate.OLE, args[0], _constant(ROUNDED_FROM, "f32"))
-            return arith.select(is_low, _cast(args[0], True, node.type), args[0])
+            return _cast(first, dtype).where(first.compare("ole", ROUNDED_FROM), first)
         case "equal" | "greater" | "greater_equal":
-            on_floats, on_integers = _PREDICATES[node.op]
-            return arith.cmpf(on_floats, *args) if is_float else arith.cmpi(on_integers, *args)
+            return first.compare(_PREDICATES[op][is_float], args[1])
         case "not":
-            return arith.xori(args[0], _constant(-1, node.type))
+            return first.apply("arith.xori", _constant(-1, dtype))
         case "negate" if not is_float:
-            return arith.subi(_constant(0, node.type), args[0])
+            return constant(0, dtype) - first
         case "reciprocal":
-            return arith.divf(_constant(1, "f32"), args[0])
+            return constant(1, F32).apply("arith.divf", first)
         case "sigmoid":
-            one = _constant(1, "f32")
-            return arith.divf(one, arith.addf(one, math.exp(arith.negf(args[0]))))
-    return (_ON_FLOATS if is_float else _ON_INTEGERS)[node.op](*args)
+            one = constant(1, F32)
+            return one.apply("arith.divf", one + first.apply("arith.negf").apply("math.exp"))
+    return first.apply((_ON_FLOATS if is_float else _ON_INTEGERS)[op], *others)
 
 
-def _cast(value: ir.Value, from_float: bool, type_: str) -> ir.Value:
-    if DTYPES[type_].is_float:
-        value = value if from_float else arith.sitofp(ir.F32Type.get(), value)
-        return _to_f32(arith.truncf(ir.Type.parse(type_), value)) if DTYPES[type_].bits < 32 else value
-    if not from_float:
-        return _resize(value, type_)
+def _cast(value: Expr, dtype: DType) -> Expr:
+    if dtype.is_float:
+        return value.to(F32).to(dtype).to(F32) if dtype.bits < 32 else value.to(F32)
+    if not value.dtype.is_float:
+        return value.to(dtype)
     # TOSA rounds to nearest and saturates. The largest integer may be no f32, so it is selected.
-    low, high = limits(type_)
-    rounded = arith.maximumf(math.roundeven(value), _constant(low, "f32"))
-    too_large = arith.cmpf(arith.CmpFPredicate.OGE, rounded, _constant(float(high + 1), "f32"))
-    return arith.select(too_large, _constant(high, type_), arith.fptosi(ir.Type.parse(type_), rounded))
+    low, high = limits(dtype.name)
+    rounded = value.apply("math.roundeven").apply("arith.maximumf", low)
+    return constant(high, dtype).where(rounded.compare("oge", high + 1), Expr("arith.fptosi", dtype, rounded))
 
 
-def _widened(value: ir.Value) -> ir.Value:
-    return _to_f32(value) if isinstance(value.type, ir.FloatType) else value
+def _widened(value: Expr) -> Expr:
+    return value.to(F32) if value.dtype.is_float else value
 
 
-def _to_f32(value: ir.Value) -> ir.Value:
-    bits = value.type.width
-    return value if bits == 32 else (arith.extf if bits < 32 else arith.truncf)(ir.F32Type.get(), value)
-
-
-def _resize(value: ir.Value, type_: str) -> ir.Value:
-    bits, wanted = value.type.width, DTYPES[type_].bits
-    return value if bits == wanted else (arith.extsi if bits < wanted else arith.trunci)(ir.Type.parse(type_), value)
-
-
-def _constant(value: float, type_: str) -> ir.Value:
-    if DTYPES[type_].is_float:
-        return arith.constant(ir.F32Type.get(), float(as_type(np.float64(value), type_)))
-    return arith.constant(ir.Type.parse(type_), int(bool(value) if type_ == "i1" else value))
+def _constant(value: float, dtype: DType) -> Expr:
+    if dtype.is_float:
+        return constant(float(as_type(np.float64(value), dtype.name)), F32)
+    return constant(bool(value) if dtype.bits == 1 else value, dtype)
 
 
 def _is_narrow(index: Index) -> bool:
@@ -139,18 +174,3 @@ def _is_narrow(index: Index) -> bool:
     terms = (most(factor) * (most(base.extent) // max(lowest(stride), 1)) for base, stride, factor in index.terms)
     reach = max([most(index.offset) + sum(terms), *map(most, index.sizes)])
     return fits((0, reach), "i32") and all(isinstance(base, Axis) or _is_narrow(base) for base, _, _ in index.terms)
-
-
-def _index(index: Index, coordinates: Mapping[Axis | Polynomial, ir.Value], type_: str) -> ir.Value:
-    def number(size: Size) -> ir.Value:
-        return _constant(size, type_) if isinstance(size, int) else _resize(coordinates[size], type_)
-
-    total = number(index.offset) if index.offset else None
-    for base, stride, factor in index.terms:
-        term = _resize(coordinates[base], type_) if isinstance(base, Axis) else _index(base, coordinates, type_)
-        if stride != 1:
-            term = arith.divsi(term, number(stride))
-        if factor != 1:
-            term = arith.muli(term, number(factor))
-        total = term if total is None else arith.addi(total, term)
-    return _constant(0, type_) if total is None else total

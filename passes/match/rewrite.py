@@ -6,19 +6,20 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import cmp_to_key, reduce
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, tosa
 
-from rockgen.core.dtypes import I32, I64, INT32_MAX, INT32_MIN
+from rockgen.core.dtypes import I32, INT32_MAX, INT32_MIN
+from rockgen.core.expr import INDICES, product
 from rockgen.core.extents import largest, smallest
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
-from rockgen.core.polynomials import Polynomial, Size, as_extent, highest, lowest, maximum, minimum
-from rockgen.core.views import Layout
-from rockgen.dialect import AttentionOp, BoundOp, LinearAttentionOp, PlaceOp, SizeOp, ViewOp, YieldOp
+from rockgen.core.polynomials import Size, as_extent, highest, lowest, maximum, minimum
+from rockgen.core.views import Layout, View
+from rockgen.dialect import AttentionOp, BoundOp, LinearAttentionOp, SizeOp
 from rockgen.dialect.attributes import set_attributes
+from rockgen.dialect.conversion import dtype_of, placed_value, read_view, region_inputs, view_value, write_region
 from rockgen.dialect.signature import declare_shape, tensor_type
 from rockgen.passes.graph_options import inherit_perf_config
 from rockgen.passes.match.arithmetic import Ranges, constant_array, limits
@@ -26,11 +27,10 @@ from rockgen.passes.match.axes import Space
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.inequalities import MAX_FACTORS, Linear
 from rockgen.passes.match.linear import LinearAttention
-from rockgen.passes.match.lookups import table_axes
 from rockgen.passes.match.matcher import Attention, Strided
 from rockgen.passes.match.nodes import Node, const, index_value, operation, postorder
 from rockgen.passes.match.products import Operand
-from rockgen.passes.match.regions import emit_expressions
+from rockgen.passes.match.regions import tensor_expr, view_of
 from rockgen.passes.match.simplify import apply, fits, rebuild, without_row_trace
 
 _HALF = 2**32
@@ -93,10 +93,9 @@ def _build_attention(attention: Attention) -> AttentionOp:
     if start := _bound(masks.window_start, "maximum", space):
         extras["window_start"] = start
     scale, region = _split_scale(list(map(_without_row_traces, masks.region)))
-    loads = [node for node in postorder(*region) if node.op == "load"]
-    sizes = _sizes(*region)
-    tables = {node.args[0] for node in postorder(*region) if node.op == "lookup"}
-    inputs = [_input(node, table_axes(node) if node in tables else space.scores) for node in loads]
+    scores = [tensor_expr(node, space.scores, INDICES) for node in region]
+    inputs, tables = region_inputs(scores)
+    score_inputs = list(map(view_value, inputs))
     is_split = space.split.extent > 1
     lse_type = attention.lse[0].type if attention.lse else "f32" if is_split else None
     rules = masks.rules(space)
@@ -109,8 +108,8 @@ def _build_attention(attention: Attention) -> AttentionOp:
         output_type=attention.output[0].value.type.element_type,
         lse_type=ir.Type.parse(lse_type) if lse_type else None,
         **{name: _bound(parts, pick, space) for name, (parts, pick) in bounds.items()},
-        score_inputs=[*inputs, *(_size(size, 4) for size in sizes)],
-        tables=[number for number, node in enumerate(loads) if node in tables],
+        score_inputs=score_inputs,
+        tables=tables,
         **extras,
         attributes={
             "scale": None if scale == 1 else scale,
@@ -126,14 +125,7 @@ def _build_attention(attention: Attention) -> AttentionOp:
             "unfolded": masks.reasons or None,
         },
     )
-    block = op.score.blocks[0]
-    product, *arguments = block.arguments
-    leaves = {operation("score", str(product.type)): product, **dict(zip(loads, arguments[4:], strict=False))}
-    coordinates: dict[Any, ir.Value] = dict(
-        zip([*space.scores, *sizes], arguments[:4] + arguments[4 + len(loads) :], strict=True)
-    )
-    with ir.InsertionPoint(block):
-        YieldOp(*emit_expressions(region, coordinates, leaves))
+    write_region(op.score, [product(dtype_of(op.score.blocks[0].arguments[0].type)), *INDICES], scores)
     return op
 
 
@@ -145,16 +137,16 @@ def _split_scale(region: list[Node]) -> tuple[float, list[Node]]:
     """Takes out the positive constants that multiply a visible key's product before anything else uses it."""
     nodes = list(postorder(region[0]))
     uses = Counter(arg for node in nodes for arg in node.args)
-    product = scaled = operation("score", "f32")
-    scales = {product: 1.0}
+    score = scaled = operation("score", "f32")
+    scales = {score: 1.0}
     for node in nodes:
         if node.op == "mul" and scaled in node.args and uses[scaled] == 1:
             factor = node.args[node.args[0] is scaled].constant
             if factor is not None and 1e-30 < scales[scaled] * factor < 1e30 and math.isfinite(factor):
                 scales[node], scaled = scales[scaled] * factor, node
     # A fill may lie between two of the factors, and then the score of any key needs the product part of the way.
-    parts = {node: apply("mul", "f32", product, const(own / scales[scaled], "f32")) for node, own in scales.items()}
-    parts[scaled] = product
+    parts = {node: apply("mul", "f32", score, const(own / scales[scaled], "f32")) for node, own in scales.items()}
+    parts[scaled] = score
     return scales[scaled], [rebuild(root, parts.get) for root in region]
 
 
@@ -168,35 +160,18 @@ def _less_zero_point(operand: Operand) -> ir.Value:
     return wide
 
 
-def _is_whole(layout: Layout, buffer: ir.Value) -> bool:
-    return buffer.type.has_static_shape and layout == Layout.row_major(buffer.type.shape).simplified()
-
-
 def _view(buffer: ir.Value, layout: Layout) -> ir.Value:
-    return buffer if _is_whole(layout, buffer) else ViewOp.build(buffer, layout.mapped(as_extent)).result
+    return view_value(View(buffer, dtype_of(buffer.type.element_type), layout.mapped(as_extent)))
 
 
 def _place(value: ir.Value, target: Strided) -> ir.Value:
     tensor, layout = target
-    if _is_whole(layout, tensor.value):
-        return value
     with tensor.op.location:
-        placed = PlaceOp.build(value, layout.mapped(as_extent), tensor.value.type.shape).result
-    declare_shape(placed, list(map(as_extent, tensor.shape)))
-    return placed
+        return placed_value(value, layout.mapped(as_extent), tensor.value)
 
 
 def _input(node: Node, axes: list[Axis]) -> ir.Value:
-    return _view(node.tensor.value, node.index.layout(axes, broadcast=True))
-
-
-def _sizes(*roots: Node) -> list[Polynomial]:
-    """Those that the expressions use as numbers."""
-    return list(dict.fromkeys(size for node in postorder(*roots) if node.op == "index" for size in node.index.sizes))
-
-
-def _size(size: Size, rank: int) -> ir.Value:
-    return SizeOp.build(as_extent(size), rank, I32 if fits((lowest(size), highest(size)), "i32") else I64).result
+    return view_value(view_of(node, axes))
 
 
 def _constant(values: np.ndarray) -> ir.Value:
@@ -216,16 +191,12 @@ def _bound(values: list[Linear], extreme: str, space: Space) -> ir.Value | None:
         return _constant(constant_array(node, axes))
     if node.op == "load":
         return _input(node, axes)
-    loads = [leaf for leaf in postorder(node) if leaf.op == "load"]
-    inputs = [_constant(constant_array(leaf, axes)) if leaf.is_array else _input(leaf, axes) for leaf in loads]
-    sizes, shape = _sizes(node), [as_extent(axis.extent) if axis in node.axes else 1 for axis in axes]
-    op = BoundOp.build([*inputs, *(_size(size, 2) for size in sizes)], shape)
-    arguments = list(op.body.blocks[0].arguments)
-    with ir.InsertionPoint(op.body.blocks[0]):
-        coordinates: dict[Any, ir.Value] = dict(
-            zip([*axes, *sizes], arguments[:2] + arguments[2 + len(loads) :], strict=True)
-        )
-        YieldOp(*emit_expressions([node], coordinates, dict(zip(loads, arguments[2:], strict=False))))
+    arrays = [leaf for leaf in postorder(node) if leaf.op == "load" and leaf.is_array]
+    literals = {leaf: read_view(_constant(constant_array(leaf, axes))) for leaf in arrays}
+    bound = tensor_expr(node, axes, INDICES[:2], literals)
+    shape = [as_extent(axis.extent) if axis in node.axes else 1 for axis in axes]
+    op = BoundOp.build(list(map(view_value, bound.inputs)), shape)
+    write_region(op.body, INDICES[:2], [bound])
     return op.result
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from rockgen.core.dtypes import I1, I8, I32, I64, INTEGER_OF_SIZE, DType
+from rockgen.core.dtypes import FP8_TYPES, I1, I8, I32, I64, INTEGER_OF_SIZE, DType
 from rockgen.core.extents import Extent, Symbolic
 from rockgen.core.views import View
 from rockgen.passes.kernel.ir.values import Val, constant, create, emit, index, int_attribute, ir_type
@@ -99,7 +99,7 @@ class Tensor:
     def load_from(self, pointer: Pointer, length: int = 1) -> Sequence[Val]:
         if self.dtype == I1:
             return [~byte.equals(0) for byte in pointer.load(I8, length).elements()]
-        return pointer.load(self.dtype, length).elements()
+        return pointer.load(I8 if self.dtype in FP8_TYPES else self.dtype, length).elements()
 
     def read(self, *indices: Val | int) -> Val:
         return self.load_from(self.at(*indices))[0]
