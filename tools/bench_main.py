@@ -47,6 +47,7 @@ _OF_THE_SHAPES = ("chart", "csv", "html", "count", "perf_config", "perf_configs"
 _NOT_OF_A_SUITE = ("show", "compare", "problems", "modules", "model", "flex", "count")
 # By mode, the options that it has no use for.
 _CLASHES = {
+    "cycles": (*_OF_THE_SHAPES, *_NOT_OF_A_SUITE, "suite", "serving", "json", "budget", "compile_only", "peers"),
     "serving": ("suite", *_NOT_OF_A_SUITE),
     "suite": _NOT_OF_A_SUITE,
     "problems": ("compare", "show", "json", "modules", "model", "chart", "perf_configs"),
@@ -101,6 +102,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--csv", metavar="FILE", help="write the results with the column names of rocMLIR's reports")
     add("--html", metavar="FILE", help="write one self-contained page with a roofline")
     add("--compare", nargs=2, metavar=("BEFORE", "AFTER"), help="compare two runs, each CSV or JSON, and stop")
+    add = parser.add_argument_group("the cycle model of an AMD compute unit").add_argument
+    add("--cycles", metavar="FILE", help="model the main loops in LLVM's assembly, or in llvm-objdump's listing")
+    add("--waves", type=_positive, metavar="N", help="of a workgroup; a listing needs this and --arch")
+    add("--workgroups", type=_positive, metavar="N", help="resident ones; by default all that fit, and 1 in a listing")
     return parser
 
 
@@ -115,6 +120,7 @@ def _check_options(options: Namespace) -> None:
         for other in _CLASHES[mode]:
             require(not getattr(options, other), f"--{mode} cannot go with --{other.replace('_', '-')}")
         require(mode not in ("show", "compare") or options.shapes == "*", f"--{mode} takes whole runs, and no --shapes")
+    require(options.cycles or not (options.waves or options.workgroups), "--waves and --workgroups need --cycles")
     if (options.chart or options.html) and find_spec("matplotlib") is None:
         raise RockgenError("--chart and --html need matplotlib: install it, or rockgen's bench extra")
 
@@ -335,6 +341,16 @@ def _count(options: Namespace) -> int:
     return 0
 
 
+def _cycles(options: Namespace) -> int:
+    from rockgen.bench.cycle_report import describe_assembly
+
+    require(options.shapes == "*", "--cycles cannot go with --shapes")
+    text = read_input(options.cycles)
+    require(isinstance(text, str), "--cycles takes AMDGPU assembly, not MLIR bytecode")
+    write_output(describe_assembly(str(text), options.arch, options.waves, options.workgroups))
+    return 0
+
+
 def _problems(options: Namespace) -> int:
     from rockgen.bench.problem_lists import run_list
 
@@ -404,7 +420,7 @@ def _run(arguments: Sequence[str]) -> int:
     if options.arch is not None and not options.problems:
         options.arch = resolve(options.arch, None, None, None, None).arch
     modes = {"modules": _torch, "model": _torch, "flex": _torch}
-    modes |= {"problems": _problems, "show": _show, "compare": _compare}
+    modes |= {"problems": _problems, "show": _show, "compare": _compare, "cycles": _cycles}
     chosen = next((run for name, run in modes.items() if getattr(options, name)), None)
     with cache.as_product() if options.compile_only else nullcontext():
         return (chosen or (_count if _counts_instead(options) else _shapes))(options)

@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 import rockgen
+from rockgen.bench.cycle_report import resident_workgroups
 from rockgen.bench.results import OURS
 from rockgen.bench.shapes import RAGGED, Shape
 from rockgen.core.extents import ceil_div
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.emulator import Counters, Memory, decode
+from rockgen.emulator.assembly import parse_kernel
 from rockgen.emulator.census import Loop, census, main_loop
+from rockgen.emulator.cycles import profile_loop
 from rockgen.emulator.instructions import kind_of
 from rockgen.emulator.targets import find_target
 from rockgen.emulator.waits import Queue, is_wait, parse_wait
@@ -55,6 +58,8 @@ class PrefillCounts:
     configuration: str
     loop: LoopCounts
     bank_conflicts: int
+    matrix_busy: float
+    """The share of the loop's modelled cycles in which the matrix unit works."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +131,20 @@ def conflicts_in_loop(counters: Counters, assembly: str, name: str) -> int:
     return sum(counters.lds_bank_conflicts_by_line[line] for line in main_loop(assembly, name).lines)
 
 
+def matrix_busy(assembly: str, name: str, waves: int, sample: tuple[str, Counters], dynamic_lds: int = 0) -> float:
+    """`sample` is the same kernel for a small problem, and its run. Its LDS instructions conflict alike, in order."""
+    kernel, (small, counters) = parse_kernel(assembly, name), sample
+    accesses = [
+        [step.line for step in main_loop(text, name).instructions if kind_of(step.mnemonic) == "lds"]
+        for text in (assembly, small)
+    ]
+    conflicts = {
+        line: counters.lds_bank_conflicts_by_line[twin] / max(counters.executions_by_line[twin], 1)
+        for line, twin in zip(*accesses, strict=False)
+    }
+    return profile_loop(kernel, waves, resident_workgroups(kernel, waves, dynamic_lds), conflicts).busy
+
+
 def tiling_of(program: rockgen.Program) -> Tiling:
     return Tiling.from_choices(program.report["attentions"][0]["tiling"])
 
@@ -141,10 +160,12 @@ def count_prefill(target: Target, perf_config: str | None = None, problem: Probl
     small = replace(problem, g=1, num_heads_q=1, num_heads_kv=1, seq_len_q=tiling.block_m, seq_len_k=keys)
     alike = replace(tiling, packed_heads=1, splits=1, balanced=False).to_perf_config()
     program = rockgen.compile(small, arch=target.name, perf_config=alike)
-    conflicts = conflicts_in_loop(emulate_attention(program, small), program.kernels[0].assembly, kernel.name)
+    assembly, counters = program.kernels[0].assembly, emulate_attention(program, small)
+    conflicts = conflicts_in_loop(counters, assembly, kernel.name)
+    busy = matrix_busy(kernel.assembly, kernel.name, tiling.waves, (assembly, counters))
     configuration = describe_tile(tiling.block_m, tiling.block_n, tiling.waves, tiling.stages)
     configuration += ", direct to LDS" * tiling.direct_to_lds + f" ({perf_config})" * bool(perf_config)
-    return PrefillCounts(target.name, OURS, configuration, loop, conflicts)
+    return PrefillCounts(target.name, OURS, configuration, loop, conflicts, busy)
 
 
 def describe_tile(rows: int, keys: int, waves: int, stages: int) -> str:

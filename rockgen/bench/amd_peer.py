@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from rockgen.bench.amd_counts import (
     conflicts_in_loop,
     count_loop,
     describe_tile,
+    matrix_busy,
 )
 from rockgen.bench.shapes import Shape
 from rockgen.bench.triton_kernels import TritonKernel, flash_attention
@@ -47,27 +48,27 @@ PREFILL_CONFIGURATIONS = {
 DECODE_CONFIGURATION = Configuration(16, 128, 4, 1)
 
 
-def count_prefill(target: Target) -> list[PrefillCounts]:
-    """The configuration with the lowest census that fits LDS and, if that one spills, the lowest that does not."""
-    loops = {}
-    for sizes in PREFILL_CONFIGURATIONS[target.wave_size]:
-        kernel = Configuration(*sizes).compile(target, PREFILL)
-        if kernel.dynamic_lds <= target.lds_bytes:
-            loops[sizes] = count_loop(target, kernel.assembly, kernel.name, kernel.block[0], kernel.dynamic_lds)
-    ranked = sorted(loops, key=lambda sizes: loops[sizes].census)
-    best = dict.fromkeys([ranked[0], min(ranked, key=lambda sizes: loops[sizes].spills > 0)])
-    return [
-        PrefillCounts(
-            target.name, TRITON, describe_tile(*sizes), loops[sizes], _conflicts(target, Configuration(*sizes))
-        )
-        for sizes in best
-    ]
+def count_prefill(target: Target, problem: Problem = PREFILL) -> list[PrefillCounts]:
+    """Of those that fit LDS: the one with the lowest census, the lowest that does not spill, and the busiest."""
+    found = (_count(target, Configuration(*sizes), problem) for sizes in PREFILL_CONFIGURATIONS[target.wave_size])
+    ranked = sorted(filter(None, found), key=lambda counts: counts.loop.census)
+    leanest = min(ranked, key=lambda counts: counts.loop.spills > 0)
+    return list(dict.fromkeys([ranked[0], leanest, max(ranked, key=lambda counts: counts.matrix_busy)]))
 
 
-def _conflicts(target: Target, configuration: Configuration) -> int:
-    small = replace(PREFILL, g=1, num_heads_q=1, num_heads_kv=1, seq_len_q=configuration.rows, seq_len_k=EMULATED_KEYS)
-    kernel = configuration.compile(target, small)
-    return conflicts_in_loop(_emulate(kernel, small), kernel.assembly, kernel.name)
+def _count(target: Target, configuration: Configuration, problem: Problem) -> PrefillCounts | None:
+    kernel = configuration.compile(target, problem)
+    if kernel.dynamic_lds > target.lds_bytes:
+        return None
+    loop = count_loop(target, kernel.assembly, kernel.name, kernel.block[0], kernel.dynamic_lds)
+    small = replace(problem, g=1, num_heads_q=1, num_heads_kv=1, seq_len_q=configuration.rows, seq_len_k=EMULATED_KEYS)
+    sample = configuration.compile(target, small)
+    counters = _emulate(sample, small)
+    conflicts = conflicts_in_loop(counters, sample.assembly, sample.name)
+    busy = matrix_busy(
+        kernel.assembly, kernel.name, configuration.waves, (sample.assembly, counters), kernel.dynamic_lds
+    )
+    return PrefillCounts(target.name, TRITON, describe_tile(*astuple(configuration)), loop, conflicts, busy)
 
 
 def count_decode(target: Target, shape: Shape) -> DecodeCounts:

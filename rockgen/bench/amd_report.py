@@ -51,21 +51,21 @@ class Report:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         return document(
             f"Counts, not times: from the assembly and the emulator ({versions}).",
-            "Prefill's main loop. The census is of vector, LDS and memory instructions per MFLOP of matrix work.",
+            "Prefill's main loop. Busy is the matrix unit's share of the modelled cycles.\n"
+            "The census is of vector, LDS and memory instructions per MFLOP of matrix work.",
             self._prefill_table(),
             "Decode's reads of K and V, and its workgroups.",
             self._decode_table(),
         )
 
     def _prefill_table(self) -> str:
-        lines = [
-            ["kernel", "tile", "census", "registers", "spills", "waves per SIMD", "LDS KiB", "overlap", "conflicts"]
-        ]
+        resources = ["registers", "spills", "waves per SIMD", "LDS KiB"]
+        lines = [["kernel", "tile", "busy", "census", *resources, "overlap", "conflicts"]]
         for row in self.prefill:
             loop = row.loop
             counts = (round(loop.census), loop.registers, loop.spills, loop.waves_per_simd, loop.lds_bytes / 1024)
             cells = [*(f"{count:g}" for count in counts), f"{loop.overlap:.0%}", str(row.bank_conflicts)]
-            lines.append([f"{row.arch} {row.contender}", row.configuration, *cells])
+            lines.append([f"{row.arch} {row.contender}", row.configuration, f"{row.matrix_busy:.1%}", *cells])
         return markdown_table(lines)
 
     def _decode_table(self) -> str:

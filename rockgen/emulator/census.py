@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from rockgen.emulator import control_flow
 from rockgen.emulator.assembly import Instruction, KernelText, parse_kernel, parse_kernels
-from rockgen.emulator.control_flow import analyse
+from rockgen.emulator.control_flow import ControlFlow, analyse
 from rockgen.emulator.faults import EmulatorError
 from rockgen.emulator.instructions import kind_of
 from rockgen.emulator.matrix import is_matrix, matrix_flops
@@ -50,7 +51,7 @@ def census(assembly: str, name: str | None = None) -> Census:
     Without `name`, the loops of all the kernels in the text compete.
     """
     kernels = parse_kernels(assembly) if name is None else [parse_kernel(assembly, name)]
-    counts = [_count(loop) for kernel in kernels for loop in _matrix_loops(kernel)]
+    counts = [count for kernel in kernels for count, _ in matrix_loops(kernel, analyse(kernel))]
     if not counts:
         raise EmulatorError("the assembly has no loop with a matrix instruction")
     return min(counts, key=lambda count: count.per_mflop)
@@ -60,13 +61,17 @@ def main_loop(assembly: str, name: str | None = None) -> Loop:
     return census(assembly, name).loop
 
 
-def _matrix_loops(kernel: KernelText) -> list[Loop]:
-    flow = analyse(kernel)
+def matrix_loops(kernel: KernelText, flow: ControlFlow) -> list[tuple[Census, control_flow.Loop]]:
+    """The innermost loops with matrix instructions, the lowest count first."""
     code = [kernel.instructions[block.start : block.stop] for block in flow.blocks]
     working = {index for index, block in enumerate(code) if any(matrix_flops(step.mnemonic) for step in block)}
-    loops = [loop.blocks for loop in flow.loops if loop.blocks & working]
-    innermost = [blocks for blocks in loops if not any(other < blocks for other in loops)]
-    return [Loop(kernel.name, tuple(step for index in sorted(blocks) for step in code[index])) for blocks in innermost]
+    loops = [loop for loop in flow.loops if loop.blocks & working]
+    counted = [
+        (_count(Loop(kernel.name, tuple(step for index in sorted(loop.blocks) for step in code[index]))), loop)
+        for loop in loops
+        if not any(other.blocks < loop.blocks for other in loops)
+    ]
+    return sorted(counted, key=lambda pair: pair[0].per_mflop)
 
 
 def _count(loop: Loop) -> Census:

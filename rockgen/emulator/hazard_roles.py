@@ -16,7 +16,7 @@ _SCALARS = 2**SCALAR_REGISTERS - 1
 _SGPRS, _VCC, _EXEC = 2**VCC - 1, 3 << VCC, 3 << EXEC
 _EVEN_BITS = (4**1024 - 1) // 3
 _VMEM = ("buffer_", "global_", "flat_", "scratch_")  # cache control too
-_TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_")
+TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_")
 _F32_MFMA = re.compile(r"x[0-9]+_?f32$")
 _COUNTER_BITS = {"sa_sdst": 0x1, "va_vcc": 0x2, "va_sdst": 0xE00, "va_vdst": 0xF000}  # in s_wait_alu's immediate
 
@@ -101,7 +101,7 @@ def _vector_roles(kernel: KernelText, step: Decoded) -> Roles:
     roles["VALU or memory access"] = vgprs_read | vgprs_written
     if writes & _SCALARS:
         roles |= {"VALU write of an SGPR": writes & _SCALARS, "VALU write of EXEC": writes & _EXEC}
-    if _TRANSCENDENTAL.match(name):
+    if TRANSCENDENTAL.match(name):
         roles |= {"transcendental": ANY, "transcendental's write": vgprs_written}
     else:
         roles["non-transcendental VALU read"] = vgprs_read
