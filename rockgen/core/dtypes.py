@@ -25,6 +25,10 @@ class DType:
         return "float" in self.array_name
 
     @cached_property
+    def is_unsigned(self) -> bool:
+        return self.array_name.startswith("uint")
+
+    @cached_property
     def size(self) -> int:
         """Bytes in memory."""
         return -(-self.bits // 8)

@@ -148,7 +148,7 @@ class Symbols:
 
 def plain_extent(expression: sympy.Expr, names: Mapping[sympy.Symbol, str]) -> Plain:
     """The order of a sum's terms does not depend on what PyTorch calls the symbols."""
-    if expression.is_Integer:
+    if isinstance(expression, int) or expression.is_Integer:
         return int(expression)
     if expression.is_Symbol:
         return names[expression]

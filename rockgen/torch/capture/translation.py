@@ -18,7 +18,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rockgen.core.conditions import FEWEST_ROWS
 from rockgen.core.dtypes import BY_ARRAY_NAME, F32, F64, FP8_TYPES, I1, I32, I64, KERNEL_TYPES, DType
-from rockgen.torch.capture import tosa_text as tosa
+from rockgen.frontends import tensor_ops as tosa
+from rockgen.frontends.tensor_ops import Value, elementwise
 from rockgen.torch.capture.graph_nodes import (
     STORED,
     Kind,
@@ -32,7 +33,7 @@ from rockgen.torch.capture.graph_nodes import (
     value_of,
 )
 from rockgen.torch.capture.sizes import Symbols, symbols_in
-from rockgen.torch.capture.tosa_text import Value, elementwise
+from rockgen.torch.capture.tosa_function import SymbolicFunction
 from rockgen.torch.fallback import Declined
 
 MAX_CONSTANT_ELEMENTS = 1 << 16
@@ -85,7 +86,7 @@ class Translation:
                     self._values[node] = value
             if node in self._values and node not in core:
                 self._sources.setdefault(self._values[node].root, node)
-        self.function = tosa.Function(self._values[members[-1]], symbols)
+        self.function = SymbolicFunction(self._values[members[-1]], symbols)
         numbers = self.function.numbers
         # By a value's number, the node whose tensor has the same elements in the same order.
         self.nodes = {numbers[value]: node for value, node in reversed(self._sources.items()) if value in numbers}
@@ -288,7 +289,7 @@ def _scatter(op: _Op) -> Value:
     _need(op.given.get("step", 1) == 1)
     start = op.start("index" if op.name == "select_scatter" else "start")
     end = start + part.shape[axis]
-    if not (start.is_Integer and (whole.shape[axis] - end).expand().is_Integer):
+    if not (tosa.is_static(start) and tosa.is_static(whole.shape[axis] - end)):
         _need(_is_uniform(op.given["src"]))
         places = tosa.reshape(tosa.iota(whole.shape[axis]), [whole.shape[axis], *[1] * (whole.rank - 1 - axis)])
         inside = elementwise("greater_equal", places, _number(start)), elementwise("greater", _number(end), places)
@@ -342,7 +343,7 @@ def _gathered(value: Value, axes: Sequence[int], indices: Sequence[Value], place
 
 
 def _number(extent: Any) -> Value:
-    return tosa.constant(int(extent), I64) if extent.is_Integer else tosa.reshape(tosa.size(extent), [])
+    return tosa.constant(int(extent), I64) if tosa.is_static(extent) else tosa.reshape(tosa.size(extent), [])
 
 
 def _index(op: _Op) -> Value:
