@@ -104,9 +104,10 @@ def is_written_for(op: Any, target: Target) -> bool:
 
 def _count(op: Any, names: tuple[str, ...]) -> int | None:
     for name, attribute in _attributes(op, names):
-        if not isinstance(attribute, ir.IntegerAttr) or not 0 < attribute.value < 2**31:
+        if not isinstance(attribute, ir.IntegerAttr) or not 0 <= attribute.value < 2**31:
             raise Unsupported(f"the attribute {name} must be a positive 32-bit integer, got {attribute}")
-        return attribute.value
+        if attribute.value:  # MIGraphX writes 0 where it knows no device.
+            return attribute.value
     return None
 
 

@@ -74,7 +74,7 @@ def test_what_cannot_be_honoured_is_an_error():
         rockgen.compile(foreign)
     assert planned(driver.emit(foreign, "rock"), "arch", arch="gfx950") == ("gfx950",)
     with pytest.raises(rockgen.RockgenError, match="num_cu must be a positive"):
-        rockgen.compile(graph("num_cu = 0"))
+        rockgen.compile(graph("num_cu = -1"))
     with pytest.raises(rockgen.RockgenError, match="did you mean blockN"):
         rockgen.compile(graph(configs=(None, "blockn=16")))
     both = graph('arch = "gfx90a"', name="a") + graph('arch = "gfx1100"', name="b")
