@@ -70,11 +70,15 @@ def reading(name: str) -> Iterator[ir.Context]:
 def parse(content: str | bytes, name: str) -> ir.Module:
     """Text or bytecode, in the current context."""
     if isinstance(content, str):
-        _Text(content, name).check()
+        check_limits(content, name)
         return ir.Module.parse(migrated(_OP.sub(_with_attribute_dictionary, content)))
     if name != "<module>":  # Bytecode that MLIR has only just written is whole.
         _try_bytecode(content, name)
     return ir.Module.parse(migrated(content))
+
+
+def check_limits(text: str, name: str) -> None:
+    _Text(text, name).check()
 
 
 def describe_location(location: ir.Location) -> str:

@@ -5,6 +5,17 @@ class RockgenError(ValueError):
     """Base of every error raised for bad input."""
 
 
+class SourceError(RockgenError):
+    """A fault at a place in a graph's text."""
+
+    def __init__(self, name: str, line: int, column: int, reason: str) -> None:
+        super().__init__(name, line, column, reason)
+        self.name, self.line, self.column, self.reason = name, line, column, reason
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.line}:{self.column}: {self.reason}"
+
+
 class MachineError(RockgenError):
     """The machine is at fault and not the input, as with a full disk. Another try may succeed."""
 

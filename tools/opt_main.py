@@ -19,6 +19,7 @@ from rockgen.tools.console import (
 _USAGE = """usage: rockgen-opt [FILE | -] [passes] [flags]
 
 Parses and verifies MLIR text or bytecode, runs the passes in the order given, and prints the result.
+The migraphx dialect becomes TOSA as it is read.
 
 Passes:
   --tosa-to-rock                  find the attentions in TOSA and fold their masks

@@ -20,6 +20,8 @@ from rockgen.passes import targets
 
 # `a-to-b` is the dataclass AToB in rockgen.passes.a_to_b, and its fields are its options.
 _ROCK_PASSES = ("tosa-to-rock", "rock-to-gridwise", "gridwise-to-launches", "gridwise-to-gpu")
+# rocmlir-opt's way to TOSA, which reading the file has gone already.
+_DONE_BY_READING = ("migraphx-transform", "migraphx-realize-int4", "migraphx-to-tosa", "migraphx-tosa-simplify")
 _COMMON_PASSES = ("canonicalize", "cse", "pass-pipeline")
 _OPTION_READERS: dict[str, Callable[[str], Any]] = {
     "bool": flag_syntax.boolean,
@@ -49,6 +51,8 @@ def resolve_passes(
             passes += _pipeline(anchored[2], (), defaults)
         elif name in _ROCK_PASSES:
             passes.append(Pass(name, _rock_pass(name, options or "", defaults)))
+        elif name in _DONE_BY_READING:
+            continue
         elif is_pass(name):
             passes.append(_upstream(f"{name}{{{options}}}" if options else name, ()))
         else:
@@ -91,6 +95,8 @@ def _pipeline(text: str, anchors: tuple[str, ...], defaults: Mapping[str, Any]) 
         found = re.fullmatch(r"([\w-]+)\s*(?:\{(.*)\})?", element, re.DOTALL)
         if nested := _NESTING.fullmatch(element):
             yield from _pipeline(nested[2], (*anchors, nested[1]), defaults)
+        elif found and found[1] in _DONE_BY_READING:
+            continue
         elif not found or found[1] not in _ROCK_PASSES:
             yield _upstream(element, anchors)
         elif anchors in ((), ("func.func",), ("any",)):

@@ -17,7 +17,9 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from rockgen import dialect
-from rockgen.dialect.parsing import explained, parse
+from rockgen.dialect.parsing import explained
+from rockgen.errors import SourceError
+from rockgen.frontends.graph_formats import parse_graph
 from rockgen.tools.console import write_output
 from rockgen.tools.opt_diagnostics import Diagnostic, capture, remarks_on_masks, render, unmet_expectations, with_notes
 from rockgen.tools.opt_passes import Pass
@@ -61,11 +63,13 @@ def _process_part(
     with context, ir.Location.unknown(), capture(context) as diagnostics:
         try:
             with watcher.timing("Parser"):
-                module = parse(part, name)
+                module = parse_graph(part, name)
             for pass_ in passes:
                 watcher.run(pass_, module)
                 if pass_.name == "tosa-to-rock":
                     diagnostics += remarks_on_masks(module.operation)
+        except SourceError as error:
+            return b"", [*diagnostics, Diagnostic("error", error.reason, error.line, error.column)]
         except ir.MLIRError as error:
             if all(diagnostic.severity != "error" for diagnostic in diagnostics):
                 own = [item for found in error.error_diagnostics for item in with_notes(found)]

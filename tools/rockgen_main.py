@@ -17,6 +17,7 @@ from rockgen.frontends.flag_syntax import (
     Flag,
     describe,
     integer,
+    integers,
     non_negative_number,
     number,
     one_of,
@@ -47,7 +48,7 @@ if TYPE_CHECKING:
     from rockgen.core.spec import Lengths
     from rockgen.driver import Options, Source
     from rockgen.program import Program
-    from rockgen.verify.compare import Outcome
+    from rockgen.verify.compare import Outcome, Thresholds
 
 _PRINTED_AT_ONCE = 2**16
 STAGES = ("tosa", "rock", "gridwise", "gpu", "llvm", "asm", "binary", "program", "report", "tiles")
@@ -90,6 +91,7 @@ DATA_FLAGS = (
     Flag("rand_max", "upper end for floats, 1 by default", number, "X"),
     Flag("rand_min_int", "lower end for integers, -5 by default", integer, "N"),
     Flag("rand_max_int", "upper end for integers, not included; 5 by default", integer, "N"),
+    Flag("rand_type_int_for_inputs", "a file's arguments that get integers of that range", integers, "N,..."),
     Flag("sizes", "values for the ? of a file's graph, small ones by default", _sizes, "NAME=N,..."),
 )
 THRESHOLD_FLAGS = (
@@ -104,13 +106,16 @@ THRESHOLD_FLAGS = (
 _VERIFIERS = one_of("cpp", "cpu", "gpu", "mlir", "mlir-strict", "clone", "none")
 _OTHER_VERIFY_FLAGS = (
     Flag("pv_with_cpp", "", key="pv", aliases=("pv_with_gpu", "pv-strict", "pv-f64")),
-    Flag("verifier", "", lambda text: _VERIFIERS(text) != "none", key="pv"),
+    Flag("verifier", "", lambda text: _VERIFIERS(text) != "none" and text, key="pv"),
 )
 # These steer parts of rocMLIR that rockgen lacks, and change no result.
 IGNORED_FLAGS = (
     Flag("reverse_grid", ""),
     Flag("apply-bufferization-pipeline", ""),
     Flag("schedule_version", "", integer),
+    Flag("clone-harness", ""),
+    Flag("c", ""),
+    *(Flag(name, "", str) for name in ("kernel-pipeline", "host-pipeline", "targets")),
     Flag("print-verify-results", "", one_of("always", "failure", "summary", "off"), aliases=("p_verify",)),
     *(Flag(name, "", one_of("infer", "on", "off")) for name in ("mfma", "wmma", "dot", "atomic_add")),
 )
@@ -361,12 +366,23 @@ def _run_graph(source: Source, options: Mapping[str, Any], values: Mapping[str, 
     harness.require_small_attentions(attentions)
     inputs = graph_data.graph_inputs(arguments, attentions, drawn, values)
     if reference is not None:
-        outcome = graphs.check_graph(program, reference, attentions, inputs, _from_flags(compare.Thresholds, values))
+        outcome = graphs.check_graph(program, reference, attentions, inputs, _graph_thresholds(program, values))
     else:
         results = enumerate(harness.run_program(program, inputs))
         outcome = compare.Outcome(inputs, {f"result {index}": result for index, result in results})
     harness.require_same_results(partial(harness.run_program, program, inputs), values.get("kernel_repeats", 1))
     return program, outcome
+
+
+def _graph_thresholds(program: Program, values: Mapping[str, Any]) -> Thresholds:
+    """rocMLIR's verifier makes no relative check of f16, so its tests give limits that only f32 can meet."""
+    from rockgen.verify.compare import Thresholds
+
+    thresholds = _from_flags(Thresholds, values)
+    if values.get("pv") == "clone" and "relative" in values and any(out.dtype == "f16" for out in program.results):
+        note("--verifier clone applies no -relDiff_threshold to f16 results, so the default limit holds")
+        return replace(thresholds, relative=None)
+    return thresholds
 
 
 def _print_run(program: Program, outcome: Outcome, values: Mapping[str, Any]) -> bool:

@@ -15,10 +15,11 @@ from rockgen.core.dtypes import find_dtype
 from rockgen.core.spec import Spec
 from rockgen.dialect import signature
 from rockgen.dialect.operations import run_pipeline
-from rockgen.dialect.parsing import describe_location, parse, reading, source_name
+from rockgen.dialect.parsing import describe_location, reading, source_name
 from rockgen.driver.source import Source
 from rockgen.errors import RockgenError
 from rockgen.frontends import rock, tosa
+from rockgen.frontends.graph_formats import parse_graph
 from rockgen.frontends.problem import Problem
 from rockgen.passes.graph_options import ARCH, NUM_CHIPLETS, NUM_CU
 from rockgen.passes.targets import DEFAULT_TARGET
@@ -36,7 +37,7 @@ def opened(source: Source, arch: str | None = None) -> Iterator[ir.Module]:
             module.operation.verify()
             yield module
         else:
-            yield parse(source.content, source.name)
+            yield parse_graph(source.content, source.name)
 
 
 def run_pass(module: ir.Module, python_pass: Any) -> None:
@@ -105,8 +106,9 @@ def _choose(candidates: list[func.FuncOp], name: str | None) -> func.FuncOp:
     if not candidates:
         raise RockgenError(f"{source} holds no function")
     if name is not None:
-        for function in candidates:
-            if function.name.value == name:
+        # rocmlir-gen's --clone-harness adds NAME_wrapper, and the commands after it ask for that.
+        for wanted, function in product((name, name.removesuffix("_wrapper")), candidates):
+            if function.name.value == wanted:
                 return function
         raise RockgenError(f"{source} has no function '{name}'; it has {names}")
     public = [function for function in candidates if "sym_visibility" not in function.attributes]

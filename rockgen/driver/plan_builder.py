@@ -13,7 +13,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.core.dtypes import dtype_named
+from rockgen.core.dtypes import DTYPES, dtype_named
 from rockgen.dialect import signature
 from rockgen.driver import modules
 from rockgen.driver.host_ops import evaluate, outline, used_values
@@ -83,6 +83,9 @@ class _Scheduler:
                 index = len(self.buffers) - 1
             self.buffers[index] = _buffer(value, f"result{len(results)}")
             results.append(index)
+        for kind, indices in (("arg", arguments), ("res", results)):
+            for number, index in enumerate(indices):
+                self._mark_unsigned(index, signature.entry(self.function, kind, number))
         return Plan(
             name=self.function.name.value,
             arch=arch,
@@ -94,6 +97,12 @@ class _Scheduler:
             scalars=tuple(scalars),
             requirements=signature.requirements(self.function),
         )
+
+    def _mark_unsigned(self, index: int, entry: dict[str, Any]) -> None:
+        """TOSA's integers are signless, so the signature says which of them a caller holds in unsigned arrays."""
+        buffer = self.buffers[index]
+        if "unsigned" in entry and f"u{buffer.dtype}" in DTYPES:
+            self.buffers[index] = replace(buffer, dtype=f"u{buffer.dtype}")
 
     def _launch_buffers(self, op: ir.Operation) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The inputs and the outputs."""

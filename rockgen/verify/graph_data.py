@@ -71,6 +71,10 @@ def graph_inputs(
     for index, (role, attention) in roles.items():
         low, high = _index_range(role, attention)
         inputs[index][...] = source.random.integers(low, high, inputs[index].shape, endpoint=True)
+    whole = DataSource(replace(options, rand_type="int"))
+    for index in sorted(set(flags.get("rand_type_int_for_inputs", ())) & set(range(len(inputs)))):
+        inputs[index] = whole.array(arguments[index].shape, arguments[index].dtype)
+        roles = {other: role for other, role in roles.items() if other != index or role[0] in given}
     for role, values in given.items():
         for index in _holders(role, roles):
             inputs[index][...] = _spread(role, values, inputs[index])

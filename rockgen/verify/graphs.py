@@ -109,6 +109,11 @@ def check_graph(
     """One verdict per result. Where the graph allows it, a second run tests the masks' edges."""
     names = [f"result {index}" for index in range(len(program.results))]
     wanted, results = reference(inputs), run_program(program, inputs)
+    # TOSA's integers are signless, and so are the reference's.
+    wanted = [
+        values % 2.0 ** (8 * result.itemsize) if result.dtype.kind == "u" else values
+        for values, result in zip(wanted, results, strict=True)
+    ]
     rounding = 4 * max(reference.epsilon, _SMALLEST_EPSILON)
     verdicts = []
     for index, spread in enumerate(_sensitivities(program, reference, inputs, wanted)):

@@ -1,0 +1,21 @@
+"""Tells from a graph's content which format it is in, and reads it as an MLIR module."""
+
+from __future__ import annotations
+
+import re
+
+from torch_mlir import ir
+
+from rockgen.dialect.parsing import parse
+
+# Comments and strings are passed over, but not the quoted name of an op in generic form.
+_MIGRAPHX = re.compile(r'(!migraphx\.shaped|=\s*+migraphx\.|"migraphx\.\w++"\s*+\()|//.*+|"(?:[^"\\\n]++|\\.)*+"?')
+
+
+def parse_graph(content: str | bytes, name: str) -> ir.Module:
+    """In the current context. What is not MLIR of our own dialects becomes TOSA first."""
+    if isinstance(content, str) and "migraphx." in content and any(found[1] for found in _MIGRAPHX.finditer(content)):
+        from rockgen.frontends.migraphx.translator import to_tosa
+
+        content = to_tosa(content, name)
+    return parse(content, name)
