@@ -19,7 +19,7 @@ function: "func.func" [VISIBILITY] SYMBOL "(" arguments ")" results [_ATTRIBUTES
 arguments: (argument ("," argument)*)?
 argument: VALUE ":" TYPE [dictionary]
 results: ("->" (TYPE | "(" (TYPE dictionary? ("," TYPE dictionary?)*)? ")"))?
-body: op*
+body: op* | LAUNCH
 end: RETURN values ":" types
 
 op: VALUE "=" OP inputs [dictionary] ":" signature
@@ -41,7 +41,8 @@ _SCALED_BY: /scaled\s++by/
 VISIBILITY: "private" | "public" | "nested"
 RETURN: /(func\.)?return/
 OP: /[a-z_][\w.]*+|"[a-z_][\w.]*+"/
-VALUE: /%[\w$.-]++/
+VALUE: /%[\w$.#-]++/
+LAUNCH.2: /%\w++,[^=\n]{1,200}=\s*+mhal\.launch\s[^\n]*+\s++mhal\.await\s[^\n]*+/
 SYMBOL: /@([a-zA-Z_][\w$.]*+|"[ !#-\[\]-~]++")/
 TYPE: /(!migraphx\.shaped\s*+|tensor\s*+)?<[^<>{}]*+>/
 DENSE.2: /dense\w*+<[^<>]*+>/
@@ -61,6 +62,7 @@ _PHRASES = {
     "SYMBOL": "an @name",
     "RETURN": "'return'",
     "WORD": "a name",
+    "LAUNCH": "a %value",
     "DENSE": "dense<...>",
     "_SCALED_BY": "'scaled by'",
     "$END": "the end of the file",
@@ -116,11 +118,14 @@ class _Records(lark.Transformer[Token, list[Function]]):
 
     def module(self, children: list[Any]) -> list[Function]:
         attributes, *items = (child for child in children if not isinstance(child, Token))
-        functions = self.start(items)
+        # rocMLIR's test harness has a copy of the function in such a module, and a wrapper that only launches it.
+        functions = [] if "mhal.module" in (attributes or {}) else self.start(items)
         return [replace(f, module_attributes=(attributes or {}) | f.module_attributes) for f in functions]
 
     def function(self, children: list[Any]) -> list[Function]:
         visibility, name, arguments, results, attributes, ops, end = children
+        if ops and isinstance(ops[0], Token):
+            return []
         return [Function(name, visibility, arguments, results, attributes or {}, ops, *end)]
 
     def end(self, children: list[Any]) -> list[Any]:

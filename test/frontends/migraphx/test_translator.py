@@ -93,6 +93,16 @@ def test_the_generic_form_of_an_op_means_the_same():
     assert first == second
 
 
+def test_a_test_harness_is_passed_over():
+    wrapper = """func.func @decode_wrapper(%a: tensor<2xf32>) -> (tensor<2xf32>, tensor<2xf32>) {
+      %token, %results:2 = mhal.launch @decode (%a) : (tensor<2xf32>) -> (tensor<2xf32>, tensor<2xf32>)
+      mhal.await %token : !mhal.token
+      return %results#0, %results#1 : tensor<2xf32>, tensor<2xf32> }"""
+    copy = DECODE.replace("module attributes {", "module @__xmodule_ attributes {mhal.module, ")
+    copy = copy.replace('kernel = "mixr"', "kernel, original_func = @decode")
+    assert driver.emit(f"module {{ {DECODE} {wrapper} {copy} }}", "tosa") == driver.emit(DECODE, "tosa")
+
+
 def test_tosa_that_only_mentions_the_dialect_stays_tosa():
     text = """// %0 = migraphx.abs %a : !migraphx.shaped<2xf32, 1>
     func.func @f(%a: tensor<2xf32>) -> tensor<2xf32> attributes {from = "= migraphx.abs"} {
