@@ -11,6 +11,7 @@ from torch_mlir.dialects import arith
 
 from rockgen.core.dtypes import DTYPES, KERNEL_TYPES, QUANTISED_TYPES, DType
 from rockgen.core.expr import DIAGONAL, INDICES, LOOKUPS, READS, ROW_INDEX, Expr, load, lookup, product
+from rockgen.core.map_spec import REDUCE
 from rockgen.core.masks import RULES, Bound, Masks, attribute_name
 from rockgen.core.spec import (
     BLOCK_FORMS,
@@ -160,6 +161,8 @@ def read_region(
             values[op.result] = lookup(table.value, table.dtype, *indices, wraps="wraps" in op.attributes)
             continue
         value = op.attributes["value"].value if op.name == "arith.constant" else None
+        if op.name == REDUCE:
+            value = op.attributes["kind"].value
         if op.name in _PREDICATES:
             value = _PREDICATES[op.name](op.attributes["predicate"].value).name.lower()
         values[op.result] = Expr(op.name, dtype_of(op.result.type), *map(values.get, op.operands), value=value)
@@ -296,6 +299,8 @@ def scalar_op(node: Expr, operands: Sequence[ir.Value]) -> ir.Value:
     type_, attributes = ir.Type.parse(node.dtype.name), {}
     if node.op == "arith.constant":
         attributes["value"] = (ir.FloatAttr if node.dtype.is_float else ir.IntegerAttr).get(type_, node.value)
+    elif node.op == REDUCE:
+        attributes["kind"] = ir.StringAttr.get(node.value)
     elif node.op in _PREDICATES:
         number = next(item.value for item in _PREDICATES[node.op] if item.name.lower() == node.value)
         attributes["predicate"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)

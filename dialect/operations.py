@@ -15,6 +15,7 @@ from torch_mlir.passmanager import PassManager
 from rockgen.errors import Unsupported
 
 BUNDLE = "builtin.unrealized_conversion_cast"
+MAP_OPS = ("rock.map", "rock.scatter")
 LITERALS = {"tosa.const": "values", "arith.constant": "value"}  # With the attribute that holds the elements.
 # The attribute in which a second product says why its softmax was not taken into a kernel.
 NOT_TAKEN = "rock.not_taken"

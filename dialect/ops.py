@@ -16,7 +16,7 @@ from rockgen.core.dtypes import DType
 from rockgen.core.extents import Extent, Symbolic
 from rockgen.core.masks import BOUNDS, attribute_name
 from rockgen.core.views import Layout
-from rockgen.dialect import attention_rules, signature, verifiers
+from rockgen.dialect import attention_rules, map_rules, signature, verifiers
 from rockgen.dialect.attention_rules import MASK_ATTRIBUTES, OPTIONAL_OPERANDS
 from rockgen.dialect.attributes import layout_attributes, set_attributes
 from rockgen.dialect.operations import BUNDLE, bundle, unbundle, unbundled_results
@@ -160,6 +160,44 @@ class BoundOp(RockOp, name="bound", traits=_ISOLATED):
         return unbundle(self.operands)
 
     verify_invariants = partialmethod(run_verifier, verifiers.verify_bound)
+
+
+class ReduceOp(RockOp, name="reduce", traits=[Pure]):
+    """In the region of a rock.map: combines a value over all the elements of the row."""
+
+    element: Operand[Any]
+    total: Result[Any]
+
+    verify_invariants = partialmethod(run_verifier, map_rules.verify_reduce)
+
+
+class MapOp(RockOp, name="map", traits=_ISOLATED):
+    """A tensor whose elements a region computes, from their coordinates and the inputs."""
+
+    bundled_inputs: Sequence[Operand[Any]]
+    mapped: Result[Any]
+    body: Region
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return unbundle(self.operands)
+
+    verify_invariants = partialmethod(run_verifier, map_rules.verify_map)
+
+
+class ScatterOp(RockOp, name="scatter", traits=_ISOLATED):
+    """A tensor with some of its elements replaced. A region computes each new one, and its indices."""
+
+    old: Operand[Any]
+    bundled_inputs: Sequence[Operand[Any]]
+    updated: Result[Any]
+    body: Region
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return unbundle(self.bundled_inputs)
+
+    verify_invariants = partialmethod(run_verifier, map_rules.verify_scatter)
 
 
 def _declare_operands(members: dict[str, Any]) -> None:

@@ -19,7 +19,8 @@ from rockgen.dialect.attributes import InvalidOp, require
 from rockgen.dialect.signature import described, description, extents_of
 
 FLOAT_TYPES = tuple(dtype.name for dtype in dtypes.FLOAT_TYPES)
-_OWN_OPS = {"score": ["rock.lookup", "rock.in_full_block"], "bound": []}  # By the region's name.
+# By the region's name.
+_OWN_OPS = {"score": ["rock.lookup", "rock.in_full_block"], "row": ["rock.lookup", "rock.reduce"], "bound": []}
 
 
 def run_verifier(op: ir.OpView, verifier: Callable[[Any], None]) -> bool:
@@ -93,18 +94,19 @@ def check_broadcast(shape: Sequence[int], full: Sequence[int], name: str) -> Non
     require(fits, f"{name} of shape {list(shape)} does not broadcast to {list(full)}")
 
 
-def check_scalar_region(region: ir.Region, name: str, arguments: Sequence[str], result: str, count: int = 1) -> None:
-    """One block of scalar ops that a kernel can run, with these argument types and `count` yielded values."""
+def check_scalar_region(
+    region: ir.Region, name: str, arguments: Sequence[str], result: str | list[str], count: int = 1
+) -> None:
+    """One block of scalar ops that a kernel can run, with these argument types. It yields `count` of `result`."""
     require(len(region.blocks) == 1, f"the {name} region must have one block")
     block = region.blocks[0]
     found = [str(argument.type) for argument in block.arguments]
     require(found == list(arguments), f"the {name} region must take ({', '.join(arguments)}), got ({', '.join(found)})")
     body = list(block.operations)
     require(body and body[-1].operation.name == "rock.yield", f"the {name} region must end in rock.yield")
-    require(
-        [str(value.type) for value in body[-1].operands] == [result] * count,
-        f"the {name} region must yield {'one' if count == 1 else count} {result}",
-    )
+    wanted = result if isinstance(result, list) else [result] * count
+    spelt = ", ".join(result) if isinstance(result, list) else f"{'one' if count == 1 else count} {result}"
+    require([str(value.type) for value in body[-1].operands] == wanted, f"the {name} region must yield {spelt}")
     for op in body[:-1]:
         scalar = all(isinstance(value.type, ir.IntegerType | ir.FloatType) for value in op.results)
         is_known = op.operation.name in SCALAR_OPS or op.operation.name in _OWN_OPS.get(name, ["rock.lookup"])

@@ -26,7 +26,8 @@ from rockgen.core.extents import Extent, Symbolic, one_if_below
 from rockgen.dialect import StepOp
 from rockgen.dialect.attributes import to_attribute
 from rockgen.dialect.conversion import read_spec, read_view, written_view
-from rockgen.dialect.operations import erase_with_bundles, find_ops, rewrite_each
+from rockgen.dialect.map_conversion import read_map
+from rockgen.dialect.operations import MAP_OPS, erase_with_bundles, find_ops, rewrite_each
 from rockgen.dialect.signature import derive, description, enclosing_function, extents_of, resolve
 from rockgen.errors import Unsupported
 from rockgen.passes.graph_options import planned_target, target_attributes
@@ -38,10 +39,12 @@ from rockgen.passes.kernel.scheduler.slot_merge import MergeSlots
 from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.schedules import scheduled_signature, tile_listing
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
+from rockgen.passes.kernel.schedules.map_kernel import MapKernel
 from rockgen.passes.linear_attention import LinearAttention
 from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
 from rockgen.passes.planning.choose import second_pass_plan
 from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.map_plan import plan_map
 from rockgen.passes.planning.splits import long_splits
 from rockgen.passes.planning.tile_kinds import TileKind, can_deal, tile_kinds
 from rockgen.passes.steps import AttentionKernel, ClearCounter, read_plan, work_attributes
@@ -65,9 +68,10 @@ _ADDRESSING_OPS = ("rock.bound", "rock.view", "rock.place")
 class GridwiseToLaunches:
     def __call__(self, module: Any, pass_: Any) -> bool:
         """Returns whether it succeeded."""
-        planned = [op for op in find_ops(module, *PLANNED_OPS) if "arch" in op.attributes]
-        if not rewrite_each(planned, pass_, _Splitter(module).lower):
-            return False
+        splitter = _Splitter(module)
+        for names, lower in ((PLANNED_OPS, splitter.lower), (MAP_OPS, splitter.lower_map)):
+            if not rewrite_each([op for op in find_ops(module, *names) if "arch" in op.attributes], pass_, lower):
+                return False
         return rewrite_each(list(reversed(find_ops(module, *_ADDRESSING_OPS, "rock.size"))), pass_, _erase_folded)
 
 
@@ -88,6 +92,15 @@ class _Splitter:
         self._arguments[name] = whole_arguments(op)
         lowerings = dict(zip(PLANNED_OPS, (self._lower_attention, self._lower_merge, self._lower_linear), strict=True))
         _replace(op, lowerings[op.operation.name](op, name))
+
+    def lower_map(self, op: Any) -> None:
+        target, (spec, output, old) = planned_target(op), read_map(op)
+        name, plan = self._names.stem(op, target, "_fused"), plan_map(spec, output, target)
+        self._arguments[name] = [] if old else whole_arguments(op)
+        inputs = _in_argument_order(view.buffer for own in spec.expressions for view in own.inputs)
+        signature = Signature(name, inputs, [output.buffer], plan.workgroups, plan.threads, plan.lds_bytes(target))
+        signature = replace(signature, overlaps_previous=target.early_launch)
+        _replace(op, self._launch(op, target, signature, MapKernel(plan), {output.buffer: old.buffer} if old else {}))
 
     def _lower_linear(self, op: Any, name: str) -> dict[Any, ir.Value]:
         linear = LinearAttention.read_from(op, planned_target(op))

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-from rockgen.core.dtypes import BF16, DTYPES, I1
+from rockgen.core.dtypes import DTYPES
 from rockgen.dialect import signature as described
 from rockgen.dialect.operations import BUNDLE, LITERALS, find_ops, producer
-from rockgen.passes.match.tensors import Graph, round_to_bf16
+from rockgen.passes.match.tensors import Graph
 from rockgen.passes.targets import Target
 from rockgen.passes.targets.target import Backend
 
@@ -31,6 +31,8 @@ LSE_FIRST = "rock.lse_first"
 _PLUMBING = RESHAPES | {"rock.bound", "rock.view", "rock.place", BUNDLE, "func.return"}
 # Assemblers take a constant as text. A larger one is a buffer that the program uploads.
 MAX_EMBEDDED_BYTES = 16 << 20
+# A larger value is computed at each call, unless the graph itself spells it out.
+MAX_FOLDED_ELEMENTS = 1 << 24
 
 
 class KernelNames:
@@ -41,12 +43,12 @@ class KernelNames:
         self._stems: set[str] = set()
         self._kernels: set[str] = set()
 
-    def stem(self, op: Any, target: Target) -> str:
+    def stem(self, op: Any, target: Target, suffix: str = "") -> str:
         own = _function_name(op)
         # What each assembler takes as an identifier.
         plain = re.sub(r"[^\w.]" if target.backend is Backend.AMDGPU else r"\W", "_", own, flags=re.ASCII)
         plain = plain if re.match(r"(?!llvm\.)[A-Za-z]|_.", plain) else f"kernel_{plain}"
-        stem = next(name for name in numbered(plain) if self._is_free(name, self._stems, own))
+        stem = next(name for name in numbered(plain + suffix) if self._is_free(name, self._stems, own))
         self._stems.add(stem)
         return stem
 
@@ -143,12 +145,12 @@ def is_embedded(buffer: Any) -> bool:
 
 def embedded_bytes(buffer: ir.Value) -> bytes | None:
     """The tensor as it lies in memory, if it goes into the code object."""
-    tensor = Graph().tensor(buffer) if is_embedded(buffer) else None
+    return literal_bytes(buffer) if is_embedded(buffer) else None
+
+
+def literal_bytes(value: ir.Value) -> bytes | None:
+    """Of a constant whose elements can be read."""
+    tensor = Graph(with_fp8=True).tensor(value)
     if tensor is None or tensor.content is None:
         return None
-    dtype, content = DTYPES[tensor.type], tensor.content
-    if dtype == BF16:
-        stored = (round_to_bf16(content).view(np.uint32) >> 16).astype("<u2")
-    else:
-        stored = content.astype("?" if dtype == I1 else f"<{'f' if dtype.is_float else 'i'}{dtype.size}")
-    return np.broadcast_to(stored, tensor.size).tobytes()
+    return np.broadcast_to(tensor.content.astype(tensor.dtype.numpy), tensor.size).tobytes()

@@ -19,7 +19,7 @@ from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import GridwiseAttentionOp, signature
 from rockgen.dialect.attributes import set_attributes, to_attribute
 from rockgen.dialect.conversion import read_spec
-from rockgen.dialect.operations import find_ops, replace_op, rewrite_each
+from rockgen.dialect.operations import MAP_OPS, find_ops, replace_op, rewrite_each
 from rockgen.errors import Unsupported
 from rockgen.passes.graph_options import perf_config_for, target_attributes, target_for
 from rockgen.passes.planning.choose import choose_plan
@@ -43,6 +43,8 @@ class RockToGridwise:
     def __call__(self, module: Any, pass_: Any) -> None:
         rewrite_each(find_ops(module, "rock.attention"), pass_, self._lower)
         rewrite_each(find_ops(module, "rock.linear_attention"), pass_, self._give_target)
+        maps = [op for op in find_ops(module, *MAP_OPS) if "arch" not in op.attributes]
+        rewrite_each(maps, pass_, lambda op: set_attributes(op, target_attributes(self.target(op))))
 
     def _give_target(self, op: Any) -> None:
         """Linear attention is several kernels, each planned as it is emitted."""

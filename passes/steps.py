@@ -31,6 +31,7 @@ from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.scheduler.work_listing import ListWork
 from rockgen.passes.kernel.schedules import emit_attention
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
+from rockgen.passes.kernel.schedules.map_kernel import MapKernel
 from rockgen.passes.kernel.schedules.tile_listing import ListTiles
 from rockgen.passes.planning.choose import checked_plan
 from rockgen.passes.planning.kernel_plan import Plan
@@ -69,6 +70,7 @@ KINDS: dict[str, type] = {
     "feature_map": FeatureMap,
     "chunk_scan": ChunkScan,
     "spread_nans": SpreadNans,
+    "map": MapKernel,
 }
 _field_types = cache(get_type_hints)
 

@@ -55,7 +55,9 @@ def _convert_linear(block: ir.Block) -> None:
     is_changed = False
     for found in linear_attentions(block):
         if found.floor:
-            reason = "this linear attention is left on the host: its denominator is clamped (add a constant instead)"
+            reason = (
+                "this linear attention is in no attention kernel: its denominator is clamped (add a constant instead)"
+            )
             found.anchor.op.attributes[NOT_TAKEN] = ir.StringAttr.get(reason)
         else:
             rewrite_linear(found)
@@ -84,7 +86,9 @@ def _convert(block: ir.Block) -> None:
             done.add(op)
     for op in exponentials.second_products(refusals.keys() | done):
         if op not in done:
-            op.attributes[NOT_TAKEN] = ir.StringAttr.get(f"this softmax is left on the host: {refusals[op].value}")
+            op.attributes[NOT_TAKEN] = ir.StringAttr.get(
+                f"this softmax is in no attention kernel: {refusals[op].value}"
+            )
     # Erased last, since what the matcher has learnt refers to these ops.
     for op in dead_ops(block) if done else ():
         op.erase()

@@ -23,6 +23,7 @@ The migraphx dialect becomes TOSA as it is read.
 
 Passes:
   --tosa-to-rock                  find the attentions in TOSA and fold their masks
+  --fuse-tosa                     put the rest of the graph into fused kernels
   --rock-to-gridwise[="OPTIONS"]  choose target, tiles and grid: arch=, perf-config=, num-cu=, num-chiplets=
   --gridwise-to-launches          split each attention into steps of one kernel each
   --gridwise-to-gpu               emit the kernels, after splitting what is not split yet

@@ -19,7 +19,7 @@ from rockgen.frontends.flag_syntax import unknown_flag
 from rockgen.passes import targets
 
 # `a-to-b` is the dataclass AToB in rockgen.passes.a_to_b, and its fields are its options.
-_ROCK_PASSES = ("tosa-to-rock", "rock-to-gridwise", "gridwise-to-launches", "gridwise-to-gpu")
+_ROCK_PASSES = ("tosa-to-rock", "fuse-tosa", "rock-to-gridwise", "gridwise-to-launches", "gridwise-to-gpu")
 # rocmlir-opt's way to TOSA, which reading the file has gone already.
 _DONE_BY_READING = ("migraphx-transform", "migraphx-realize-int4", "migraphx-to-tosa", "migraphx-tosa-simplify")
 _COMMON_PASSES = ("canonicalize", "cse", "pass-pipeline")

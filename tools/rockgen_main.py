@@ -348,7 +348,7 @@ def _run_graph(source: Source, options: Mapping[str, Any], values: Mapping[str, 
     if not program.kernels:
         problem = f"no kernel was made for @{program.name}"
         if _checks(values):
-            raise _NoKernel(f"{problem}, so there is nothing to check: rockgen found no attention that it can take")
+            raise _NoKernel(f"{problem}, so there is nothing to check: rockgen found nothing that a kernel can compute")
         note(f"{problem}: all of it runs on the host")
     sizes: Mapping[str, int] = {}
     if program.plan.scalars:  # The data and the reference are those of the static graph.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rockgen.core.dtypes import DTYPES
+from rockgen.core.dtypes import DTYPES, FP8_TYPES
 from rockgen.core.polynomials import highest
 from rockgen.passes.match.index import Axis, Index, is_static
 from rockgen.passes.match.nodes import Node, postorder, recurse
@@ -33,6 +33,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "intdiv": lambda a, b: (a - np.fmod(a, b)) // b,
+    "quotient": np.floor_divide,  # Of an index, which is not negative.
     "pow": np.power,
     "maximum": np.maximum,
     "minimum": np.minimum,
@@ -87,6 +88,8 @@ def compute(op: str, type_: str, *args: np.ndarray) -> np.ndarray:
 def _cast(values: np.ndarray, type_: str) -> np.ndarray:
     if type_ == "f16":
         return values.astype(np.float16)
+    if DTYPES[type_] in FP8_TYPES:
+        return values.astype(np.float32).astype(DTYPES[type_].numpy)
     if type_ == "bf16":
         return round_to_bf16(values)
     if values.dtype.kind == "f" and not DTYPES[type_].is_float and type_ != "i1":

@@ -22,7 +22,7 @@ ELEMENTWISE = {f"tosa.{name}": name for name in (*FUNCTIONS, "cast", "clamp")} |
 _DATA_OPERANDS = {"mul": 2, "negate": 1}
 # These bound the work on graphs that read a tensor at ever more, or ever more tangled, positions.
 _MAX_READS = 64
-_MAX_UNROLLED = 8
+MAX_UNROLLED = 8
 MAX_NESTING = 2
 
 
@@ -42,15 +42,15 @@ class Evaluator:
 
     def source_of(self, tensor: Tensor, position: Index) -> Element | None:
         """The element that a view reads, where a gather of regular indices counts as a view."""
-        if (wanted := _gather_index(tensor, position)) is not None:
-            return _gathered(tensor, position, as_index(self(*wanted)))
+        if (wanted := gather_index(tensor, position)) is not None:
+            return gathered(tensor, position, as_index(self(*wanted)))
         return source_of(tensor, position)
 
     def paged_source_of(self, tensor: Tensor, position: Index) -> tuple[Element | None, Pages | None]:
         """The element that a gather reads through a block table, and that table."""
-        wanted = _gather_index(tensor, position)
+        wanted = gather_index(tensor, position)
         found = wanted and read_through_table(self(*wanted), (tensor.inputs() or [tensor])[0].shape[1])
-        return (_gathered(tensor, position, found[1]), found[0]) if found else (None, None)
+        return (gathered(tensor, position, found[1]), found[0]) if found else (None, None)
 
     def _element(self, element: Element) -> Generator[Element, Node, Node]:
         tensor, position = element
@@ -59,21 +59,21 @@ class Evaluator:
         if tensor.is_constant:
             node = self._constant(tensor, position)
         elif tensor.producer in SIZE_OPS:
-            node = _of_sizes(tensor, position)
+            node = of_sizes(tensor, position)
         elif self._reads[tensor] > _MAX_READS or position.nesting > MAX_NESTING:
             pass
         elif inputs := elementwise_inputs(tensor):
             args = []
             for operand in inputs:
                 args.append((yield operand, broadcast_position(operand, tensor, position)))
-            node = _elementwise(tensor, args)
-        elif (wanted := _gather_index(tensor, position)) is not None:
-            if source := _gathered(tensor, position, as_index((yield wanted))):
+            node = elementwise_node(tensor, args)
+        elif (wanted := gather_index(tensor, position)) is not None:
+            if source := gathered(tensor, position, as_index((yield wanted))):
                 node = yield source
         elif source := source_of(tensor, position):
             node = yield source
         elif tensor.producer == "tosa.reduce_sum" and not tensor.dtype.is_float:
-            node = yield from _short_sum(tensor, position)
+            node = yield from short_sum(tensor, position)
         if node is None and not tensor.is_constant:
             if tensor.content is None:
                 tensor.content = yield from self._precomputer.content(tensor)
@@ -110,7 +110,7 @@ def elementwise_inputs(tensor: Tensor) -> list[Tensor] | None:
     return inputs
 
 
-def _of_sizes(tensor: Tensor, position: Index) -> Node | None:
+def of_sizes(tensor: Tensor, position: Index) -> Node | None:
     if tensor.producer == "rock.size":
         if (size := tensor.graph.size(signature.plain(tensor.op.attributes["value"]))) is None:
             return None
@@ -119,7 +119,7 @@ def _of_sizes(tensor: Tensor, position: Index) -> Node | None:
     return apply("cast", tensor.type, wide or index_value(position, "i64"))
 
 
-def _elementwise(tensor: Tensor, args: list[Node]) -> Node:
+def elementwise_node(tensor: Tensor, args: list[Node]) -> Node:
     name, type_, attributes = ELEMENTWISE[tensor.producer], tensor.type, tensor.op.attributes
     ignores_nan = "nan_mode" in attributes and "IGNORE" in str(attributes["nan_mode"]) and args[0].is_float
     extremes = {"maximum": "maxnum", "minimum": "minnum"} if ignores_nan else {}
@@ -147,10 +147,10 @@ def _concatenated(tensor: Tensor, position: Index) -> Generator[Element, Node, N
     return node
 
 
-def _short_sum(tensor: Tensor, position: Index) -> Generator[Element, Node, Node | None]:
+def short_sum(tensor: Tensor, position: Index) -> Generator[Element, Node, Node | None]:
     """torch-mlir flattens the coordinates of an indexing op with a sum."""
     inputs = tensor.inputs()
-    if not inputs or not isinstance(count := inputs[0].size // tensor.size, int) or count > _MAX_UNROLLED:
+    if not inputs or not isinstance(count := inputs[0].size // tensor.size, int) or count > MAX_UNROLLED:
         return None
     total = const(0, tensor.type)
     for number in range(count):
@@ -160,13 +160,13 @@ def _short_sum(tensor: Tensor, position: Index) -> Generator[Element, Node, Node
     return total
 
 
-def _gather_index(tensor: Tensor, position: Index) -> Element | None:
+def gather_index(tensor: Tensor, position: Index) -> Element | None:
     if tensor.producer != "tosa.gather" or not (inputs := tensor.inputs()):
         return None
     return inputs[1], position // tensor.shape[2]
 
 
-def _gathered(tensor: Tensor, position: Index, row: Index | None) -> Element | None:
+def gathered(tensor: Tensor, position: Index, row: Index | None) -> Element | None:
     values = (tensor.inputs() or [tensor])[0]
     if row is None or not is_within(row, values.shape[1]):
         return None

@@ -66,6 +66,12 @@ def source_of(tensor: Tensor, position: Index) -> Element | None:
     return source, flatten(coordinates, source.shape)
 
 
+def unreshaped_tensor(tensor: Tensor) -> Tensor:
+    while tensor.producer in RESHAPES and (inputs := tensor.inputs(1)):
+        tensor = inputs[0]
+    return tensor
+
+
 def position_in_user(user: Tensor, source: Tensor, position: Index) -> Index | None:
     """Where an element goes in a view that holds each element once, or None if the user is no such view."""
     if user.producer not in VIEWS or user.op.operands[0] != source.value:

@@ -12,6 +12,7 @@ from rockgen.core.dtypes import DTYPES
 from rockgen.passes.match.index import Axis, Index, is_static
 from rockgen.passes.match.tensors import Tensor
 
+REDUCE_NODE = "reduce "  # Starts the op of a reduction along a kernel's columns. The op that combines two follows.
 _Key = TypeVar("_Key", bound=Hashable)
 _Result = TypeVar("_Result")
 

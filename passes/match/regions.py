@@ -8,13 +8,14 @@ import numpy as np
 
 from rockgen.core.dtypes import DTYPES, F32, I32, I64, ROUNDED_FROM, DType
 from rockgen.core.expr import Expr, constant, load, lookup, product
+from rockgen.core.map_spec import REDUCE
 from rockgen.core.polynomials import Size, as_extent, highest, lowest
 from rockgen.core.tensor_expr import TensorExpr, coordinate
 from rockgen.core.views import Layout, View
 from rockgen.passes.match.arithmetic import as_type, limits
 from rockgen.passes.match.index import Axis, Index, unflatten
 from rockgen.passes.match.lookups import table_axes
-from rockgen.passes.match.nodes import Node, postorder
+from rockgen.passes.match.nodes import REDUCE_NODE, Node, postorder
 from rockgen.passes.match.simplify import fits
 
 _ON_FLOATS = {
@@ -27,6 +28,7 @@ _ON_FLOATS = {
 _ON_INTEGERS = {
     **{name: f"arith.{name}i" for name in ("add", "sub", "mul", "and", "or", "xor")},
     "intdiv": "arith.divsi",
+    "quotient": "arith.divui",
     "maximum": "arith.maxsi",
     "minimum": "arith.minsi",
     "logical_left_shift": "arith.shli",
@@ -101,7 +103,7 @@ class _Writer:
         return _operation(node.op, dtype, args)
 
     def _index(self, index: Index, dtype: DType | None = None) -> Expr:
-        width = dtype or (I32 if _is_narrow(index) else I64)
+        width = dtype or (I32 if is_narrow(index) else I64)
 
         def number(size: Size) -> Expr:
             if isinstance(size, int):
@@ -123,6 +125,9 @@ class _Writer:
 def _operation(op: str, dtype: DType, args: list[Expr]) -> Expr:
     first, *others = args
     is_float = first.dtype.is_float
+    if op.startswith(REDUCE_NODE):
+        combiner = (_ON_FLOATS if is_float else _ON_INTEGERS)[op.removeprefix(REDUCE_NODE)]
+        return Expr(REDUCE, first.dtype, first, value=combiner.removeprefix("arith."))
     match op:
         case "select":
             return args[1].where(first, args[2])
@@ -165,7 +170,7 @@ def _constant(value: float, dtype: DType) -> Expr:
     return constant(bool(value) if dtype.bits == 1 else value, dtype)
 
 
-def _is_narrow(index: Index) -> bool:
+def is_narrow(index: Index) -> bool:
     """Whether i32 holds the index and all its parts."""
 
     def most(size: Size) -> int:
@@ -173,4 +178,4 @@ def _is_narrow(index: Index) -> bool:
 
     terms = (most(factor) * (most(base.extent) // max(lowest(stride), 1)) for base, stride, factor in index.terms)
     reach = max([most(index.offset) + sum(terms), *map(most, index.sizes)])
-    return fits((0, reach), "i32") and all(isinstance(base, Axis) or _is_narrow(base) for base, _, _ in index.terms)
+    return fits((0, reach), "i32") and all(isinstance(base, Axis) or is_narrow(base) for base, _, _ in index.terms)

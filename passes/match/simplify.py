@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from rockgen.core.dtypes import DTYPES, ROUNDED_FROM
 from rockgen.passes.match.arithmetic import as_type, compute, limits
 from rockgen.passes.match.index import Axis, Index, is_static
-from rockgen.passes.match.nodes import Node, const, index_value, load, operation, postorder
+from rockgen.passes.match.nodes import REDUCE_NODE, Node, const, index_value, load, operation, postorder
 
 _MAX_CHOICES = 16
 _ERASING = 2.0**40  # Beside this, f32 loses a score just as the 16-bit types do.
@@ -22,6 +22,8 @@ COMPARISONS = ("equal", "greater", "greater_equal")
 def apply(op: str, type_: str, *args: Node) -> Node:
     if op == "select":
         return select(*args)
+    if op.startswith(REDUCE_NODE):
+        return operation(op, type_, *args)
     if op == "round":
         return operation(op, type_, *args) if _adds_mask(*args) else args[0]
     if on_indices := _on_indices(op, type_, args):
@@ -176,9 +178,9 @@ def _cast(node: Node, type_: str) -> Node:
         return negation(apply("equal", "i1", node, const(0, node.type)))
     if node.is_float and DTYPES[type_].is_float:
         # Scores stay in f32 even where the graph rounds them.
-        if node.is_computed or node.type == type_ or DTYPES[type_].bits >= 32:
+        if (node.is_computed and DTYPES[type_].bits > 8) or node.type == type_ or DTYPES[type_].bits >= 32:
             return node
-    elif DTYPES[type_].is_float and node.is_computed:
+    elif DTYPES[type_].is_float and node.is_computed and DTYPES[type_].bits > 8:
         # Only an integer product is rounded, and not scores that have been through integers.
         type_ = "f32" if any(inner.is_float and inner.is_computed for inner in postorder(node)) else type_
     elif node.op == "cast" and node.args[0].type == type_ and _is_wider_integer(node.type, type_):

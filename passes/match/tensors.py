@@ -19,7 +19,7 @@ from rockgen.dialect import signature
 from rockgen.dialect.attributes import InvalidOp
 
 KERNEL_FLOATS = tuple(dtype.name for dtype in FLOAT_TYPES)
-_COMPUTED = {dtype.name for dtype in KERNEL_TYPES if dtype not in FP8_TYPES}
+_PRINTED = (BF16, *FP8_TYPES)
 _CONTENT_ATTRIBUTE = {"tosa.const": "values", "tosa.const_shape": "values", "arith.constant": "value"}
 
 
@@ -84,12 +84,12 @@ class Tensor:
         if isinstance(attribute, ir.DenseElementsAttr):
             if attribute.is_splat:
                 return np.array([attribute.get_splat_value().value])
-            if self.type != "bf16":
+            if self.dtype not in _PRINTED:
                 return np.array(attribute).reshape(-1)
         return self._printed_content()
 
     def _printed_content(self) -> np.ndarray | None:
-        """The bindings give no access to resources or to bf16 elements, so these are read from the op's text."""
+        """The bindings give no access to resources, bf16 or fp8, so these are read from the op's text."""
         copy = self.op.clone(ip=False)
         text = copy.operation.get_asm(print_generic_op_form=True)
         is_resource = "dense_resource<" in text
@@ -98,16 +98,13 @@ class Tensor:
             if len(data) != self.size * self.dtype.size:
                 return None
             stored = np.frombuffer(data, self.dtype.numpy)
-            return stored.astype(np.float32) if self.type == "bf16" else stored
+            return stored.astype(np.float32) if self.dtype in _PRINTED else stored
         if listed := re.search(r"dense<(\[.*\])>", text):
             words = re.findall(r"[^\[\], ]+", listed[1])
-            values = [_from_bf16_bits(np.array(int(word, 16))) if "x" in word else float(word) for word in words]
-            return round_to_bf16(np.array(values))
+            bits, own = f"u{self.dtype.size}", self.dtype.numpy
+            values = [np.array(int(word, 16), bits).view(own) if "x" in word else word for word in words]
+            return np.array(list(map(float, values)), np.float32).astype(own).astype(np.float32)
         return None
-
-
-def _from_bf16_bits(bits: np.ndarray) -> np.ndarray:
-    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def round_to_bf16(values: np.ndarray) -> np.ndarray:
@@ -117,8 +114,9 @@ def round_to_bf16(values: np.ndarray) -> np.ndarray:
 class Graph:
     """Hands out the Tensor of each value."""
 
-    def __init__(self, block: ir.Block | None = None) -> None:
+    def __init__(self, block: ir.Block | None = None, with_fp8: bool = False) -> None:
         """With a block, its dynamic tensors count too. That its shapes and slices are valid tells of their sizes."""
+        self._types = {dtype.name for dtype in KERNEL_TYPES if with_fp8 or dtype not in FP8_TYPES}
         self._tensors: dict[ir.Value, Tensor | None] = {}
         self._facts: tuple[Terms, ...] = ()
         self._symbols: dict[str, Extent] = {}
@@ -163,13 +161,13 @@ class Graph:
 
     def tensor(self, value: ir.Value) -> Tensor | None:
         if value not in self._tensors:
-            shape = self._shape(value) if _is_usable(value.type) else None
+            shape = self._shape(value) if _is_usable(value.type, self._types) else None
             is_usable = shape is not None and all(highest(size) > 0 for size in shape)
             self._tensors[value] = Tensor(value, shape or (), self) if is_usable else None
         return self._tensors[value]
 
 
-def _is_usable(type_: ir.Type) -> bool:
+def _is_usable(type_: ir.Type, element_types: set[str]) -> bool:
     if not isinstance(type_, ir.RankedTensorType) or type_.encoding is not None:
         return False
-    return str(type_.element_type) in _COMPUTED
+    return str(type_.element_type) in element_types

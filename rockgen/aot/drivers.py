@@ -52,7 +52,7 @@ CUDA = Driver(
 }""",
         "freeBytes": "static CUresult freeBytes(void *address) { return cuMemFree((uintptr_t)address); }",
         "copyBytes": """static CUresult copyBytes(uint64_t to, uint64_t from, size_t bytes, CUstream stream) {
-  return cuMemcpyAsync(to, from, bytes, stream);
+  return to == from ? CUDA_SUCCESS : cuMemcpyAsync(to, from, bytes, stream);
 }""",
         "encodeMap": """/* Elements out of bounds read as zero. */
 static CUresult encodeMap(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, uint64_t address,
@@ -107,6 +107,7 @@ HIP = Driver(
 }""",
         "freeBytes": "static hipError_t freeBytes(void *address) { return hipFree(address); }",
         "copyBytes": """static hipError_t copyBytes(uint64_t to, uint64_t from, size_t bytes, hipStream_t stream) {
+  if (to == from) return hipSuccess;
   return hipMemcpyAsync((void *)(uintptr_t)to, (void *)(uintptr_t)from, bytes, hipMemcpyDeviceToDevice, stream);
 }""",
         "launchKernel": """static hipError_t launchKernel(hipFunction_t kernel, const unsigned *grid,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rockgen.core.expr import Expr
 from rockgen.core.extents import Extent, common_factor, power_factor
+from rockgen.core.map_spec import REDUCE
 from rockgen.core.tensor_expr import TensorExpr, coordinate
 from rockgen.core.views import Layout
 
@@ -114,7 +115,7 @@ def runs_of(expression: TensorExpr, axis: int, length: int, sizes: Mapping[int, 
             run = None if expression.inputs[node.value].varies_along(axis) else Run.uniform(length)
         elif node.op == "arith.constant" and not node.dtype.is_float:
             run = Run.of_number(int(node.value), length)
-        elif len(known) == len(node.args) and node.op not in ("product", "rock.reduce"):
+        elif len(known) == len(node.args) and node.op not in ("product", REDUCE):
             is_integer = all(not item.dtype.is_float and item.dtype.bits >= 32 for item in node.args[-1:])
             run = _of_integers(node, known) if known and is_integer else None
             run = run or (Run.uniform(length) if all(own.is_uniform for own in known) else None)

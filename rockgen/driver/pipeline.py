@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch_mlir import ir
 
 from rockgen import dialect
+from rockgen.dialect.operations import MAP_OPS
 from rockgen.driver import modules, report
 from rockgen.driver.host_ops import fold_kernel_operands, require_only_kernels, require_static_host_ops
 from rockgen.driver.options import Options
@@ -35,7 +36,7 @@ from rockgen.runtime.plan import Plan
 if TYPE_CHECKING:
     from rockgen.passes.rock_to_gridwise import RockToGridwise
 
-_OPS_WITH_ARCH = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention", "rock.step")
+_OPS_WITH_ARCH = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention", "rock.step", *MAP_OPS)
 Result = TypeVar("Result")
 _SPARE_REGISTERS = (0, 24, 56)
 
@@ -47,11 +48,19 @@ def _infer_shapes(module: ir.Module) -> None:
         infer_shapes(function)
 
 
+def _fuse(module: ir.Module) -> None:
+    if any(op.operation.name.startswith(("tosa.", "tensor.", "rock.iota")) for op in _function_ops(module)):
+        from rockgen.passes.fuse_tosa import FuseTosa
+
+        modules.run_pass(module, FuseTosa())
+
+
 def _match(module: ir.Module, source: Source, options: Options) -> None:
     from rockgen.passes.tosa_to_rock import TosaToRock
 
     _infer_shapes(module)
     modules.run_pass(module, TosaToRock())
+    _fuse(module)
     if not isinstance(source.content, Problem):
         return
     if source.content.return_lse:
@@ -155,7 +164,7 @@ def _emit(source: Source, stage: str, options: Options) -> tuple[str | bytes, li
         kernels = codegen.generate(module)
     code = {kernel.assembly: kernel.binary for kernel in kernels}
     if not code:
-        raise RockgenError(f"{source.name} holds no attention, so there is no kernel to emit")
+        raise RockgenError(f"{source.name} holds nothing that a kernel computes, so there is none to emit")
     if stage == "binary" and len(code) > 1:
         raise RockgenError(f"{source.name} holds several gpu.modules, which do not make one binary")
     return "\n".join(code) if stage == "asm" else next(iter(code.values())), kernels
@@ -181,7 +190,9 @@ def other_chips(source: Source, arch: str) -> list[str]:
 
 
 def _advance(module: ir.Module, source: Source, options: Options, goal: str) -> None:
-    for stage in _ORDER[_ORDER.index(_stage_of(module)) + 1 : _ORDER.index(goal) + 1]:
+    if (start := _stage_of(module)) == "rock" != goal:  # It may have been through tosa-to-rock alone.
+        _fuse(module)
+    for stage in _ORDER[_ORDER.index(start) + 1 : _ORDER.index(goal) + 1]:
         _STAGES[stage](module, source, options)
 
 
@@ -196,8 +207,8 @@ def _gpu_modules(module: ir.Module) -> list[Any]:
 
 def _stage_of(module: ir.Module) -> str:
     names = {op.operation.name for op in _function_ops(module)}
-    linear = _function_ops(module, "rock.linear_attention")
-    if "rock.attention" in names or any("arch" not in op.attributes for op in linear):
+    unplanned = {op.operation.name for op in _function_ops(module) if "arch" not in op.attributes}
+    if "rock.attention" in names or unplanned.intersection(_OPS_WITH_ARCH):
         return "rock"
     if names.intersection(_OPS_WITH_ARCH):
         return "gridwise"

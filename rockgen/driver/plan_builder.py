@@ -6,7 +6,7 @@ depends on no argument becomes a constant, and any other is computed in a host s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -15,18 +15,17 @@ from torch_mlir import ir
 
 from rockgen.core.dtypes import DTYPES, dtype_named
 from rockgen.dialect import signature
+from rockgen.dialect.operations import BUNDLE
 from rockgen.driver import modules
 from rockgen.driver.host_ops import evaluate, outline, used_values
+from rockgen.driver.lifetimes import with_shared_workspaces
 from rockgen.driver.report import plain_value
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.passes.codegen import GeneratedKernel
-from rockgen.passes.parameters import RESHAPES
+from rockgen.passes.parameters import MAX_FOLDED_ELEMENTS, RESHAPES, literal_bytes
 from rockgen.program.resources import amd_resources, ptx_static_shared_bytes
 from rockgen.runtime.plan import Buffer, Copy, HostStep, Kernel, Launch, Plan, Scalar, Step, TensorMap
-
-# A larger value is computed at each call, unless the graph itself spells it out.
-MAX_FOLDED_ELEMENTS = 1 << 24
 
 _CONSTANTS = {"tosa.const", "tosa.const_shape", "arith.constant", "tensor.empty"}
 
@@ -36,7 +35,7 @@ def schedule(
 ) -> tuple[Plan, list[str]]:
     """The plan, and the names of the ops that it runs on the host."""
     scheduler = _Scheduler(function, {kernel.name: kernel for kernel in kernels})
-    plan = scheduler.plan(arch)
+    plan = with_shared_workspaces(scheduler.plan(arch))
     if problem is not None:
         buffers = list(plan.buffers)
         for index, named in zip(plan.arguments + plan.results, problem.arguments + problem.results, strict=True):
@@ -109,11 +108,35 @@ class _Scheduler:
         inputs = self._materialise(op.opview.inputs)
         updates = op.attributes["updates"].value if "updates" in op.attributes else 0
         results, read, fresh = op.opview.outputs, len(inputs) - updates, len(op.opview.outputs) - updates
+        inputs = inputs[:read] + tuple(self._writable(op, value) for value in op.opview.inputs[read:])
         self.buffer_of.update(zip(results[fresh:], inputs[read:], strict=True))
         outputs = tuple(self._add(value, "workspace") for value in results[:fresh])
         for index, size in zip(outputs, op.attributes.get("workspaceSizes", ()), strict=False):
             self.buffers[index] = replace(self.buffers[index], shape=(signature.plain(size),))
         return inputs[:read], outputs + inputs[read:]
+
+    def _writable(self, op: ir.Operation, value: ir.Value) -> int:
+        """The buffer of a value that a launch updates, or a copy if anyone else needs the old contents."""
+        root = self._root(value)
+        index = self.buffer_of[root]
+        later = [
+            user
+            for user in self._readers(root)
+            if user.name != "rock.launch" or self.position[user] >= self.position[op]
+        ]
+        if later == [op] and root in self.producer and index not in self.constants:
+            return index
+        self.buffers.append(replace(self.buffers[index], name=f"workspace{len(self.buffers)}"))
+        self.steps.append(Copy(index, len(self.buffers) - 1))
+        return len(self.buffers) - 1
+
+    def _readers(self, value: ir.Value) -> Iterator[ir.Operation]:
+        """Once for each use."""
+        for user in self.users.get(value, ()):
+            if user.name in RESHAPES or user.name == BUNDLE:
+                yield from (reader for result in user.results for reader in self._readers(result))
+            else:
+                yield user
 
     def _add(self, value: ir.Value, name: str) -> int:
         self.buffer_of[value] = len(self.buffers)
@@ -155,8 +178,12 @@ class _Scheduler:
         return sorted(ops, key=self.position.__getitem__), list(inputs)
 
     def _fold(self, values: list[ir.Value]) -> None:
-        for value, array in zip(values, evaluate(self._slice(values)[0], values), strict=True):
-            self.constants[self._add(value, "constant")] = array.tobytes()
+        contents = {value: literal_bytes(value) for value in values}
+        if computed := [value for value in values if contents[value] is None]:
+            contents |= zip(
+                computed, (own.tobytes() for own in evaluate(self._slice(computed)[0], computed)), strict=True
+            )
+        self.constants |= {self._add(value, "constant"): data or b"" for value, data in contents.items()}
 
     def _run_on_host(self, wanted: list[ir.Value]) -> None:
         ops, inputs = self._slice(wanted)

@@ -127,6 +127,8 @@ def _check(plan: Any) -> None:
         _require(_all(str, buffer.name) and buffer.dtype in DTYPES and buffer.alignment > 0, "bad buffer")
         _require(extents(buffer.shape + strides) and len(strides) == len(buffer.shape), "bad shape")
     _require(indices(*plan.arguments + plan.results) and _all(tuple, plan.results), "bad argument or result")
+    places = {index for index in plan.workspaces if plan.buffers[index].lies_in is None}
+    _require(all(buffer.lies_in in (None, *places) for buffer in plan.buffers), "bad workspace")
     for index, data in plan.constants:
         _require(indices(index) and _all(bytes, data), "bad constant")
         _require(len(data) == prod(plan.buffers[index].shape) * DTYPES[plan.buffers[index].dtype].size, "bad constant")

@@ -94,10 +94,11 @@ def measure(plan: Plan, given: Mapping[str, Extent]) -> Binding:
         last = sum((extent - 1) * step for extent, step in zip(shape, steps, strict=True))
         span = prod(shape) if buffer.strides is None else (last + 1) * smallest(1, *shape)
         nbytes.append(span * DTYPES[buffer.dtype].size)
-    offsets, total = [], 0
-    for index in plan.workspaces:
-        offsets.append(total)
+    starts, total, workspaces = {}, 0, plan.workspaces
+    for index in (index for index in workspaces if plan.buffers[index].lies_in is None):
+        starts[index] = total
         total += round_up(nbytes[index], _WORKSPACE_ALIGNMENT)
+    offsets = [starts[index if (place := plan.buffers[index].lies_in) is None else place] for index in workspaces]
     return Binding(shapes, strides, nbytes, launches, offsets, total, scalars)
 
 
@@ -188,7 +189,7 @@ def _is_plain_reshape(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 
 
 def check_addresses(plan: Plan, binding: Binding, addresses: Sequence[int]) -> None:
-    """`addresses` is as `arrays` was. An output must not share memory with anything else."""
+    """`addresses` is as `arrays` was. An output shares memory with nothing else, but for an update in place."""
     indices = plan.parameters
     for position, (index, address) in enumerate(zip(indices, addresses, strict=False)):
         buffer = plan.buffers[index]
@@ -197,5 +198,6 @@ def check_addresses(plan: Plan, binding: Binding, addresses: Sequence[int]) -> N
         if position >= len(plan.arguments):
             end = address + binding.nbytes[index]
             for other, start in zip(indices[:position], addresses, strict=False):
-                if start < end and address < start + binding.nbytes[other]:
+                is_in_place = start == address and plan.in_place.get(index) == other
+                if start < end and address < start + binding.nbytes[other] and not is_in_place:
                     raise RockgenError(f"out for {buffer.name} overlaps {plan.buffers[other].name}")

@@ -42,14 +42,18 @@ def run(plan: Plan, binding: Binding, given: Sequence[np.ndarray], host_steps: H
     `checks` are the sanitizer's switches of a launch.
     """
     arrays = dict(zip(plan.parameters, given, strict=True))
-    for index in plan.workspaces:
-        arrays[index] = aligned_empty(binding.shapes[index], plan.buffers[index].dtype)
-        poison(arrays[index])
+    workspace, unwritten = aligned_empty((binding.workspace_bytes,), "i8"), set(plan.workspaces)
+    for index, offset in zip(plan.workspaces, binding.workspace_offsets, strict=True):
+        own = workspace[offset:][: binding.nbytes[index]]
+        arrays[index] = own.view(numpy_dtype(plan.buffers[index].dtype)).reshape(binding.shapes[index])
     for index, data in plan.constants:
         arrays[index] = aligned_empty(binding.shapes[index], plan.buffers[index].dtype)
         arrays[index].reshape(-1)[:] = np.frombuffer(data, numpy_dtype(plan.buffers[index].dtype))
     total = None
     for step, numbers in zip(plan.steps, binding.launches, strict=True):
+        for index in unwritten.intersection(step.outputs):
+            poison(arrays[index])
+        unwritten.difference_update(step.outputs)
         if isinstance(step, Copy):
             arrays[step.destination][...] = arrays[step.source].reshape(arrays[step.destination].shape)
         elif isinstance(step, HostStep):

@@ -161,7 +161,9 @@ class OnHost:
     def run(self, launcher: Launcher, binding: Binding, arrays: list[Array]) -> list[Any]:
         made = [host_arrays.aligned_empty(*result) for result in _missing(launcher.plan, binding, arrays)]
         memory = [array.source for array in arrays] + made
-        for result in memory[len(launcher.plan.arguments) :]:
+        count = len(launcher.plan.arguments)
+        updated = {array.address for array in arrays[:count]}
+        for result in (result for result in memory[count:] if result.ctypes.data not in updated):
             emulated.poison(result)
         self._execute(launcher, binding, memory)
         return made

@@ -117,7 +117,8 @@ class LoadedPlan:
 
     def _copy(self, _grid: Sequence[int], stream: int, parameters: Sequence[Any]) -> None:
         destination, source, nbytes = parameters
-        self.device.copy(destination, source, nbytes, stream)
+        if destination != source:
+            self.device.copy(destination, source, nbytes, stream)
 
     def _run_on_host(self, step: HostStep, _grid: Sequence[int], stream: int, parameters: Sequence[Any]) -> None:
         *addresses, shapes = parameters

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from rockgen.core.dtypes import DTYPES, FLOAT_TYPES
@@ -27,6 +28,8 @@ class Buffer:
     """In elements; None is row-major. Only arguments and results have strides."""
     alignment: int = 16
     """Of the address, in bytes."""
+    lies_in: int | None = None
+    """Of a workspace: another one, no smaller, whose memory it takes over."""
 
 
 @dataclass(frozen=True)
@@ -117,10 +120,18 @@ class HostStep:
 
 @dataclass(frozen=True)
 class Copy:
-    """Gives a result its own memory, where a function returns an argument, a constant or one value twice."""
+    """Gives a value its own memory: one that a kernel will update, or a result that already has another use."""
 
     source: int
     destination: int
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return (self.source,)
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return (self.destination,)
 
 
 Step = Launch | HostStep | Copy
@@ -154,6 +165,16 @@ class Plan:
     def workspaces(self) -> list[int]:
         named = {*self.arguments, *self.results, *(index for index, _ in self.constants)}
         return [index for index in range(len(self.buffers)) if index not in named]
+
+    @cached_property
+    def in_place(self) -> dict[int, int]:
+        """For a result that starts as a copy of an argument which nothing reads later: that argument."""
+        found, read = {}, set[int]()
+        for step in reversed(self.steps):
+            if isinstance(step, Copy) and step.destination in self.results and step.source in {*self.arguments} - read:
+                found[step.destination] = step.source
+            read.update(step.inputs)
+        return found
 
     @property
     def vendor(self) -> str:

@@ -16,7 +16,9 @@ from rockgen.dialect.operations import all_ops
 from rockgen.driver import Source, modules
 from rockgen.errors import RockgenError
 from rockgen.passes.host_lowering import to_linalg
+from rockgen.passes.parameters import RESHAPES
 from rockgen.passes.shape_inference import infer_shapes
+from rockgen.passes.tosa_to_rock import TosaToRock
 from rockgen.program import Program
 from rockgen.runtime.host_function import HostFunction
 from rockgen.verify.compare import Expected, Outcome, Thresholds, Verdict, compare
@@ -55,6 +57,20 @@ class GraphReference:
             return results
         pairs = zip(results, self._guarded(inputs), strict=True)
         return [np.where(np.isnan(plain), guarded, plain) for plain, guarded in pairs]
+
+    @cached_property
+    def has_other_work(self) -> bool:
+        """Whether it computes more from its arguments than attentions."""
+        with modules.opened(self._source) as module:
+            infer_shapes(function := modules.keep_only(module, self._function))
+            modules.run_pass(module, TosaToRock())
+            varying = set(function.arguments)
+            for op in (view.operation for view in modules.body_ops(function)):
+                if not varying.isdisjoint(op.operands):
+                    if not op.name.startswith(("rock.", "builtin.", "func.return", *RESHAPES)):
+                        return True
+                    varying.update(op.results)
+        return False
 
     @cached_property
     def _as_written(self) -> HostFunction:
@@ -116,11 +132,11 @@ def check_graph(
     ]
     rounding = 4 * max(reference.epsilon, _SMALLEST_EPSILON)
     verdicts = []
-    for index, spread in enumerate(_sensitivities(program, reference, inputs, wanted)):
+    for index, spread in enumerate(_sensitivities(reference, inputs, wanted)):
         dtype, magnitude = program.results[index].dtype, _magnitude(wanted[index], inputs)
         expected = Expected(wanted[index], dtype, magnitude, rounding * magnitude + spread if is_float(dtype) else 0)
         verdicts.append(compare(names[index], results[index], expected, thresholds))
-    edge_inputs = None if program.plan.report["host_ops"] else graph_edge_inputs(inputs, attentions)
+    edge_inputs = None if reference.has_other_work else graph_edge_inputs(inputs, attentions)
     if edge_inputs is not None and all(verdict.passed for verdict in verdicts):
         verdicts = _check_edges(program, reference(edge_inputs), run_program(program, edge_inputs), rounding)
     return Outcome(inputs, dict(zip(names, results, strict=True)), dict(zip(names, wanted, strict=True)), verdicts)
@@ -152,7 +168,7 @@ def _magnitude(values: np.ndarray, inputs: Sequence[np.ndarray]) -> float:
 
 
 def _sensitivities(
-    program: Program, reference: GraphReference, inputs: Sequence[np.ndarray], wanted: Sequence[np.ndarray]
+    reference: GraphReference, inputs: Sequence[np.ndarray], wanted: Sequence[np.ndarray]
 ) -> list[float]:
     """How far each result can move because values on the way to the softmax are rounded.
 
@@ -160,7 +176,7 @@ def _sensitivities(
     place and see what the graph makes of it.
     """
     is_wide = reference.epsilon < _SMALLEST_EPSILON
-    if not (is_wide or program.plan.report["host_ops"] or any(array.dtype == np.int8 for array in inputs)):
+    if not (is_wide or reference.has_other_work or any(array.dtype == np.int8 for array in inputs)):
         return [0.0] * len(wanted)
     random = np.random.default_rng(0)
     step = max(reference.epsilon, 2.0**-22)

@@ -262,9 +262,26 @@ class Value:
         start = f"rock.start = {_spelt(starts)}" if not is_static(start) and self.function.described else ""
         return self.function.op("tosa.slice", operands, shape, self.dtype, start)
 
-    def concat(self, other):
-        shape = [*self.shape[:-1], self.shape[-1] + other.shape[-1]]
-        return self.function.op("tosa.concat", [self, other], shape, self.dtype, f"axis = {self.rank - 1} : i32")
+    def concat(self, *others, axis=-1):
+        axis %= self.rank
+        shape = [*self.shape[:axis], sum(x.shape[axis] for x in (self, *others)), *self.shape[axis + 1 :]]
+        return self.function.op("tosa.concat", [self, *others], shape, self.dtype, f"axis = {axis} : i32")
+
+    def pad(self, *sides, value=0):
+        """Before and after each axis in turn."""
+        shape = list(map(sum, zip(self.shape, sides[::2], sides[1::2], strict=True)))
+        operands = [self, self.function.shape(sides), self.function.const([value], self.dtype)]
+        return self.function.op("tosa.pad", operands, shape, self.dtype)
+
+    def reverse(self, axis):
+        return self.function.op("tosa.reverse", [self], self.shape, self.dtype, f"axis = {axis} : i32")
+
+    def scatter(self, indices, new):
+        return self.function.op("tosa.scatter", [self, indices, new], self.shape, self.dtype)
+
+    def argmax(self, axis):
+        shape = self.shape[:axis] + self.shape[axis + 1 :]
+        return self.function.op("tosa.argmax", [self], shape, "i32", f"axis = {axis} : i32")
 
     def repeat(self, count, axis):
         """Each element `count` times in a row."""

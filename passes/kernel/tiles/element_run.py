@@ -7,18 +7,19 @@ from math import prod
 
 from torch_mlir import ir
 
-from rockgen.core.dtypes import F32, FP8_TYPES, I1, I8, I32, INDEX_TYPES, DType
+from rockgen.core.dtypes import F8_E5M2, F32, FP8_TYPES, I1, I8, I32, INDEX_TYPES, DType
 from rockgen.core.expr import LOOKUPS, Expr
 from rockgen.core.extents import common_factor, power_factor
 from rockgen.core.runs import Run, position_run, runs_of
 from rockgen.core.tensor_expr import TensorExpr, coordinate
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.ir.pointers import SizeTensor, Tensor
-from rockgen.passes.kernel.ir.values import Val, clamp, constant, vector
+from rockgen.passes.kernel.ir.values import Val, absolute, clamp, constant, select, vector
 from rockgen.passes.kernel.isa.base import Isa, rounded
 from rockgen.passes.kernel.isa.expressions import look_up, operate
 from rockgen.passes.kernel.isa.frame import Frame
 
+_E5M2_OVERFLOW = 61440  # Half a step above the largest number.
 # A node's value for each element, or one value where all have the same. fp8 comes as bytes.
 Known = dict[Expr, list[Val]]
 
@@ -31,6 +32,7 @@ class ElementRun:
         self._tensors = [frame.tensor(view) for view in expression.inputs]
         sizes = {at: tensor.extent for at, tensor in enumerate(self._tensors) if isinstance(tensor, SizeTensor)}
         self._runs = runs_of(expression, axis, length, sizes)
+        self.run = self._runs[expression.value]  # Of the expression's own values.
 
     def loads(self, coordinates: Sequence[Val]) -> list[Val]:
         """What `values` reads, look-ups aside, so that it can be fetched ahead."""
@@ -72,12 +74,12 @@ class ElementRun:
         if node.op == "arith.extf" and node.args[0].dtype in FP8_TYPES:
             return [value.to(node.dtype) for value in _from_fp8(self._isa, args[0], node.args[0].dtype)]
         if node.op == "arith.truncf" and node.dtype in FP8_TYPES:
-            return [rounded(value.to(F32), node.dtype) for value in args[0]]
+            return [_to_fp8(value.to(F32), node.dtype) for value in args[0]]
         if node.op == "index":
             first = next(value for axis, value in enumerate(coordinates) if coordinate(axis) == node)
         elif node.op == "arith.constant":
             first = constant(node.value, node.dtype)
-        elif self._runs[node] is not None:
+        elif self._runs[node] is not None or all(len(values) == 1 for values in args):
             first = operate(self._isa, node, [values[0] for values in args])
         else:
             return [operate(self._isa, node, each) for each in zip(*map(self._for_each, args), strict=True)]
@@ -186,6 +188,12 @@ def _neighbours(coordinates: Sequence[Val], axis: int, length: int) -> Iterator[
 
 def _stored_type(dtype: DType) -> DType:
     return I8 if dtype.size == 1 else dtype
+
+
+def _to_fp8(value: Val, dtype: DType) -> Val:
+    """It saturates, unless the type has infinities."""
+    byte = rounded(value, dtype)
+    return select(absolute(value) >= _E5M2_OVERFLOW, byte + 1, byte) if dtype == F8_E5M2 else byte
 
 
 def _from_fp8(isa: Isa, values: list[Val], dtype: DType) -> list[Val]:

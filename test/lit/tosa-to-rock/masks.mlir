@@ -73,7 +73,7 @@ func.func @over_rows(%x: tensor<1x4x4xf32>) -> tensor<1x4x4xf32> {
   %sum = tosa.reduce_sum %weights {axis = 1 : i32} : (tensor<1x4x4xf32>) -> tensor<1x1x4xf32>
   %inverse = tosa.reciprocal %sum : (tensor<1x1x4xf32>) -> tensor<1x1x4xf32>
   %softmax = tosa.mul %weights, %inverse, %shift : (tensor<1x4x4xf32>, tensor<1x1x4xf32>, tensor<1xi8>) -> tensor<1x4x4xf32>
-  // expected-remark @below {{this softmax is left on the host: the weights are not exp(s) / sum(exp(s)) over the axis}}
+  // expected-remark @below {{this softmax is in no attention kernel: the weights are not exp(s) / sum(exp(s)) over the axis}}
   %o = tosa.matmul %softmax, %x, %zero, %zero : (tensor<1x4x4xf32>, tensor<1x4x4xf32>, tensor<1xf32>, tensor<1xf32>) -> tensor<1x4x4xf32>
   return %o : tensor<1x4x4xf32>
 }

@@ -24,7 +24,7 @@ def test_the_report_has_the_place_and_the_reason(dtype, attend, reason):
     f = Inputs()
     result = attend(*f.qkv(dtype))
     (line,) = not_taken(f, result)
-    number = int(re.match(r".*?:(\d+):\d+: this softmax is left on the host: ", line)[1])
+    number = int(re.match(r".*?:(\d+):\d+: this softmax is in no attention kernel: ", line)[1])
     assert "tosa.matmul" in f.text(result).splitlines()[number - 1] and reason in line
 
 
