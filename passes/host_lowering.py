@@ -40,12 +40,25 @@ _INTEGER_TO_FLOAT = ("arith.sitofp", "arith.uitofp")
 
 
 def to_linalg(module: ir.Module) -> None:
+    for op in all_ops(module):
+        if op.name == "tosa.cast":
+            _cast_through_f32(op)
     run_pipeline(module, _TO_LINALG)
     for op in all_ops(module):
         if op.name.partition(".")[0] not in _RUNNABLE or op.name == "func.call":
             raise RockgenError(f"{describe_location(op.location)}'{op.name}' cannot be run on the host")
         for result in op.results:
             _check_size(op, result.type)
+
+
+def _cast_through_f32(cast: ir.Operation) -> None:
+    """Upstream has no cast between two floats of one width."""
+    source, result = cast.operands[0].type, cast.result.type
+    kinds = {source.element_type, result.element_type}
+    if len(kinds) == 2 and all(isinstance(kind, ir.FloatType) for kind in kinds) and _width(source) == _width(result):
+        with cast.location, ir.InsertionPoint(cast):
+            wide = ir.RankedTensorType.get(result.shape, ir.F32Type.get())
+            cast.operands[0] = _create("tosa.cast", wide, cast.operands[0])
 
 
 def _check_size(op: ir.Operation, type_: ir.Type) -> None:

@@ -197,7 +197,12 @@ class _Inference:
         if name in REDUCTIONS:
             return tuple(1 if axis == attributes["axis"].value else size for axis, size in enumerate(source))
         match name:
-            case "tosa.identity" | "tosa.reverse" | "tensor.cast":
+            case "tosa.identity" | "tosa.reverse" | "tensor.cast" | "tosa.table" | "tosa.rescale":
+                return source
+            case "tosa.argmax":
+                return tuple(size for axis, size in enumerate(source) if axis != attributes["axis"].value)
+            case "tosa.scatter":
+                self._same((*self._same(shapes[1][:1], source[:1]), shapes[1][1], source[2]), shapes[2])
                 return source
             case "tosa.matmul" | "tosa.matmul_t":
                 batch, depth, columns = shapes[1] if name == "tosa.matmul" else (shapes[1][n] for n in (0, 2, 1))

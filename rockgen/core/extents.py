@@ -187,6 +187,11 @@ def plain(extent: Extent) -> Plain:
     return extent.value.name if extent.op == "symbol" else (extent.op, plain(extent.args[0]), plain(extent.args[1]))
 
 
+def frozen(value: Any) -> Any:
+    """Plain forms as JSON gives them, with tuples for its lists."""
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
 def evaluate(extent: Plain, scalars: Mapping[str, Extent]) -> Extent:
     """The value of a plain form. Where the scalars are symbols, this gives the expression back."""
     if isinstance(extent, tuple):

@@ -142,7 +142,7 @@ def require_only_kernels(module: ir.Module, stage: str) -> None:
             continue
         if missing := _left_out(function):
             advice = _ADVICE + ("; -fut takes one function" if len(functions) > 1 else "")
-            subject = "it has" if launches else "it holds no attention, only"
+            subject = "it has" if launches else "it has no kernel, only"
             message = f"the {stage} would not compute all of @{name}: {subject} {missing}. {advice}"
             raise RockgenError("\n".join([describe_location(function.location) + message, *report.not_taken(function)]))
         if len(launches) > 1:

@@ -134,12 +134,13 @@ def _compile_plan(source: Source, options: Options) -> tuple[Plan, list[codegen.
         _advance(module, source, options, "gridwise")
         attentions = [report.describe_attention(op) for op in _function_ops(module, "rock.gridwise_attention")]
         attentions += [report.describe_attention(op) for op in _function_ops(module, "rock.linear_attention")]
-        not_taken = {"not_taken": report.not_taken(module)}
+        fused = [report.describe_fused(op) for op in _function_ops(module) if op.operation.name in MAP_OPS]
+        more = {"fused": fused, "not_taken": report.not_taken(module)}
         _advance(module, source, options, "llvm")
         problem = source.content if isinstance(source.content, Problem) else None
         kernels = codegen.generate(module)
         plan, host_ops = schedule(modules.functions(module)[0], kernels, str(options.arch), problem)
-    return replace(plan, report=report.describe(plan, attentions, host_ops, notes) | not_taken), kernels
+    return replace(plan, report=report.describe(plan, attentions, host_ops, notes) | more), kernels
 
 
 def _emit(source: Source, stage: str, options: Options) -> tuple[str | bytes, list[codegen.GeneratedKernel]]:

@@ -14,6 +14,7 @@ from typing import Any
 from torch_mlir import ir
 
 from rockgen.core.dtypes import DTYPES, dtype_named
+from rockgen.core.extents import frozen
 from rockgen.dialect import signature
 from rockgen.dialect.operations import BUNDLE
 from rockgen.driver import modules
@@ -226,12 +227,12 @@ def read_launch(
     else:
         static_lds = ptx_static_shared_bytes(generated.assembly)
     dynamic_lds = given.get("dynamicLdsBytes", 0)
-    grid, block = _frozen(given["grid"]), tuple(given["block"])
+    grid, block = frozen(given["grid"]), tuple(given["block"])
     return Launch(
         Kernel(name, generated.binary, generated.assembly, grid, block, static_lds + dynamic_lds),
         inputs,
         outputs,
-        scalars=_frozen(given.get("scalars", ())),
+        scalars=frozen(given.get("scalars", ())),
         tensor_maps=tuple(_tensor_map(op, fields, inputs + outputs) for fields in given.get("tensorMaps", ())),
         dynamic_lds_bytes=dynamic_lds,
         overlaps_previous="overlapsPrevious" in given,
@@ -246,18 +247,14 @@ def _buffer(value: ir.Value, name: str) -> Buffer:
     return Buffer(name, tuple(value.type.shape), dtype, alignment={"i32": 4, "i64": 8}.get(dtype, 16))
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
-
-
 def _tensor_map(op: ir.Operation, fields: Any, parameters: tuple[int, ...]) -> TensorMap:
     try:
         return TensorMap(
             buffer=parameters[fields["parameter"]],
-            offset=_frozen(fields.get("offset", 0)),
+            offset=frozen(fields.get("offset", 0)),
             dtype=fields["type"],
-            sizes=_frozen(fields["sizes"]),
-            strides=_frozen(fields["strides"]),
+            sizes=frozen(fields["sizes"]),
+            strides=frozen(fields["strides"]),
             box=tuple(fields["box"]),
             swizzle=fields.get("swizzle", 0),
         )

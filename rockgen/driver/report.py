@@ -10,6 +10,7 @@ from rockgen.core.expr import DIAGONAL
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.spec import POSITION
 from rockgen.dialect.conversion import read_spec
+from rockgen.dialect.map_conversion import read_map
 from rockgen.dialect.operations import NOT_TAKEN, all_ops
 from rockgen.dialect.parsing import describe_location
 from rockgen.passes.planning.key import tuned_for, tuning_key
@@ -54,6 +55,13 @@ def describe_attention(op: Any) -> dict[str, Any]:
         # From these, a cached graph's rows in the tuning database are found without MLIR.
         **({} if is_linear or spec.is_dynamic else {"tuningKey": tuning_key(spec), "tuningVariant": tuned_for(spec)}),
     }
+
+
+def describe_fused(op: Any) -> dict[str, Any]:
+    """Of a rock.map or a rock.scatter. A dynamic extent is an expression."""
+    spec = read_map(op)[0]
+    reductions = [node.value for stage in spec.reductions for node in stage]
+    return {"shape": plain_value(op.attributes["shape"]), "reductions": reductions, "scatter": bool(spec.indices)}
 
 
 def not_taken(module: ir.Module) -> list[str]:

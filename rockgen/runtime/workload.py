@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rockgen.core.extents import evaluate, frozen
 from rockgen.core.masks import BOUNDS, RULES, Masks, VisibleKeys, attribute_name
 from rockgen.errors import RockgenError
 from rockgen.runtime.binding import Binding
@@ -17,6 +18,7 @@ from rockgen.runtime.plan import Plan
 MAX_MULTIPLY_ADDS = 2**39
 MAX_WRITTEN_BYTES = 2**32
 MAX_THREADS = 2**28
+MAX_FUSED_ELEMENTS = 2**31
 
 _LEAST_TILE = 16
 _ADVICE = "run it on a GPU, or check a smaller problem of the same kind"
@@ -38,8 +40,14 @@ def require_little_work(plan: Plan, binding: Binding, arrays: Mapping[str, np.nd
     given = {name: np.asarray(value) for name, value in binding.scalars.items()} | dict(arrays)
     try:
         work = sum(_multiply_adds(attention, given) for attention in plan.report.get("attentions", ()))
-    except (LookupError, TypeError, AttributeError):
+        shapes = [frozen(fused["shape"]) for fused in plan.report.get("fused", ())]
+        elements = sum(prod(evaluate(size, binding.scalars) for size in shape) for shape in shapes)
+    except (LookupError, TypeError, AttributeError, ValueError):
         return  # A saved program's report is free in form.
+    if elements > MAX_FUSED_ELEMENTS:
+        raise RockgenError(
+            f"too large for the emulator: fused kernels over {elements:,} elements, over 2^31; {_ADVICE}"
+        )
     if work > MAX_MULTIPLY_ADDS:
         raise RockgenError(f"too large for the emulator: about {work:.1e} multiply-adds, over 2^39; {_ADVICE}")
 

@@ -102,10 +102,10 @@ def test_the_choice_of_target(in_graph, given, expected):
 
 def test_several_functions(stages):
     attention = stages["tosa"].strip().removeprefix("module {").removesuffix("}")
-    source = attention + attention.replace("@rock_attention", "@other") + ABS.format("plain", t="2xf32")
+    source = attention + attention.replace("@rock_attention", "@other") + ABS.format("plain", t="2xf64")
     with pytest.raises(rockgen.RockgenError, match=r"several functions \(rock_attention, other, plain\)"):
         rockgen.compile(source)
-    assert rockgen.compile(source, function="plain")(np.float32([-1, 2])).tolist() == [1, 2]
+    assert rockgen.compile(source, function="plain")(np.float64([-1, 2])).tolist() == [1, 2]
     assert emit(source, "rock").count('"rock.attention"') == 2
     assert emit(source, "rock", function="other").count("func.func") == 1
     report = json.loads(emit(source, "report", arch="gfx942"))
@@ -131,7 +131,7 @@ def test_errors_name_the_file_line_and_column(tmp_path):
     ("source", "options", "message"),
     [
         (
-            ABS.format("f", t="?x4xf32"),
+            ABS.format("f", t="?x4xf64"),
             {},
             "tosa.abs is in no kernel, and the host runs only ops whose sizes are static",
         ),
@@ -154,6 +154,6 @@ def test_bad_input(source, options, message):
         rockgen.compile(source, **options)
 
 
-def test_there_is_no_binary_without_an_attention():
-    with pytest.raises(rockgen.RockgenError, match="holds no attention"):
-        emit(ABS.format("f", t="2xf32"), "binary")
+def test_there_is_no_binary_without_a_kernel():
+    with pytest.raises(rockgen.RockgenError, match="it has no kernel"):
+        emit(ABS.format("f", t="2xf64"), "binary")

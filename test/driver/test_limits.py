@@ -33,10 +33,14 @@ with pytest.raises(rockgen.RockgenError, match="too large for the emulator: abou
     rockgen.compile(parse_problem({MILLION.partition(" -arch")[0]!r}), arch="gfx942")(*[q.ravel()] * 3)
 with pytest.raises(rockgen.RockgenError, match="too large for the emulator: about 1.4e.14"):
     rockgen.attention(q, q, q, causal=True, arch="gfx942")
-for columns, message in (("60000", "need 13.4 GiB"), ("600000", "too large for an op outside the kernels")):
+for columns, dtype, message in (
+    ("60000", "f64", "need 26.8 GiB"),
+    ("600000", "f64", "too large for an op outside the kernels"),
+    ("60000", "f32", "too large for the emulator: fused kernels over 3,600,000,000 elements"),
+):
     with pytest.raises(rockgen.RockgenError, match=message):
-        graph = {outer!r}.replace("x60000x", f"x{{columns}}x")
-        rockgen.compile(graph, arch="gfx942")(np.zeros(60000, np.float32), np.zeros(int(columns), np.float32))
+        graph = {outer!r}.replace("x60000x", f"x{{columns}}x").replace("f32", dtype)
+        rockgen.compile(graph, arch="gfx942")(*(np.zeros(int(n), f"float{{dtype[1:]}}") for n in (60000, columns)))
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
     assert int(run_python(CAPPED + code)) < 2**20  # In KiB.

@@ -92,11 +92,11 @@ def as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
 
 
-def check_values(text, inputs, precision=None):
+def check_values(text, inputs, precision=None, program=None):
     """The kernels give the oracle's values, where an empty row's NaN may be 0 or -inf. Returns their results."""
-    results = as_tuple(rockgen.compile(text, arch="gfx942")(*inputs))
+    results = as_tuple((program or rockgen.compile(text, arch="gfx942"))(*inputs))
     for found, wanted in zip(results, as_tuple(run_oracle(text, inputs)), strict=True):
-        tolerance = _TOLERANCE[precision or found.dtype.name]
+        tolerance = _TOLERANCE[precision or found.dtype.name] if found.dtype.kind not in "bi" else 0
         found, is_empty = found.astype(np.float64), np.isnan(wanted)
         assert np.isin(found[is_empty], (0, -np.inf)).all()
         size = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)

@@ -11,7 +11,11 @@ from rockgen.core.polynomials import as_extent, as_size
 
 DTYPES = {"i1": np.bool_, "i8": np.int8, "i16": np.int16, "i32": np.int32, "i64": np.int64}
 DTYPES |= {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
-DTYPES["f8E4M3FN"] = ml_dtypes.float8_e4m3fn
+DTYPES |= {
+    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
+    "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "f8E5M2": ml_dtypes.float8_e5m2,
+}
 
 
 def is_static(*sizes):

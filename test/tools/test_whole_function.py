@@ -33,10 +33,10 @@ def graph(results, name="main"):
 @pytest.mark.parametrize(
     ("results", "reason"),
     [
-        (lambda q, k, v: [attend(q.map("tanh"), k, v).map("erf")], "ops outside the kernels (tosa.tanh, tosa.erf)"),
+        (lambda q, k, v: [attend(q, k, v).cast("f64").map("erf")], "ops outside the kernels (tosa.cast, tosa.erf)"),
         (lambda q, k, v: [attend(q, k, v), k], "result 1 is a copy"),
         (lambda q, k, v: [attend(q, k, v)] * 2, "result 1 is a copy"),
-        (lambda q, k, v: [q.map("abs")], "holds no attention, only ops outside the kernels (tosa.abs)"),
+        (lambda q, k, v: [q.cast("f64")], "it has no kernel, only ops outside the kernels (tosa.cast)"),
     ],
 )
 def test_kernels_that_are_not_the_whole_function_are_not_written(rockgen, tmp_path, flags, results, reason):
@@ -53,7 +53,7 @@ def test_a_constant_that_the_code_object_lacks_is_refused(rockgen, monkeypatch):
 
 
 def test_a_function_without_a_kernel_fails_beside_one_that_has_one(rockgen):
-    text = graph(lambda q, k, v: [q.map("abs")], "plain") + graph(lambda *qkv: [attend(*qkv)])
+    text = graph(lambda q, k, v: [q.cast("f64")], "plain") + graph(lambda *qkv: [attend(*qkv)])
     status, output, errors = rockgen(text, "-pv")
     assert (status, output) == (1, "@plain:\n@main:\n[1 1 1]\n") and "no kernel was made for @plain" in errors
     assert rockgen(text, "-o", "x.hsaco")[0] == 1
@@ -64,9 +64,9 @@ def test_a_function_without_a_kernel_fails_beside_one_that_has_one(rockgen):
 
 def test_pv_says_why_a_softmax_was_not_taken(rockgen):
     status, output, errors = rockgen(graph(lambda q, k, v: [(q @ k.mT).softmax(axis=1) @ v]), "-pv")
-    assert (status, output) == (1, "")
-    remark, error = errors.splitlines()
-    assert remark.startswith("rockgen: remark: graph.mlir:") and "softmax" in remark and "no kernel was made" in error
+    assert (status, output) == (0, "[1 1 1]\n")
+    (remark,) = errors.splitlines()
+    assert remark.startswith("rockgen: remark: graph.mlir:") and "softmax" in remark
 
 
 def test_a_binary_of_several_kernels_says_so(rockgen):

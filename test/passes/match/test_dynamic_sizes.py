@@ -238,6 +238,10 @@ def gated(f):
     return plain(f).map("tanh")
 
 
+def in_f64(f):
+    return plain(f).cast("f64")
+
+
 def dynamic_head_dim(f):
     q, k, v = (f.data(1, 4, f.length("D")) for _ in range(3))
     return (q @ k.mT).softmax() @ v
@@ -245,7 +249,7 @@ def dynamic_head_dim(f):
 
 @pytest.mark.parametrize(
     ("build", "message"),
-    [(gated, "tanh is in no kernel, and the host runs only"), (dynamic_head_dim, "a head dim is dynamic")],
+    [(in_f64, "cast is in no kernel, and the host runs only"), (dynamic_head_dim, "a head dim is dynamic")],
 )
 def test_refusals(build, message):
     with pytest.raises(rockgen.RockgenError, match=message):
@@ -301,12 +305,11 @@ def test_the_op_that_hides_a_size_is_named():
 
 
 def test_a_graph_whose_arguments_are_static_becomes_static(tmp_path):
-    """The host can then run its other ops."""
     static, inputs = written(gated, at=SIZES[1])
     signature, body = static.split("\n", 1)
     body = body.replace("x5x18x", "x?x?x").replace("x5x1x", "x?x1x")
     program = rockgen.compile(f"{signature}\n{body}", arch="gfx942")
-    assert "?" in body and len(program.kernels) == 1 and not program.plan.scalars
+    assert "?" in body and not program.report["host_ops"] and not program.plan.scalars
     np.testing.assert_allclose(program(*inputs), as_tuple(run_oracle(static, inputs))[0], atol=2e-5)
     (tmp_path / "graph.mlir").write_text(f"{signature}\n{body}")
     assert main([str(tmp_path / "graph.mlir"), "-arch", "gfx942", "-pv"]) == 0
