@@ -140,7 +140,7 @@ class _Listing:
         rounds = share * kind.decode_rounds
         decode = minimum(maximum(rounds.to(I32), select(rounds > _EXCESS**2, 2, 1)), tiles // kind.tiles_per_split)
         if kind.prefers_one_round:
-            decode = self._in_one_round(tiles, totals, decode)
+            decode = self._in_even_rounds(tiles, totals, decode)
         prefill = minimum(share.to(I32), tiles // max(PREFILL_TILES_PER_SPLIT, kind.tiles_per_split))
         if self._plan.target.early_launch:
             # It need only end with the decodes, which run on the units that it leaves.
@@ -149,11 +149,12 @@ class _Listing:
         is_decode = (sequence.query_tiles <= 1) | (sequence.end - sequence.start <= DECODE_ROWS)
         return clamp(select(is_decode, decode, prefill), 1, MAX_SPLITS)
 
-    def _in_one_round(self, tiles: Val, totals: _Totals, otherwise: Val) -> Val:
-        """Equal splits that all run at once, if the sequences are so alike that the chip then idles little."""
-        resident = int(self._kind.resident_items)
-        splits = constant(resident) // maximum(totals.query_tiles, 1)
-        is_quick = totals.longest.to(F32) * resident < totals.key_tiles * splits.to(F32) * _ONE_ROUND_SLACK
+    def _in_even_rounds(self, tiles: Val, totals: _Totals, otherwise: Val) -> Val:
+        """Equal splits in as few rounds as the tiles need, if the sequences are so alike that the chip idles little."""
+        resident = max(int(self._kind.resident_items), 1)
+        splits = maximum(constant(resident) // maximum(totals.query_tiles, 1), 1)
+        seats = divide_up(totals.query_tiles, resident).to(F32) * resident
+        is_quick = totals.longest.to(F32) * seats < totals.key_tiles * splits.to(F32) * _ONE_ROUND_SLACK
         return select(is_quick, minimum(splits, tiles // self._kind.tiles_per_split), otherwise)
 
     @property
