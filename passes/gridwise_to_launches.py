@@ -40,6 +40,7 @@ from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.schedules import scheduled_signature, tile_listing
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.kernel.schedules.map_kernel import MapKernel
+from rockgen.passes.kernel.schedules.widened_cache import WidenCache, WidenedCache
 from rockgen.passes.linear_attention import LinearAttention
 from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
 from rockgen.passes.planning.choose import second_pass_plan
@@ -47,6 +48,7 @@ from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.map_plan import plan_map
 from rockgen.passes.planning.splits import long_splits
 from rockgen.passes.planning.tile_kinds import TileKind, can_deal, tile_kinds
+from rockgen.passes.planning.widening import widened_keys
 from rockgen.passes.steps import AttentionKernel, ClearCounter, read_plan, work_attributes
 from rockgen.passes.targets import Target
 from rockgen.passes.workspaces import (
@@ -56,6 +58,7 @@ from rockgen.passes.workspaces import (
     partial_tiles,
     tile_counter,
     tile_lists,
+    widened_cache,
     work_list,
     workspace,
 )
@@ -150,15 +153,16 @@ class _Splitter:
         tables = [listed.table.buffer for listed in lists]
         signature = Signature(f"{name}_work", inputs, tables, len(kinds), work_listing.THREADS, work_listing.LDS_BYTES)
         produced = self._launch(op, target, signature, work_listing.ListWork(tuple(kinds), tuple(lists)), {})
-        partials = {}
+        partials, widened = {}, self._widen(op, kinds[0].plan, name, produced, follows_list=True)
         for plan, listed in zip((kind.plan for kind in kinds), lists, strict=True):
             destination = results
             if listed.slots != 0:  # A short window leaves nothing to split.
                 destination = partial_tiles(plan, listed.slots, results)
                 partials[listed] = replace(destination, unsplit=None)
             stem = name if plan.tiling == own.tiling else f"{name}_rows{plan.tiling.block_m}"
-            signature = Signature(stem, inputs, _buffers(destination), 0, plan.threads, plan.lds_bytes)
-            kernel = AttentionKernel(plan, destination, work_list=listed)
+            copy = widened if listed is lists[0] else None
+            signature = Signature(stem, inputs + _copy_of(copy), _buffers(destination), 0, plan.threads, plan.lds_bytes)
+            kernel = AttentionKernel(plan, destination, work_list=listed, widened=copy)
             produced |= self._launch(op, target, scheduled_signature(plan, signature, listed), kernel, produced)
         if partials:
             units, zeroes = target.compute_units, attention.zeroes_nan_rows
@@ -197,12 +201,15 @@ class _Splitter:
         results = results or Destination(attention.output, attention.lse)
         destination = partial_results(plan, results) if plan.merges else results
         inputs = _in_argument_order(operand.buffer for operand in replace(attention, hidden=None).inputs)
-        signature = Signature(name, inputs, _buffers(destination), plan.workgroups, plan.threads, plan.lds_bytes)
+        produced = dict(produced)
         # splitKV promises one kernel and no workspace.
+        widened = None if "splitKV" in op.attributes else self._widen(op, plan, name, produced)
+        inputs += _copy_of(widened)
+        signature = Signature(name, inputs, _buffers(destination), plan.workgroups, plan.threads, plan.lds_bytes)
         if counter := None if "splitKV" in op.attributes else tile_counter(plan):
             clearing = counter.clearing(f"{name}_counter")
             produced = produced | self._launch(op, plan.target, clearing, ClearCounter(counter), {})
-        kernel = AttentionKernel(plan, destination, counter)
+        kernel = AttentionKernel(plan, destination, counter, widened=widened)
         produced = self._launch(op, plan.target, scheduled_signature(plan, signature, counter), kernel, produced)
         if not plan.merges:
             return produced
@@ -216,6 +223,20 @@ class _Splitter:
             overlaps_previous=True,
         )
         return self._launch(op, plan.target, signature, merging, produced)
+
+    def _widen(
+        self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value], follows_list: bool = False
+    ) -> WidenedCache | None:
+        """Launches the kernel that widens a cache of bytes, where that may pay, and adds its result to `produced`."""
+        if (room := widened_keys(plan)) == 0:
+            return None
+        widening = WidenCache(plan, widened_cache(plan, _named(op, "widened_keys", room)))
+        inputs = _in_argument_order(operand.buffer for operand in replace(plan.attention, hidden=None).inputs)
+        signature = Signature(f"{name}_widen", inputs, _copy_of(widening.copy), widening.workgroups, widening.threads)
+        produced |= self._launch(
+            op, plan.target, replace(signature, overlaps_previous=follows_list), widening, produced
+        )
+        return widening.copy
 
     def _index_blocks(self, op: Any, plan: Plan, name: str) -> tuple[Plan, dict[Any, ir.Value]]:
         """Launches the kernel that lists the present blocks, and returns the plan that reads its table."""
@@ -298,6 +319,10 @@ def _element_count(buffer: Any) -> Extent:
 def _buffers(destination: Destination) -> list[Any]:
     own = [operand.buffer for operand in (destination.shares, destination.lse, destination.output) if operand]
     return list(dict.fromkeys(own)) + (_buffers(destination.unsplit) if destination.unsplit else [])
+
+
+def _copy_of(widened: WidenedCache | None) -> list[Any]:
+    return [widened.keys.buffer] if widened else []
 
 
 def _in_argument_order(buffers: Iterable[ir.Value]) -> list[ir.Value]:

@@ -33,6 +33,7 @@ from rockgen.passes.kernel.schedules import emit_attention
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.kernel.schedules.map_kernel import MapKernel
 from rockgen.passes.kernel.schedules.tile_listing import ListTiles
+from rockgen.passes.kernel.schedules.widened_cache import WidenCache, WidenedCache
 from rockgen.passes.planning.choose import checked_plan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.tiling import Tiling
@@ -45,9 +46,10 @@ class AttentionKernel:
     destination: Destination
     counter: TileCounter | None = None
     work_list: WorkList | None = None
+    widened: WidenedCache | None = None
 
     def emit(self, frame: Frame) -> None:
-        emit_attention(frame, self.plan, self.destination, self.work_list or self.counter)
+        emit_attention(frame, self.plan, self.destination, self.work_list or self.counter, self.widened)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class ClearCounter:
 KINDS: dict[str, type] = {
     "block_index": sparse.IndexBlocks,
     "counter": ClearCounter,
+    "widen": WidenCache,
     "attention": AttentionKernel,
     "merge": merge.Merge,
     "work_list": ListWork,

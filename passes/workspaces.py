@@ -11,7 +11,7 @@ from torch_mlir import ir
 from rockgen.core.conditions import lists_tiles
 from rockgen.core.dtypes import F32, I32, DType
 from rockgen.core.extents import Extent, ceil_div, largest, one_if_below, round_up
-from rockgen.core.spec import AttentionSpec, SparseBlocks
+from rockgen.core.spec import HEAD, HEAD_DIM, AttentionSpec, SparseBlocks
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect.signature import tensor_type
 from rockgen.passes.kernel.attention.epilogue import Destination
@@ -19,7 +19,8 @@ from rockgen.passes.kernel.attention.visibility import FIRST_ENTRY
 from rockgen.passes.kernel.ir.values import ir_type
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
 from rockgen.passes.kernel.scheduler.work_list import LINE_WORDS, WorkList
-from rockgen.passes.planning.hopper import FIXED_ROUNDS, WarpgroupPlan
+from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
+from rockgen.passes.planning.hopper import FIXED_ROUNDS, PANEL_ELEMENTS, WarpgroupPlan, panels
 from rockgen.passes.planning.kernel_plan import Plan
 
 
@@ -76,6 +77,20 @@ def partial_tiles(plan: Plan, slots: Extent, results: Destination) -> Destinatio
 
 def work_list(items: Extent, slots: Extent, is_first: Extent) -> WorkList:
     return WorkList(workspace(I32, 1 + items + slots, LINE_WORDS), items, slots, is_first)
+
+
+def widened_cache(plan: Plan, room: Extent) -> WidenedCache:
+    attention, spans = plan.attention, workspace(I32, plan.attention.batch, 2)
+    keys, values = (
+        workspace(product.dtype, operand.shape[HEAD], panels(operand.shape[HEAD_DIM]), room, PANEL_ELEMENTS)
+        for operand, product in ((attention.keys, plan.qk), (attention.values, plan.pv))
+    )
+    keys_start = round_up(attention.batch * (2 * I32.size // keys.dtype.size), PANEL_ELEMENTS)
+    values_start = keys_start + prod(keys.shape)
+    buffer = Workspace.of(keys.dtype, (values_start + prod(values.shape)) * one_if_below(0, room))
+    return WidenedCache(
+        _moved(spans, buffer, 0), _moved(keys, buffer, keys_start), _moved(values, buffer, values_start), room
+    )
 
 
 def _moved(operand: View, buffer: Workspace, start: Extent) -> View:

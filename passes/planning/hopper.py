@@ -113,6 +113,11 @@ class WarpgroupPlan(Plan):
             self.value_tile_bytes // 2 * (values.dtype != self.pv.dtype),
         )
 
+    @cached_property
+    def key_alignment(self) -> int:
+        """A widened cache lies swizzled, so its tiles must start where the pattern does."""
+        return max(super().key_alignment, SWIZZLE_LINES * all(self.landing_bytes))
+
     @property
     def scale_bytes(self) -> int:
         return len(per_key_scales(self.attention)) * 2 * self.tiling.stages * self.tiling.block_n * F32.size

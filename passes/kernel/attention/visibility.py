@@ -110,6 +110,18 @@ def packed_range(frame: Frame, starts: View, sequence: Val, total: Extent) -> tu
     return start, maximum(packed_start(frame, starts, sequence + 1, total), start)
 
 
+def whole_sequence(frame: Frame, plan: Plan, number: Val) -> tuple[PackedRows, Visibility]:
+    """Its rows, and what they see together. The batch size stands for the rows after the last one."""
+    attention = plan.attention
+    entry, is_past = minimum(number, attention.batch - 1), number >= attention.batch
+    start, end = constant(0), constant(attention.rows)
+    if attention.cu_seqlens_q is not None:
+        start, end = packed_range(frame, attention.cu_seqlens_q, entry, attention.rows)
+    start, end = select(is_past, end, start), select(number.equals(attention.batch), attention.rows, end)
+    rows = PackedRows(start, end, is_past | start.equals(end), constant(0))
+    return rows, Visibility(frame, plan, entry, constant(0), (start, end - 1), sequence=rows)
+
+
 class Visibility:
     def __init__(
         self,

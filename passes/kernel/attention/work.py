@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rockgen.core.spec import HEAD, HEAD_DIM
+from rockgen.core.spec import HEAD, HEAD_DIM, POSITION
 from rockgen.core.views import View
 from rockgen.passes.bits import apply, powers
 from rockgen.passes.kernel.attention.visibility import ListedTiles, PackedRows, Visibility
+from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
 from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, lane_index, minimum, select, vector
 from rockgen.passes.kernel.isa.base import Isa, Words, to_words
 from rockgen.passes.kernel.isa.frame import Frame
@@ -64,6 +65,13 @@ class Work:
             tile = self.first_row // self.plan.tiling.block_m if self.sequence is None else self.sequence.tile
             listed = ListedTiles(frame, self.plan, self.batch, self.first_head // self.plan.tiling.packed_heads, tile)
         return Visibility(frame, self.plan, self.batch, self.first_head, rows, self.split, self.sequence, listed)
+
+
+def locate_key(tensor: Tensor, table: PageTable | None, batch: Val, head: Val, key: Val, entry: Val) -> Pointer:
+    """Where it starts in K, V or a scale. `entry` is the block table's for it."""
+    if table is None:
+        return tensor.at(batch, head) + tensor.byte_offset(POSITION, key)
+    return tensor.at(0, head) + table.offset(tensor, entry, key)
 
 
 def lane_rows(isa: Isa, work: Work, instruction: MatrixInstruction, row_wave: Val) -> list[Row]:

@@ -8,8 +8,9 @@ from typing import Literal
 
 from rockgen.core.dtypes import BF16, F8_E5M2, F8_FNUZ, F16, F32, FP8_TYPES, I8, I32, QUANTISED_TYPES, DType
 from rockgen.passes.bits import powers
+from rockgen.passes.kernel.ir.control import loop
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import Val, absolute, constant, maximum, minimum, select, vector
+from rockgen.passes.kernel.ir.values import Val, absolute, constant, divide_up, maximum, minimum, select, vector
 from rockgen.passes.targets import MatrixInstruction, Target
 
 Words = list[Val]  # Packed elements in 32-bit registers, the first element lowest.
@@ -90,6 +91,11 @@ class Isa(ABC):
         for distance in powers(lanes):
             value += select(self.lane >= distance, self.read_lane(value, (self.lane - distance) & lanes - 1), 0)
         return value
+
+    def stride(self, start: Val, stop: Val, step: Val, body: Callable[[Val], None]) -> None:
+        """`for number in range(start, stop, step): body(number)`, for a whole wave."""
+        turns = self.uniform(divide_up(maximum(stop - start, 0), step))
+        loop(0, turns, None, lambda turn, _: body(start + turn * step))
 
     def wave_maximum(self, value: Val) -> Val:
         """Of an i32. The result is uniform."""

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rockgen.core.dtypes import F32, FLAG_NAMES, I32, DType
+from rockgen.core.dtypes import F32, FLAG_NAMES, I32, I64, DType
+from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import Val, constant, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.nvptx import operand_list, ptx
@@ -35,6 +36,14 @@ class MBarrier:
     def expect(self, size: int) -> None:
         """Arrives, and holds the phase open until `size` bytes have been copied."""
         ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", self.address)
+
+    def copy(self, runs: Sequence[tuple[Pointer, Pointer]], size: int, is_leader: Val) -> None:
+        """Starts copies of `size` bytes to shared memory, and holds the phase open for them. It does not arrive."""
+        flag, expect = is_leader.to(I32, signed=False), "mbarrier.expect_tx.relaxed.cta.shared::cta.b64"
+        ptx(_if_set("$1", f"{expect} [$0], {len(runs) * size};"), self.address, flag)
+        copy = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$2], [$3], {size}, [$0];"
+        for destination, source in runs:
+            ptx(_if_set("$1", copy), self.address, flag, destination.address(I32), source.address(I64))
 
     def wait(self, parity: Val) -> None:
         poll = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"

@@ -5,7 +5,6 @@ The work follows the slots, so a tile has as many workgroups as it has splits, a
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -13,7 +12,7 @@ from rockgen.core.extents import Extent, ceil_div, smallest
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.attention.merge import MAX_SPLIT_LANES, SPLITS_PER_LANE, THREADS, Merge
-from rockgen.passes.kernel.ir.control import loop, when
+from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.values import Val, constant, divide_up, maximum, minimum, select, unravel
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.work_list import WorkList, read_item
@@ -65,17 +64,11 @@ class MergeSlots:
                     head, position = group * heads + (packed := item.first_row + row) % heads, packed // heads
                     merge.store(frame, (batch, head, position, column), total)
 
-            _stride(frame, item.split * parts + part, divide_up(pieces, per_turn), item.splits * parts, merge_pieces)
+            isa.stride(item.split * parts + part, divide_up(pieces, per_turn), item.splits * parts, merge_pieces)
 
-        _stride(frame, isa.workgroup_id(), slots * (groups * parts), maximum(constant(self.workgroups), 1), merge_share)
+        isa.stride(isa.workgroup_id(), slots * (groups * parts), maximum(constant(self.workgroups), 1), merge_share)
 
 
 def _parts(partial: Destination) -> int:
     *_, rows, head_dim = partial.output.shape
     return ceil_div(rows * head_dim, _VALUES_PER_WORKGROUP)
-
-
-def _stride(frame: Frame, start: Val, stop: Val, step: Val, body: Callable[[Val], None]) -> None:
-    """`for number in range(start, stop, step): body(number)`."""
-    turns = frame.isa.uniform(divide_up(maximum(stop - start, 0), step))
-    loop(0, turns, None, lambda turn, _: body(start + turn * step))

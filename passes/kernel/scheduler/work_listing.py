@@ -12,7 +12,7 @@ from functools import reduce
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.extents import MAX_EXTENT, ceil_div
 from rockgen.passes.bits import powers
-from rockgen.passes.kernel.attention.visibility import PackedRows, Visibility, packed_range
+from rockgen.passes.kernel.attention.visibility import whole_sequence
 from rockgen.passes.kernel.ir.control import loop, when
 from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import Val, clamp, constant, divide_up, fma, maximum, minimum, select, vector
@@ -92,14 +92,9 @@ class _Listing:
         return select(rounds > divide_up(workgroups, units), divide_up(workgroups, maximum(rounds, 1)), units)
 
     def _sequence(self, round_: Val) -> _Sequence:
-        attention, number = self._plan.attention, round_ * THREADS + self._isa.thread
-        entry, is_past = minimum(number, attention.batch - 1), number >= attention.batch
-        start, end = constant(0), constant(attention.rows)
-        if attention.cu_seqlens_q is not None:
-            start, end = packed_range(self._frame, attention.cu_seqlens_q, entry, attention.rows)
-        start, end = select(is_past, end, start), select(number.equals(attention.batch), attention.rows, end)
-        rows = PackedRows(start, end, is_past | start.equals(end), constant(0))
-        visibility = Visibility(self._frame, self._plan, entry, constant(0), (start, end - 1), sequence=rows)
+        number = round_ * THREADS + self._isa.thread
+        rows, visibility = whole_sequence(self._frame, self._plan, number)
+        start, end = rows.start, rows.end
         is_own = (end - start > self._kind.above_rows) & (end - start <= self._kind.most_rows)
         query_tiles = select(is_own, self._query_tiles(start, end), 0)
         return _Sequence(number, start, end, query_tiles, minimum(visibility.tiles, self._plan.most_tiles))

@@ -2,7 +2,7 @@
 
 Each thread finds one key of a tile, and hands its address to the lanes that copy it. A cache of bytes lands in a
 space of its own first, from which each thread widens what it has copied itself. Hidden keys and stray pages are not
-read: they and their scales arrive as zeros.
+read: they and their scales arrive as zeros. A tile that an earlier kernel has widened is fetched whole instead.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from rockgen.core.dtypes import F32, I32, I64, DType
-from rockgen.core.spec import HEAD_DIM, POSITION
+from rockgen.core.spec import HEAD_DIM
 from rockgen.core.views import VECTOR_BYTES, View
-from rockgen.passes.kernel.attention.work import Work
+from rockgen.passes.kernel.attention.work import Work, locate_key
 from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
 from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, select, vector
@@ -22,6 +22,7 @@ from rockgen.passes.kernel.isa.nvptx import ptx, start_copy
 from rockgen.passes.kernel.isa.warpgroups import WARPGROUP_THREADS, Slot, publish_to_async_units, store_if, sync_warp
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.tma_staging import SharedStorage
+from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
 from rockgen.passes.kernel.tiles.register_tile import Columns
 from rockgen.passes.planning.hopper import (
     PANEL_ELEMENTS,
@@ -36,10 +37,10 @@ _READS_AHEAD = 2  # Pieces that a thread has read from the landing space and not
 _SCALES_PER_READ = 4
 
 
-def produce_by_copies(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -> None:
+def produce_by_copies(shared: SharedStorage, scheduler: TileScheduler, warp: Val, widened: WidenedCache | None) -> None:
     scheduler.without_spare_warp(warp).for_each(
         Slot.first(),
-        lambda work, slot: _Producer(shared, work, warp).run(slot),
+        lambda work, slot: _Producer(shared, work, warp, widened).run(slot),
         # The consumers wait for the next tile's number before they start a tile whose Q they prefetch.
         (lambda _: None) if shared.plan.prefetches_queries else None,
     )
@@ -69,14 +70,15 @@ class _State:
 class _Producer:
     """One query tile's loads."""
 
-    def __init__(self, shared: SharedStorage, work: Work, warp: Val) -> None:
-        self._shared, self._work, self._warp = shared, work, warp
+    def __init__(self, shared: SharedStorage, work: Work, warp: Val, widened: WidenedCache | None) -> None:
+        self._shared, self._work, self._warp, self._widened = shared, work, warp, widened
         self._frame, self._plan = frame, plan = shared.frame, shared.plan
         self._table, self._visibility = work.page_table(frame), work.visibility(frame)
         self._walk = self._visibility.walk(work.split, work.splits)
         self._warp_keys = plan.tiling.block_n // WARPGROUP_WAVES
         self._has_key = TRUE if self._warp_keys == plan.target.wave_size else frame.isa.lane < self._warp_keys
         self._keys, self._values = (_Stream(shared, work, warp, is_keys) for is_keys in (True, False))
+        self._span = widened and widened.span(frame, work.batch)
         self._scales = [frame.tensor(scale) for scale in per_key_scales(plan.attention)]
 
     def _own_key(self) -> Val:
@@ -93,18 +95,37 @@ class _Producer:
         def has_tile(behind: int) -> Val:
             return (step >= behind) & (step < self._walk.count + behind)
 
-        key_slot = update_if(has_tile(1), state.key_slot, partial(self._finish_keys, state))
+        key_slot = update_if(has_tile(1), state.key_slot, partial(self._finish_keys, step - 1, state))
         with when(has_tile(0)):
-            keys.start(key_slot, *self._locate(keys.tensor, state.key))
+            self._start(keys, step, key_slot, state.key)
             self._start_scales(key_slot, state.key)
         isa.close_copy_group()
         later = self._find(step + 1)
 
-        value_slot = update_if(has_tile(2), state.value_slot, partial(self._finish_values, state.value_slot))
+        value_slot = update_if(has_tile(2), state.value_slot, partial(self._finish_values, step - 2, state))
         with when(has_tile(1)):
-            values.start(value_slot, *self._locate(values.tensor, state.earlier))
+            self._start(values, step - 1, value_slot, state.earlier)
         isa.close_copy_group()
         return _State(state.key, later, key_slot, value_slot)
+
+    def _is_widened(self, step: Val) -> Val:
+        return self._walk.first_key(step) + self._plan.tiling.block_n <= self._span.stop if self._span else FALSE
+
+    def _start(self, stream: _Stream, step: Val, slot: Slot, key: _Key) -> None:
+        with when(~self._is_widened(step)):
+            stream.start(slot, *self._locate(stream.tensor, key))
+
+    def _finish(self, stream: _Stream, step: Val, slot: Slot) -> None:
+        """After this the warp's part of the tile is in its stage, or holds the stage's barrier open."""
+        self._frame.isa.wait_for_copies(1)  # Only the other stream's are newer.
+        is_widened = self._is_widened(step)
+        if self._widened and self._span:
+            with when(is_widened):
+                copy = self._widened.keys if stream is self._keys else self._widened.values
+                line = self._walk.first_key(step) + self._span.shift
+                stream.load_widened(slot, self._frame.tensor(copy), self._work.head_of(stream.tensor.operand), line)
+        with when(~is_widened):
+            stream.finish(slot)
 
     def _find(self, step: Val) -> _Key:
         table, visibility = self._table, self._visibility
@@ -122,10 +143,10 @@ class _Producer:
 
     def _locate(self, tensor: Tensor, key: _Key) -> tuple[Pointer, Val]:
         """Where the key starts in K, V or a scale, and whether it may be read."""
-        table, work = self._table, self._work
-        head = tensor.at(0 if table else work.batch, work.head_of(tensor.operand))
-        offset = table.offset(tensor, key.entry, key.number) if table else tensor.byte_offset(POSITION, key.number)
-        return head + offset, (key.number >= 0) & ~self._is_stray(key)
+        batch, head = self._work.batch, self._work.head_of(tensor.operand)
+        return locate_key(tensor, self._table, batch, head, key.number, key.entry), (key.number >= 0) & ~self._is_stray(
+            key
+        )
 
     def _start_scales(self, slot: Slot, key: _Key) -> None:
         for number, scale in enumerate(self._scales):
@@ -138,18 +159,18 @@ class _Producer:
                 value = update_if(is_read, constant(0, scale.dtype), partial(source.load, scale.dtype))
                 store_if(self._has_key, place.address(I32), value.to(F32).bitcast(I32))
 
-    def _finish_keys(self, state: _State) -> Slot:
+    def _finish_keys(self, step: Val, state: _State) -> Slot:
         shared, isa, slot = self._shared, self._frame.isa, state.key_slot
-        self._keys.finish(slot)
+        self._finish(self._keys, step, slot)
         if self._plan.attention.checks_pages:
             has_strays = isa.any(self._is_stray(state.earlier)).to(I32, signed=False)
             # Each warp has a byte of the flag.
             store_if(isa.lane.equals(0), shared.stray_flag(slot.stage).address(I32) + self._warp, has_strays, bits=8)
         return self._keys.publish(slot)
 
-    def _finish_values(self, slot: Slot) -> Slot:
-        self._values.finish(slot)
-        return self._values.publish(slot)
+    def _finish_values(self, step: Val, state: _State) -> Slot:
+        self._finish(self._values, step, state.value_slot)
+        return self._values.publish(state.value_slot)
 
 
 class _Stream:
@@ -169,7 +190,8 @@ class _Stream:
         self._lanes_per_key = lanes_per_key = PANEL_ELEMENTS // self._unit
         self._lane_unit, self._first_element = isa.lane % lanes_per_key, constant(0) if is_keys else work.first_value
         warp_keys = tile.keys // WARPGROUP_WAVES
-        self._row = warp * warp_keys + isa.lane // lanes_per_key
+        self._first_row = warp * warp_keys
+        self._row = self._first_row + isa.lane // lanes_per_key
         self._rounds = range(0, warp_keys, plan.target.wave_size // lanes_per_key)  # The first key of each.
 
     def _place(self, slot: Slot, key: int, panel: int, half: int = 0) -> Pointer:
@@ -211,10 +233,12 @@ class _Stream:
             yield within * size, self.tensor.split_offset(HEAD_DIM, first_element, element), width * size, is_inside
 
     def finish(self, slot: Slot) -> None:
-        """After this the thread's part of the tile is in its stage. Only the other stream's copies are newer."""
-        self._isa.wait_for_copies(1)
-        if not self._widens:
-            return
+        """Once the thread's copies have arrived."""
+        if self._widens:
+            self._widen(slot)
+        publish_to_async_units()
+
+    def _widen(self, slot: Slot) -> None:
         self._ring.empty(slot.stage).wait(slot.parity ^ 1)
         pieces = self._pieces()
         read = [self._landed(*piece).load(I32, 4) for piece in pieces[:_READS_AHEAD]]
@@ -224,8 +248,17 @@ class _Stream:
             for half in range(2):
                 self._place(slot, *piece, half).store(vector(words[4 * half :][:4]))
 
+    def load_widened(self, slot: Slot, copy: Tensor, head: Val, first_line: Val) -> None:
+        """In place of `start` and `finish`."""
+        lines, own = self._plan.tiling.block_n, self._stage(slot.stage) + self._first_row * PANEL_ROW_BYTES
+        runs = [
+            (own + panel * lines * PANEL_ROW_BYTES, copy.at(head, panel, first_line + self._first_row))
+            for panel in range(copy.operand.shape[1])
+        ]
+        self._ring.empty(slot.stage).wait(slot.parity ^ 1)
+        self._ring.full(slot.stage).copy(runs, lines // WARPGROUP_WAVES * PANEL_ROW_BYTES, self._isa.lane.equals(0))
+
     def publish(self, slot: Slot) -> Slot:
-        publish_to_async_units()
         sync_warp()
         self._ring.full(slot.stage).arrive(self._isa.lane.equals(0))
         return slot.next(self._plan.tiling.stages)

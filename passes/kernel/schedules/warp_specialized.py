@@ -28,6 +28,7 @@ from rockgen.passes.kernel.schedules.copy_staging import SharedScales, produce_b
 from rockgen.passes.kernel.schedules.input_staging import InputStaging
 from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, as_row_operand, produce_by_tma
 from rockgen.passes.kernel.schedules.transposing_staging import TransposingStorage, produce_transposed
+from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
 from rockgen.passes.kernel.tiles.gemm import Gemm
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
 from rockgen.passes.planning.fp8_plan import PIECE_COLUMNS, Fp8Plan
@@ -35,7 +36,7 @@ from rockgen.passes.planning.hopper import WARPGROUP_WAVES, WarpgroupPlan, per_k
 
 
 def emit_warp_specialized(
-    frame: Frame, plan: WarpgroupPlan, scheduler: TileScheduler, destination: Destination
+    frame: Frame, plan: WarpgroupPlan, scheduler: TileScheduler, destination: Destination, widened: WidenedCache | None
 ) -> None:
     """Sets up the barriers, and gives each warpgroup its role and its share of the registers."""
     # Without this promise, ptxas does not know how many registers there are to hand over.
@@ -59,8 +60,10 @@ def emit_warp_specialized(
             ptx(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
         if isinstance(shared, TransposingStorage):
             produce_transposed(shared, scheduler, warp)
+        elif plan.uses_tma:
+            produce_by_tma(shared, scheduler, warp)
         else:
-            (produce_by_tma if plan.uses_tma else produce_by_copies)(shared, scheduler, warp)
+            produce_by_copies(shared, scheduler, warp, widened)
         # If the consumers' code could follow this, ptxas would keep their addresses out of the uniform registers.
         ptx("exit;")
     with when(warp >= WARPGROUP_WAVES):
