@@ -18,7 +18,7 @@ from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, Ro
 from rockgen.passes.kernel.attention.work import Work, lane_rows
 from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import FALSE, Val, constant, int_attribute, vector
+from rockgen.passes.kernel.ir.values import FALSE, Val, constant, vector
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
@@ -50,19 +50,8 @@ def latent_tile(plan: LatentPlan) -> TmaTile:
 
 def emit_latent(frame: Frame, plan: LatentPlan, scheduler: TileScheduler, destination: Destination) -> None:
     """Sets up the barriers, and gives each warpgroup its role and its share of the registers."""
-    # Without this promise, ptxas does not know how many registers there are to hand over.
-    frame.function.attributes["nvvm.minctasm"] = int_attribute(1)
     isa, shared = frame.isa, _Storage(frame, plan)
-    with when(isa.thread.equals(0)):
-        shared.ring.initialize(plan.tiling.waves)
-        shared.cleaning.initialize(1)
-        scheduler.initialize()
-        publish_to_async_units()
-    isa.barrier()
-    scheduler.wait_for_inputs()
-
-    # Read from one lane, the warp's number is known to be uniform, and so is all that follows from it.
-    warp = isa.read_lane(isa.thread // plan.target.wave_size, constant(0))
+    warp = shared.set_up(scheduler)
     with when(warp < WARPGROUP_WAVES):
         ptx(f"setmaxnreg.dec.sync.aligned.u32 {_PRODUCER_REGISTERS};")
         with when(warp.equals(0)):
@@ -95,6 +84,9 @@ class _Storage(RingStorage):
         self.barriers = self.handover + plan.handover_bytes
         self.ring = Ring(self.barriers.address(I32), plan.tiling.stages)
         self.cleaning = MBarrier(self.ring.end)
+
+    def initialize_rings(self) -> None:
+        self.ring.initialize(self.plan.tiling.waves)
 
     def stage(self, stage: Val) -> Pointer:
         return self.frame.lds + stage * self.tile.size

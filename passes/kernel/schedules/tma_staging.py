@@ -5,6 +5,7 @@ One warp keeps the ring of K tiles full, and another that of V tiles. copy_stagi
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,7 @@ from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
-from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, select
+from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, int_attribute, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import operand_list, ptx
@@ -57,13 +58,31 @@ def tma_tiles(plan: WarpgroupPlan) -> tuple[TmaTile, TmaTile]:
     )
 
 
-class RingStorage:
+class RingStorage(ABC):
     """What a producer finds in shared memory beside its rings."""
 
     frame: Frame
     plan: WarpgroupPlan
     barriers: Pointer
     cleaning: MBarrier  # Tells the producer that a tile with hidden keys has arrived.
+
+    @abstractmethod
+    def initialize_rings(self) -> None: ...
+
+    def set_up(self, scheduler: TileScheduler) -> Val:
+        """What all threads do before they take their roles. Returns the number of the thread's warp."""
+        isa = self.frame.isa
+        # Without this promise, ptxas does not know how many registers there are to hand over.
+        self.frame.function.attributes["nvvm.minctasm"] = int_attribute(self.plan.residents)
+        with when(isa.thread.equals(0)):
+            self.initialize_rings()
+            self.cleaning.initialize(1)
+            scheduler.initialize()
+            publish_to_async_units()
+        isa.barrier()
+        scheduler.wait_for_inputs()
+        # Read from one lane, the number is known to be uniform, and so is all that follows from it.
+        return isa.read_lane(isa.thread // self.plan.target.wave_size, constant(0))
 
     def stray_flag(self, stage: Val) -> Pointer:
         """An i32 that comes with a K tile: whether one of its pages lies outside the pool."""

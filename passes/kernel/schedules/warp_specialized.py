@@ -18,7 +18,7 @@ from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, Value
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
 from rockgen.passes.kernel.ir.control import loop, update_if, when
-from rockgen.passes.kernel.ir.values import FALSE, Val, constant, fma, int_attribute
+from rockgen.passes.kernel.ir.values import FALSE, Val, constant, fma
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
@@ -39,20 +39,9 @@ def emit_warp_specialized(
     frame: Frame, plan: WarpgroupPlan, scheduler: TileScheduler, destination: Destination, widened: WidenedCache | None
 ) -> None:
     """Sets up the barriers, and gives each warpgroup its role and its share of the registers."""
-    # Without this promise, ptxas does not know how many registers there are to hand over.
-    frame.function.attributes["nvvm.minctasm"] = int_attribute(plan.residents)
     isa = frame.isa
     shared = TransposingStorage(frame, plan) if isinstance(plan, Fp8Plan) else SharedStorage(frame, plan)
-    with when(isa.thread.equals(0)):
-        shared.initialize_rings()
-        shared.cleaning.initialize(1)
-        scheduler.initialize()
-        publish_to_async_units()
-    isa.barrier()
-    scheduler.wait_for_inputs()
-
-    # Read from one lane, the warp's number is known to be uniform, and so is all that follows from it.
-    warp = isa.read_lane(isa.thread // plan.target.wave_size, constant(0))
+    warp = shared.set_up(scheduler)
     consumer_registers, producer_registers = plan.register_shares
     hands_over = plan.consumers > 1 or plan.residents > 1
     with when(warp < WARPGROUP_WAVES):
