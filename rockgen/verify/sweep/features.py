@@ -86,7 +86,8 @@ def draw(seed: int, number: int, targets: Sequence[Target]) -> Sample:
     dice = Dice(f"{seed} {number}")
     target = _target(dice, number, targets)
     flags = _sizes(dice, _WORK[target.vendor])
-    for share, feature, needed in FEATURES:
+    features = _WIDENED_CACHE if target.warpgroups and dice.chance(0.03) else FEATURES
+    for share, feature, needed in features:
         if (needed is None or needed in flags) and dice.chance(share):
             feature(dice, flags)
     # On a small chip, a small problem gets the tiles, and the rounds of work per unit, that a large one would.
@@ -225,6 +226,13 @@ def _fp8(dice: Dice, flags: Draft) -> None:
         flags["kv_scale_group"] = gcd(both, dice.choice((8, 16, 32, 64, 128)))
 
 
+def _much_read_keys(dice: Dice, flags: Draft) -> None:
+    heads, depth = dice.choice((7, 8, 16)), dice.choice((32, 64, 80, 128))
+    flags |= {"g": dice.choice((1, 1, 2)), "num_heads_q": heads, "num_heads_kv": 1, "dynamic": True, "trans_k": True}
+    flags |= {"seq_len_q": dice.between(2300 // heads, 2600 // heads), "seq_len_k": dice.between(2048, 2600)}
+    flags |= {"head_dim_qk": depth, "head_dim_v": depth, "dtype": dice.choice(("f16", "bf16"))}
+
+
 def _fp8_queries(dice: Dice, flags: Draft) -> None:
     flags["dtype"] = dice.choices(FP8_NAMES, (6, 3, 1))[0]
     if dice.chance(0.85):
@@ -295,7 +303,8 @@ def _linear(dice: Dice, flags: Draft) -> None:
 
 
 # The share of samples that try a feature, what draws its fields, and the field that it needs.
-FEATURES: tuple[tuple[float, Callable[[Dice, Draft], None], str | None], ...] = (
+Features = tuple[tuple[float, Callable[[Dice, Draft], None], str | None], ...]
+FEATURES: Features = (
     (0.55, _last_valid_key, None),
     (0.5, _window, "last_valid_kv_index"),
     (0.35, _causal, None),
@@ -326,4 +335,16 @@ FEATURES: tuple[tuple[float, Callable[[Dice, Draft], None], str | None], ...] = 
     (0.22, switch("sinks"), "dynamic"),
     (0.25, _sparse, "dynamic"),
     (0.08, _linear, "dynamic"),
+)
+# Hopper widens a cache of bytes once only where it is larger than the others, and most of it is visible.
+_WIDENED_CACHE: Features = (
+    (1.0, _much_read_keys, None),
+    (1.0, _fp8, None),
+    (0.5, _pages, None),
+    (0.5, _packed("q"), None),
+    (1.0, _packed("k"), None),
+    (0.6, _bottom_right, None),
+    (0.15, _left_padding, None),
+    (0.2, _softcap, None),
+    (0.3, switch("return_lse"), None),
 )

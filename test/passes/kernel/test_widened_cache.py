@@ -72,4 +72,6 @@ def test_keys_past_the_room_give_the_same_bits():
     """2,048 rows have room for 16,384 keys, and split_kv has none."""
     (q,), (k, v) = random(0, (1, 8, 256, 64), dtype=BF16), cache(1, 1, 20000, 64)
     partly_widened = rockgen.attention(q, k, v, arch=ARCH, perf_config="splits=1,waves=8")
-    np.testing.assert_array_equal(partly_widened, rockgen.attention(q, k, v, arch=ARCH, split_kv=1, perf_config="waves=8"))
+    np.testing.assert_array_equal(
+        partly_widened, rockgen.attention(q, k, v, arch=ARCH, split_kv=1, perf_config="waves=8")
+    )
