@@ -88,8 +88,8 @@ def test_a_packed_latent_batch(heads, sequences):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "rows", "keys"),
-    [(128, 1, [2000, 0, *range(1, 300, 2)]), (128, 1, [1024] * 8), (48, 3, [1500, 3, 700])],
-    ids=["drawn", "one round", "cut tiles"],
+    [(16, 8, [700, 0, *range(1, 300, 2)]), (128, 1, [512] * 4), (16, 8, [130] * 100), (48, 3, [1500, 3, 700])],
+    ids=["drawn", "one round", "two rounds", "cut tiles"],
 )
 def test_a_ragged_latent_decode(heads, rows, keys):
     q, k, _, options = ragged(keys, heads, rows, 576, 64)
