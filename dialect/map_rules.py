@@ -78,5 +78,5 @@ def verify_reduce(op: Any) -> None:
     is_float = isinstance(op.result.type, ir.FloatType)
     kinds = FLOAT_REDUCTIONS if is_float else INTEGER_REDUCTIONS
     require(op.option("kind") in kinds, f"the kind for {op.result.type} must be one of {', '.join(kinds)}")
-    is_valid = str(op.result.type) == "f32" or isinstance(op.result.type, ir.IntegerType)
-    require(is_valid and op.element.type == op.result.type, "must take and give an f32, or integers of one type")
+    is_valid = str(op.result.type) in ("f32", "f64") or isinstance(op.result.type, ir.IntegerType)
+    require(is_valid and op.element.type == op.result.type, "must take and give one type: f32, f64 or an integer")

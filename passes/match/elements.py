@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from math import prod
 
+from rockgen.core.dtypes import F64
 from rockgen.core.polynomials import Size, divides, highest, lowest, surely_at_most
 from rockgen.passes.match.constants import Marked, Pattern, Splat, recognise
 from rockgen.passes.match.evaluate import (
+    ELEMENTWISE,
     MAX_NESTING,
     elementwise_inputs,
     elementwise_node,
@@ -75,6 +77,8 @@ class Elements:
         content = tensor.content
         if content is None or len(content) > _MAX_RECOGNISED:
             return load(tensor, position)
+        if tensor.dtype == F64:  # The patterns would round it.
+            return const(content[0], "f64") if len(content) == 1 else load(tensor, position)
         if not position.terms and not position.sizes:
             return Splat(content[position.offset % len(content)].item()).at(tensor, position)
         if tensor not in self._patterns:
@@ -112,7 +116,10 @@ class Elements:
 
     def _elementwise(self, tensor: Tensor, args: list[Node]) -> Node:
         first, type_ = args[0], tensor.type
-        if tensor.producer == "tosa.cast" and first.is_float and tensor.dtype.is_float and tensor.dtype.bits < 32:
+        if tensor.dtype == F64:
+            return operation(ELEMENTWISE[tensor.producer], type_, *args)
+        is_narrowing = tensor.dtype.is_float and (tensor.dtype.bits < 32 or first.type == "f64")
+        if tensor.producer == "tosa.cast" and first.is_float and is_narrowing:
             is_rounded = first.choices or (first.op in ("load", "lookup", "cast") and first.type == type_)
             return apply("cast", type_, first) if is_rounded else operation("cast", type_, first)
         if tensor.producer == "tosa.pow" and args[1].constant in (1, 2, 3):

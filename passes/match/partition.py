@@ -15,12 +15,11 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.core.dtypes import F64
 from rockgen.core.extents import MAX_EXTENT, power_factor, symbols_in
 from rockgen.core.polynomials import as_extent, magnitude
 from rockgen.passes.match.elements import Elements, element_count, row_major_position
 from rockgen.passes.match.evaluate import MAX_UNROLLED, elementwise_inputs
-from rockgen.passes.match.graph_ops import RESHAPES, SIZE_OPS, dead_ops, source_of, unreshaped_tensor
+from rockgen.passes.match.graph_ops import REDUCTIONS, RESHAPES, SIZE_OPS, VIEWS, dead_ops, source_of, unreshaped_tensor
 from rockgen.passes.match.index import Axis, Index
 from rockgen.passes.match.nodes import Node, postorder
 from rockgen.passes.match.quantised import is_quantised
@@ -30,7 +29,11 @@ from rockgen.passes.match.updates import update_of
 
 _SLOW_FUNCTIONS = ("exp", "log", "pow", "tanh", "sin", "cos", "erf", "sigmoid", "rsqrt", "reciprocal", "gather")
 _COSTLY = frozenset(f"tosa.{name}" for name in _SLOW_FUNCTIONS)
-_MAX_LIGHT_OPS = 24
+# What kernels do in f64, which is enough for a variance.
+_IN_F64 = {*VIEWS, "tosa.gather"} - {*REDUCTIONS} | {
+    f"tosa.{name}" for name in ("add", "sub", "mul", "negate", "select", "reduce_sum")
+}
+_MAX_LIGHT_OPS = 32
 _MAX_KERNEL_OPS, _MAX_KERNEL_REDUCTIONS = (
     128,
     6,
@@ -86,7 +89,7 @@ class Partition:
         self.ops = [view.operation for view in block.operations if view.operation not in dead]
         self._order = {op: number for number, op in enumerate(self.ops)}
         self._varying: set[ir.Value] = set()
-        self._light: dict[Tensor, int] = {}  # With the number of ops that compute it.
+        self._light: dict[Tensor, frozenset[Tensor]] = {}  # With the ops that compute it.
         self._inlined: set[Tensor] = set()
         self._domains: dict[Tensor, Domain] = {}
         for op in self.ops:
@@ -149,11 +152,11 @@ class Partition:
         # Indices and masks, which follow from a few numbers.
         sources = [own for own in self._operands(op) if own.op is not None and not own.is_constant]
         if all(own in self._light for own in sources) and (op.name not in _COSTLY or not self.is_varying(tensor)):
-            count = sum(self._light[own] for own in set(sources)) + (not _is_view(tensor))
+            ops = frozenset([] if _is_view(tensor) else [tensor]).union(*(self._light[own] for own in sources))
             is_number = tensor.size == 1 and not self.is_varying(tensor)
             is_cheap = not tensor.dtype.is_float or op.name in ("tosa.cast", "tosa.select") or _is_view(tensor)
-            if count <= _MAX_LIGHT_OPS and (is_number or (is_cheap and op.name not in _COSTLY)):
-                self._light[tensor] = count
+            if len(ops) <= _MAX_LIGHT_OPS and (is_number or (is_cheap and op.name not in _COSTLY)):
+                self._light[tensor] = ops
 
     def _decide(self) -> None:
         """A kernel is named by the tensor that it stores, and by any op that reads that and may take it over."""
@@ -174,7 +177,7 @@ class Partition:
                 root = None
             if reduction:
                 users = users if root and self._take_reduction(root, reduction) else {(tensor, None)}
-            elif root or _is_view(tensor) or (tensor in self._light and all(own is not tensor for own, _ in users)):
+            elif root or _is_view(tensor) or (tensor in self._light and not _is_operand(tensor, users)):
                 self._inlined.add(tensor)
             else:
                 users = {(tensor, None)}
@@ -208,14 +211,15 @@ class Partition:
 
 
 def can_fuse(tensor: Tensor) -> bool:
-    """Whether a fused kernel can compute the tensor's op. Kernels do no arithmetic in f64."""
-    if tensor.op is None or tensor.dtype == F64:
-        return False
+    """Whether a fused kernel can compute the tensor's op."""
     if tensor.producer in SIZE_OPS:
         return True
-    inputs = tensor.inputs(1)
-    if not inputs or any(str(getattr(value.type, "element_type", "")) == "f64" for value in tensor.op.operands):
-        return bool(inputs) and tensor.producer == "tosa.cast" and tensor.dtype.is_float
+    if tensor.op is None or not (inputs := tensor.inputs(1)):
+        return False
+    types = {str(getattr(value.type, "element_type", "")) for value in (*tensor.op.operands, tensor.value)}
+    is_float_cast = tensor.producer == "tosa.cast" and tensor.dtype.is_float and inputs[0].dtype.is_float
+    if "f64" in types and tensor.producer not in _IN_F64 and not is_float_cast:
+        return False
     if tensor.producer in ("tosa.gather", "tosa.concat", "tosa.pad"):
         is_pad = tensor.producer == "tosa.pad"
         if is_pad and (tensor.shape_operand(1) is None or not tensor.graph.tensor(tensor.op.operands[2])):
@@ -224,6 +228,11 @@ def can_fuse(tensor: Tensor) -> bool:
         tables = inputs if is_pad else tensor.inputs()
         return bool(tables) and all(size.low > 0 for own in tables or () for size in symbols_in(as_extent(own.size)))
     return bool(elementwise_inputs(tensor) or Reduction.of(tensor) or _is_view(tensor) or is_quantised(tensor))
+
+
+def _is_operand(tensor: Tensor, users: set[tuple[Tensor, Hashable]]) -> bool:
+    """Of an op that may need it in memory anyway."""
+    return any(own is tensor and isinstance(reader, tuple) for own, reader in users)
 
 
 def _is_view(tensor: Tensor) -> bool:

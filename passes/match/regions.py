@@ -1,4 +1,4 @@
-"""Turns a node into the TensorExpr that an op's region holds. All float arithmetic is in f32."""
+"""Turns a node into the TensorExpr that an op's region holds. Floats are computed in f32, or in f64 outside a score."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rockgen.core.dtypes import DTYPES, F32, I32, I64, ROUNDED_FROM, DType
+from rockgen.core.dtypes import DTYPES, F32, F64, I32, I64, ROUNDED_FROM, DType
 from rockgen.core.expr import Expr, constant, load, lookup, product
 from rockgen.core.map_spec import REDUCE
 from rockgen.core.polynomials import Size, as_extent, highest, lowest
@@ -46,7 +46,7 @@ def tensor_expr(
     coordinates: Sequence[Expr] | None = None,
     views: Mapping[Node, View] | None = None,
 ) -> TensorExpr:
-    """A float's value is an f32. An input's buffer is the graph's value, or an extent that is used as a number.
+    """A narrow float's value is an f32. An input's buffer is the graph's value, or an extent that is used as a number.
 
     `coordinates` stand for the axes in a region with indices of its own. `views` replace what some loads read.
     """
@@ -60,10 +60,10 @@ def tensor_expr(
     for node in nodes:
         if node.op == "lookup":
             table, *indices = (values[arg] for arg in node.args)
-            values[node] = _widened(lookup(table.value, table.dtype, *(index.to(I32) for index in indices)))
+            values[node] = writer.widened(lookup(table.value, table.dtype, *(index.to(I32) for index in indices)))
         elif node not in tables:
             args = [values[arg] for arg in node.args]
-            values[node] = _widened(values[node] if node in values else writer.write(node, args))
+            values[node] = writer.widened(values[node] if node in values else writer.write(node, args))
     return TensorExpr(values[root], tuple(view for view, _ in writer.inputs))
 
 
@@ -82,15 +82,20 @@ class _Writer:
         self._coordinates = dict(zip(axes, coordinates or map(coordinate, range(len(axes))), strict=True))
         # An index divides only what is not negative. A score's kernel finds that out itself.
         self._division = "arith.divsi" if coordinates else "arith.divui"
+        self._has_f64 = not coordinates
         self.inputs: dict[tuple[View, bool], int] = {}
 
     def number_of(self, view: View, is_table: bool = False) -> int:
         return self.inputs.setdefault((view, is_table), len(self.inputs))
 
+    def widened(self, value: Expr) -> Expr:
+        return value.to(F32) if value.dtype.is_float and not (self._has_f64 and value.dtype == F64) else value
+
     def write(self, node: Node, args: list[Expr]) -> Expr:
         dtype = DTYPES[node.type]
+        is_double = self._has_f64 and dtype == F64
         if node.constant is not None:
-            return _constant(node.constant, dtype)
+            return constant(node.constant, F64) if is_double else _constant(node.constant, dtype)
         if node.op == "index":
             return self._index(node.index).to(dtype)
         if node.op == "score":
@@ -100,7 +105,9 @@ class _Writer:
             whole = View(node.tensor.value, dtype, Layout.row_major(shape).simplified().mapped(as_extent))
             indices = (self._index(index).to(I32) for index in unflatten(node.index, shape))
             return lookup(self.number_of(whole, is_table=True), dtype, *indices)
-        return _operation(node.op, dtype, args)
+        # The normal form drops casts between wide floats.
+        args = [arg.to(F64 if is_double else F32) if arg.dtype.is_float else arg for arg in args]
+        return args[0].to(F64) if is_double and node.op == "cast" else _operation(node.op, dtype, args)
 
     def _index(self, index: Index, dtype: DType | None = None) -> Expr:
         width = dtype or (I32 if is_narrow(index) else I64)
@@ -158,10 +165,6 @@ def _cast(value: Expr, dtype: DType) -> Expr:
     low, high = limits(dtype.name)
     rounded = value.apply("math.roundeven").apply("arith.maximumf", low)
     return constant(high, dtype).where(rounded.compare("oge", high + 1), Expr("arith.fptosi", dtype, rounded))
-
-
-def _widened(value: Expr) -> Expr:
-    return value.to(F32) if value.dtype.is_float else value
 
 
 def _constant(value: float, dtype: DType) -> Expr:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from rockgen.core.dtypes import F64
 from rockgen.core.polynomials import Size
 from rockgen.passes.match.elements import row_major_position
 from rockgen.passes.match.graph_ops import RESHAPES, broadcast_position, unreshaped_tensor
@@ -48,7 +47,7 @@ class Update:
 
 def update_of(tensor: Tensor) -> Update | None:
     """A scatter; or a select or a concatenation that returns most of an argument where it was."""
-    if tensor.producer not in ("tosa.scatter", "tosa.select", "tosa.concat") or tensor.dtype == F64:
+    if tensor.producer not in ("tosa.scatter", "tosa.select", "tosa.concat"):
         return None
     if not (inputs := tensor.inputs()):
         return None

@@ -18,7 +18,7 @@ resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9, 8 * 10**9))
 
 def test_under_a_cap_a_million_tokens_compile_and_what_cannot_run_is_refused(tmp_path):
     outer = """func.func @f(%a: tensor<60000x1xf32>, %b: tensor<1x60000xf32>) -> tensor<60000x1xf32> {
-      %0 = tosa.add %a, %b : (tensor<60000x1xf32>, tensor<1x60000xf32>) -> tensor<60000x60000xf32>
+      %0 = tosa.maximum %a, %b : (tensor<60000x1xf32>, tensor<1x60000xf32>) -> tensor<60000x60000xf32>
       %1 = tosa.reduce_max %0 {axis = 1 : i32} : (tensor<60000x60000xf32>) -> tensor<60000x1xf32>
       return %1 : tensor<60000x1xf32> }"""
     code = f"""

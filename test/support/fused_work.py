@@ -97,6 +97,13 @@ def group_norm(f):
     return [(x - mean).reshape(2, 12, 5, 4) * f.data(12, 1, 1)]
 
 
+def variance_in_f64(f):
+    """f32 would lose all of it."""
+    x = f.argument(4096 + f.random.integers(-9, 9, (3, 300)) / 8, "f32").cast("f64")
+    mean = x.reduce("sum") * (1 / 300)
+    return [((x * x).reduce("sum") * (1 / 300) - mean * mean).cast("f32")]
+
+
 def column_sums(f):
     return [f.data(300, 16).reduce("sum", 0).map("tanh")]
 
@@ -143,5 +150,5 @@ UPDATES = [scatter, flat_scatter, replaced_slice, selected_row]
 ONE_KERNEL = [
     *(gated, gelu, odd_lines, rope, interleaved_rope, rearranged, transposed, embedding, gather_of_a_concatenation),
     *(int4, norm, norm_then_rope, softmax, long_softmax, softmax_down_columns, group_norm, column_sums, log_sum),
-    *(argmax, wide_sum, *UPDATES),
+    *(argmax, wide_sum, variance_in_f64, *UPDATES),
 ]

@@ -33,10 +33,13 @@ def graph(results, name="main"):
 @pytest.mark.parametrize(
     ("results", "reason"),
     [
-        (lambda q, k, v: [attend(q, k, v).cast("f64").map("erf")], "ops outside the kernels (tosa.cast, tosa.erf)"),
+        (lambda q, k, v: [attend(q, k, v).cast("f64").map("erf")], "ops outside the kernels (tosa.erf)"),
         (lambda q, k, v: [attend(q, k, v), k], "result 1 is a copy"),
         (lambda q, k, v: [attend(q, k, v)] * 2, "result 1 is a copy"),
-        (lambda q, k, v: [q.cast("f64")], "it has no kernel, only ops outside the kernels (tosa.cast)"),
+        (
+            lambda q, k, v: [q.function.data(4, dtype="f64").map("abs")],
+            "it has no kernel, only ops outside the kernels (tosa.abs)",
+        ),
     ],
 )
 def test_kernels_that_are_not_the_whole_function_are_not_written(rockgen, tmp_path, flags, results, reason):
@@ -53,7 +56,9 @@ def test_a_constant_that_the_code_object_lacks_is_refused(rockgen, monkeypatch):
 
 
 def test_a_function_without_a_kernel_fails_beside_one_that_has_one(rockgen):
-    text = graph(lambda q, k, v: [q.cast("f64")], "plain") + graph(lambda *qkv: [attend(*qkv)])
+    text = graph(lambda q, k, v: [q.function.data(4, dtype="f64").map("abs")], "plain") + graph(
+        lambda *qkv: [attend(*qkv)]
+    )
     status, output, errors = rockgen(text, "-pv")
     assert (status, output) == (1, "@plain:\n@main:\n[1 1 1]\n") and "no kernel was made for @plain" in errors
     assert rockgen(text, "-o", "x.hsaco")[0] == 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from operator import and_
 
-from rockgen.core.dtypes import I1, I32, I64, DType
+from rockgen.core.dtypes import I1, I32, DType
 from rockgen.core.expr import Expr, load
 from rockgen.core.extents import common_factor, highest, power_factor
 from rockgen.core.runs import position_run
@@ -16,6 +16,7 @@ from rockgen.core.tensor_expr import TensorExpr
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.ir.control import loop, when
 from rockgen.passes.kernel.ir.values import Val, constant, divide_up, minimum, select, unravel
+from rockgen.passes.kernel.isa.base import from_words, to_words
 from rockgen.passes.kernel.isa.expressions import operate
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.element_run import ElementRun, Known, store_elements, store_run
@@ -174,12 +175,11 @@ class _Thread:
     def _swapped(self, value: Val, distance: int) -> list[Val]:
         """This lane's value and the other's, in either order."""
         wide = value.to(_carrier(value.dtype), signed=False)
-        if wide.dtype != I64:
-            return [
-                word.bitcast(wide.dtype).to(value.dtype) for word in self._isa.swap_lanes(wide.bitcast(I32), distance)
-            ]
-        lows, highs = (self._isa.swap_lanes(half.to(I32), distance) for half in (wide, wide >> 32))
-        return [low.to(I64, signed=False) | high.to(I64) << 32 for low, high in zip(lows, highs, strict=True)]
+        if wide.dtype.size == 4:
+            words = self._isa.swap_lanes(wide.bitcast(I32), distance)
+            return [word.bitcast(wide.dtype).to(value.dtype) for word in words]
+        halves = (self._isa.swap_lanes(word, distance) for word in to_words(wide))
+        return [from_words(words, wide.dtype) for words in zip(*halves, strict=True)]
 
 
 def _moved(coordinates: list[Val], axis: int, distance: int) -> list[Val]:

@@ -239,7 +239,7 @@ def gated(f):
 
 
 def in_f64(f):
-    return plain(f).cast("f64")
+    return plain(f).cast("f64").map("tanh")
 
 
 def dynamic_head_dim(f):
@@ -249,7 +249,7 @@ def dynamic_head_dim(f):
 
 @pytest.mark.parametrize(
     ("build", "message"),
-    [(in_f64, "cast is in no kernel, and the host runs only"), (dynamic_head_dim, "a head dim is dynamic")],
+    [(in_f64, "tanh is in no kernel, and the host runs only"), (dynamic_head_dim, "a head dim is dynamic")],
 )
 def test_refusals(build, message):
     with pytest.raises(rockgen.RockgenError, match=message):
