@@ -45,7 +45,7 @@ from rockgen.passes.linear_attention import LinearAttention
 from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
 from rockgen.passes.planning.choose import second_pass_plan
 from rockgen.passes.planning.kernel_plan import Plan
-from rockgen.passes.planning.map_plan import plan_map
+from rockgen.passes.planning.map_plan import in_two_passes, plan_map
 from rockgen.passes.planning.splits import long_splits
 from rockgen.passes.planning.tile_kinds import TileKind, can_deal, tile_kinds
 from rockgen.passes.planning.widening import widened_keys
@@ -98,12 +98,16 @@ class _Splitter:
 
     def lower_map(self, op: Any) -> None:
         target, (spec, output, old) = planned_target(op), read_map(op)
-        name, plan = self._names.stem(op, target, "_fused"), plan_map(spec, output, target)
+        name, values = self._names.stem(op, target, "_fused"), {output.buffer: old.buffer} if old else {}
         self._arguments[name] = [] if old else whole_arguments(op)
-        inputs = _in_argument_order(view.buffer for own in spec.expressions for view in own.inputs)
-        signature = Signature(name, inputs, [output.buffer], plan.workgroups, plan.threads, plan.lds_bytes(target))
-        signature = replace(signature, overlaps_previous=target.early_launch)
-        _replace(op, self._launch(op, target, signature, MapKernel(plan), {output.buffer: old.buffer} if old else {}))
+        for plan in in_two_passes(plan_map(spec, output, target), target, workspace):
+            inputs = _in_argument_order(view.buffer for own in plan.spec.expressions for view in own.inputs)
+            signature = Signature(
+                name, inputs, [plan.output.buffer], plan.workgroups, plan.threads, plan.lds_bytes(target)
+            )
+            signature = replace(signature, overlaps_previous=target.early_launch)
+            values = self._launch(op, target, signature, MapKernel(plan), values)
+        _replace(op, values)
 
     def _lower_linear(self, op: Any, name: str) -> dict[Any, ir.Value]:
         linear = LinearAttention.read_from(op, planned_target(op))

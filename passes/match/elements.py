@@ -48,6 +48,7 @@ class Elements:
         self._reads: Counter[Tensor] = Counter()
         self._patterns: dict[Tensor, Pattern | None] = {}
         self._axes = 0
+        self.tangled: set[Tensor] = set()  # Read from memory after all, for where or how often they are read.
         # In a softmax, a mask erases the scores that it is added to, as it does in a 16-bit graph.
         self._rounds = any(tensor.producer == "tosa.reduce_max" for tensor in self._reductions)
 
@@ -68,10 +69,13 @@ class Elements:
         self._reads[tensor] += 1
         if tensor.is_constant:
             return self._constant(tensor, position)
-        is_tangled = self._reads[tensor] > _MAX_READS or position.nesting > MAX_NESTING
-        if tensor.producer in SIZE_OPS or tensor in self._reductions or not (self._is_stored(tensor) or is_tangled):
-            return (yield from self._expand(element))
-        return load(tensor, position)
+        if tensor.producer not in SIZE_OPS and tensor not in self._reductions:
+            if self._is_stored(tensor):
+                return load(tensor, position)
+            if self._reads[tensor] > _MAX_READS or position.nesting > MAX_NESTING:
+                self.tangled.add(tensor)
+                return load(tensor, position)
+        return (yield from self._expand(element))
 
     def _constant(self, tensor: Tensor, position: Index) -> Node:
         content = tensor.content

@@ -15,8 +15,8 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.core.extents import MAX_EXTENT, power_factor, symbols_in
-from rockgen.core.polynomials import as_extent, magnitude
+from rockgen.core.extents import MAX_EXTENT, common_factor, lowest, power_factor, symbols_in
+from rockgen.core.polynomials import as_extent
 from rockgen.passes.match.elements import Elements, element_count, row_major_position
 from rockgen.passes.match.evaluate import MAX_UNROLLED, elementwise_inputs
 from rockgen.passes.match.graph_ops import REDUCTIONS, RESHAPES, SIZE_OPS, VIEWS, dead_ops, source_of, unreshaped_tensor
@@ -33,6 +33,7 @@ _COSTLY = frozenset(f"tosa.{name}" for name in _SLOW_FUNCTIONS)
 _IN_F64 = {*VIEWS, "tosa.gather"} - {*REDUCTIONS} | {
     f"tosa.{name}" for name in ("add", "sub", "mul", "negate", "select", "reduce_sum")
 }
+_LONGEST_RUN = 8
 _MAX_LIGHT_OPS = 32
 _MAX_KERNEL_OPS, _MAX_KERNEL_REDUCTIONS = (
     128,
@@ -116,6 +117,9 @@ class Partition:
         """The domain and the element of a kernel that stores it, with its reductions."""
         domain = self._domains.get(tensor) or self._first_domain(tensor)
         node = self._evaluate(tensor, domain)
+        if _is_better_flat(tensor, domain, node):
+            domain = Domain((Axis("all", tensor.size),))
+            node = self._evaluate(tensor, domain)
         return None if node.op == "load" and node.tensor is tensor else (domain, node)
 
     def epilogue(self, tensor: Tensor) -> list[Tensor]:
@@ -186,19 +190,13 @@ class Partition:
                 kernels.setdefault(operand, set()).update(users)
 
     def _first_domain(self, tensor: Tensor) -> Domain:
-        domain = Domain.of(tensor)
-        if reduction := _long_reduction(tensor):
-            return domain.with_reduction(reduction, domain.position) or domain
-        # Short or odd lines would need narrow accesses.
-        is_flat = isinstance(tensor.size, int) and tensor.size <= MAX_EXTENT
-        if is_flat and power_factor(magnitude(domain.axes[-1].extent), 8) < power_factor(tensor.size, 8):
-            return Domain((Axis("all", tensor.size),))
-        return domain
+        domain, reduction = Domain.of(tensor), _long_reduction(tensor)
+        return (reduction and domain.with_reduction(reduction, domain.position)) or domain
 
     def _take_reduction(self, root: Tensor, reduction: Reduction) -> bool:
         if root is reduction.result or not self.is_varying(reduction.result) or not can_fuse(root):
             return False
-        domain = self._domains.get(root) or (self._first_domain(root) if _long_reduction(root) else Domain.of(root))
+        domain = self._domains.get(root) or self._first_domain(root)
         loads = [node for node in postorder(self._evaluate(root, domain)) if node.tensor is reduction.result]
         if len(loads) != 1 or not loads[0].axes <= set(domain.axes) or len(domain.reductions) >= _MAX_KERNEL_REDUCTIONS:
             return False
@@ -207,7 +205,12 @@ class Partition:
         return wider is not None
 
     def _evaluate(self, tensor: Tensor, domain: Domain) -> Node:
-        return Elements(self.is_stored, domain.reductions, domain.columns).own(tensor, domain.position)
+        while True:
+            elements = Elements(self.is_stored, domain.reductions, domain.columns)
+            node = elements.own(tensor, domain.position)
+            if not elements.tangled:
+                return node
+            self._inlined.remove(max(elements.tangled, key=lambda own: self._order[own.op]))
 
 
 def can_fuse(tensor: Tensor) -> bool:
@@ -228,6 +231,20 @@ def can_fuse(tensor: Tensor) -> bool:
         tables = inputs if is_pad else tensor.inputs()
         return bool(tables) and all(size.low > 0 for own in tables or () for size in symbols_in(as_extent(own.size)))
     return bool(elementwise_inputs(tensor) or Reduction.of(tensor) or _is_view(tensor) or is_quantised(tensor))
+
+
+def _is_better_flat(tensor: Tensor, domain: Domain, element: Node) -> bool:
+    """Short or odd lines would need narrow accesses."""
+    size, line = as_extent(tensor.size), as_extent(domain.axes[-1].extent)
+    if domain.columns or lowest(size) > MAX_EXTENT or common_factor(line) % _LONGEST_RUN == 0:
+        return False
+    nodes = list(postorder(element))
+    moves = any(
+        node.op == "load" and node.tensor.size == tensor.size and node.index != domain.position for node in nodes
+    )
+    if isinstance(size, int) and power_factor(line, _LONGEST_RUN) < power_factor(size, _LONGEST_RUN):
+        return not moves or line < _LONGEST_RUN
+    return not moves and all(node.op != "lookup" and node.is_strided for node in nodes)
 
 
 def _is_operand(tensor: Tensor, users: set[tuple[Tensor, Hashable]]) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from math import prod
 
 from rockgen.core.dtypes import INT32_MAX
+from rockgen.core.expr import Expr, load
 from rockgen.core.extents import Extent, ceil_div, common_factor, lowest, power_factor, typical
-from rockgen.core.map_spec import MapSpec
+from rockgen.core.map_spec import REDUCE, MapSpec
+from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.targets import Target
@@ -15,6 +18,7 @@ from rockgen.passes.targets import Target
 THREADS, MAX_THREADS = 256, 1024
 MAX_HELD_RUNS = 4  # A thread keeps this many runs of a row in registers. A longer row is read again for each stage.
 _BUSY_THREADS = 512  # On each compute unit.
+_LEAST_PART_RUNS = 8  # For each thread, or a second launch does not pay.
 _MAX_BLOCK_NODES = 1024  # The most code for the block of one thread, where an input is transposed.
 
 
@@ -32,6 +36,7 @@ class MapPlan:
     sharers: int = 1
     cross: int = 0
     depth: int = 1
+    parts: int = 1  # The workgroups that share a row. Each stores its own total, along the first axis of the columns.
 
     @property
     def threads(self) -> int:
@@ -52,7 +57,12 @@ class MapPlan:
 
     @property
     def workgroups(self) -> Extent:
-        return ceil_div(self.row_count, self.threads // self.sharers)
+        return ceil_div(self.row_count + self.tail, self.threads // self.sharers) * self.parts
+
+    @property
+    def tail(self) -> Extent:
+        """The elements after the last whole run, where there is one axis. Each has a thread."""
+        return self.spec.shape[self.axis] % self.width
 
     @property
     def sharer_stride(self) -> int:
@@ -77,7 +87,9 @@ def plan_map(spec: MapSpec, output: View, target: Target) -> MapPlan:
         axis = next(iter(_contiguous_axes(largest) if largest else ()), axis)
     moved = [output, *(view for view in views if view.varies_along(axis))]
     moved += [own.inputs[number] for own in spec.expressions for number in own.tables]
-    width = power_factor(common_factor(spec.shape[axis]), VECTOR_BYTES // min(view.dtype.size for view in moved))
+    width = VECTOR_BYTES // min(view.dtype.size for view in moved)
+    if len(spec.shape) > 1 or spec.columns or spec.indices or typical(spec.shape[axis]) < width:
+        width = power_factor(common_factor(spec.shape[axis]), width)
     plan = MapPlan(spec, output, axis, width)
     if max(lowest(plan.row_count), lowest(plan.column_count), *map(lowest, spec.shape)) > INT32_MAX - MAX_THREADS:
         raise Unsupported(f"has too many elements for one kernel: {list(spec.shape)}")
@@ -89,6 +101,27 @@ def plan_map(spec: MapSpec, output: View, target: Target) -> MapPlan:
             depth = min(view.vector_width(across[0]), 1 << affordable.bit_length() - 1)
             return MapPlan(spec, output, axis, width, cross=across[0], depth=depth)
     return plan
+
+
+def in_two_passes(plan: MapPlan, target: Target, workspace: Callable[..., View]) -> list[MapPlan]:
+    """Where a few long rows would leave the chip idle, many workgroups share each, and a second kernel combines."""
+    spec, reductions = plan.spec, [node for stage in plan.spec.reductions for node in stage]
+    if not spec.has_row_result or len(reductions) != 1:
+        return [plan]
+    room = target.compute_units * _BUSY_THREADS * 2 // max(typical(plan.workgroups) * plan.threads, 1)
+    if (parts := min(room, typical(plan.column_count) // (plan.sharers * _LEAST_PART_RUNS))) < 4:
+        return [plan]
+    (reduction,), inputs = reductions, spec.value.inputs
+    shape = tuple(parts if axis == spec.columns[0] else size for axis, size in enumerate(spec.result_shape))
+    totals = workspace(reduction.dtype, *shape)
+
+    def of_totals(node: Expr, args: list[Expr]) -> Expr:
+        args = [load(len(inputs), node.dtype)] if node.op == REDUCE else args
+        return Expr(node.op, node.dtype, *args, value=node.value)
+
+    first = replace(spec, value=TensorExpr.among(reduction, inputs))
+    second = replace(spec, shape=shape, value=TensorExpr.among(spec.value.value.fold({}, of_totals), (*inputs, totals)))
+    return [replace(plan, spec=first, output=totals, parts=parts), plan_map(second, plan.output, target)]
 
 
 def _contiguous_axes(view: View) -> list[int]:

@@ -38,6 +38,8 @@ class MapKernel:
             return
         with when(thread.has_row):
             (thread.scatter if self.plan.spec.indices else thread.store_block)()
+        if self.plan.tail != 0:
+            thread.store_tail()
 
 
 class _Thread:
@@ -48,7 +50,8 @@ class _Thread:
         thread, rows = frame.isa.thread, plan.threads // plan.sharers
         own = thread // plan.sharers if plan.sharer_stride == 1 else thread % rows
         self._sharer = thread // plan.sharer_stride % plan.sharers
-        row = frame.isa.workgroup_id() * rows + own
+        self._part = frame.isa.workgroup_id() % plan.parts
+        row = frame.isa.workgroup_id() // plan.parts * rows + own
         self.has_row = row < plan.row_count
         # A thread without a row repeats the last, since all must stay for the exchanges.
         self._row = minimum(row, plan.row_count - 1) if plan.spec.columns else row
@@ -85,6 +88,12 @@ class _Thread:
         for place, own in zip(places, values, strict=True):
             store_run(self._output, place, plan.axis, own)
 
+    def store_tail(self) -> None:
+        plan = self._plan
+        place = [self._row + plan.row_count * (plan.width - 1)]
+        with when(~self.has_row & (place[0] < self._spec.shape[0])):
+            store_run(self._output, place, 0, ElementRun(self._frame, self._spec.value, 0, 1).values(place))
+
     def scatter(self) -> None:
         plan, first, shape = self._plan, self._coordinates(), self._plan.output.shape
         runs = [ElementRun(self._frame, index, plan.axis, plan.width) for index in self._spec.indices]
@@ -102,16 +111,17 @@ class _Thread:
 
     def reduce_and_store(self) -> None:
         plan, root, count = self._plan, self._spec.value.value, self._plan.column_count
-        rounds = divide_up(constant(count), plan.sharers)
-        is_held = highest(count) <= MAX_HELD_RUNS * plan.sharers
-        held: list[Known] = [{} for _ in range(-(-highest(count) // plan.sharers) if is_held else 0)]
+        sharers, sharer = plan.sharers * plan.parts, self._part * plan.sharers + self._sharer
+        rounds = divide_up(constant(count), sharers)
+        is_held = highest(count) <= MAX_HELD_RUNS * sharers
+        held: list[Known] = [{} for _ in range(-(-highest(count) // sharers) if is_held else 0)]
         totals: Known = {}
 
         def over_runs(start: list[Val], visit: Callable[[list[Val], Val, Known, list[Val]], list[Val]]) -> list[Val]:
             def step(round_: Val, state: list[Val], known: Known | None = None) -> list[Val]:
-                column, known = round_ * plan.sharers + self._sharer, {} if known is None else known
+                column, known = round_ * sharers + sharer, {} if known is None else known
                 known |= totals
-                if common_factor(count) % plan.sharers == 0 and (isinstance(count, int) or not is_held):
+                if common_factor(count) % sharers == 0 and (isinstance(count, int) or not is_held):
                     return visit(self._coordinates(column), constant(True, I1), known, state)
                 return visit(self._coordinates(minimum(column, count - 1)), column < count, known, state)
 
@@ -133,7 +143,7 @@ class _Thread:
             return state
 
         if self._spec.has_row_result:
-            store(self._coordinates(), self._sharer.equals(0), totals, [])
+            store(_moved(self._coordinates(), self._spec.columns[0], self._part), self._sharer.equals(0), totals, [])
         else:
             over_runs([], store)
 
@@ -182,7 +192,7 @@ class _Thread:
         return [from_words(words, wide.dtype) for words in zip(*halves, strict=True)]
 
 
-def _moved(coordinates: list[Val], axis: int, distance: int) -> list[Val]:
+def _moved(coordinates: list[Val], axis: int, distance: Val | int) -> list[Val]:
     return [value + distance if at == axis else value for at, value in enumerate(coordinates)]
 
 

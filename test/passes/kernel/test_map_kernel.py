@@ -42,6 +42,23 @@ def test_reductions_over_other_rows_need_another_kernel():
     assert len(checked(build).kernels) == 4
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((2, 33001), 1), ((1100, 32), 0)])
+def test_a_few_long_rows_are_shared_among_workgroups(shape, axis):
+    program = checked(lambda f: [(f.data(*shape) + 1).reduce("sum", axis) * f.data(1)])
+    assert [kernel.grid[0] >= 4 for kernel in program.kernels] == [True, False]
+
+
+def test_lines_of_any_length_get_wide_accesses():
+    def build(f):
+        return [f.data(f.length("B"), f.length("S"), dtype="f16") * f.data(f.length("S"), dtype="f16")]
+
+    program = compiled(build, f=Dynamic())[2]
+    assert "global_store_dwordx4" in program.kernels[0].assembly
+    for sizes in ({"B": 1, "S": 3}, {"B": 2, "S": 4}, {"B": 7, "S": 293}):
+        f = Dynamic(at=sizes)
+        check_values(f.text(*build(f)), f.inputs, program=program)
+
+
 @pytest.mark.parametrize("name", ["gated", "rope", "transposed", "norm", "softmax_down_columns", "replaced_slice"])
 def test_accesses_have_16_bytes(name):
     (kernel,) = compiled(getattr(fused_work, name))[2].kernels
