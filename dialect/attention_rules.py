@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from math import prod
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch_mlir import ir
 
 from rockgen.core.dtypes import E4M3_TYPES, F64, FP8_TYPES, I1, I8, I32, INDEX_TYPES, INT32_MAX
 from rockgen.core.extents import Extent, highest, lowest
+from rockgen.core.fused_work import FusedWork
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.polynomials import normalised
 from rockgen.core.spec import BLOCK_FORMS, SPARSE_UNIT
@@ -60,6 +62,7 @@ _ATTRIBUTES = {
     "scale": ir.FloatAttr,
     "hiddenScore": ir.FloatAttr,
     "zeroesNanRows": ir.UnitAttr,
+    "omitsSoftmax": ir.UnitAttr,
     "splitKV": ir.IntegerAttr,
     "splitLength": ir.IntegerAttr,
     "probabilityType": ir.TypeAttr,
@@ -79,6 +82,7 @@ _GRIDWISE_ATTRIBUTES = {
     "numChiplets": ir.IntegerAttr,
     "numCU": ir.IntegerAttr,
     "splitsAtLaunch": ir.StringAttr,
+    "fused": ir.ArrayAttr,
     "tileKinds": ir.ArrayAttr,
     "kindRows": ir.ArrayAttr,
 }
@@ -95,6 +99,9 @@ def verify_gridwise_attention(op: Any) -> None:
     check_attributes(op, _ATTRIBUTES | _GRIDWISE_ATTRIBUTES, required=["arch", "tiling"])
     for name in ("numChiplets", "numCU"):
         require(op.option(name, 1) > 0, f"{name} must be positive")
+    names = [field.name for field in fields(FusedWork)]
+    is_known = all(signature.plain(name) in names for name in op.attributes.get("fused", ()))
+    require(is_known, f"fused may name only {', '.join(names)}")
     if "splitsAtLaunch" in op.attributes:
         require(lowest(op.splits_at_launch) > 0, "splitsAtLaunch must be positive")
     if "tileKinds" in op.attributes or "kindRows" in op.attributes:
@@ -144,6 +151,16 @@ def _verify_semantics(op: Any) -> None:
     _verify_masks(op, (batch, *scores[1:]))
     _verify_score_region(op, (batch, *scores[1:]))
     _verify_operand_shapes(op, batch, scores)
+    if "omitsSoftmax" in op.attributes:
+        _verify_plain_weights(op)
+
+
+def _verify_plain_weights(op: Any) -> None:
+    given = {*op.attributes, *op.optional_operands}
+    for name in ("hiddenScore", "zeroesNanRows", "checksPages", "sinks", "queryScale", *_CACHE_SCALES):
+        require(name not in given, f"omitsSoftmax excludes {name}")
+    require(op.lse is None, "omitsSoftmax excludes the LSE result")
+    require(element_name(op.queries) not in _FP8, "omitsSoftmax excludes an fp8 Q")
 
 
 def _verify_extents(op: Any) -> tuple[Extent, tuple[Extent, ...]]:

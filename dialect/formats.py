@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import io
 import re
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.masks import attribute_name
 from rockgen.dialect import signature
 from rockgen.dialect.attention_rules import SEGMENTS, TENSOR_OPERANDS, is_format_1
 from rockgen.dialect.operations import all_ops, bundle, replace_op, unbundle
@@ -53,6 +56,16 @@ def migrated(source: str | bytes) -> str | bytes:
         stream = io.BytesIO()
         module.operation.write_bytecode(stream)
         return stream.getvalue()
+
+
+def with_operands(op: Any, given: Mapping[str, ir.Value]) -> None:
+    """Puts in an attention's place one that has these operands too, or instead, by their names in Python."""
+    operands, groups = iter(op.operands), {}
+    for name, size in zip(SEGMENTS, op.attributes["operandSegmentSizes"], strict=True):
+        groups[name] = list(islice(operands, size))
+    groups |= {attribute_name(name): [value] for name, value in given.items()}
+    op.attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get(list(map(len, groups.values())))
+    replace_op(op, op.operation.name, [value for group in groups.values() for value in group])
 
 
 def _name_operands(op: Any) -> None:

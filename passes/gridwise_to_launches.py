@@ -13,7 +13,7 @@ in a function @f. parameters.py has the names and the parameters' order.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -25,7 +25,8 @@ from rockgen.core.dtypes import F32
 from rockgen.core.extents import Extent, Symbolic, one_if_below
 from rockgen.dialect import StepOp
 from rockgen.dialect.attributes import to_attribute
-from rockgen.dialect.conversion import read_spec, read_view, written_view
+from rockgen.dialect.conversion import read_view, written_view
+from rockgen.dialect.fused_maps import fused_maps, read_fused_spec
 from rockgen.dialect.map_conversion import read_map
 from rockgen.dialect.operations import MAP_OPS, erase_with_bundles, find_ops, rewrite_each
 from rockgen.dialect.signature import derive, description, enclosing_function, extents_of, resolve
@@ -92,9 +93,10 @@ class _Splitter:
 
     def lower(self, op: Any) -> None:
         name = self._names.stem(op, planned_target(op))
-        self._arguments[name] = whole_arguments(op)
+        maps = fused_maps(op) if op.has("fused") else []
+        self._arguments[name] = whole_arguments(op, maps)
         lowerings = dict(zip(PLANNED_OPS, (self._lower_attention, self._lower_merge, self._lower_linear), strict=True))
-        _replace(op, lowerings[op.operation.name](op, name))
+        _replace(op, lowerings[op.operation.name](op, name), maps)
 
     def lower_map(self, op: Any) -> None:
         target, (spec, output, old) = planned_target(op), read_map(op)
@@ -130,7 +132,7 @@ class _Splitter:
         return self._launch(op, planned_target(op), signature, merging, {})
 
     def _lower_attention(self, op: Any, name: str) -> dict[Any, ir.Value]:
-        attention = with_condition_apart(read_spec(op))
+        attention = with_condition_apart(read_fused_spec(op))
         plan = read_plan(attention, planned_target(op), op.attributes["tiling"], op.splits_at_launch)
         if plan.splits_at_launch is not None and not plan.merges:
             raise Unsupported("splitsAtLaunch needs a tiling with splits of the compiler's own")
@@ -148,7 +150,7 @@ class _Splitter:
     def _launch_kinds(self, op: Any, own: Plan, name: str) -> dict[Any, ir.Value]:
         """One kernel lists the work, one for each kind of tile does it, and one merges."""
         attention, target, kinds = own.attention, own.target, _read_kinds(op, own)
-        results = Destination(attention.output, attention.lse)
+        results = Destination.of(attention)
         lists: list[WorkList] = []
         for kind in kinds:
             is_first = one_if_below(sum(earlier.items for earlier in lists), 1)
@@ -172,6 +174,7 @@ class _Splitter:
             units, zeroes = target.compute_units, attention.zeroes_nan_rows
             merging = MergeSlots(tuple(partials), tuple(partials.values()), results, units, zeroes)
             inputs = [view.buffer for listed, partial in partials.items() for view in (listed.table, partial.output)]
+            inputs += _in_argument_order(view.buffer for view in results.work_inputs)
             signature = Signature(f"{name}_merge", inputs, _buffers(results), merging.workgroups, merge.THREADS)
             produced |= self._launch(
                 op, target, replace(signature, overlaps_previous=target.early_launch), merging, produced
@@ -182,9 +185,11 @@ class _Splitter:
         """The usual kernels, and then one for the rows in which hidden keys count."""
         attention, target = plan.attention, plan.target
         assert attention.hidden is not None
-        results = Destination(attention.output, attention.lse)
+        results = Destination.of(attention)
         visible_lse = workspace(F32, *attention.output.shape[:-1])
-        produced = produced | self._launch_plan(op, plan, name, produced, Destination(attention.output, visible_lse))
+        produced = produced | self._launch_plan(
+            op, plan, name, produced, replace(results, lse=visible_lse, lse_work=None)
+        )
         plan = second_pass_plan(attention, target)
         signature = Signature(
             f"{name}_hidden",
@@ -202,7 +207,7 @@ class _Splitter:
         self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value], results: Destination | None = None
     ) -> dict[Any, ir.Value]:
         attention = plan.attention
-        results = results or Destination(attention.output, attention.lse)
+        results = results or Destination.of(attention)
         destination = partial_results(plan, results) if plan.merges else results
         inputs = _in_argument_order(operand.buffer for operand in replace(attention, hidden=None).inputs)
         produced = dict(produced)
@@ -217,10 +222,13 @@ class _Splitter:
         produced = self._launch(op, plan.target, scheduled_signature(plan, signature, counter), kernel, produced)
         if not plan.merges:
             return produced
-        merging = merge.Merge(destination, results, plan.splits, attention.zeroes_nan_rows, long_splits(plan))
+        merging = merge.Merge(
+            destination, results, plan.splits, attention.zeroes_nan_rows, long_splits(plan), attention.omits_softmax
+        )
         signature = Signature(
             f"{name}_merge",
-            _buffers(replace(destination, unsplit=None)),
+            _buffers(replace(destination, unsplit=None))
+            + _in_argument_order(view.buffer for view in results.work_inputs),
             _buffers(results),
             merging.workgroups * one_if_below(1, plan.splits),
             merge.THREADS,
@@ -338,9 +346,13 @@ def _in_argument_order(buffers: Iterable[ir.Value]) -> list[ir.Value]:
     return sorted(dict.fromkeys(buffers), key=position)
 
 
-def _replace(op: Any, produced: dict[Any, ir.Value]) -> None:
+def _replace(op: Any, produced: dict[Any, ir.Value], maps: Sequence[Any] = ()) -> None:
+    """`maps` are those before and after it whose work its kernels do."""
+    before = [fused for fused in maps if fused.operation.is_before_in_block(op)]
+    after = [fused for fused in maps if fused not in before]
     for buffer, value in produced.items():
         buffer.replace_all_uses_with(value)
-        if buffer.owner != op:
+        if buffer.owner not in (op, *after):
             buffer.owner.erase()
-    erase_with_bundles(op)
+    for replaced in (*after, op, *before):
+        erase_with_bundles(replaced)

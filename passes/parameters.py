@@ -7,7 +7,7 @@ then the results as they are returned.
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from math import inf, prod
@@ -73,8 +73,8 @@ def _function_name(op: Any) -> str:
     return "rock_attention" if parent is None else parent.attributes["sym_name"].value
 
 
-def whole_arguments(op: Any) -> list[ir.Value]:
-    """The function's arguments, if `op` does all the work on them and each can be a kernel's parameter."""
+def whole_arguments(op: Any, fused: Sequence[Any] = ()) -> list[ir.Value]:
+    """The function's arguments, if each can be a parameter, and `op` with those `fused` into it is all the work."""
     function = op.operation.parent
     if not _has_plain_signature(function):
         return []
@@ -82,7 +82,7 @@ def whole_arguments(op: Any) -> list[ir.Value]:
     varying = {*block.arguments, *op.results}
     for other in (view.operation for view in block.operations):
         if other != op.operation and any(operand in varying for operand in other.operands):
-            if other.name not in _PLUMBING:
+            if other.name not in _PLUMBING and other not in fused:
                 return []
             varying.update(other.results)
     return [value for value in block.arguments if all(size > 0 for size in value.type.shape)]

@@ -11,6 +11,7 @@ becomes
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,11 +19,12 @@ from rockgen.core.conditions import with_condition_apart
 from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import GridwiseAttentionOp, signature
 from rockgen.dialect.attributes import set_attributes, to_attribute
-from rockgen.dialect.conversion import read_spec
+from rockgen.dialect.fused_maps import read_fused_spec
 from rockgen.dialect.operations import MAP_OPS, find_ops, replace_op, rewrite_each
 from rockgen.errors import Unsupported
 from rockgen.passes.graph_options import perf_config_for, target_attributes, target_for
 from rockgen.passes.planning.choose import choose_plan
+from rockgen.passes.planning.fusion_plan import choose_fused
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.passes.planning.splits import splits_at_launch
@@ -58,10 +60,16 @@ class RockToGridwise:
         return self._plan(op)[0]
 
     def _plan(self, op: Any) -> tuple[Plan, PerfConfig]:
-        target, attention = self.target(op), read_spec(op)
+        target, attention = self.target(op), read_fused_spec(op)
         config = self.config(op, attention, target)
         if attention.merged_splits:
             config = replace(config, choices=config.choices | {"splits": attention.merged_splits})
+
+        def plan_with(fused: Sequence[str]) -> Plan:
+            return choose_plan(with_condition_apart(read_fused_spec(op, fused)).typical(), target, config)
+
+        if attention.fused.given:
+            attention = read_fused_spec(op, choose_fused(attention, plan_with))
         attention = with_condition_apart(attention)
         plan = choose_plan(attention.typical(), target, config)
         if attention.is_dynamic and "splits" not in config.choices:
@@ -70,7 +78,7 @@ class RockToGridwise:
 
     def _lower(self, op: Any) -> None:
         plan, config = self._plan(op)
-        added = target_attributes(plan.target)
+        added = target_attributes(plan.target) | {"fused": list(plan.attention.fused.given) or None}
         if wants_kinds(plan, config):
             kinds, row_limits = choose_kinds(plan, replace(config, choices={}, is_hint=False))
             plan = replace(plan, tiling=without_splits(plan.tiling))

@@ -120,6 +120,8 @@ class Elements:
 
     def _elementwise(self, tensor: Tensor, args: list[Node]) -> Node:
         first, type_ = args[0], tensor.type
+        if tensor.producer == "tosa.cast" and first.type == "i8" and type_ in ("f16", "bf16"):
+            return apply("cast", "f32", first)  # Nothing to round.
         if tensor.dtype == F64:
             return operation(ELEMENTWISE[tensor.producer], type_, *args)
         is_narrowing = tensor.dtype.is_float and (tensor.dtype.bits < 32 or first.type == "f64")

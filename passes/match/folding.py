@@ -19,8 +19,8 @@ from rockgen.passes.match.bounds import Blocks, Bound, blocks_of, bounds_of, fro
 from rockgen.passes.match.ceilings import LOWEST, Interval, interval_of
 from rockgen.passes.match.index import Index
 from rockgen.passes.match.inequalities import Linear, Lineariser
-from rockgen.passes.match.mask_conditions import HIGHEST_HIDDEN, Condition, conjuncts, facts, find_masks
-from rockgen.passes.match.nodes import Node, const, postorder
+from rockgen.passes.match.mask_conditions import HIGHEST_HIDDEN, Condition, conjuncts, facts, find_masks, zeroings
+from rockgen.passes.match.nodes import Node, const, operation, postorder
 from rockgen.passes.match.simplify import COMPARISONS, apply, fits, negation, rebuild, select
 
 _OUTWEIGHED = (
@@ -38,6 +38,7 @@ class Scores:
     # Where the probabilities are kept, if the others are set to 0.
     kept: Node | None = None
     zeroes_nan_rows: bool = False
+    omits_softmax: bool = False  # The score is the weight itself.
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,24 @@ class Folded:
 
 
 def fold_masks(scores: Scores, space: Space) -> Folded:
+    if scores.omits_softmax:
+        return _fold_zeros(scores.score, space)
     folder = _Folder(scores, space)
     if scores.kept and folder.zeroed_keys_weigh_nothing():
         masked = select(scores.kept, scores.score, const(-math.inf, scores.score.type))
         folder = _Folder(replace(scores, score=masked, kept=None), space)
     return folder.fold()
+
+
+def _fold_zeros(weight: Node, space: Space) -> Folded:
+    """With no softmax, a mask sets the weight to 0. It folds if all of it would, were that -inf."""
+    score = operation("score", "f32")
+    for kept, inner in zeroings(weight):
+        if not kept.has_score:
+            folded = fold_masks(Scores(select(kept, score, const(-math.inf, "f32"))), space)
+            if folded.score is score and folded.hidden is None:
+                return replace(folded, score=inner)
+    return Folded(weight)
 
 
 def _obscures_mask(node: Node) -> bool:

@@ -128,7 +128,7 @@ def is_pure(op: Any) -> bool:
     name = op.name
     if name.startswith("tosa."):
         return not name.startswith(_WITH_EFFECTS) and not op.regions
-    return name in VIEWS or name in ("arith.constant", *SIZE_OPS)
+    return name in VIEWS or name in ("arith.constant", "rock.view", "rock.place", *SIZE_OPS)
 
 
 def dead_ops(block: ir.Block) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch_mlir import ir
@@ -83,9 +83,9 @@ def _scatter(update: Update, partition: Partition) -> ir.Value:
     return _built(spec, tensor, View(update.old.value, tensor.dtype, layout))
 
 
-def stored_expr(node: Node, axes: Sequence[Axis], dtype: DType) -> TensorExpr:
+def stored_expr(node: Node, axes: Sequence[Axis], dtype: DType, views: Mapping[Node, View] | None = None) -> TensorExpr:
     """In the result's type. What is only moved keeps its bits."""
-    found = tensor_expr(node, axes)
+    found = tensor_expr(node, axes, views=views)
     is_widened = found.value.op == "arith.extf" and found.value.args[0].dtype == dtype
     return TensorExpr(found.value.args[0] if is_widened else found.value.to(dtype), found.inputs)
 

@@ -65,6 +65,14 @@ class Masks:
         return condition in self.conditions and self.conditions[condition].high == -math.inf
 
 
+def zeroings(node: Node) -> list[tuple[Node, Node]]:
+    """Each way to read the node as another where a predicate holds, and 0 elsewhere: the predicate, and that other."""
+    found = [(kept, inner) for kept, inner, filler in fillings(node) if filler == 0]
+    for inner, factor in (node.args, node.args[::-1]) if node.op == "mul" else ():
+        found += [(kept, inner) for kept, one, zero in fillings(factor) if (one.constant, zero) == (1, 0)]
+    return found
+
+
 def facts(condition: Condition) -> dict[Node, bool]:
     """The predicates that have a known value where the condition holds."""
     return dict([condition, *conjuncts(*condition)])

@@ -17,13 +17,14 @@ from rockgen.passes.match.graph_ops import Element
 from rockgen.passes.match.index import Axis, Index, is_static
 from rockgen.passes.match.lookups import with_lookups
 from rockgen.passes.match.nodes import Node, const, load, operation, postorder
-from rockgen.passes.match.outputs import EarlyUsers, Results
+from rockgen.passes.match.outputs import Copies, EarlyUsers, Results
 from rockgen.passes.match.pages import Pages
+from rockgen.passes.match.product_chains import LONGEST_HEAD_DIM, Chain
 from rockgen.passes.match.products import Operand, Product, trace_operand
 from rockgen.passes.match.roundings import with_roundings
 from rockgen.passes.match.simplify import apply, rebuild, substitute
 from rockgen.passes.match.softmax_proof import Softmax, score_candidates, without_zeroing
-from rockgen.passes.match.tensors import Tensor
+from rockgen.passes.match.tensors import KERNEL_FLOATS, Tensor
 
 Strided = tuple[Tensor, Layout]
 _MAX_EXTENT = 2**31 - 1
@@ -61,7 +62,7 @@ class Attention:
     lse: Strided | None
     early_users: EarlyUsers
     multiplies_in_f32: bool
-    zeroes_nan_rows: bool
+    scores: Scores
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,27 @@ class Matcher:
             except Undecided:
                 return Refusal.SIZES
         return furthest(Refusal.VALUES, *refusals)
+
+    def match_chain(self, product: Product, chain: Chain) -> Attention | None:
+        """The two products as an attention with no softmax."""
+        position, (outer, inner, column) = product.result_axes(chain.weights)
+        key = Axis("summed", product.length)
+        elements = product.elements(position, key.index)
+        values = trace_operand(self._evaluate, elements[1 - chain.weights])
+        weight = self._evaluate(*elements[chain.weights])
+        if values is None or product.result.type not in KERNEL_FLOATS or not weight.is_strided:
+            return None
+        output = Copies(self._evaluate, product.result, key, self._dead).of_product(position)
+        for queries, keys, depth, score in self._first_products(weight, inner, key, None):
+            is_short = is_static([depth, column]) and max(depth.extent, column.extent) <= LONGEST_HEAD_DIM
+            if is_short and not any(
+                node.op == "load" and node.tensor.value in chain.between for node in postorder(score)
+            ):
+                operands, scores = [queries, keys, values], Scores(score, omits_softmax=True)
+                found = _Found(product, operands, None, scores, depth, column, output, None)
+                origin = next(iter(self._evaluate.origins[weight]), None)
+                return self._best_reading(found, Readings([outer, inner, key, depth], operands, score, origin, Index()))
+        return None
 
     def _attempts(self, product: Product, weights: int, paged: bool) -> Iterator[Attention | Refusal]:
         """Before each step, it yields the refusal that stands if the step fails."""
@@ -167,7 +189,8 @@ class Matcher:
     def _best_reading(self, found: _Found, readings: Readings) -> Attention | None:
         frame = readings.usual()
         best = self._read(found, frame)
-        for other in () if found.sinks or found.operands[1].pages else readings.with_splits():
+        may_split = not (found.sinks or found.operands[1].pages or found.scores.omits_softmax)
+        for other in readings.with_splits() if may_split else ():
             split = self._read(found, other)
             if split and (not best or _is_better_split(split, best)):
                 frame, best = other, split
@@ -200,8 +223,9 @@ class Matcher:
         lse = placed(found.lse[0], frame, space.rows) if found.lse else None
         early_users = found.lse[1] if found.lse and lse else EarlyUsers()
         in_f32 = all(tensor.type in ("f32", "f64") for tensor in (*found.product.operands, output[0]))
-        anchor = found.product.result
-        return Attention(anchor, space, *inputs, masks, output, lse, early_users, in_f32, scores.zeroes_nan_rows)
+        if scores.omits_softmax:  # Nothing bounds such weights, so they keep the graph's type.
+            in_f32 = found.product.operands[0].type != found.operands[2].tensor.type
+        return Attention(found.product.result, space, *inputs, masks, output, lse, early_users, in_f32, scores)
 
 
 def _cost(attention: Attention) -> tuple[int, int]:

@@ -30,26 +30,15 @@ class EarlyUsers:
     moving: tuple[Any, ...] = ()
 
 
-class Results:
-    def __init__(self, evaluate: Evaluator, softmax: Softmax, anchor: Tensor, key: Axis, dead: set[Any]) -> None:
-        self._evaluate, self._softmax, self._anchor, self._key, self._dead = evaluate, softmax, anchor, key, dead
+class Copies:
+    """The tensors that hold the same values as one before them."""
 
-    def output(self, position: Index) -> Element | None:
-        is_output = self._softmax.is_output
-        for element in self._reachable([(self._anchor, position)], _ON_OUTPUT):
-            if self._holds(element, is_output, self._anchor.size):
-                return self._last_copy(element, is_output, frozenset())
-        return None
+    def __init__(self, evaluate: Evaluator, anchor: Tensor, key: Axis, dead: set[Any]) -> None:
+        self._evaluate, self._anchor, self._key, self._dead = evaluate, anchor, key, dead
 
-    def lse(self, rows: Size) -> tuple[Element, EarlyUsers] | None:
-        seeds = list(self._evaluate.origins[self._softmax.score])
-        for element in self._reachable(seeds, ELEMENTWISE):
-            if self._holds(element, self._softmax.is_lse, rows) and (early := self._early_users(element[0])):
-                element = self._last_copy(element, self._softmax.is_lse, early.feeding)
-                early = self._early_users(element[0])
-                if early and any(user not in early.feeding for user in self._users(element[0])):
-                    return element, early
-        return None
+    def of_product(self, position: Index) -> Element:
+        product = self._evaluate(self._anchor, position)
+        return self._last_copy((self._anchor, position), lambda node: node is product, frozenset())
 
     def _holds(self, element: Element, test: Callable[[Node], bool], size: Size) -> bool:
         tensor, position = element
@@ -69,18 +58,6 @@ class Results:
                 best = element
         return best
 
-    def _reachable(self, seeds: list[Element], through: Iterable[str]) -> Iterator[Element]:
-        """The elements that derive from the seeds and still mean something to the softmax."""
-        queue, seen = deque(seeds), {tensor for tensor, _ in seeds}
-        while queue:
-            element = queue.popleft()
-            yield element
-            for user in self._users(element[0]):
-                step = self._step(element, user, through)
-                if step and step[0] not in seen and self._softmax.meaning(self._evaluate(*step)) is not None:
-                    seen.add(step[0])
-                    queue.append(step)
-
     def _users(self, tensor: Tensor) -> list[Any]:
         users = dict.fromkeys(use.owner.operation for use in tensor.value.uses)
         return [user for user in users if user not in self._dead]
@@ -99,6 +76,41 @@ class Results:
             if coordinates[op.attributes["axis"].value] == self._key.index:
                 return user, flatten(coordinates, user.shape)
         return None
+
+
+class Results(Copies):
+    def __init__(self, evaluate: Evaluator, softmax: Softmax, anchor: Tensor, key: Axis, dead: set[Any]) -> None:
+        super().__init__(evaluate, anchor, key, dead)
+        self._softmax = softmax
+
+    def output(self, position: Index) -> Element | None:
+        is_output = self._softmax.is_output
+        for element in self._reachable([(self._anchor, position)], _ON_OUTPUT):
+            if self._holds(element, is_output, self._anchor.size):
+                return self._last_copy(element, is_output, frozenset())
+        return None
+
+    def lse(self, rows: Size) -> tuple[Element, EarlyUsers] | None:
+        seeds = list(self._evaluate.origins[self._softmax.score])
+        for element in self._reachable(seeds, ELEMENTWISE):
+            if self._holds(element, self._softmax.is_lse, rows) and (early := self._early_users(element[0])):
+                element = self._last_copy(element, self._softmax.is_lse, early.feeding)
+                early = self._early_users(element[0])
+                if early and any(user not in early.feeding for user in self._users(element[0])):
+                    return element, early
+        return None
+
+    def _reachable(self, seeds: list[Element], through: Iterable[str]) -> Iterator[Element]:
+        """The elements that derive from the seeds and still mean something to the softmax."""
+        queue, seen = deque(seeds), {tensor for tensor, _ in seeds}
+        while queue:
+            element = queue.popleft()
+            yield element
+            for user in self._users(element[0]):
+                step = self._step(element, user, through)
+                if step and step[0] not in seen and self._softmax.meaning(self._evaluate(*step)) is not None:
+                    seen.add(step[0])
+                    queue.append(step)
 
     def _early_users(self, tensor: Tensor) -> EarlyUsers | None:
         """None if one of them cannot be moved."""

@@ -13,8 +13,8 @@ from rockgen.passes.match.nodes import Node
 from rockgen.passes.match.pages import Pages
 from rockgen.passes.match.tensors import KERNEL_FLOATS, Tensor
 
-_MATMULS = ("tosa.matmul", "tosa.matmul_t")
-PRODUCTS = (*_MATMULS, "tosa.reduce_sum")
+MATMULS = ("tosa.matmul", "tosa.matmul_t")
+PRODUCTS = (*MATMULS, "tosa.reduce_sum")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Product:
             factors = elementwise_inputs(summed) if summed.producer == "tosa.mul" else None
             if factors and tensor.dtype.is_float and all(len(factor.shape) == len(tensor.shape) for factor in factors):
                 return cls(tensor, (factors[0], factors[1]), summed.size // tensor.size, summed)
-        elif tensor.producer in _MATMULS and (inputs := tensor.inputs()) and len(tensor.shape) == 3:
+        elif tensor.producer in MATMULS and (inputs := tensor.inputs()) and len(tensor.shape) == 3:
             left, right, *rest = inputs
             zero_points = tuple(int(item.content[0]) for item in rest if item.content is not None)
             if len(zero_points) == 2 and (left.type == right.type == "i8" or tensor.has_zero_operands(2)):

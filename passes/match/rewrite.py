@@ -49,7 +49,7 @@ def rewrite(attention: Attention) -> None:
             for user, number in uses:
                 if user not in attention.early_users.feeding:
                     user.operands[number] = lse
-    for user in sorted(attention.early_users.moving, key=cmp_to_key(_block_order)):
+    for user in sorted(attention.early_users.moving, key=cmp_to_key(block_order)):
         user.move_before(anchor)
 
 
@@ -73,7 +73,7 @@ def _cast(value: ir.Value, shape: Sequence[Size], element_type: ir.Type) -> ir.V
     return value
 
 
-def _block_order(first: ir.Operation, second: ir.Operation) -> int:
+def block_order(first: ir.Operation, second: ir.Operation) -> int:
     return -1 if first.is_before_in_block(second) else 1
 
 
@@ -115,7 +115,8 @@ def _build_attention(attention: Attention) -> AttentionOp:
             "scale": None if scale == 1 else scale,
             **{attribute_name(name): rules.get(name) for name in RULES if name not in BOUNDS},
             "hiddenScore": masks.hidden and masks.hidden.ceiling,
-            "zeroesNanRows": attention.zeroes_nan_rows,
+            "zeroesNanRows": attention.scores.zeroes_nan_rows,
+            "omitsSoftmax": attention.scores.omits_softmax,
             "splitKV": space.split.extent if is_split else None,
             "splitLength": masks.split_length,
             "probabilityType": ir.F32Type.get() if widens else None,

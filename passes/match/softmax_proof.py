@@ -29,7 +29,7 @@ from rockgen.passes.match.constants import REDUCERS
 from rockgen.passes.match.evaluate import Evaluator
 from rockgen.passes.match.graph_ops import REDUCTIONS, Element, along_axis
 from rockgen.passes.match.index import Axis, Index
-from rockgen.passes.match.mask_conditions import Masks, conjuncts, fillings, find_masks
+from rockgen.passes.match.mask_conditions import Masks, conjuncts, fillings, find_masks, zeroings
 from rockgen.passes.match.nodes import Node, const, postorder
 from rockgen.passes.match.simplify import COMPARISONS, apply, negation, rebuild, select
 
@@ -404,10 +404,7 @@ def without_zeroing(weights: Node, score: Node) -> tuple[Node, Node | None]:
 def _masked_exponentials(weights: Node, key: Axis) -> Iterator[Candidate]:
     """`exp(s - m) * mask` is the exponential of a masked score, whatever the row's m is."""
     for node in (weights, *weights.args):
-        found = [(kept, inner) for kept, inner, filler in fillings(node) if filler == 0]
-        for inner, factor in (node.args, node.args[::-1]) if node.op == "mul" else ():
-            found += [(kept, inner) for kept, one, zero in fillings(factor) if (one.constant, zero) == (1, 0)]
-        for kept, inner in found:
+        for kept, inner in zeroings(node):
             if inner.op == "exp" and not kept.is_computed:
                 (score,) = inner.args
                 if score.op == "sub" and key in score.axes and key not in score.args[1].axes:

@@ -6,7 +6,9 @@ The estimate's constants are fitted to the counts that LLVM reports on AMD, and 
 from __future__ import annotations
 
 from rockgen.core.dtypes import F32, DType
+from rockgen.core.expr import READS
 from rockgen.core.extents import MAX_EXTENT, ceil_div, power_factor
+from rockgen.core.runs import only_moves
 from rockgen.core.spec import HEAD_DIM, KEY, POSITION, by_column_group
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
@@ -130,7 +132,12 @@ def register_estimate(plan: Plan) -> int:
     held = plan.accumulator_registers + queries + _scores(plan) + 4 * plan.lane_rows
     attention = plan.attention
     held += _scores(plan) * sum(map(attention.scales_each_key, (attention.key_scale, attention.value_scale)))
-    held += _group_scales(plan) + 2 * plan.lane_rows * attention.has_row_factors
+    held += (
+        _group_scales(plan)
+        + _fused_reads(plan)
+        + plan.early_output_words
+        + 2 * plan.lane_rows * attention.has_row_factors
+    )
     held += VALUE_ROW_REGISTERS * plan.reads_value_rows
     return held + _WORKING_SETS[plan.target.backend](plan)
 
@@ -142,6 +149,24 @@ def _group_scales(plan: Plan) -> int:
         if groups := by_column_group(scale):
             run = scale_run(streamed[0], groups)
             count += VECTOR_BYTES + 3 * ceil_div(_loads(plan, *streamed) * _load_width(streamed[0]), run)
+    return count
+
+
+def _fused_reads(plan: Plan) -> int:
+    """What an expression for K or V fetches, beyond one tensor like its result, and the f32 values of one load."""
+    count = 0
+    for expression, streamed in zip(
+        (plan.attention.fused.keys, plan.attention.fused.values), _streamed(plan), strict=False
+    ):
+        operand = streamed[0]
+        if expression and not only_moves(expression, operand.dtype, HEAD_DIM):
+            width = _load_width(operand)
+            reads = (node for node in set(expression.value.nodes()) if node.op in READS)
+            lengths = (
+                (node, node.op != "input" or expression.inputs[node.value].varies_along(HEAD_DIM)) for node in reads
+            )
+            words = sum(ceil_div(node.dtype.size * width, 4) if is_run else 1 for node, is_run in lengths)
+            count += _loads(plan, *streamed) * max(words - _load_words(operand), 0) + width
     return count
 
 

@@ -136,6 +136,8 @@ def has_fp8_products(attention: AttentionSpec) -> bool:
 
 
 def why_no_fp8_warpgroups(attention: AttentionSpec) -> str | None:
+    if attention.fused.computes_cache:
+        return "K and V must lie in memory"
     if any(map(attention.scales_each_key, (attention.key_scale, attention.value_scale))):
         return "in fp8, K and V must not have a scale per key"
     if 0 < page_group(attention) < SWIZZLE_LINES:

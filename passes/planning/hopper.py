@@ -242,6 +242,8 @@ def per_key_scales(attention: AttentionSpec) -> list[View]:
 def why_no_warpgroups(attention: AttentionSpec) -> str | None:
     if attention.has_group_scales:
         return "K and V must not have scales per group of columns"
+    if attention.fused.computes_cache:
+        return "K and V must lie in memory"
     cache = attention.keys, attention.values
     for operand, dtype in zip(cache, attention.product_dtypes, strict=True):
         if not {attention.queries.dtype, dtype} <= {F16, BF16} or (operand.dtype != dtype and operand.dtype.size > 1):

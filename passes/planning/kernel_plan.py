@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rockgen.core.dtypes import F16, F32, FP8_TYPES, QUANTISED_TYPES, DType
-from rockgen.core.extents import Extent, ceil_div, one_if_below, power_factor, smallest
+from rockgen.core.extents import Extent, ceil_div, one_if_below, power_factor, smallest, typical
+from rockgen.core.runs import only_moves
 from rockgen.core.spec import HEAD_DIM, KEY, POSITION, AttentionSpec
+from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.planning.tiling import Tiling
@@ -17,6 +19,7 @@ from rockgen.passes.targets.target import DirectCopy
 PAGE_GROUP = 16  # The most neighbouring keys that share one look-up of their page.
 LONG_HEAD_DIM = 256
 MAX_READING_WAVES = 2  # Up to this many waves may each convert or transpose the same part of a tile.
+_EARLY_OUTPUT_ROWS, _EARLY_OUTPUT_WORDS = 32, 36
 
 
 def matrix_pairs(attention: AttentionSpec, target: Target) -> list[tuple[MatrixInstruction, MatrixInstruction]]:
@@ -236,21 +239,25 @@ class Plan:
             and self.wave_keys % (pv.inner_groups * read.elements) == 0
         )
 
-    def _is_plain_copy(self, operand: View, dtype: DType) -> bool:
+    def _is_plain_copy(self, operand: View, dtype: DType, expression: TensorExpr | None) -> bool:
         whole_vectors = operand.vector_width(HEAD_DIM) * dtype.size == VECTOR_BYTES
         # A copy by wave needs one buffer for the tile, and a tile for each operand.
         by_lane = self.target.direct_copy is DirectCopy.BY_LANE
         is_served = by_lane or not (self.attention.block_table or self.reads_value_rows)
+        if expression and not (by_lane and only_moves(expression, dtype, HEAD_DIM)):
+            return False
         return self.tiling.direct_to_lds and operand.dtype == dtype and whole_vectors and is_served
 
     @property
     def keys_direct(self) -> bool:
-        return self._is_plain_copy(self.attention.keys, self.lds_dtypes[0]) and self.head_dim_chunks == 1
+        is_plain = self._is_plain_copy(self.attention.keys, self.lds_dtypes[0], self.attention.fused.keys)
+        return is_plain and self.head_dim_chunks == 1
 
     @property
     def values_direct(self) -> bool:
         lies_as_in_memory = self.reads_values_transposed or self.reads_value_rows
-        return self._is_plain_copy(self.attention.values, self.lds_dtypes[1]) and lies_as_in_memory
+        is_plain = self._is_plain_copy(self.attention.values, self.lds_dtypes[1], self.attention.fused.values)
+        return is_plain and lies_as_in_memory
 
     @property
     def direct(self) -> bool:
@@ -272,6 +279,20 @@ class Plan:
     @property
     def accumulator_registers(self) -> int:
         return self.wave_rows * self.wave_head_dim_v // self.target.wave_size
+
+    @property
+    def early_output_words(self) -> int:
+        """A decode is short, so it fetches before its loop what the work on O reads, if that takes few registers."""
+        work = self.attention.fused.output
+        if (
+            work is None
+            or typical(self.packed_rows) > _EARLY_OUTPUT_ROWS
+            or (self.merges and not self.splits_at_launch)
+        ):
+            return 0
+        sizes = [view.dtype.size for view in work.broadcast_inputs.values() if view.varies_along(HEAD_DIM)]
+        words = self.accumulator_registers * sum(sizes) // 4 + self.lane_rows * (len(work.inputs) - len(sizes))
+        return words * (words <= _EARLY_OUTPUT_WORDS)
 
     @property
     def lane_rows(self) -> int:

@@ -140,7 +140,7 @@ def can_deal(attention: AttentionSpec) -> bool:
     """Fixed splits promise the same bits in any batch. A condition's lists and a second pass are for one tiling."""
     is_dynamic = isinstance(attention.batch if attention.cu_seqlens_q is None else attention.rows, Symbolic)
     return is_dynamic and not any(
-        (attention.split_count, attention.merged_splits, attention.condition, attention.hidden)
+        (attention.split_count, attention.merged_splits, attention.condition, attention.hidden, attention.omits_softmax)
     )
 
 

@@ -42,7 +42,7 @@ def with_condition_apart(spec: AttentionSpec) -> AttentionSpec:
     # A split_count promises one kernel and no workspace.
     if spec.score is None or spec.condition or spec.split_count or spec.most_rows < FEWEST_ROWS:
         return spec
-    if spec.is_typical or not highest(lists_tiles(spec)):
+    if spec.is_typical or spec.omits_softmax or not highest(lists_tiles(spec)):
         return spec
     found: dict[int, _Masked] = {}
     reads_product: set[int] = set()

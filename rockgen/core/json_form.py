@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import fields
 from typing import Any
 
-from rockgen.core import masks, spec, views
+from rockgen.core import fused_work, masks, spec, tensor_expr, views
 from rockgen.core.dtypes import DTYPES, DType
 from rockgen.core.expr import Expr
 from rockgen.core.extents import Symbol, Symbolic
@@ -13,7 +13,7 @@ from rockgen.core.extents import Symbol, Symbolic
 _RECORDS = {
     record.__name__: record
     for record in (
-        *(views.Mode, views.Layout, views.View, masks.Bound, masks.Masks),
+        *(views.Mode, views.Layout, views.View, masks.Bound, masks.Masks, tensor_expr.TensorExpr, fused_work.FusedWork),
         *(spec.Score, spec.HiddenKeys, spec.SparseBlocks, spec.Formulas, spec.AttentionSpec, spec.MergeSpec),
     )
 }

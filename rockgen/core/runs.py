@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rockgen.core.dtypes import F32, DType
 from rockgen.core.expr import Expr
 from rockgen.core.extents import Extent, common_factor, power_factor
 from rockgen.core.map_spec import REDUCE
 from rockgen.core.tensor_expr import TensorExpr, coordinate
-from rockgen.core.views import Layout
+from rockgen.core.views import VECTOR_BYTES, Layout
 
 _LARGEST_FACTOR = 2**31
 
@@ -154,3 +155,29 @@ def _of_integers(node: Expr, args: list[Run]) -> Run | None:
             is_one_block = all(0 <= offset < factor for offset in first + second)
             return Run.uniform(length) if is_one_block and len(outcomes) == 1 else None
     return None
+
+
+def only_moves(expression: TensorExpr, dtype: DType, axis: int) -> bool:
+    """Whether each 16 bytes along the axis are a copy of 16 aligned bytes of some input, as in a concatenation."""
+    length = VECTOR_BYTES // dtype.size
+    runs = runs_of(expression, axis, length, {})
+
+    def is_uniform(node: Expr) -> bool:
+        return (run := runs[node]) is not None and run.is_uniform
+
+    def moves(node: Expr) -> bool:
+        if node.op in ("arith.extf", "arith.truncf"):
+            return node.dtype in (dtype, F32) and moves(node.args[0])
+        if node.op == "arith.select":
+            return is_uniform(node.args[0]) and all(map(moves, node.args[1:]))
+        if node.op not in ("input", "lookup") or node.dtype != dtype:
+            return False
+        along = {at: runs[arg] for at, arg in enumerate(node.args) if not is_uniform(arg)}
+        along = along if node.args else {axis: Run.of_neighbours(length)}
+        widths = (
+            run and run.has_whole_pieces(length) and expression.inputs[node.value].vector_width(at)
+            for at, run in along.items()
+        )
+        return list(widths) == [length]
+
+    return moves(expression.value)

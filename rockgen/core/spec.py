@@ -12,6 +12,7 @@ from typing import Any, Self
 from rockgen.core.dtypes import F32, FP8_TYPES, QUANTISED_TYPES, DType
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, LOOKUPS, ROW_INDEX, Expr
 from rockgen.core.extents import Extent, Symbolic, evaluate, highest, largest, one_if_below, plain, symbols_in, typical
+from rockgen.core.fused_work import OPERANDS, FusedWork
 from rockgen.core.masks import Masks, VisibleKeys
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import Mode, View
@@ -172,6 +173,8 @@ class AttentionSpec(Spec):
     hidden: HiddenKeys | None = None  # None when hidden keys score -inf.
     weight_factor: Score | None = None  # Multiplies a probability, after that has counted in its row's sum.
     zeroes_nan_rows: bool = False  # As nan_to_num of the probabilities does.
+    omits_softmax: bool = False  # The scores themselves weigh V, and a hidden key weighs 0.
+    fused: FusedWork = FusedWork()
     blocks: SparseBlocks | None = None
     sinks: View | None = None  # [Hq]
     # Each multiplies what its tensor stores, and has that tensor's first three axes. K's and V's may have a fourth,
@@ -218,10 +221,11 @@ class AttentionSpec(Spec):
     def inputs(self) -> list[View]:
         blocks = () if self.blocks is None else (self.blocks.table,) if self.blocks.table else self.blocks.given
         bounds = (view for bound in self.masks.bounds.values() for view in bound.inputs)
-        operands = self.queries, self.cu_seqlens_q, self.block_table, self.cu_seqlens_k, self.keys, self.values
+        queries, keys, values = (None if getattr(self.fused, name) else getattr(self, name) for name in OPERANDS)
+        operands = queries, self.cu_seqlens_q, self.block_table, self.cu_seqlens_k, keys, values
         others = *self.score_inputs, self.key_scale, self.value_scale, *blocks, *bounds, self.sinks
         others += self.query_scale, self.output_scale
-        rest = _parts((self.weight_factor, self.hidden, self.condition, self.tile_lists), View)
+        rest = _parts((self.weight_factor, self.hidden, self.condition, self.tile_lists, self.fused), View)
         return [view for view in (*operands, *others, *rest) if isinstance(view, View)]
 
     @property
@@ -342,7 +346,8 @@ class AttentionSpec(Spec):
         """Whether each key's V is the start of its K."""
         keys, values = self.keys, self.values
         return (
-            values.buffer == keys.buffer
+            not self.fused.computes_cache
+            and values.buffer == keys.buffer
             and (values.layout.offset, values.layout.axes[:HEAD_DIM])
             == (keys.layout.offset, keys.layout.axes[:HEAD_DIM])
             and values.stride(HEAD_DIM) == keys.stride(HEAD_DIM) == 1

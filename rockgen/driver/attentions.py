@@ -10,7 +10,7 @@ from typing import Any
 from rockgen.core.extents import evaluate, plain
 from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import Mode
-from rockgen.dialect.conversion import read_spec
+from rockgen.dialect.fused_maps import read_fused_spec
 from rockgen.dialect.operations import find_ops
 from rockgen.driver import modules, pipeline
 from rockgen.driver.database import SPLIT_CHOICES, Chip
@@ -41,14 +41,18 @@ def _ops_in(source: Source, options: Options) -> Iterator[tuple[list[Any], Targe
 def attentions_in(source: Source, options: Options) -> Iterator[tuple[list[AttentionSpec], Target]]:
     """Those of all functions, unless one is named. The records hold IR, so they last only as long as the block."""
     with _ops_in(source, options) as (ops, target):
-        yield [read_spec(op) for op in ops], target
+        yield [read_fused_spec(op) for op in ops], target
 
 
 @contextmanager
 def plans_in(source: Source, options: Options) -> Iterator[list[Plan]]:
     """Likewise, the plans that compiling with these options makes. A dynamic one has the sizes of its launch."""
     with _ops_in(source, options) as (ops, _):
-        yield [_at_launch(pipeline.planner(options).plan(op), read_spec(op), source) for op in ops]
+        plans = map(pipeline.planner(options).plan, ops)
+        yield [
+            _at_launch(plan, read_fused_spec(op, plan.attention.fused.given), source)
+            for plan, op in zip(plans, ops, strict=True)
+        ]
 
 
 def graph_keys(source: Source, options: Options) -> tuple[Chip, list[tuple[str, str]]]:
@@ -61,8 +65,10 @@ def graph_keys(source: Source, options: Options) -> tuple[Chip, list[tuple[str, 
 def spaces(source: Source, options: Options, kind: str) -> dict[str, list[str]]:
     """The configurations of each attention, by its key. The default comes first."""
     found = {}
-    with attentions_in(source, options) as (attentions, target):
-        for key, attention in {tuning_key(item, source.scalars): item for item in attentions}.items():
+    with _ops_in(source, options) as (ops, target):
+        for key, op in {tuning_key(read_fused_spec(op), source.scalars): op for op in ops}.items():
+            if (attention := read_fused_spec(op)).fused.given:
+                attention = read_fused_spec(op, pipeline.planner(options).plan(op).attention.fused.given)
             if attention.is_dynamic:
                 found[key] = _dynamic_space(attention, source, target, kind)
             else:

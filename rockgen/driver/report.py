@@ -9,7 +9,7 @@ from torch_mlir import ir
 from rockgen.core.expr import DIAGONAL
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.spec import POSITION
-from rockgen.dialect.conversion import read_spec
+from rockgen.dialect.fused_maps import fusable_names, read_fused_spec
 from rockgen.dialect.map_conversion import read_map
 from rockgen.dialect.operations import NOT_TAKEN, all_ops
 from rockgen.dialect.parsing import describe_location
@@ -20,7 +20,8 @@ from rockgen.runtime.plan import Launch, Plan
 
 def describe_attention(op: Any) -> dict[str, Any]:
     """A dynamic extent is None."""
-    spec, nodes = read_spec(op), []
+    spec, nodes = read_fused_spec(op), []
+    tuned = read_fused_spec(op, fusable_names(op))  # What is fused may follow the tuned row.
     if spec.score is not None:
         nodes = list(spec.score.value.nodes())
     masks = {name: getattr(spec.masks, name) for name in RULES}
@@ -40,6 +41,7 @@ def describe_attention(op: Any) -> dict[str, Any]:
         "scoreInputs": len(spec.score_inputs),
         "pageSize": spec.keys.shape[POSITION] if spec.block_table else None,
         "linear": is_linear,
+        "softmax": not (is_linear or spec.omits_softmax),
         "latent": spec.values_in_keys,
         "typeK": spec.keys.dtype.name,
         "typeV": spec.values.dtype.name,
@@ -47,13 +49,14 @@ def describe_attention(op: Any) -> dict[str, Any]:
         "alibi": DIAGONAL in nodes,
         "blockSize": spec.blocks and [spec.blocks.rows, spec.blocks.keys],
         **{attribute_name(name): getattr(spec, name) is not None for name in features},
+        "fused": list(spec.fused.given),
         "hiddenScore": spec.hidden and spec.hidden.highest_score,
         "unfolded": [] if is_linear else op.unfolded,
         "tiling": plain_value(op.attributes["tiling"]) if "tiling" in op.attributes else {},
         **{name: plain_value(op.attributes[name]) for name in ("tileKinds", "kindRows") if name in op.attributes},
         **{name: op.attributes[name].value for name in ("numCU", "numChiplets") if name in op.attributes},
         # From these, a cached graph's rows in the tuning database are found without MLIR.
-        **({} if is_linear or spec.is_dynamic else {"tuningKey": tuning_key(spec), "tuningVariant": tuned_for(spec)}),
+        **({} if is_linear or spec.is_dynamic else {"tuningKey": tuning_key(tuned), "tuningVariant": tuned_for(tuned)}),
     }
 
 

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from rockgen.core.dtypes import F32, I32
-from rockgen.core.spec import by_column_group
+from rockgen.core.dtypes import F32, I32, DType
+from rockgen.core.fused_work import leaf_of
+from rockgen.core.spec import BATCH, HEAD_DIM, SPLIT, AttentionSpec, by_column_group
+from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.score_tile import Scale, deferred_scale, row_scales
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, inverse_or_zero
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
-from rockgen.passes.kernel.ir.values import TRUE, Val, constant, float_maximum, fma, select, vector
+from rockgen.passes.kernel.ir.values import TRUE, Val, constant, float_maximum, fma, minimum, select, vector
 from rockgen.passes.kernel.isa.base import rounded
 from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.tiles.element_run import ElementRun, store_run
 from rockgen.passes.kernel.tiles.register_tile import Columns
 
 VALUE_AXIS = 4
@@ -33,6 +37,44 @@ class Destination:
     unsplit: Destination | None = None  # Takes the results instead, in a launch that has one split.
     totals: View | None = None  # With these, `lse` holds each row's row_max, and LSE is that plus log(row_sum).
     by_tile: bool = False  # The axes are [1,head groups,slots,tile rows], and `unsplit` takes any tile of one split.
+    # As in FusedWork. They go with the op's results, so whichever kernel writes those applies them.
+    output_work: TensorExpr | None = None
+    lse_work: TensorExpr | None = None
+
+    @classmethod
+    def of(cls, attention: AttentionSpec) -> Destination:
+        fused = attention.fused
+        return cls(attention.output, attention.lse, output_work=fused.output, lse_work=fused.lse)
+
+    @property
+    def work_inputs(self) -> list[View]:
+        return [view for work in (self.output_work, self.lse_work) if work for view in work.inputs]
+
+    @property
+    def rounded_dtype(self) -> DType:
+        """O's type before any work on it."""
+        return leaf.dtype if (leaf := leaf_of(self.output_work, "product")) else self.output.dtype
+
+    def fetch_for_output(self, frame: Frame, place: Sequence[Val], length: int) -> list[Val] | None:
+        """Starts the loads that `store_output` would wait for."""
+        run = self.output_work and ElementRun(frame, self.output_work, HEAD_DIM, length)
+        return run.loads(_coordinates(self.output, place)) if run else None
+
+    def store_output(
+        self, frame: Frame, place: Sequence[Val], values: Val, lse: Val | None, fetched: list[Val] | None = None
+    ) -> None:
+        """Neighbours in a row of O, which start at `place` in `output`."""
+        if self.output_work is None:
+            frame.tensor(self.output).at(*place).store(rounded(values, self.output.dtype))
+        else:
+            _store_worked(frame, self.output, self.output_work, place, {"product": values, "lse": lse}, fetched)
+
+    def store_lse(self, frame: Frame, place: Sequence[Val], lse: Val) -> None:
+        assert self.lse is not None
+        if self.lse_work is None:
+            frame.tensor(self.lse).at(*place).store(lse.to(self.lse.dtype))
+        else:
+            _store_worked(frame, self.lse, self.lse_work, place, {"lse": lse})
 
     def select(self, work: Work, store: Callable[[Destination], None]) -> None:
         """Runs `store` on the place that takes this tile's results."""
@@ -44,6 +86,29 @@ class Destination:
             store(self.unsplit)
         with when(is_split):
             store(replace(self, unsplit=None))
+
+
+def _coordinates(result: View, place: Sequence[Val]) -> list[Val]:
+    """A result that has an expression has one split. Packed sequences all lie in entry 0."""
+    batch, head, _, *rest = place
+    return [constant(0) if result.shape[BATCH] == 1 else batch, head, *rest]
+
+
+def _store_worked(
+    frame: Frame,
+    result: View,
+    work: TensorExpr,
+    place: Sequence[Val],
+    leaves: dict[str, Val | None],
+    fetched: list[Val] | None = None,
+) -> None:
+    """Each leaf is first rounded as the attention's own result would be."""
+    found = ((leaf_of(work, op), value) for op, value in leaves.items())
+    given = {leaf: value.to(leaf.dtype).elements() for leaf, value in found if leaf and value is not None}
+    coordinates = _coordinates(result, place)
+    axis, length = len(coordinates) - 1, max(value.length for value in leaves.values() if value is not None)
+    values = ElementRun(frame, work, axis, length).values(coordinates, given, fetched)
+    store_run(frame.tensor(result.without_axis(SPLIT)), coordinates, axis, values)
 
 
 def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: list[RowResult]) -> list[RowResult]:
@@ -99,6 +164,7 @@ def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: li
 class Epilogue:
     def __init__(self, frame: Frame, work: Work, softmax: OnlineSoftmax, destination: Destination) -> None:
         self._frame, self._work, self._softmax, self._destination = frame, work, softmax, destination
+        self._fetched: dict[tuple[Val, Val, int], list[Val] | None] = {}  # By a row's head and position, and a column.
 
     def finished(self, rows: Sequence[Row], results: Sequence[RowResult]) -> list[RowResult]:
         """With the scales of V and O, and the sinks. `store` does this itself."""
@@ -140,20 +206,38 @@ class Epilogue:
         is_empty = result.row_sum.equals(0)
         return [select(is_empty, 0.0, value) for value in values]
 
+    def fetch(self, rows: Sequence[Row], columns: Columns) -> None:
+        """Starts all the loads of the work on O. `store` does that itself, unless it was done earlier."""
+        work, final = self._work, self._destination.unsplit or self._destination
+        if final.output_work is None or self._fetched:
+            return
+        length, runs = columns.runs(final.output.vector_width(VALUE_AXIS))
+        for row in (row for row in rows if not row.is_padding):
+            for offset in runs:
+                column = minimum(columns.first + offset, work.plan.attention.head_dim_v - length)
+                place = work.batch, row.head, work.slot, row.position, column
+                self._fetched[row.head, row.position, offset] = final.fetch_for_output(self._frame, place, length)
+
     def store(self, rows: Sequence[Row], results: Sequence[RowResult], columns: Columns) -> None:
         """`columns` count from the start of V's head dim."""
+        self.fetch(rows, columns)
         results, is_split = self.finished(rows, results), TRUE
         if (unsplit := self._destination.unsplit) is not None:
             is_split = (self._work.splits if self._destination.by_tile else constant(self._work.plan.splits)) > 1
             with when(~is_split):
-                Epilogue(self._frame, self._work, self._softmax, unsplit)._store(rows, results, columns)
+                self._writing_to(unsplit)._store(rows, results, columns)
         with when(is_split):
             self._store(rows, results, columns)
+
+    def _writing_to(self, destination: Destination) -> Epilogue:
+        epilogue = copy(self)
+        epilogue._destination = destination
+        return epilogue
 
     def _store(self, rows: Sequence[Row], results: Sequence[RowResult], columns: Columns) -> None:
         for row, result in zip(rows, results, strict=True):
             with when(row.exists):
-                self.store_values(row, self.normalized(result), columns)
+                self._store_values(row, result, columns)
                 self.store_lse(row, result, columns)
         self.store_share()
 
@@ -164,25 +248,39 @@ class Epilogue:
             return tensor.at(0, work.first_head // heads, work.slot, in_tile)
         return tensor.at(work.batch, row.head, work.slot, row.position)
 
-    def store_values(self, row: Row, values: Sequence[Val], columns: Columns) -> None:
-        plan, output = self._work.plan, self._frame.tensor(self._destination.output)
+    def _store_values(self, row: Row, result: RowResult, columns: Columns) -> None:
+        work, destination, values = self._work, self._destination, self.normalized(result)
+        plan, output = work.plan, self._frame.tensor(destination.output)
+        lse = self._lse(result) if leaf_of(destination.output_work, "lse") else None
         start, head_dim = self._at(output, row), plan.attention.head_dim_v
         length, runs = columns.runs(output.operand.vector_width(VALUE_AXIS))
         ascending = columns.ascending(values)
         for number, offset in enumerate(runs):
-            if offset >= head_dim:
+            if offset >= head_dim or (destination.output_work and row.is_padding):
                 break
             with when(TRUE if head_dim % plan.tiling.block_dv == 0 else columns.first + offset < head_dim):
-                run = rounded(vector(ascending[number * length :][:length]), output.dtype)
-                (start + output.split_offset(VALUE_AXIS, columns.first, offset)).store(run)
+                run = vector(ascending[number * length :][:length])
+                if destination.output_work:
+                    place = work.batch, row.head, work.slot, row.position, columns.first + offset
+                    fetched = self._fetched[row.head, row.position, offset]
+                    destination.store_output(self._frame, place, run, lse, fetched)
+                else:
+                    run = rounded(run, output.dtype)
+                    (start + output.split_offset(VALUE_AXIS, columns.first, offset)).store(run)
+
+    def _lse(self, result: RowResult) -> Val:
+        return self._softmax.log_sum_exp(result.row_max, result.row_sum)
 
     def store_lse(self, row: Row, result: RowResult, columns: Columns) -> None:
         if self._destination.lse is None:
             return
         lse, totals = self._frame.tensor(self._destination.lse), self._destination.totals
         with when(columns.first.equals(0)):
-            if totals is None:
-                self._at(lse, row).store(self._softmax.log_sum_exp(result.row_max, result.row_sum).to(lse.dtype))
+            if self._destination.lse_work:
+                place = self._work.batch, row.head, self._work.slot, row.position
+                self._destination.store_lse(self._frame, place, self._lse(result))
+            elif totals is None:
+                self._at(lse, row).store(self._lse(result).to(lse.dtype))
             else:
                 self._at(lse, row).store(result.row_max * deferred_scale(self._work.plan.attention))
                 self._at(self._frame.tensor(totals), row).store(result.row_sum)

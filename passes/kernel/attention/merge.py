@@ -10,6 +10,7 @@ from math import prod
 
 from rockgen.core.dtypes import F32
 from rockgen.core.extents import Extent, ceil_div, highest, largest, lowest, one_if_below, smallest
+from rockgen.core.fused_work import leaf_of
 from rockgen.core.views import View
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination
@@ -27,7 +28,7 @@ from rockgen.passes.kernel.ir.values import (
     unravel,
     vector,
 )
-from rockgen.passes.kernel.isa.base import Isa, rounded
+from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.isa.expressions import LN_2
 from rockgen.passes.kernel.isa.frame import Frame
 
@@ -47,6 +48,7 @@ class Merge:
     splits: Extent  # Per sequence; when balanced, on average.
     zeroes_nan_rows: bool = False
     long_splits: Extent = 0  # When balanced, about what one long sequence among short ones needs lanes for.
+    omits_softmax: bool = False  # The splits all have the weight 1, and their sum is not divided.
 
     @property
     def buffers(self) -> tuple[list[View], list[View]]:
@@ -84,6 +86,8 @@ class Merge:
         column, row, head, batch = digits[0] * self.width, *digits[1:]
         lane = isa.thread % lanes
 
+        # These were whole before the previous kernel started.
+        fetched = self.merged.fetch_for_output(frame, (batch, head, constant(0), row, column), self.width)
         isa.wait_for_previous_kernel()
         first, count = constant(0), constant(self.splits)
         if self.partial.shares is not None:
@@ -91,7 +95,7 @@ class Merge:
             first, count = shares.load_from(shares.at(batch), 2)
         total = self.total(frame, (batch, head, row, column), (first, count), lane, lanes)
         with when(lane.equals(0) & (piece < pieces)):
-            self.store(frame, (batch, head, row, column), total)
+            self.store(frame, (batch, head, row, column), total, fetched)
 
     def total(self, frame: Frame, place: Place, slots: tuple[Val, Val], lane: Val, lanes: Extent | Val) -> RowResult:
         """Of a piece of the partial results, over the slots from the first on. `lanes` neighbours share these."""
@@ -124,17 +128,20 @@ class Merge:
         row_sum, *sums = (_reduce(isa, part * weight, lanes, Val.__add__) for part in (row_sum, *values.elements()))
         return RowResult(new_max, row_sum, sums)
 
-    def store(self, frame: Frame, place: Place, total: RowResult) -> None:
+    def store(self, frame: Frame, place: Place, total: RowResult, fetched: list[Val] | None = None) -> None:
         isa, (batch, head, row, column), row_sum = frame.isa, place, total.row_sum
-        output = frame.tensor(self.merged.output)
-        merged = vector(total.values) * inverse_or_zero(isa, row_sum)
+        merged = vector(total.values) * (1 if self.omits_softmax else inverse_or_zero(isa, row_sum))
         if self.zeroes_nan_rows:
             merged = vector([select(row_sum > 0, value, 0.0) for value in merged.elements()])
-        output.at(batch, head, 0, row, column).store(rounded(merged, output.dtype))
+
+        def lse() -> Val:
+            return fma(isa.log2(row_sum), LN_2, total.row_max)
+
+        of_row, reads_lse = (batch, head, constant(0), row), leaf_of(self.merged.output_work, "lse")
+        self.merged.store_output(frame, (*of_row, column), merged, lse() if reads_lse else None, fetched)
         if self.merged.lse is not None:
-            lse = frame.tensor(self.merged.lse)
             with when(column.equals(0)):
-                lse.at(batch, head, 0, row).store(fma(isa.log2(row_sum), LN_2, total.row_max).to(lse.dtype))
+                self.merged.store_lse(frame, of_row, lse())
 
 
 def _reduce(isa: Isa, value: Val, lanes: Extent | Val, combine: Callable[[Val, Val], Val]) -> Val:

@@ -32,7 +32,7 @@ _WIDEST_EXPONENT = 60  # Of a scale of V, as far as the row's maximum follows it
 def deferred_scale(attention: AttentionSpec) -> float:
     """The part of the scale that the softmax applies."""
     if attention.score is None:
-        return attention.scale if _keeps_order(attention.scale) else 1.0
+        return attention.scale if _keeps_order(attention.scale) and not attention.omits_softmax else 1.0
     return _last_factor(attention, attention.score)[1]
 
 
@@ -51,7 +51,7 @@ def _factored(node: Expr) -> tuple[Expr, float]:
 
 def _last_factor(attention: AttentionSpec, score: Score) -> tuple[Expr, float]:
     """Such as a soft cap's. A fill must be rounded where the graph rounds it."""
-    return (score.value, 1.0) if attention.may_yield_fill else _factored(score.value)
+    return (score.value, 1.0) if attention.may_yield_fill or attention.omits_softmax else _factored(score.value)
 
 
 def _before_softmax(attention: AttentionSpec, score: Score) -> Score:
@@ -145,6 +145,7 @@ class EdgeMask:
     ) -> None:
         self._isa, self._table, self._visibility, self._rows = frame.isa, work.page_table(frame), visibility, rows
         condition = work.plan.attention.condition
+        self._hidden_score = 0.0 if work.plan.attention.omits_softmax else -math.inf
         root = condition.value if condition else None
         self._spares_full_blocks = root is not None and root.op == "arith.ori" and root.args[0] == IN_FULL_BLOCK
         if condition and self._spares_full_blocks:
@@ -189,7 +190,7 @@ class EdgeMask:
                 if number % 8 == 7:
                     self._isa.fence_schedule()  # Bounds how many lane masks are live.
                 keep = (end > offset) & (begin <= offset) if self._visibility.masks_low_keys else end > offset
-                yield select(keep, score, -math.inf)
+                yield select(keep, score, self._hidden_score)
 
         return scores.map_rows(mask_row, self._rows)
 

@@ -80,6 +80,7 @@ class OnlineSoftmax:
 
         `row_factors` are positive, and the scores have yet to be multiplied by them.
         """
+        assert not plan.attention.omits_softmax
         instruction, scale = plan.pv, deferred_scale(plan.attention)
         # This spends an operation per score to subtract row_max before anything is rounded.
         self._exact_differences = plan.attention.may_yield_fill

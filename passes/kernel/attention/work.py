@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from rockgen.core.spec import HEAD, HEAD_DIM, POSITION
+from rockgen.core.spec import BATCH, HEAD, HEAD_DIM, POSITION
 from rockgen.core.views import View
 from rockgen.passes.bits import apply, powers
 from rockgen.passes.kernel.attention.visibility import ListedTiles, PackedRows, Visibility
-from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
+from rockgen.passes.kernel.ir.pointers import Pointer, Tensor, bits_type
 from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, lane_index, minimum, select, vector
 from rockgen.passes.kernel.isa.base import Isa, Words, to_words
 from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.tiles.computed_loader import ComputedOperand
 from rockgen.passes.kernel.tiles.gemm import Gemm
 from rockgen.passes.kernel.tiles.page_table import PageTable
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.targets import MatrixInstruction
+
+_FETCHED_QUERY_BYTES = 640  # Of a lane. They lie in registers that O and the scores do not need yet.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Row:
     position: Val  # In Q, so with packed sequences from the start of the first.
     exists: Val
     ahead: int | None = None  # Of the lane's first row, in positions, where both are known to have the same head.
+    is_padding: bool = False  # It exists in no lane and no tile.
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,10 @@ class Work:
         """The head of K, V or a scale that this workgroup's query heads read."""
         return self.first_head // (self.plan.attention.heads // operand.shape[HEAD])
 
+    def entry_of(self, operand: View) -> Val:
+        """The coordinate along the batch. Packed sequences all lie in entry 0."""
+        return constant(0) if operand.shape[BATCH] == 1 else self.batch
+
     def page_table(self, frame: Frame) -> PageTable | None:
         pages = self.plan.attention.block_table
         return None if pages is None else PageTable(self.plan.attention, frame.tensor(pages), self.batch)
@@ -79,14 +87,17 @@ def lane_rows(isa: Isa, work: Work, instruction: MatrixInstruction, row_wave: Va
     first = row_wave * wave_rows + lane_index(instruction.row_lanes, isa.thread)
     blocks = range(0, wave_rows, instruction.rows)
     offsets, heads = [block + row for block in blocks for row in instruction.lane_rows], work.plan.tiling.packed_heads
-    return [replace(work.row(first + at), ahead=None if at % heads else at // heads) for at in offsets]
+    most = work.plan.attention.most_rows * heads
+    return [
+        replace(work.row(first + at), ahead=None if at % heads else at // heads, is_padding=at >= most)
+        for at in offsets
+    ]
 
 
 def load_queries(frame: Frame, work: Work, rows: Sequence[Row], gemm: Gemm, first_element: Val) -> list[Words]:
     """Straight from memory, as each lane needs them, with zeros past the head dim."""
     attention, instruction = work.plan.attention, gemm.instruction
-    queries = frame.tensor(attention.queries)
-    width = min(gemm.run, queries.operand.vector_width(HEAD_DIM))
+    width = min(gemm.run, attention.queries.vector_width(HEAD_DIM))
     lanes = tuple(gemm.inner_index(group, 0) for group in instruction.inner_lanes)
     if gemm.head_dim_waves > 1:
         lanes += gemm.wave_inner
@@ -95,6 +106,7 @@ def load_queries(frame: Frame, work: Work, rows: Sequence[Row], gemm: Gemm, firs
     in_vector = frame.isa.opaque(constant(0)) if instruction.inner_groups == 1 else constant(0)
 
     def load(row: Row, element: int) -> Val:
+        queries = frame.tensor(attention.queries)
         start, size = queries.at(work.batch, row.head, row.position) + in_vector, width * queries.dtype.size
         if attention.head_dim % gemm.inner == 0:
             return (start + queries.split_offset(HEAD_DIM, lane_start, element)).load_bits(size)
@@ -104,10 +116,38 @@ def load_queries(frame: Frame, work: Work, rows: Sequence[Row], gemm: Gemm, firs
 
     operands = []
     for row in rows:
-        loads = [load(row, gemm.inner_index(0, element)) for element in range(0, gemm.lane_inner, width)]
+        elements = [gemm.inner_index(0, element) for element in range(0, gemm.lane_inner, width)]
+        if not attention.fused.queries:
+            loads = [load(row, element) for element in elements]
+        elif row.is_padding:
+            loads = [constant(0, *bits_type(width * attention.queries.dtype.size))] * len(elements)
+        else:
+            places = [(row, lane_start + in_vector + element) for element in elements]
+            loads = list(computed_queries(frame, work, places, width, gemm.inner))
         words = to_words(vector([part for bits in loads for part in bits.elements()]))
-        operands.append(frame.isa.convert(words, queries.dtype, instruction.dtype))
+        operands.append(frame.isa.convert(words, attention.queries.dtype, instruction.dtype))
     return operands
+
+
+def computed_queries(
+    frame: Frame, work: Work, places: Sequence[tuple[Row, Val]], width: int, block: int
+) -> Iterator[Val]:
+    """Of a Q that has an expression: the bits of `width` elements at each place, which is a row and a column.
+
+    The head dim is padded to whole blocks with zeros. Many places are fetched together, so that they wait only once.
+    """
+    queries, expression = work.plan.attention.queries, work.plan.attention.fused.queries
+    assert expression is not None
+    operand, head_dim = ComputedOperand(frame, queries, expression, HEAD_DIM, width), queries.shape[HEAD_DIM]
+    waiting: list[tuple[Val, list[Val], list[Val]]] = []
+    for number, (row, column) in enumerate(places, 1):
+        exists, column = (column < head_dim, minimum(column, head_dim - width)) if head_dim % block else (TRUE, column)
+        coordinates = [work.entry_of(queries), row.head, row.position, column]
+        waiting.append((exists, coordinates, operand.fetch(coordinates)))
+        size = sum(max(piece.dtype.size * piece.length, 4) for *_, pieces in waiting for piece in pieces)
+        if number == len(places) or size >= _FETCHED_QUERY_BYTES:
+            yield from (select(exists, operand.bits(at, pieces), 0) for exists, at, pieces in waiting)
+            waiting = []
 
 
 def share_weights(isa: Isa, instruction: MatrixInstruction, weights: Words, key_run: int) -> Words:

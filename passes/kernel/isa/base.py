@@ -147,6 +147,10 @@ class Isa(ABC):
     def add_packed(self, total: Val, word: Val, dtype: DType) -> Val:
         raise NotImplementedError
 
+    def byte_to_f32(self, value: Val) -> Val:
+        """Of an i8."""
+        return value.to(F32)
+
     def convert(self, words: Words, source: DType, dtype: DType) -> Words:
         if source == dtype:
             return words

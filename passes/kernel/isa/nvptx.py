@@ -87,6 +87,10 @@ class Nvptx(Isa):
         flush = "" if function == "tanh" else ".ftz"
         return ptx(f"{name}.approx{flush}.f32 $0, $1;", value, results=[F32], pure=True)[0]
 
+    def byte_to_f32(self, value: Val) -> Val:
+        """The conversion runs at an eighth of an addition's rate. Beside 1.5 * 2^23, an f32's last bit counts ones."""
+        return (value.to(I32) + 0x4B400000).bitcast(F32) - 1.5 * 2**23
+
     def _widen_native_fp8(self, word: Val) -> list[Val]:
         halves = word.to(I16), (word >> 16).to(I16)
         return [ptx("cvt.rn.f16x2.e4m3x2 $0, $1;", half, results=[I32], pure=True)[0].bitcast(F16) for half in halves]

@@ -16,6 +16,7 @@ from rockgen.core.dtypes import F32
 from rockgen.core.extents import ceil_div
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.epilogue import Destination, Epilogue, join_key_waves
+from rockgen.passes.kernel.attention.plain_weights import weights_for
 from rockgen.passes.kernel.attention.score_tile import (
     EdgeMask,
     Scale,
@@ -24,7 +25,7 @@ from rockgen.passes.kernel.attention.score_tile import (
     WeightFactors,
     add_partial_scores,
 )
-from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowState
+from rockgen.passes.kernel.attention.softmax import RowState
 from rockgen.passes.kernel.attention.work import Row, Work, lane_rows, load_queries, share_weights
 from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.values import FALSE, Val, constant, float_maximum, minimum
@@ -50,7 +51,7 @@ class CooperativeMainloop:
     """One query tile's pass over its keys."""
 
     def __init__(self, frame: Frame, work: Work, destination: Destination) -> None:
-        self._frame, self._isa, self._work, self._destination = frame, frame.isa, work, destination
+        self._frame, self._isa, self._work = frame, frame.isa, work
         self._plan, attention = work.plan, work.plan.attention
         plan, visibility = work.plan, work.visibility(frame)
         self._staging = Staging(frame, work, visibility)
@@ -63,14 +64,19 @@ class CooperativeMainloop:
         scale = attention.value_scale
         self._value_scale = Scale(frame, work, scale) if scale and attention.scales_each_key(scale) else None
         exact_sum = any((attention.lse, self._value_scale, attention.weight_factor))
-        self._softmax = OnlineSoftmax(frame.isa, plan, exact_sum, self._score_mod.deferred_factors)
+        self._softmax = weights_for(frame.isa, plan, exact_sum, self._score_mod.deferred_factors)
+        self._epilogue = Epilogue(frame, work, self._softmax, destination)
 
     def emit(self, to_store: Callable[[Row], Row] = lambda row: row) -> None:
         """`to_store` may keep a row from being written, by clearing its `exists`."""
         plan, staging = self._plan, self._staging
         # Loads return in order. Were Q's behind K's, each pass of the loop would wait for more tiles than it needs.
+        # A Q that is computed is waited for before the loop, so K's loads must have started by then.
+        started = staging.start() if plan.attention.fused.queries else None
         self._queries = self._load_queries(constant(0)) if plan.head_dim_chunks == 1 else None
-        in_flight, walk = staging.start(), staging.walk
+        in_flight, walk = started or staging.start(), staging.walk
+        if plan.early_output_words:
+            self._epilogue.fetch(self._rows, staging.values.columns.shifted(self._work.first_value))
         state = _State(self._softmax.start(plan.lane_rows), staging.values.gemm.zeros(plan.lane_rows), in_flight)
         state = loop(0, walk.interior, state, partial(self._key_tile, is_edge=False))
         if walk.interior is not walk.count:
@@ -130,7 +136,7 @@ class CooperativeMainloop:
         results = join_key_waves(frame, work, softmax, softmax.finish(state.rows, state.output.tile()))
         with when((self._wave % self._plan.tiling.key_waves).equals(0)):
             columns = self._staging.values.columns.shifted(work.first_value)
-            Epilogue(frame, work, softmax, self._destination).store(list(map(to_store, self._rows)), results, columns)
+            self._epilogue.store(list(map(to_store, self._rows)), results, columns)
 
 
 @dataclass(frozen=True)
@@ -185,6 +191,6 @@ class SecondPass:
 
     def _keep_lse(self, frame: Frame, work: Work, row: Row, is_kept: Val) -> None:
         if self.results.lse is not None:
-            place, lse = (work.batch, row.head, work.slot, row.position), frame.tensor(self.results.lse)
+            place = work.batch, row.head, work.slot, row.position
             with when(is_kept & work.first_value.equals(0) & (frame.isa.thread < self.plan.target.wave_size)):
-                lse.at(*place).store(frame.tensor(self.visible_lse).read(*place).to(lse.dtype))
+                self.results.store_lse(frame, place, frame.tensor(self.visible_lse).read(*place))

@@ -13,6 +13,7 @@ from operator import or_
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.attention.plain_weights import weights_for
 from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows
@@ -166,7 +167,7 @@ class _Leader(_Consumer):
         rows = lane_rows(frame.isa, work, plan.pv, self._warp)
         keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
         score_mod, mask = ScoreMod(frame, work, rows, keys), EdgeMask(frame, work, visibility, rows)
-        softmax = OnlineSoftmax(frame.isa, plan, exact_sum=True, row_factors=score_mod.deferred_factors)
+        softmax = weights_for(frame.isa, plan, exact_sum=True, row_factors=score_mod.deferred_factors)
         has_edges = walk.interior is not walk.count or plan.attention.checks_pages
 
         def key_tile(step: Val, state: _LeaderState) -> _LeaderState:
@@ -220,7 +221,7 @@ class _Follower(_Consumer):
         _QUERIES_LOADED.arrive()
         slot, output = loop(0, walk.count, (slot, self._zeros), self._key_tile)
         _, numbers = self._handover.receive(0, 4)
-        softmax = OnlineSoftmax(self._frame.isa, self._plan, exact_sum=True)
+        softmax = weights_for(self._frame.isa, self._plan, exact_sum=True)
         self._store(work, softmax, list(map(RowResult, numbers[::2], numbers[1::2], output.tile().rows)))
         return slot
 

@@ -17,6 +17,7 @@ from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, lane_index, select
 from rockgen.passes.kernel.isa.base import Isa, Words
 from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.tiles.computed_loader import ComputedLoader
 from rockgen.passes.kernel.tiles.gemm import Gemm, TransposingGemm
 from rockgen.passes.kernel.tiles.loader import CopyPattern, GroupScales, TileLoader, TileSpan, wave_copy_tile
 from rockgen.passes.kernel.tiles.register_tile import Accumulator, ColumnOrder, Columns
@@ -232,9 +233,12 @@ def _tile(
         pattern, tile = wave_copy_tile(isa, pattern, readers[0].access)
     else:
         tile = SharedTile(isa, rows, row_length * dtype.size, (*(reader.access for reader in readers), pattern.access))
+    roles, scales = (is_keys, plan.shares_tile or not is_keys), None
+    if expression := plan.attention.fused.keys if is_keys else plan.attention.fused.values:
+        leading = work.entry_of(operand), work.head_of(operand)
+        return ComputedLoader(frame, operand, expression, leading, pattern, tile, roles), tile
     tensor, table = frame.tensor(operand), work.page_table(frame)
     head = tensor.at(0 if table else work.batch, work.head_of(operand))
-    roles, scales = (is_keys, plan.shares_tile or not is_keys), None
     if groups := by_column_group(plan.attention.key_scale if is_keys else plan.attention.value_scale):
         factors = frame.tensor(groups)
         scales = GroupScales(factors, factors.at(0 if table else work.batch, work.head_of(groups)))

@@ -10,15 +10,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rockgen.core.dtypes import F32, I32
+from rockgen.core.fused_work import leaf_of
 from rockgen.core.spec import HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination, Epilogue
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult
 from rockgen.passes.kernel.attention.visibility import Visibility
-from rockgen.passes.kernel.attention.work import Row, Work
+from rockgen.passes.kernel.attention.work import Row, Work, computed_queries
 from rockgen.passes.kernel.ir.control import loop, update_if, when
-from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
-from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, int_attribute, select
+from rockgen.passes.kernel.ir.pointers import Pointer
+from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, int_attribute, minimum, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import operand_list, ptx
@@ -173,11 +174,19 @@ class QoBuffer:
 
     def fetch_queries(self, work: Work, panels: Sequence[int] | None = None) -> None:
         """All of Q's tile, or the panels that start at these elements."""
-        queries, head_dim = self._frame.tensor(self._plan.attention.queries), self._plan.attention.head_dim
-        packed = 2 // queries.dtype.size
+        attention, head_dim = self._plan.attention, self._plan.attention.head_dim
+        packed = 2 // attention.queries.dtype.size
         head_dim //= packed
         panels = range(0, self._plan.tiling.block_d // packed, PANEL_ELEMENTS) if panels is None else panels
         sync_warp()
+        if attention.fused.queries:
+            pieces = list(self._pieces(work, panels))
+            places = [(row, lane_element + element) for row, lane_element, element, _ in pieces]
+            computed = computed_queries(self._frame, work, places, _UNIT, PANEL_ELEMENTS)
+            for (*_, place), bits in zip(pieces, computed, strict=True):
+                place.store(bits)
+            return
+        queries = self._frame.tensor(attention.queries)
         for row, lane_element, element, place in self._pieces(work, panels):
             source = queries.at(work.batch, row.head, row.position) + queries.split_offset(
                 HEAD_DIM, lane_element * packed, element * packed
@@ -209,39 +218,63 @@ class QoBuffer:
         epilogue, output = Epilogue(frame, work, softmax, destination), frame.tensor(destination.output)
         columns = Columns.of(self._plan.pv, 4 * len(results[0].values), ColumnOrder(), frame.isa.thread)
         columns = columns.shifted(work.first_value + first_column)
-        if output.dtype.size != 2 or output.operand.vector_width(VALUE_AXIS) * 2 != VECTOR_BYTES:
+        is_wide = output.operand.vector_width(VALUE_AXIS) >= min(_UNIT, VECTOR_BYTES // output.dtype.size)
+        is_wide &= self._plan.attention.head_dim_v % _UNIT == 0
+        if destination.rounded_dtype.size != 2 or not is_wide or leaf_of(destination.output_work, "lse"):
             epilogue.store(rows, results, columns)
             return
         results = epilogue.finished(rows, results)
-        words = [frame.isa.pack(epilogue.normalized(result), output.dtype) for result in results]
-        self._store_output(work, output, as_row_operand(words), first_column)
+        words = [frame.isa.pack(epilogue.normalized(result), destination.rounded_dtype) for result in results]
+        self._store_output(work, destination, as_row_operand(words), first_column)
         for row, result in zip(rows, results, strict=True):
             with when(row.exists):
                 epilogue.store_lse(row, result, columns)
 
-    def _store_output(self, work: Work, output: Tensor, words: Sequence[Val], first_column: int) -> None:
+    def _store_output(self, work: Work, destination: Destination, words: Sequence[Val], first_column: int) -> None:
         """`words` are O as a row operand: four per step. They pass through in parts that fit the buffer."""
         most = self._plan.qo_buffer_bytes // _PANEL_BYTES * PANEL_ELEMENTS
         for first in range(0, 4 * len(words), most):
             part = replace(work, first_value=work.first_value + first)
-            self._store_part(part, output, words[first // 4 :][: most // 4], first_column)
+            self._store_part(part, destination, words[first // 4 :][: most // 4], first_column)
 
-    def _store_part(self, work: Work, output: Tensor, words: Sequence[Val], first_column: int) -> None:
+    def _fetch_for_output(
+        self, work: Work, destination: Destination, panels: Sequence[int]
+    ) -> list[tuple[tuple[Val, ...], list[Val] | None]]:
+        """For each piece, its place in O and what the work on it reads. One past the head dim repeats the last."""
+        found, last = [], self._plan.attention.head_dim_v - _UNIT
+        for row, lane_element, element, _ in self._pieces(work, panels) if destination.output_work else ():
+            place = (
+                work.batch,
+                row.head,
+                work.slot,
+                row.position,
+                minimum(work.first_value + lane_element + element, last),
+            )
+            found.append((place, destination.fetch_for_output(self._frame, place, _UNIT)))
+        return found
+
+    def _store_part(self, work: Work, destination: Destination, words: Sequence[Val], first_column: int) -> None:
+        output = self._frame.tensor(destination.output)
         end, head_dim = first_column + 4 * len(words), self._plan.attention.head_dim_v
         store = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};"
+        fetched = self._fetch_for_output(work, destination, range(first_column, end, PANEL_ELEMENTS))
         sync_warp()
         for step in range(len(words) // 4):
             ptx(store, self._fragment(first_column + step * STEP), *words[4 * step : 4 * step + 4])
         sync_warp()
         pieces = list(self._pieces(work, range(first_column, end, PANEL_ELEMENTS)))
         lines = [place.load(I32, 4) for *_, place in pieces]
-        for (row, lane_element, element, _), bits in zip(pieces, lines, strict=True):
+        for number, ((row, lane_element, element, _), bits) in enumerate(zip(pieces, lines, strict=True)):
             wanted = row.exists
             if element + PANEL_ELEMENTS > end:
                 wanted &= lane_element + element < end
             if head_dim % self._plan.tiling.block_dv:
                 wanted &= work.first_value + lane_element + element < head_dim
             with when(wanted):
+                if destination.output_work:
+                    place, own = fetched[number]
+                    destination.store_output(self._frame, place, bits.bitcast(destination.rounded_dtype), None, own)
+                    continue
                 start = output.at(work.batch, row.head, work.slot, row.position)
                 (start + output.split_offset(VALUE_AXIS, work.first_value + lane_element, element)).store(bits)
 

@@ -14,8 +14,9 @@ from rockgen.core.dtypes import F32, I32
 from rockgen.core.extents import Symbolic
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.attention.plain_weights import weights_for
 from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, ValueScales
-from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
+from rockgen.passes.kernel.attention.softmax import RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
 from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.values import FALSE, Val, constant, fma
@@ -135,7 +136,7 @@ class _Mainloop:
         self._inputs = InputStaging(shared, work, self._walk, consumer.warp, self._rows, self._keys)
         self._score_mod = ScoreMod(frame, work, self._rows, self._keys, staged=self._inputs.reads)
         self._mask = EdgeMask(frame, work, visibility, self._rows, self._inputs.reads)
-        self._softmax = OnlineSoftmax(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
+        self._softmax = weights_for(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
         self._is_leader = frame.isa.lane.equals(0)
 
     def attend(self, slot: Slot) -> tuple[Slot, list[RowResult]]:

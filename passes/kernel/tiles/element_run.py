@@ -75,6 +75,10 @@ class ElementRun:
             return [value.to(node.dtype) for value in _from_fp8(self._isa, args[0], node.args[0].dtype)]
         if node.op == "arith.truncf" and node.dtype in FP8_TYPES:
             return [_to_fp8(value.to(F32), node.dtype) for value in args[0]]
+        if node.op == "arith.sitofp" and (node.args[0].dtype, node.dtype) == (I8, F32):
+            return list(map(self._isa.byte_to_f32, args[0]))
+        if _is_sigmoid(node):  # An exact division would branch for divisors that cannot occur.
+            return list(map(self._isa.reciprocal, args[1]))
         if node.op == "index":
             first = next(value for axis, value in enumerate(coordinates) if coordinate(axis) == node)
         elif node.op == "arith.constant":
@@ -175,6 +179,13 @@ def store_elements(
             tensor.at(*each).store(piece)
         else:
             (tensor.at(*coordinates) + (positions.offsets[at] - positions.offsets[0]) * view.dtype.size).store(piece)
+
+
+def _is_sigmoid(node: Expr) -> bool:
+    if node.op != "arith.divf" or node.dtype != F32 or node.args[1].op != "arith.addf":
+        return False
+    one, (addend, power) = node.args[0], node.args[1].args
+    return one.op == "arith.constant" and one.value == 1 and addend == one and power.op == "math.exp"
 
 
 def _along(view: View, axis: int, length: int) -> Run | None:

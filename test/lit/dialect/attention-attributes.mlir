@@ -179,3 +179,15 @@ func.func @gridwise_without_chiplets(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
+
+// -----
+
+func.func @no_softmax_has_no_lse(%q: tensor<1x1x8x16xf16>) -> tensor<1x1x8xf32> {
+  // expected-error @below {{omitsSoftmax excludes the LSE result}}
+  %o, %lse = "rock.attention"(%q, %q, %q) ({
+  ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
+    "rock.yield"(%s) : (f32) -> ()
+  }) {omitsSoftmax, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 1>}
+    : (tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>) -> (tensor<1x1x8x16xf16>, tensor<1x1x8xf32>)
+  return %lse : tensor<1x1x8xf32>
+}
