@@ -7,6 +7,7 @@ from rockgen.dialect.formats import migrated, to_text
 from rockgen.dialect.ops import (
     AttentionOp,
     BoundOp,
+    GemmOp,
     GridwiseAttentionOp,
     IotaOp,
     LaunchOp,
@@ -24,6 +25,7 @@ __all__ = [
     "SCALAR_OPS",
     "AttentionOp",
     "BoundOp",
+    "GemmOp",
     "GridwiseAttentionOp",
     "IotaOp",
     "LaunchOp",

@@ -16,7 +16,7 @@ from rockgen.core.dtypes import DType
 from rockgen.core.extents import Extent, Symbolic
 from rockgen.core.masks import BOUNDS, attribute_name
 from rockgen.core.views import Layout
-from rockgen.dialect import attention_rules, map_rules, signature, verifiers
+from rockgen.dialect import attention_rules, gemm_rules, map_rules, signature, verifiers
 from rockgen.dialect.attention_rules import MASK_ATTRIBUTES, OPTIONAL_OPERANDS
 from rockgen.dialect.attributes import layout_attributes, set_attributes
 from rockgen.dialect.operations import BUNDLE, bundle, unbundle, unbundled_results
@@ -313,6 +313,31 @@ class LinearAttentionOp(RockOp, name="linear_attention", traits=[Pure]):
     output: Result[Any]
 
     verify_invariants = partialmethod(run_verifier, verifiers.verify_linear_attention)
+
+
+class GemmOp(RockOp, name="gemm", traits=_ISOLATED):
+    """epilogue(the sum over k of left[b,m,k] * right[b,n,k]). rock-to-gridwise adds its target and its tilings."""
+
+    left: Operand[Any]
+    right: Operand[Any]
+    bundled_inputs: Sequence[Operand[Any]]
+    output: Result[Any]
+    epilogue: Region
+
+    @classmethod
+    def build(
+        cls, left: ir.Value, right: ir.Value, inputs: Sequence[ir.Value], shape: Sequence[Extent], dtype: DType
+    ) -> Self:
+        """The caller writes the epilogue, whose arguments are (sum, batch, row, column, *inputs)."""
+        op = cls(left, right, bundle(inputs), signature.tensor_type(shape, ir.Type.parse(dtype.name)))
+        signature.declare_shape(op.output, shape)
+        return op
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return unbundle(list(self.operands)[2:])
+
+    verify_invariants = partialmethod(run_verifier, gemm_rules.verify_gemm)
 
 
 class MergeSplitsOp(RockOp, name="merge_splits", traits=[Pure]):

@@ -24,6 +24,7 @@ from rockgen import dialect
 from rockgen.dialect.operations import find_ops
 from rockgen.passes.match.attention_fusion import fuse_operands, fuse_results, join_products
 from rockgen.passes.match.cache_scales import take_cache_scales
+from rockgen.passes.match.gemms import fuse_gemms
 from rockgen.passes.match.graph_ops import dead_ops
 from rockgen.passes.match.maps import fuse_the_rest
 
@@ -32,7 +33,7 @@ STEPS: tuple[Callable[[ir.Block], None], ...] = (
     join_products,
     take_cache_scales,
     fuse_results,
-    # A GEMM goes here. Its epilogue takes a bias for less than the attention's loads would.
+    fuse_gemms,  # Its epilogue takes a bias for less than the attention's loads would.
     fuse_operands,
     # The plain kernels come last.
     fuse_the_rest,

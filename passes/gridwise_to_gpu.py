@@ -33,6 +33,7 @@ from rockgen.passes.steps import read_work
 from rockgen.passes.targets import Target
 
 KERNEL_MODULE = "rock_kernels"
+_MAX_WEIGHTS_IN_PTX = 64 << 10  # The driver takes about two seconds to read a MiB of them.
 _KEPT_ATTRIBUTES = ("grid", "block", "workspaceSizes", "updates")
 
 
@@ -100,6 +101,8 @@ class _Emitter:
         shared = [buffer for at, buffer in enumerate(inputs) if len(self._literals[likeness, at]) == 1]
         contents = {buffer: embedded_bytes(buffer) for buffer in shared if buffer not in mapped}
         constants = {buffer: data for buffer, data in contents.items() if data is not None}
+        if step.option("kind") in ("gemm", "map") and planned_target(step).ptx_version:
+            constants = {buffer: data for buffer, data in constants.items() if len(data) <= _MAX_WEIGHTS_IN_PTX}
         sizes = {buffer: size for buffer in inputs if (size := size_of(buffer)) is not None}
         inputs = [buffer for buffer in inputs if buffer not in constants and buffer not in sizes]
         for fields, buffer in zip(maps, mapped, strict=True):

@@ -31,6 +31,7 @@ from rockgen.dialect.map_conversion import read_map
 from rockgen.dialect.operations import MAP_OPS, erase_with_bundles, find_ops, rewrite_each
 from rockgen.dialect.signature import derive, description, enclosing_function, extents_of, resolve
 from rockgen.errors import Unsupported
+from rockgen.passes.gemm_launches import gemm_steps
 from rockgen.passes.graph_options import planned_target, target_attributes
 from rockgen.passes.kernel.attention import merge, sparse
 from rockgen.passes.kernel.attention.epilogue import Destination
@@ -64,7 +65,7 @@ from rockgen.passes.workspaces import (
     workspace,
 )
 
-PLANNED_OPS = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention")
+PLANNED_OPS = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention", "rock.gemm")
 _ADDRESSING_OPS = ("rock.bound", "rock.view", "rock.place")
 
 
@@ -95,10 +96,14 @@ class _Splitter:
         name = self._names.stem(op, planned_target(op))
         maps = fused_maps(op) if op.has("fused") else []
         self._arguments[name] = whole_arguments(op, maps)
-        lowerings = dict(zip(PLANNED_OPS, (self._lower_attention, self._lower_merge, self._lower_linear), strict=True))
+        kinds = self._lower_attention, self._lower_merge, self._lower_linear, self._lower_gemm
+        lowerings = dict(zip(PLANNED_OPS, kinds, strict=True))
         _replace(op, lowerings[op.operation.name](op, name), maps)
 
     def lower_map(self, op: Any) -> None:
+        if not list(op.result.uses):  # A GEMM has taken over its work.
+            erase_with_bundles(op)
+            return
         target, (spec, output, old) = planned_target(op), read_map(op)
         name, values = self._names.stem(op, target, "_fused"), {output.buffer: old.buffer} if old else {}
         self._arguments[name] = [] if old else whole_arguments(op)
@@ -122,6 +127,12 @@ class _Splitter:
                 signature = Signature(f"{name}_{suffix}", inputs, outputs, step.workgroups, merge.THREADS)
                 values |= self._launch(op, linear.target, signature, step, values)
         return {linear.output.buffer: values[linear.output.buffer]}
+
+    def _lower_gemm(self, op: Any, name: str) -> dict[Any, ir.Value]:
+        values: dict[Any, ir.Value] = {}
+        for signature, work in gemm_steps(op, name):
+            values |= self._launch(op, planned_target(op), signature, work, values)
+        return {(output := written_view(op.output).buffer): values[output]}
 
     def _lower_merge(self, op: Any, name: str) -> dict[Any, ir.Value]:
         parts = Destination(read_view(op.partial_output), read_view(op.partial_lse))

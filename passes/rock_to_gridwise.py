@@ -20,16 +20,18 @@ from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import GridwiseAttentionOp, signature
 from rockgen.dialect.attributes import set_attributes, to_attribute
 from rockgen.dialect.fused_maps import read_fused_spec
+from rockgen.dialect.gemm_conversion import read_gemm
 from rockgen.dialect.operations import MAP_OPS, find_ops, replace_op, rewrite_each
 from rockgen.errors import Unsupported
 from rockgen.passes.graph_options import perf_config_for, target_attributes, target_for
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.fusion_plan import choose_fused
+from rockgen.passes.planning.gemm_choice import choose_gemm_plans
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.passes.planning.splits import splits_at_launch
 from rockgen.passes.planning.tile_kinds import choose_kinds, wants_kinds, without_splits
-from rockgen.passes.planning.tiling import PerfConfig
+from rockgen.passes.planning.tiling import GemmTiling, PerfConfig
 from rockgen.passes.targets import Target
 
 
@@ -47,11 +49,24 @@ class RockToGridwise:
         rewrite_each(find_ops(module, "rock.linear_attention"), pass_, self._give_target)
         maps = [op for op in find_ops(module, *MAP_OPS) if "arch" not in op.attributes]
         rewrite_each(maps, pass_, lambda op: set_attributes(op, target_attributes(self.target(op))))
+        rewrite_each(find_ops(module, "rock.gemm"), pass_, self._plan_gemm)
+
+    def _plan_gemm(self, op: Any) -> None:
+        if "arch" not in op.attributes:
+            target, text = self.target(op), self.perf_config if self._configures_gemms else None
+            config = replace(PerfConfig.parse(text, GemmTiling), spare_registers=self.spare_registers)
+            plans = choose_gemm_plans(read_gemm(op), target, config)
+            tilings, limits = [plan.tiling.to_choices() for plan in plans], [plan.most_rows for plan in plans[:-1]]
+            set_attributes(op, {**target_attributes(target), "tilings": tilings, "rowLimits": limits or None})
+
+    @property
+    def _configures_gemms(self) -> bool:
+        return (self.perf_config or "").strip().startswith(GemmTiling.prefix)
 
     def _give_target(self, op: Any) -> None:
         """Linear attention is several kernels, each planned as it is emitted."""
         if "arch" not in op.attributes:
-            if self.perf_config:
+            if self.perf_config and not self._configures_gemms:
                 raise Unsupported("takes no perf_config")
             set_attributes(op, target_attributes(self.target(op)))
 
@@ -99,7 +114,7 @@ class RockToGridwise:
 
     def config(self, op: Any, attention: AttentionSpec, target: Target) -> PerfConfig:
         """The caller's, else the graph's, else a tuning database's, else the default."""
-        if chosen := self.perf_config or perf_config_for(op, target):
+        if chosen := (not self._configures_gemms and self.perf_config) or perf_config_for(op, target):
             return PerfConfig.parse(chosen)
         suggested = self._suggested(attention.typical(), target)
         return suggested or PerfConfig({}, spare_registers=self.spare_registers)

@@ -25,6 +25,7 @@ from rockgen.passes.kernel.attention import merge, sparse
 from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap, SpreadNans
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.matmul.gemm_kernel import GemmKernel
 from rockgen.passes.kernel.scheduler.slot_merge import MergeSlots
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
 from rockgen.passes.kernel.scheduler.work_list import WorkList
@@ -36,7 +37,7 @@ from rockgen.passes.kernel.schedules.tile_listing import ListTiles
 from rockgen.passes.kernel.schedules.widened_cache import WidenCache, WidenedCache
 from rockgen.passes.planning.choose import checked_plan
 from rockgen.passes.planning.kernel_plan import Plan
-from rockgen.passes.planning.tiling import Tiling
+from rockgen.passes.planning.tiling import GemmTiling, Tiling
 from rockgen.passes.targets import Target
 
 
@@ -74,6 +75,7 @@ KINDS: dict[str, type] = {
     "chunk_scan": ChunkScan,
     "spread_nans": SpreadNans,
     "map": MapKernel,
+    "gemm": GemmKernel,
 }
 _field_types = cache(get_type_hints)
 
@@ -97,6 +99,8 @@ def _written(value: Any, numbers: dict[Any, int]) -> ir.Attribute:
                 "tiling": value.tiling.to_choices(),
                 "splitsAtLaunch": value.splits_at_launch,
             }
+        case GemmTiling():
+            return to_attribute(value.to_choices())
         case Symbolic():
             value = plain(value)
         case Expr():
@@ -140,6 +144,8 @@ class _Reader:
     def read(self, attribute: ir.Attribute, hint: Any = Any) -> Any:
         if isinstance(attribute, ir.TypeAttr):
             return DTYPES[str(attribute.value)]
+        if hint is GemmTiling:
+            return GemmTiling.from_choices(read_choices(attribute))
         if get_origin(hint) is tuple:
             return tuple(self.read(item, get_args(hint)[0]) for item in attribute)
         if not isinstance(attribute, ir.DictAttr):
@@ -182,7 +188,10 @@ def _expression(listed: ir.Attribute) -> Expr:
     return nodes[-1]
 
 
+def read_choices(tiling: ir.Attribute) -> dict[str, Any]:
+    return {choice.name: isinstance(choice.attr, ir.UnitAttr) or signature.plain(choice.attr) for choice in tiling}
+
+
 def read_plan(attention: AttentionSpec, target: Target, tiling: ir.Attribute, splits_at_launch: Extent | None) -> Plan:
-    choices = {choice.name: isinstance(choice.attr, ir.UnitAttr) or signature.plain(choice.attr) for choice in tiling}
-    plan = checked_plan(attention.typical(), target, Tiling.from_choices(choices))
+    plan = checked_plan(attention.typical(), target, Tiling.from_choices(read_choices(tiling)))
     return replace(plan, attention=attention, splits_at_launch=splits_at_launch)

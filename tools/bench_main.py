@@ -44,7 +44,7 @@ T = TypeVar("T")
 _STDOUT = "-"
 _USUAL_ARCH, _USUAL_SUITE = "sm_90a", "kernels"
 _OF_THE_SHAPES = ("chart", "csv", "html", "count", "perf_config", "perf_configs")
-_NOT_OF_A_SUITE = ("show", "compare", "problems", "modules", "model", "flex", "count")
+_NOT_OF_A_SUITE = ("show", "compare", "problems", "modules", "model", "flex", "projections", "count")
 # By mode, the options that it has no use for.
 _CLASHES = {
     "cycles": (*_OF_THE_SHAPES, *_NOT_OF_A_SUITE, "suite", "serving", "json", "budget", "compile_only", "peers"),
@@ -55,6 +55,7 @@ _CLASHES = {
     "show": ("json", "modules", "model"),
     "modules": (*_OF_THE_SHAPES, "budget"),
     "flex": (*_OF_THE_SHAPES, "budget", "problems", "compare", "show"),
+    "projections": (*_OF_THE_SHAPES, "budget", "problems", "compare", "show"),
     "model": (*_OF_THE_SHAPES, "budget"),
 }
 
@@ -95,6 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--modules", nargs="?", const="*", metavar="GLOBS", help="time PyTorch modules: eager, Inductor and ours")
     add("--flex", nargs="?", const="*", metavar="GLOBS", help="time masks and score functions beside FlexAttention")
+    add("--projections", nargs="?", const="*", metavar="GLOBS", help="time Llama's GEMMs beside torch.matmul")
     add("--model", action="store_true", help="time a Mistral-shaped Transformers model beside its sdpa attention")
     add("--version", action="version", version=f"{NAME} {__version__}")
     add = parser.add_argument_group("lists and reports").add_argument
@@ -271,14 +273,16 @@ def _shapes(options: Namespace) -> int:
 def _torch(options: Namespace) -> int:
     for package in ["torch", *["transformers"] * options.model]:
         require(find_spec(package), f"this benchmark needs {package}, which is not installed")
-    from rockgen.bench import flex_variants, model, torch_modules
+    from rockgen.bench import flex_variants, model, projections, torch_modules
 
     names = select(torch_modules.SUITE, options.modules, "module") if options.modules else []
     variants = select(flex_variants.SUITE, options.flex, "variant") if options.flex else []
+    products = select(projections.SUITE, options.projections, "projection") if options.projections else []
     if options.compile_only:
         arch = options.arch or _USUAL_ARCH
         torch_modules.compile_ahead(names, arch)
         flex_variants.compile_ahead(variants, arch)
+        projections.compile_ahead(products, arch)
         if options.model:
             model.compile_ahead(arch)
         write_output(f"the kernels for {arch} are in {cache.directory()}\n")
@@ -286,13 +290,13 @@ def _torch(options: Namespace) -> int:
     jobs = {name: partial(torch_modules.compile_with_inductor, name) for name in names}
     runner = _start(options, jobs | flex_variants.warm_up_jobs(variants))
     machine = {"format": FORMAT, "device": runner.results.device, "torch": runner.results.versions["torch"]}
-    rows: dict[str, list[dict[str, Any]]] = {"modules": [], "model": [], "flex": []}
+    rows: dict[str, list[dict[str, Any]]] = {"modules": [], "model": [], "flex": [], "projections": []}
     runs = {"modules": torch_modules.measure(names, runner), "model": model.measure() if options.model else iter(())}
-    runs["flex"] = flex_variants.measure(variants, runner)
+    runs |= {"flex": flex_variants.measure(variants, runner), "projections": projections.measure(products, runner)}
 
     def describe() -> str:
         heading = f"{machine['device']} (torch {machine['torch']})"
-        parts = (("modules", torch_modules), ("model", model), ("flex", flex_variants))
+        parts = (("modules", torch_modules), ("model", model), ("flex", flex_variants), ("projections", projections))
         return tables.document(heading, *(part.describe(rows[name]) for name, part in parts))
 
     with reporting(options, describe, {options.json: lambda: json.dumps(machine | rows, indent=1) + "\n"}) as save:
@@ -419,7 +423,7 @@ def _run(arguments: Sequence[str]) -> int:
     _check_options(options)
     if options.arch is not None and not options.problems:
         options.arch = resolve(options.arch, None, None, None, None).arch
-    modes = {"modules": _torch, "model": _torch, "flex": _torch}
+    modes = {"modules": _torch, "model": _torch, "flex": _torch, "projections": _torch}
     modes |= {"problems": _problems, "show": _show, "compare": _compare, "cycles": _cycles}
     chosen = next((run for name, run in modes.items() if getattr(options, name)), None)
     with cache.as_product() if options.compile_only else nullcontext():

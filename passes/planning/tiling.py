@@ -1,4 +1,4 @@
-"""The tuning choices of one attention, and their spelling in the IR and in -perf_config. Loads no MLIR."""
+"""The tuning choices of an attention or a GEMM, and their spelling in the IR and in -perf_config. Loads no MLIR."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from rockgen.core.masks import attribute_name
 from rockgen.errors import Unsupported
@@ -16,7 +16,51 @@ _NUMBER = "-?[0-9]{1,9}"
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Choices:
+    """A record of tuning choices, which spells its fields as attributes are spelt."""
+
+    prefix: ClassVar[str] = PREFIX
+
+    @classmethod
+    def field_names(cls) -> dict[str, str]:
+        return {attribute_name(field.name): field.name for field in fields(cls)}
+
+    def to_choices(self) -> dict[str, Any]:
+        return {spelling: getattr(self, name) for spelling, name in self.field_names().items()}
+
+    def to_perf_config(self) -> str:
+        spelt = (
+            f"{name}={value if isinstance(value, str) else int(value)}" for name, value in self.to_choices().items()
+        )
+        return self.prefix + ",".join(spelt)
+
+    @classmethod
+    def from_choices(cls, choices: Mapping[str, Any]) -> Self:
+        try:
+            return cls(**cls.to_fields(choices))
+        except TypeError:
+            needed = (attribute_name(field.name) for field in fields(cls) if field.type != "bool")
+            raise Unsupported(f"the tiling lacks {', '.join(name for name in needed if name not in choices)}") from None
+
+    @classmethod
+    def to_fields(cls, choices: Mapping[str, Any]) -> dict[str, Any]:
+        """Checks spelt choices, whose values may still be text, and returns them by field name."""
+        kinds = {attribute_name(field.name): str(field.type) for field in fields(cls)}
+        return {cls._field_name(name): _checked(name, kinds.get(name, ""), value) for name, value in choices.items()}
+
+    @classmethod
+    def _field_name(cls, spelling: str) -> str:
+        names = cls.field_names()
+        if spelling not in names:
+            close = [name for name in names if name.lower() == spelling.lower().replace("_", "")]
+            close += difflib.get_close_matches(spelling, names, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the choices are {', '.join(names)}"
+            raise Unsupported(f"unknown tuning choice {spelling!r}; {hint}")
+        return names[spelling]
+
+
+@dataclass(frozen=True)
+class Tiling(Choices):
     block_m: int  # Query rows per workgroup, packed heads included.
     block_n: int  # Keys per tile.
     block_d: int  # How much of Q's and K's head dim is held at once.
@@ -31,47 +75,31 @@ class Tiling:
     direct_to_lds: bool = False
     warpgroups: bool = False  # The wgmma pipeline.
 
-    def to_choices(self) -> dict[str, Any]:
-        return {spelling: getattr(self, name) for spelling, name in FIELD_NAMES.items()}
 
-    def to_perf_config(self) -> str:
-        spelt = (
-            f"{name}={value if isinstance(value, str) else int(value)}" for name, value in self.to_choices().items()
-        )
-        return PREFIX + ",".join(spelt)
+@dataclass(frozen=True)
+class GemmTiling(Choices):
+    block_m: int  # Rows per workgroup.
+    block_n: int  # Columns per workgroup.
+    block_k: int  # How much of the inner dim a tile has.
+    waves: int  # That multiply.
+    column_waves: int  # Waves that share rows and split the columns.
+    matrix: str
+    stages: int
+    splits: int = 1  # Workgroups that share one sum.
+    direct_to_lds: bool = False
+    warpgroups: bool = False
 
-    @classmethod
-    def from_choices(cls, choices: Mapping[str, Any]) -> Tiling:
-        try:
-            return cls(**to_fields(choices))
-        except TypeError:
-            missing = [name for name in FIELD_NAMES if name not in choices and _KINDS[name] != "bool"]
-            raise Unsupported(f"the tiling lacks {', '.join(missing)}") from None
-
-
-FIELD_NAMES = {attribute_name(field.name): field.name for field in fields(Tiling)}
-_KINDS = {attribute_name(field.name): str(field.type) for field in fields(Tiling)}
+    prefix: ClassVar[str] = "rock:gemm:"
 
 
-def to_fields(choices: Mapping[str, Any]) -> dict[str, Any]:
-    """Checks spelt choices, whose values may still be text, and returns them by field name."""
-    return {_field_name(name): _checked(name, value) for name, value in choices.items()}
+FIELD_NAMES = Tiling.field_names()
 
 
-def _field_name(spelling: str) -> str:
-    if spelling not in FIELD_NAMES:
-        close = [name for name in FIELD_NAMES if name.lower() == spelling.lower().replace("_", "")]
-        close += difflib.get_close_matches(spelling, FIELD_NAMES, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"the choices are {', '.join(FIELD_NAMES)}"
-        raise Unsupported(f"unknown tuning choice {spelling!r}; {hint}")
-    return FIELD_NAMES[spelling]
-
-
-def _checked(name: str, value: Any) -> int | bool | str:
+def _checked(name: str, kind: str, value: Any) -> int | bool | str:
     text = str(value).strip().lower()
-    if _KINDS[name] == "str":
+    if kind == "str":
         return text
-    if _KINDS[name] == "bool":
+    if kind == "bool":
         if text not in ("0", "1", "true", "false"):
             raise Unsupported(f"{name} must be 0 or 1, got {value!r}")
         return text in ("1", "true")
@@ -89,20 +117,20 @@ class PerfConfig:
     spare_registers: int = 0  # What the planner leaves free beyond its usual margin.
 
     @classmethod
-    def parse(cls, text: str | None) -> PerfConfig:
+    def parse(cls, text: str | None, record: type[Choices] = Tiling) -> PerfConfig:
         text = (text or "").strip()
         if text.startswith("attn:"):
             return cls(_rocmlir_hints(text), is_hint=True)
         choices: dict[str, str] = {}
-        for item in filter(None, text.removeprefix(PREFIX).split(",")):
+        for item in filter(None, text.removeprefix(record.prefix).split(",")):
             name, equals, value = (part.strip() for part in item.partition("="))
             if not equals or name in choices:
                 raise Unsupported(
-                    f"perf_config must look like {PREFIX}blockM=128,blockN=64, each choice once, or be a rocMLIR "
-                    f"attn:vN: string; got {text[:200]!r}"
+                    f"perf_config must look like {record.prefix}blockM=128,blockN=64, each choice once, or be a "
+                    f"rocMLIR attn:vN: string; got {text[:200]!r}"
                 )
             choices[name] = value
-        return cls(to_fields(choices))
+        return cls(record.to_fields(choices))
 
 
 def _rocmlir_hints(text: str) -> dict[str, int]:

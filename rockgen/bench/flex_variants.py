@@ -13,7 +13,7 @@ from torch.nn.attention import flex_attention as flex
 
 import rockgen.torch
 from rockgen.bench.case import MAX_ROW_ERROR, row_error
-from rockgen.bench.results import Measurement
+from rockgen.bench.results import Measurement, by_contender
 from rockgen.bench.runner import Runner
 from rockgen.bench.tables import document, factor, markdown_table
 
@@ -156,10 +156,7 @@ def measure(names: Sequence[str], runner: Runner) -> Iterator[dict[str, Any]]:
                 call = contender(name, who, mods, operands)
                 runner.check_and_time(measurement, call, error_of, MAX_ROW_ERROR)
                 peaks[who] = _peak_bytes(call)
-        row: dict[str, Any] = {"name": name, "shape": SHAPE, "peak_bytes": peaks}
-        for key, field in (("microseconds", "microseconds"), ("errors", "error"), ("failures", "failure")):
-            row[key] = {who: getattr(item, field) for who, item in found.items() if getattr(item, field) is not None}
-        yield row
+        yield {"name": name, "shape": SHAPE, "peak_bytes": peaks, **by_contender(found.values())}
 
 
 def describe(rows: Sequence[dict[str, Any]]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from statistics import geometric_mean
 from typing import Any
@@ -43,6 +44,15 @@ class Measurement:
     tiling: dict[str, Any] | None = None
     note: str | None = None
     """How a peer's data differ from ours."""
+
+
+def by_contender(measurements: Collection[Measurement]) -> dict[str, dict[str, Any]]:
+    """Their times, errors and failures, as a row of a report has them."""
+    columns = (("microseconds", "microseconds"), ("errors", "error"), ("failures", "failure"))
+    return {
+        key: {item.contender: value for item in measurements if (value := getattr(item, field)) is not None}
+        for key, field in columns
+    }
 
 
 @dataclass

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import rockgen.torch
 from rockgen.bench.case import MAX_ROW_ERROR, row_error
-from rockgen.bench.results import OURS, Measurement
+from rockgen.bench.results import OURS, Measurement, by_contender
 from rockgen.bench.runner import Runner
 from rockgen.bench.tables import document, factor, markdown_table
 from rockgen.errors import RockgenError
@@ -214,10 +214,7 @@ def measure(names: Sequence[str], runner: Runner, device: str = "cuda") -> Itera
                 runner.check_and_time(measurement, partial(contender(entry, who, inputs), *inputs), error_of, limit)
         del inputs, error_of
         torch.cuda.empty_cache()
-        row: dict[str, Any] = {"name": name, "shape": entry.shape}
-        for key, field in (("microseconds", "microseconds"), ("errors", "error"), ("failures", "failure")):
-            row[key] = {who: getattr(item, field) for who, item in found.items() if getattr(item, field) is not None}
-        yield row
+        yield {"name": name, "shape": entry.shape, **by_contender(found.values())}
 
 
 def describe(rows: Sequence[dict[str, Any]]) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from rockgen.core.dtypes import I32
 from rockgen.core.expr import LOOKUPS, READS, Expr
+from rockgen.core.views import Mode, View
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,19 @@ class TensorExpr:
     def broadcast_inputs(self) -> dict[int, Any]:
         """The others, by their numbers."""
         return {number: item for number, item in enumerate(self.inputs) if number not in self.tables}
+
+    def with_axes(self, order: Sequence[int | None]) -> Self:
+        """Over other axes: each is the one that `order` names, or has extent 1."""
+
+        def moved(view: View) -> View:
+            return view.with_axes(*((Mode(1, 0),) if old is None else view.layout.axes[old] for old in order))
+
+        value = self.value.replaced(
+            {coordinate(old): coordinate(new) for new, old in enumerate(order) if old is not None}
+        )
+        return type(self)(
+            value, tuple(view if at in self.tables else moved(view) for at, view in enumerate(self.inputs))
+        )
 
 
 def coordinate(axis: int) -> Expr:

@@ -123,6 +123,10 @@ class View:
     def with_axes(self, *axes: Axis) -> View:
         return replace(self, layout=Layout(axes, self.layout.offset))
 
+    def broadcast_to(self, shape: Sequence[Extent]) -> View:
+        pairs = zip(self.layout.axes, self.shape, shape, strict=True)
+        return self.with_axes(*(axis if own != 1 else (Mode(size, 0),) for axis, own, size in pairs))
+
     def with_unit_axis(self, axis: int) -> View:
         return self.with_axes(*self.layout.axes[:axis], (Mode(1, 0),), *self.layout.axes[axis:])
 

@@ -36,7 +36,14 @@ from rockgen.runtime.plan import Plan
 if TYPE_CHECKING:
     from rockgen.passes.rock_to_gridwise import RockToGridwise
 
-_OPS_WITH_ARCH = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention", "rock.step", *MAP_OPS)
+_OPS_WITH_ARCH = (
+    "rock.gridwise_attention",
+    "rock.merge_splits",
+    "rock.linear_attention",
+    "rock.gemm",
+    "rock.step",
+    *MAP_OPS,
+)
 Result = TypeVar("Result")
 _SPARE_REGISTERS = (0, 24, 56)
 
@@ -135,7 +142,8 @@ def _compile_plan(source: Source, options: Options) -> tuple[Plan, list[codegen.
         attentions = [report.describe_attention(op) for op in _function_ops(module, "rock.gridwise_attention")]
         attentions += [report.describe_attention(op) for op in _function_ops(module, "rock.linear_attention")]
         fused = [report.describe_fused(op) for op in _function_ops(module) if op.operation.name in MAP_OPS]
-        more = {"fused": fused, "not_taken": report.not_taken(module)}
+        gemms = [report.describe_gemm(op) for op in _function_ops(module, "rock.gemm")]
+        more = {"gemms": gemms, "fused": fused, "not_taken": report.not_taken(module)}
         _advance(module, source, options, "llvm")
         problem = source.content if isinstance(source.content, Problem) else None
         kernels = codegen.generate(module)

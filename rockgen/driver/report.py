@@ -10,9 +10,11 @@ from rockgen.core.expr import DIAGONAL
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.spec import POSITION
 from rockgen.dialect.fused_maps import fusable_names, read_fused_spec
+from rockgen.dialect.gemm_conversion import read_gemm
 from rockgen.dialect.map_conversion import read_map
 from rockgen.dialect.operations import NOT_TAKEN, all_ops
 from rockgen.dialect.parsing import describe_location
+from rockgen.dialect.signature import enclosing_function
 from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.program.resources import amd_resources
 from rockgen.runtime.plan import Launch, Plan
@@ -65,6 +67,20 @@ def describe_fused(op: Any) -> dict[str, Any]:
     spec = read_map(op)[0]
     reductions = [node.value for stage in spec.reductions for node in stage]
     return {"shape": plain_value(op.attributes["shape"]), "reductions": reductions, "scatter": bool(spec.indices)}
+
+
+def describe_gemm(op: Any) -> dict[str, Any]:
+    """A dynamic extent is None."""
+    spec = read_gemm(op)
+    sizes = {"batch": spec.batch, "rows": spec.rows, "columns": spec.columns, "inner": spec.inner}
+    parts = {"left": spec.left, "right": spec.right, "epilogue": spec.epilogue}
+    return {
+        "function": enclosing_function(op.output).attributes["sym_name"].value,
+        **{name: size if isinstance(size, int) else None for name, size in sizes.items()},
+        "type": spec.dtype.name,
+        "fused": [name for name, part in parts.items() if part.value.args],
+        **{name: plain_value(op.attributes[name]) for name in ("tilings", "rowLimits") if op.has(name)},
+    }
 
 
 def not_taken(module: ir.Module) -> list[str]:

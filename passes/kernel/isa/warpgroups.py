@@ -178,17 +178,18 @@ def start_wgmma(
     column_descriptor, first_row = f"${count}", count + 1
     lines = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
     depth, name = STEP * 2 // dtype.size, FLAG_NAMES.get(dtype, dtype.name)
+    types, signs = (f"f32.{name}.{name}", ", 1, 1") if dtype.is_float else ("s32.s8.s8", "")
     for step in range(inner // depth):
         lines.append(columns.advance("b", column_descriptor, step))
         if isinstance(rows, SharedOperand):
             lines.append(rows.advance("a", f"${first_row}", step))
-            left, layouts = "a", f", 0, {int(columns.transposed)}"
+            left, layouts = "a", f", {int(rows.transposed)}, {int(columns.transposed)}"
         else:
             left, layouts = operand_list(first_row + 4 * step, 4), f", {int(columns.transposed)}"
         adds = int(bool(totals) or step > 0)
         lines.append(
-            f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{name}.{name} "
-            f"{operand_list(0, count)}, {left}, b, {adds}, 1, 1{layouts if dtype.size == 2 else ''};"
+            f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{types} "
+            f"{operand_list(0, count)}, {left}, b, {adds}{signs}{layouts if dtype.size == 2 else ''};"
         )
     lines.append("wgmma.commit_group.sync.aligned; }")
     inputs = [columns.descriptor, *([rows.descriptor] if isinstance(rows, SharedOperand) else rows)]

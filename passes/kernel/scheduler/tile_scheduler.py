@@ -332,7 +332,7 @@ def _locate_work(frame: Frame, plan: Plan, number: Val) -> Work:
     # Most conditions are causal too.
     is_triangular = bool(attention.masks.causal or attention.condition) and plan.row_tiles != 1
     if plan.target.chiplets > 1 and plan.row_tiles != 1 and not is_triangular:
-        number = _keep_neighbours_on_a_chiplet(number, plan.workgroups, plan.target.chiplets)
+        number = keep_neighbours_on_a_chiplet(number, plan.workgroups, plan.target.chiplets)
     value_tile, number = _divide(frame, number, plan.value_tiles)
     row_tile, number = _longest_first(frame, plan, number) if is_triangular else _divide(frame, number, plan.row_tiles)
     group, number = _divide(frame, number, plan.head_groups)
@@ -367,7 +367,7 @@ def _divide(frame: Frame, number: Val, size: Extent) -> tuple[Val, Val]:
     return number - quotient * size, quotient
 
 
-def _keep_neighbours_on_a_chiplet(number: Val, workgroups: Extent, chiplets: int) -> Val:
+def keep_neighbours_on_a_chiplet(number: Val, workgroups: Extent, chiplets: int) -> Val:
     """The hardware deals workgroups to the chiplets in turn, and each has its own L2."""
     each = workgroups // chiplets
     return select(number < each * chiplets, number % chiplets * each + number // chiplets, number)

@@ -95,10 +95,10 @@ class Gemm:
         turn_words = max(count, self._read_words)
         turns = [(start, block) for start in range(0, len(rows[0]), turn_words) for block in range(len(totals[0]))]
         ahead = isa.target.read_ahead_words // turn_words
-        operands = deque(self._read(isa, tile, stage, *turn, turn_words) for turn in turns[:ahead])
+        operands = deque(self.read(isa, tile, stage, *turn, turn_words) for turn in turns[:ahead])
         for number, (start, block) in enumerate(turns):
             if number + ahead < len(turns):
-                operands.append(self._read(isa, tile, stage, *turns[number + ahead], turn_words))
+                operands.append(self.read(isa, tile, stage, *turns[number + ahead], turn_words))
                 isa.fence_products()
             words = operands.popleft()
             for at in range(0, turn_words, count):
@@ -114,7 +114,7 @@ class Gemm:
             own = [row[start:][:count] for row in rows[number * height :][:height]]
             row_block[block] = isa.multiply(self.instruction, own, columns, row_block[block])
 
-    def _read(self, isa: Isa, tile: SharedTile, stage: Pointer, start: int, block: int, count: int) -> Words:
+    def read(self, isa: Isa, tile: SharedTile, stage: Pointer, start: int, block: int, count: int) -> Words:
         """`count` words of a column block's operand, from word `start` of the lane's share of the inner dim."""
         instruction, width = self.instruction, self.access.width
         words: Words = []

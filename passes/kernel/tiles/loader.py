@@ -6,7 +6,7 @@ A copy pattern says which thread moves which part.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial, reduce
 from itertools import product
 from operator import or_
@@ -59,11 +59,14 @@ class CopyPattern:
     transposes: bool
     row_order: ColumnOrder
     read_width: int  # A transposing write is no wider, or the swizzle could not keep the reads' banks apart.
+    run: int = field(
+        default=0, kw_only=True
+    )  # The elements of a patch's line, where they are computed from fewer bits.
 
     @property
     def unit(self) -> int:
         """Elements in 16 bytes of memory."""
-        return VECTOR_BYTES // self.stored.size
+        return max(VECTOR_BYTES // self.stored.size, self.run)
 
     @cached_property
     def patch_lines(self) -> int:
@@ -143,7 +146,7 @@ def wave_copy_tile(isa: Isa, pattern: CopyPattern, reads: Access) -> tuple[CopyP
     # Only address bits that the threads cover may steer the swizzle, so that a patch moves all lanes alike.
     reach = min(pattern.threads * VECTOR_BYTES, panel_bytes)
     tile = SharedTile(isa, pattern.lines, row_bytes, (reads,), granule=VECTOR_BYTES, reach=reach)
-    shape = {field.name: getattr(pattern, field.name) for field in fields(pattern)}
+    shape = {own.name: getattr(pattern, own.name) for own in fields(pattern)}
     by_wave = WaveCopyPattern(**shape, swizzle=tile.swizzle, wave_start=constant(0))
     tile.prepare(by_wave.access)
     return replace(by_wave, wave_start=isa.uniform(tile.lane_offset(by_wave.access))), tile
@@ -198,7 +201,7 @@ class TileLoader:
         (self._is_keys, self._is_values), self._table = roles, table
         operand, self._scales = tensor.operand, scales
         self._key_major = is_key_major(operand)
-        self._width = operand.vector_width(POSITION if self._key_major else HEAD_DIM)
+        self._width = pattern.run or operand.vector_width(POSITION if self._key_major else HEAD_DIM)
         self._key_count, tile_head_dim = self._key_and_element((pattern.lines, pattern.line_length))
         self._is_padded = operand.shape[HEAD_DIM] % tile_head_dim != 0
         lanes = [self._key_and_element(spot) for spot in pattern.lanes]

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from rockgen.core.dtypes import I32
 from rockgen.core.extents import power_factor
 from rockgen.passes.bits import LaneMap, apply, log2, powers
-from rockgen.passes.kernel.ir.values import Val, float_maximum, lane_index, vector
+from rockgen.passes.kernel.ir.values import Val, float_maximum, lane_index, select, vector
 from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.isa.warpgroups import wait_for_wgmma
 from rockgen.passes.targets import MatrixInstruction
@@ -110,6 +111,27 @@ class RegisterTile:
 
     def elements(self) -> list[Val]:
         return [value for row in self.rows for value in row]
+
+
+def with_longer_runs(isa: Isa, tile: RegisterTile, columns: Columns, wanted: int) -> tuple[RegisterTile, Columns]:
+    """Lanes that hold neighbouring runs swap every other one, until each has runs of `wanted` columns or none can."""
+    while (length := columns.runs(max(wanted, 1))[0]) < wanted and length in (lanes := columns.lanes or ()):
+        starts, bit = columns.runs(length)[1], lanes.index(length)
+        distances = {second - first for first, second in zip(starts[::2], starts[1::2], strict=False)}
+        if len(starts) % 2 or len(distances) != 1:
+            break
+        (distance,), is_upper, rows = distances, (isa.lane & 1 << bit) > 0, []
+        for values in map(columns.ascending, tile.rows):
+            rows.append(row := [])
+            for at in range(0, len(values), 2 * length):
+                first, second = values[at:][:length], values[at + length :][:length]
+                sent = (select(is_upper, *pair).bitcast(I32) for pair in zip(first, second, strict=True))
+                taken = [isa.read_lane(word, isa.lane ^ 1 << bit).bitcast(first[0].dtype) for word in sent]
+                row += [select(is_upper, *pair) for pair in zip(taken + second, first + taken, strict=True)]
+        offsets = tuple(start + at for start in starts[::2] for at in range(2 * length))
+        moved = columns.first + select(is_upper, distance - length, 0)
+        tile, columns = RegisterTile(rows), Columns(moved, offsets, (*lanes[:bit], distance, *lanes[bit + 1 :]))
+    return tile, columns
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,106 @@
+"""The GEMM's values on every target, and what its AMD kernels do."""
+
+import numpy as np
+import pytest
+
+import rockgen
+from support import gemm_graphs
+from support.gemm_graphs import FUSED, Exact, product
+from support.tosa_text import Dynamic
+
+
+def run(program, *inputs, **scalars):
+    if program.plan.can_emulate:
+        return program.emulate(*inputs, **scalars)
+    return program(*inputs, **scalars), None
+
+
+def check(arch, graph, *arguments, config=None, **options):
+    """Returns the program, and the emulator's counters."""
+    f = Exact()
+    result, wanted = graph(f, *arguments)
+    program = rockgen.compile(f.text(result), arch=arch, perf_config=config and f"rock:gemm:{config}", **options)
+    assert not program.plan.report["host_ops"]
+    found, counters = run(program, *f.inputs)
+    if graph is gemm_graphs.gated:  # It rounds to bf16 twice.
+        np.testing.assert_allclose(found.astype(np.float64), wanted, rtol=2**-7, atol=1e-6)
+    else:
+        np.testing.assert_array_equal(found.astype(np.float64), wanted.astype(found.dtype).astype(np.float64))
+    return program, counters
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        (2, 40, 72, 104, "f16", ""),
+        (1, 72, 40, 136, "bf16", "lr"),
+        (1, 3, 37, 53, "f32", "r"),
+        (1, 24, 20, 40, "f32", "l"),
+        (2, 20, 48, 80, "i8", ""),
+        (1, 32, 48, 75, "i8", "lr"),
+        (1, 17, 32, 144, "f8E4M3FN", ""),
+        (1, 1, 1, 1, "f16", ""),
+        (3, 5, 1, 200, "bf16", "r"),
+    ],
+    ids=str,
+)
+def test_types_sizes_and_transposes(chip, problem):
+    check(chip, product, *problem)
+
+
+@pytest.mark.parametrize("graph", FUSED, ids=lambda graph: graph.__name__)
+def test_fused_work(chip, graph):
+    program, _ = check(chip, graph, config="splits=1")
+    assert len(program.kernels) == FUSED[graph]
+
+
+@pytest.mark.parametrize("turned", ["", "lr"])
+def test_large_tiles_at_their_edges(chip, turned):
+    check(chip, product, 1, 136, 264, 72, "f16", turned, config="blockM=128,blockN=128")
+
+
+@pytest.mark.parametrize("splits", [3, 8])
+def test_splits_are_summed_before_the_epilogue(arch, splits):
+    """With 8, some splits have no tile."""
+    program, _ = check(arch, gemm_graphs.bias_relu_residual, 5, 40, 328, config=f"splits={splits},blockK=64")
+    assert [kernel.name for kernel in program.kernels] == ["main", "main_sum"]
+
+
+def test_more_tiles_than_one_group_or_one_round(arch):
+    check(arch, product, 2, 1100, 24, 16, config="blockM=64,blockN=16", num_cu=5, num_chiplets=4)
+
+
+def test_infinities_do_not_leak_past_the_edges(arch):
+    f = Exact()
+    (x, _), (w, _) = f.pair(1, 5, 48, low=1), f.pair(1, 48, 40, low=1)
+    text = f.text(x.slice(2, 0, 40) @ w.slice(1, 0, 40))
+    f.inputs[0][..., 40:] = f.inputs[1][:, 40:] = np.nan
+    f.inputs[0][0, 2, 39] = np.inf
+    found, _ = run(rockgen.compile(text, arch=arch), *f.inputs)
+    np.testing.assert_array_equal(found, f.inputs[0][..., :40] @ f.inputs[1][:, :40])
+
+
+def test_each_class_of_dynamic_rows(arch):
+    def graph(f):
+        x, w = f.data(f.length("rows"), 1024, dtype="f16"), f.data(32, 1024, dtype="f16")
+        return f.text(x @ w.mT + f.data(32, dtype="f16"))
+
+    program, random = rockgen.compile(graph(Dynamic()), arch=arch), np.random.default_rng(0)
+    (gemm,) = program.plan.report["gemms"]
+    assert gemm["rows"] is None
+    assert len(gemm["tilings"]) > 1
+    for rows in (1, *(limit + more for limit in gemm["rowLimits"][:2] for more in (0, 1))):
+        x, w, bias = (random.integers(-1, 2, shape).astype(np.float16) for shape in ((rows, 1024), (32, 1024), 32))
+        np.testing.assert_array_equal(run(program, x, w, bias)[0], x @ w.T + bias)
+
+
+def test_every_size_dynamic(arch):
+    f = Dynamic()
+    batch, rows, columns, inner = f.length("b"), f.length("m", high=64), f.length("n"), f.length("k")
+    program = rockgen.compile(f.text(f.data(batch, rows, inner) @ f.data(batch, inner, columns)), arch=arch)
+    random = np.random.default_rng(0)
+    for batch, rows, columns, inner in ((1, 1, 1, 1), (2, 13, 35, 77)):
+        x, w = (
+            random.integers(-2, 3, (batch, *shape)).astype(np.float32) for shape in ((rows, inner), (inner, columns))
+        )
+        np.testing.assert_array_equal(run(program, x, w)[0], x @ w)
