@@ -1,12 +1,17 @@
 """The GEMM's values on every target, and what its AMD kernels do."""
 
+import math
+import re
+
 import numpy as np
 import pytest
 
 import rockgen
+from rockgen.emulator.census import main_loop
+from rockgen.passes.targets import lookup
 from support import gemm_graphs
 from support.gemm_graphs import FUSED, Exact, product
-from support.tosa_text import Dynamic
+from support.tosa_text import Dynamic, Function
 
 
 def run(program, *inputs, **scalars):
@@ -104,3 +109,68 @@ def test_every_size_dynamic(arch):
             random.integers(-2, 3, (batch, *shape)).astype(np.float32) for shape in ((rows, inner), (inner, columns))
         )
         np.testing.assert_array_equal(run(program, x, w)[0], x @ w)
+
+
+def test_operands_that_would_be_redone_get_a_pass(arch):
+    program, _ = check(arch, gemm_graphs.int8_weights, 520, 72, 120, config="splits=1,blockM=128,blockN=128")
+    assert [kernel.name for kernel in program.kernels] == ["main_operand", "main"]
+
+
+def test_constant_weights_are_laid_out_for_wide_loads():
+    program, counters = check("gfx942", gemm_graphs.constant_weights, 40, 56, config="splits=1")
+    assert len(program.kernels) == 1
+    assert {width for widths in counters.load_widths.values() for width in widths} == {16}
+    assert "v_perm" not in program.kernels[0].assembly
+
+
+def test_large_constants_stay_out_of_ptx():
+    f = Exact()
+    result, _ = gemm_graphs.constant_weights(f, 400, 200)
+    program = rockgen.compile(f.text(result), arch="sm_90a", perf_config="rock:gemm:warpgroups=0")
+    assert len(program.plan.constants) == 1
+    assert len(program.kernels[0].assembly) < 400 * 200
+
+
+@pytest.mark.parametrize("graph", [gemm_graphs.int8_weights, gemm_graphs.int4_weights], ids=["int8", "int4"])
+def test_quantised_weights_are_read_once_in_wide_loads(graph):
+    program, counters = check("gfx942", graph, 4, 64, 256, config="splits=1")
+    assert dict(counters.load_widths["arg1"]) == {16: math.prod(program.arguments[1].shape)}
+
+
+@pytest.mark.parametrize("rows", [1, 4096])
+@pytest.mark.parametrize("turned", ["", "r"])
+def test_amd_defaults_for_a_projection(chip, rows, turned):
+    """No spills, no bank conflicts, 16-byte loads, and products while the loads are in flight."""
+    if not lookup(chip).buffer_loads:
+        pytest.skip("counts AMD's instructions")
+    f = Function()
+    x, w = f.argument(None, "bf16", (1, rows, 4096)), f.argument(None, "bf16", (1, 4096, 4096))
+    program = rockgen.compile(f.text(x @ (w if turned else w.mT)), arch=chip)
+    assert [kernel["spills"] for kernel in program.report["kernels"]] == [0] * len(program.kernels)
+    loop = main_loop(program.kernels[0].assembly, "main").text
+    after_the_loads = re.split(r"buffer_load.*\n", loop)[-1]
+    assert re.search(r"v_(mfma|wmma|fma|dot)", re.split(r"vmcnt\(0\)|loadcnt 0x0", after_the_loads)[0])
+
+    (tiling,) = program.report["gemms"][0]["tilings"]
+    config = ",".join(f"{name}={value}" for name, value in (tiling | {"splits": 1}).items())
+    sizes = min(rows, tiling["blockM"]), tiling["blockN"], 2 * tiling["blockK"]
+    _, counters = check(chip, product, 1, *sizes, "bf16", turned, config=config)
+    assert not sum(counters.lds_bank_conflicts_by_line.values())
+    assert {width for widths in counters.load_widths.values() for width in widths} == {16}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("blockK=24", "must be powers of two"),
+        ("blockM=256,blockN=256,blockK=128", "bytes of LDS"),
+        ("warpgroups=1", "gfx942 has no wgmma"),
+        ("directToLds=1", "cannot copy these operands straight to LDS"),
+        ("matrix=8x8x8", "has no 8x8x8 instruction"),
+        ("splits=99", "splits must be at most 32"),
+        ("blockk=64", "did you mean blockK"),
+    ],
+)
+def test_refused_tilings(config, message):
+    with pytest.raises(rockgen.RockgenError, match=message):
+        check("gfx942", product, 1, 256, 256, 256, config=config)
