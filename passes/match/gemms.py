@@ -14,8 +14,10 @@ from rockgen.core.gemm_spec import COLUMN, GemmSpec
 from rockgen.core.polynomials import as_extent
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import View
+from rockgen.dialect.attributes import set_attributes
 from rockgen.dialect.conversion import placed_value
 from rockgen.dialect.gemm_conversion import build_gemm
+from rockgen.dialect.operations import NOT_TAKEN
 from rockgen.passes.match.graph_ops import REDUCTIONS, VIEWS, Element, position_in_user, source_of
 from rockgen.passes.match.index import Axis, Index, flatten
 from rockgen.passes.match.maps import stored_expr
@@ -66,7 +68,9 @@ class _GemmMatcher:
         with ir.InsertionPoint(result.op), op.location:
             left, right = (with_packed_constants(operand, result.graph) for operand in (left, right))
             gemm = GemmSpec(left, right, dtype, as_extent(inner.extent), epilogue, output)
-            result.value.replace_all_uses_with(placed_value(build_gemm(gemm).output, output.layout, result.value))
+            built = build_gemm(gemm)
+            set_attributes(built, {NOT_TAKEN: op.attributes.get(NOT_TAKEN)})
+            result.value.replace_all_uses_with(placed_value(built.output, output.layout, result.value))
 
     def _operands(self, product: Product) -> tuple[list[Axis], Index, list[Node]]:
         """The axes, the product's position and both operands. A batch that shares its weights becomes more rows."""

@@ -126,7 +126,7 @@ def _with_stages(plan: GemmPlan, choices: dict[str, Any]) -> GemmPlan:
     """Copies that bypass the registers can run further ahead."""
     tiling, room = plan.tiling, plan.target.lds_bytes - BARRIER_BYTES
     if tiling.warpgroups:
-        tiling = replace(tiling, stages=min(room // sum(plan.tile_bytes), MAX_STAGES // 2))
+        tiling = replace(tiling, stages=min(max(room // sum(plan.tile_bytes), 2), MAX_STAGES // 2))
     elif choices.get("direct_to_lds", plan.can_copy_directly):
         tiling = replace(tiling, direct_to_lds=True, stages=min(max(room // 2 // sum(plan.tile_bytes), 2), 4))
     return replace(plan, tiling=replace(tiling, **choices))

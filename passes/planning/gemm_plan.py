@@ -287,9 +287,9 @@ class GemmPlan:
 
     def check(self) -> None:
         tiling, target = self.tiling, self.target
+        (self._check_warpgroups if tiling.warpgroups else self._check_cooperative)()
         _require(2 <= tiling.stages <= MAX_STAGES, f"stages must be from 2 to {MAX_STAGES}")
         _require(tiling.splits <= MAX_SPLITS, f"splits must be at most {MAX_SPLITS}")
-        (self._check_warpgroups if tiling.warpgroups else self._check_cooperative)()
         _require(
             self.lds_bytes <= target.lds_bytes,
             f"this tiling needs {self.lds_bytes} bytes of LDS, and {target.name} has {target.lds_bytes}",

@@ -154,6 +154,12 @@ class AmdGpu(Isa):
         empty = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=v,0")}
         return emit("llvm.inline_asm", value.dtype, value, length=value.length, **empty)
 
+    def wait_for_reads(self, values: Sequence[Val]) -> None:
+        """LLVM drops the barrier's own wait where it stands beside one for copies, at the head of a loop."""
+        texts = {"asm_string": "", "constraints": ",".join("v" * len(values))}
+        attributes = {name: ir.StringAttr.get(text) for name, text in texts.items()}
+        create("llvm.inline_asm", [], values, attributes | {"has_side_effects": ir.UnitAttr.get()})
+
     def factor_pair(self, factor: Val) -> tuple[Val, Val]:
         if not self.target.pairs_need_two_banks:
             return factor, factor

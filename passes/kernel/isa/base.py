@@ -225,6 +225,9 @@ class Isa(ABC):
         """The same value, which the optimizer must compute once instead of folding its parts into each use."""
         return value
 
+    def wait_for_reads(self, values: Sequence[Val]) -> None:  # noqa: B027
+        """For reads of LDS that are first used after a barrier, and whose bytes a copy then overwrites."""
+
     def factor_pair(self, factor: Val) -> tuple[Val, Val]:
         """Two copies of an f32, to be used in turn, where that lets multiplications issue in pairs."""
         return factor, factor

@@ -16,7 +16,7 @@ from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.passes.bits import LaneMap, log2, powers
 from rockgen.passes.kernel.ir.control import loop
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import Val, constant, lane_index, select
+from rockgen.passes.kernel.ir.values import Val, constant, lane_index, select, vector
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.matmul.gemm_epilogue import Results
@@ -162,6 +162,7 @@ class CooperativeGemm:
             isa.close_copy_group()
 
         def inner_tile(step: Val, products: _Products) -> _Products:
+            isa.wait_for_reads([vector(words) for side in products.operands for words in side])
             isa.wait_for_copies(ahead - 1)
             return self._go_on(step, self._begin(step, products, lambda: copy(step + ahead)))
 

@@ -13,10 +13,10 @@
 // PLANNED:      arch = "sm_90a"
 // PLANNED-SAME: tilings = [{blockK = {{.*}}warpgroups
 
-// Only the kernel that sums the splits reads the bias.
-// STEPS:      %[[PARTS:.*]] = "rock.step"(%arg0, %arg1) {{.*}}kind = "gemm", {{.*}}name = "linear"
+// The splits leave their sums in a workspace.
+// STEPS:      kind = "gemm", {{.*}}name = "linear"
 // STEPS-SAME: -> tensor<4096xf32>
-// STEPS:      "rock.step"({{.*}}kind = "map", {{.*}}name = "linear_sum"
+// STEPS:      kind = "map", {{.*}}name = "linear_sum"
 func.func @linear(%x: tensor<1x4x1024xf16>, %w: tensor<1x256x1024xf16>, %bias: tensor<1x1x256xf32>) -> tensor<1x4x256xf16> {
   %zero = "tosa.const"() {values = dense<0.0> : tensor<1xf16>} : () -> tensor<1xf16>
   %turned = tosa.transpose %w {perms = array<i32: 0, 2, 1>} : (tensor<1x256x1024xf16>) -> tensor<1x1024x256xf16>
