@@ -20,7 +20,7 @@ from rockgen.passes.planning.gemm_plan import (
     operands_of,
     why_no_warpgroups,
 )
-from rockgen.passes.planning.hopper import BARRIER_BYTES, PANEL_ROW_BYTES, WARPGROUP_ROWS
+from rockgen.passes.planning.hopper import BARRIER_BYTES, MAX_COLUMNS, PANEL_ROW_BYTES, WARPGROUP_ROWS
 from rockgen.passes.planning.tiling import GemmTiling, PerfConfig
 from rockgen.passes.targets import Target
 from rockgen.passes.targets.target import SIMDS
@@ -31,16 +31,17 @@ _MANY_ROWS = 4096
 _UNKNOWN_EXTENT = 1024  # What any other dynamic size is planned for.
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 
-# Per compute unit. They need only rank the tilings, and are of the right order on every chip.
+# Per compute unit. They need only rank the tilings: they fit an H200's times, and are of the right order on others.
 _FLOPS_PER_CYCLE = 2048  # Of 16-bit products; wgmma does twice as many.
-_L2_BYTES_PER_CYCLE = 44
+_L2_BYTES_PER_CYCLE = 64
 _MEMORY_BYTES_PER_CYCLE = 14
 _LDS_BYTES_PER_CYCLE = 128
 _CACHE_LINE_BYTES, _SHORT_LINE_COST = 128, 1.25  # Of loads that leave the rest of a line to a later tile.
 _LOAD_CYCLES = 1200
 _STEP_CYCLES = 60  # What a barrier and the loop cost.
 _TILE_CYCLES = 1500  # To start a tile and to store it.
-_SUM_CYCLES = 3000  # The kernel that adds the splits.
+_SUM_CYCLES = 1500  # The kernel that adds the splits.
+_SUMMED_BYTES_PER_CYCLE = 8  # Written and read again.
 
 
 def choose_gemm_plans(gemm: GemmSpec, target: Target, config: PerfConfig) -> list[GemmPlan]:
@@ -115,10 +116,14 @@ def _warpgroup_tilings(gemm: GemmSpec, target: Target, rows: int, choices: dict[
     instruction = matrix_instructions(gemm.dtype, target)[0]
     panel = PANEL_ROW_BYTES // instruction.dtype.size
     heights = _sizes_up_to(rows, (WARPGROUP_ROWS, 2 * WARPGROUP_ROWS))
-    for height, width in product(heights, (256, 192, 128, 112, 96, 64, 48, 32, 16)):
+    for height, width in product(heights, (256, 192, 128, 112, 96, 80, 64, 48, 32, 16, 8)):
         height = choices.get("block_m", height)
-        is_deep = rows <= WARPGROUP_ROWS and width <= 128 and _planned(gemm.inner) > panel
-        depth = 2 * panel if is_deep else panel
+        # A stage of a narrow tile is deeper, so that its barriers serve as many bytes.
+        lines = min(rows, height) + width
+        depth = _sizes_up_to(_planned(gemm.inner), (panel, 2 * panel, 4 * panel))[: 1 + (lines < 192) + (lines <= 80)][
+            -1
+        ]
+        depth = min(depth, MAX_COLUMNS)
         yield GemmTiling(height, width, depth, max(height // 16, 1), 1, instruction.name, stages=2, warpgroups=True)
 
 
@@ -156,5 +161,5 @@ def _cycles(plan: GemmPlan, splits: int, rows: int) -> float:
         streamed *= _SHORT_LINE_COST
     cycles = max(in_chip, streamed) + min(in_chip, streamed) / 8
     if splits > 1:
-        cycles += _SUM_CYCLES + 2 * splits * batch * rows * columns * F32.size / (_L2_BYTES_PER_CYCLE * units)
+        cycles += _SUM_CYCLES + splits * batch * rows * columns * F32.size / (_SUMMED_BYTES_PER_CYCLE * units)
     return cycles

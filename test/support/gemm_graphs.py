@@ -47,8 +47,9 @@ def gated(f):
 
 
 def two_layers(f):
+    """Too wide for one kernel."""
     y, wanted = linear(f, *f.pair(9, 16), 24)
-    return linear(f, y.maximum(0), np.maximum(wanted, 0), 16)
+    return linear(f, y.maximum(0), np.maximum(wanted, 0), 264)
 
 
 def into_heads(f):
@@ -146,6 +147,5 @@ FUSED = {
     turned_int8_weights: 1,
     int4_weights: 1,
     requantised: 1,
-    zero_points: 3,
     constant_weights: 1,
 }

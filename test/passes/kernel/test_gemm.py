@@ -71,6 +71,12 @@ def test_splits_are_summed_before_the_epilogue(arch, splits):
     assert [kernel.name for kernel in program.kernels] == ["main", "main_sum"]
 
 
+def test_zero_points_leave_the_products_in_i8(arch):
+    """These sums are past what an f32 holds exactly."""
+    program, _ = check(arch, gemm_graphs.zero_points)
+    assert [(gemm["type"], gemm["fused"]) for gemm in program.plan.report["gemms"]] == [("i8", ["epilogue"])]
+
+
 def test_more_tiles_than_one_group_or_one_round(arch):
     check(arch, product, 2, 1100, 24, 16, config="blockM=64,blockN=16", num_cu=5, num_chiplets=4)
 

@@ -247,13 +247,15 @@ def dynamic_head_dim(f):
     return (q @ k.mT).softmax() @ v
 
 
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [(in_f64, "tanh is in no kernel, and the host runs only"), (dynamic_head_dim, "a head dim is dynamic")],
-)
-def test_refusals(build, message):
-    with pytest.raises(rockgen.RockgenError, match=message):
-        rockgen.compile(written(build, described=False)[0], arch="gfx942")
+def test_the_host_refuses_dynamic_sizes():
+    with pytest.raises(rockgen.RockgenError, match="tanh is in no kernel, and the host runs only"):
+        rockgen.compile(written(in_f64, described=False)[0], arch="gfx942")
+
+
+def test_a_dynamic_head_dim_leaves_two_gemms():
+    report = rockgen.compile(written(dynamic_head_dim, described=False)[0], arch="gfx942").report
+    assert (len(report["gemms"]), report["host_ops"]) == (2, [])
+    assert "a head dim is dynamic" in report["not_taken"][0]
 
 
 # As MIGraphX spells it: flat buffers, Q sliced from a packed one, and sizes computed as indices.
