@@ -40,7 +40,7 @@ _CACHE_LINE_BYTES, _SHORT_LINE_COST = 128, 1.25  # Of loads that leave the rest 
 _LOAD_CYCLES = 1200
 _STEP_CYCLES = 60  # What a barrier and the loop cost.
 _TILE_CYCLES = 1500  # To start a tile and to store it.
-_SUM_CYCLES = 1500  # The kernel that adds the splits.
+_SUM_CYCLES, _SPLIT_CYCLES = 1500, 150  # The kernel that adds the splits, and each of those.
 _SUMMED_BYTES_PER_CYCLE = 8  # Written and read again.
 
 
@@ -161,5 +161,6 @@ def _cycles(plan: GemmPlan, splits: int, rows: int) -> float:
         streamed *= _SHORT_LINE_COST
     cycles = max(in_chip, streamed) + min(in_chip, streamed) / 8
     if splits > 1:
-        cycles += _SUM_CYCLES + splits * batch * rows * columns * F32.size / (_SUMMED_BYTES_PER_CYCLE * units)
+        cycles += _SUM_CYCLES + splits * _SPLIT_CYCLES
+        cycles += splits * batch * rows * columns * F32.size / (_SUMMED_BYTES_PER_CYCLE * units)
     return cycles

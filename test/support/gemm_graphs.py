@@ -47,9 +47,9 @@ def gated(f):
 
 
 def two_layers(f):
-    """Too wide for one kernel."""
     y, wanted = linear(f, *f.pair(9, 16), 24)
-    return linear(f, y.maximum(0), np.maximum(wanted, 0), 264)
+    z, second = linear(f, y, wanted, 24)
+    return y + z, wanted + second
 
 
 def into_heads(f):
