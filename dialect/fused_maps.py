@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.core.dtypes import FLOAT_TYPES
+from rockgen.core.dtypes import FLOAT_TYPES, I8
 from rockgen.core.expr import LOOKUPS, load, product
 from rockgen.core.fused_work import OPERANDS, FusedWork, row_lse
 from rockgen.core.polynomials import normalised
@@ -64,7 +64,8 @@ def _fusable(op: Any) -> dict[str, tuple[Any, TensorExpr]]:
     for name in OPERANDS if is_plain_cache else OPERANDS[:1]:
         value = getattr(op, name)
         fused = producer(value, "rock.map")
-        if fused and len(list(value.uses)) == 1 and _is_float(value) and (expression := _expression(fused, value)):
+        is_taken = _is_float(value) or str(op.queries.type.element_type) == str(value.type.element_type) == I8.name
+        if fused and len(list(value.uses)) == 1 and is_taken and (expression := _expression(fused, value)):
             found[name] = fused, expression
     for name in ("output", "lse") if op.splitKV == 1 else ():
         value = getattr(op, name)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_mlir import ir
 
+from rockgen.core.dtypes import FP8_TYPES
 from rockgen.core.fused_work import OPERANDS
 from rockgen.core.map_spec import MapSpec
 from rockgen.core.polynomials import Undecided, as_extent
@@ -52,7 +53,7 @@ def fuse_operands(block: ir.Block) -> None:
         assert partition is not None
         # A latent V is read from K's tile, and pages and scales need K and V in memory.
         is_latent = read_view(op.keys).buffer == read_view(op.values).buffer
-        is_stored = is_latent or op.block_table or op.key_scale or op.value_scale
+        is_stored = is_latent or op.block_table or op.key_scale or op.value_scale or op.has("headDimV")
         for number in range(1 if is_stored else len(OPERANDS)):
             with ir.InsertionPoint(op), op.location, suppress(Undecided):
                 op.operands[number] = _computed(op.operands[number], partition, is_cache=number > 0)
@@ -63,11 +64,7 @@ def _computed(operand: ir.Value, partition: Partition, is_cache: bool) -> ir.Val
     view = read_view(operand)
     found = element_of(view, partition.graph)
     # As a kernel of its own, the map of a broadcast would store each copy.
-    if (
-        found is None
-        or view.dtype.name not in KERNEL_FLOATS
-        or any(own.stride == 0 and own.size != 1 for own in view.layout.modes)
-    ):
+    if found is None or view.dtype in FP8_TYPES or any(own.stride == 0 and own.size != 1 for own in view.layout.modes):
         return operand
     (tensor, position), axes = found
     node = partition.read(tensor, position)

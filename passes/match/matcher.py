@@ -106,8 +106,13 @@ class Matcher:
         weight = self._evaluate(*elements[chain.weights])
         if values is None or product.result.type not in KERNEL_FLOATS or not weight.is_strided:
             return None
+        first = product.result.graph.tensor(chain.first.result)
+        if first is None or first.size != outer.extent * inner.extent * key.extent:  # It would be computed many times.
+            return None
         output = Copies(self._evaluate, product.result, key, self._dead).of_product(position)
         for queries, keys, depth, score in self._first_products(weight, inner, key, None):
+            if queries.tensor.is_constant and keys.tensor.is_constant:
+                return None
             is_short = is_static([depth, column]) and max(depth.extent, column.extent) <= LONGEST_HEAD_DIM
             if is_short and not any(
                 node.op == "load" and node.tensor.value in chain.between for node in postorder(score)

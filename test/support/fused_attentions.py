@@ -63,6 +63,16 @@ def narrowed_operands(n):
     return [n.attend(*(x.cast(n.dtype) for x in (q, k, v)))]
 
 
+def quantised_q_and_k(n):
+    q, k = ((x * 3).cast("i8") for x in (n.rows_like(), n.cache()))
+    return [n.weigh((q @ n.repeated(k).mT).cast("f32") * 0.05)]
+
+
+def latent(n):
+    cache = n.cache()
+    return [n.attend(n.rope(n.rows_like()) * 0.25, cache, cache.slice(3, 0, n.dim * 8 // 9 // 8 * 8)) * 2]
+
+
 def biases(n):
     q, k, v = (x + n.data(x.shape[1], 1, n.dim) for x in (n.rows_like(), n.cache(), n.cache()))
     return [n.attend(q, k, v)]
@@ -201,6 +211,8 @@ FUSED = {
     rope_on_q: ["queries"],
     interleaved_rope_on_q: ["queries"],
     narrowed_operands: QKV,
+    quantised_q_and_k: ["queries", "keys"],
+    latent: ["queries", "output"],
     biases: QKV,
     rope_on_repeated_k: ["keys"],
     bias_on_transposed_k: ["keys"],

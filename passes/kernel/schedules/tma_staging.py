@@ -185,9 +185,8 @@ class QoBuffer:
             computed = computed_queries(self._frame, work, places, _UNIT, PANEL_ELEMENTS)
             for (*_, place), bits in zip(pieces, computed, strict=True):
                 place.store(bits)
-            return
-        queries = self._frame.tensor(attention.queries)
-        for row, lane_element, element, place in self._pieces(work, panels):
+        for row, lane_element, element, place in () if attention.fused.queries else self._pieces(work, panels):
+            queries = self._frame.tensor(attention.queries)
             source = queries.at(work.batch, row.head, row.position) + queries.split_offset(
                 HEAD_DIM, lane_element * packed, element * packed
             )

@@ -64,7 +64,19 @@ def test_a_split_decode_takes_no_kernel_more(graph, arch):
 def test_a_prefill_with_a_padded_head_dim(graph, arch):
     _, attention = check(graph, arch, heads=1, kv_heads=1, rows=70, keys=88, dim=48, dtype="bf16")
     assert {*FUSED[graph]} - {"keys", "values"} <= {*attention["fused"]}
-    assert arch != gpu.ARCH or attention["tiling"]["warpgroups"]
+    assert arch != gpu.ARCH or attention["tiling"].get("warpgroups") or graph is graphs.quantised_q_and_k
+
+
+@pytest.mark.full
+def test_a_long_latent_head_dim(arch):
+    _, attention = check(graphs.latent, arch, batch=1, heads=16, kv_heads=1, keys=100, dim=576)
+    assert attention["latent"] and "output" in attention["fused"]
+    assert arch != gpu.ARCH or (attention["tiling"]["warpgroups"] and "queries" in attention["fused"])
+
+
+@pytest.mark.full
+def test_head_dims_in_parts(arch):
+    check(graphs.everything, arch, "blockD=32,blockDv=32", batch=1, heads=1, kv_heads=1, rows=2, keys=70, dim=80)
 
 
 @pytest.mark.full

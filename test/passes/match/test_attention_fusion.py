@@ -156,11 +156,17 @@ def halves_of_one_product(n):
     return [(hidden.slice(1, 0, 32).map("sigmoid") * hidden.slice(1, 32, 32)) @ n.data(32, 64)]
 
 
+def repeated_first_product(n):
+    return [(n.data(1, 4, 64) @ n.data(1, 64, 32)).tile(8, 1, 1) @ n.data(8, 32, 64)]
+
+
 def wide_perceptron(n):
     return [(n.data(4, 1024) @ n.data(1024, 64)).map("tanh") @ n.data(64, 1024)]
 
 
-@pytest.mark.parametrize("graph", [shared_first_product, normalised_between, halves_of_one_product, wide_perceptron])
+@pytest.mark.parametrize(
+    "graph", [shared_first_product, normalised_between, halves_of_one_product, repeated_first_product, wide_perceptron]
+)
 def test_products_that_one_kernel_would_not_spare_stay_apart(graph):
     assert not planned(graph)[0]
 
