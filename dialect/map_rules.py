@@ -39,6 +39,23 @@ def verify_map(op: Any) -> None:
     stored = [size for axis, size in enumerate(shape) if not (op.has("rowResult") and axis in columns)]
     count = prod(map(as_size, shape_of(op.result, "the result")))
     require(count == prod(map(as_size, stored)), f"the result must have as many elements as {stored}")
+    require(
+        not op.has("rowResult") or not _varies_in_row(op, len(shape), columns),
+        "rowResult needs a value that is the same in a whole row",
+    )
+
+
+def _varies_in_row(op: Any, rank: int, columns: tuple[int, ...]) -> bool:
+    block = op.body.blocks[0]
+    varying = {block.arguments[axis] for axis in columns}
+    for argument, value in zip(list(block.arguments)[rank:], op.inputs, strict=True):
+        if argument.type != value.type and any(value.type.shape[axis] != 1 for axis in columns):
+            varying.add(argument)
+    *body, end = (view.operation for view in block.operations)
+    for inner in body:
+        if inner.name != "rock.reduce" and not varying.isdisjoint(inner.operands):
+            varying.update(inner.results)
+    return end.operands[0] in varying
 
 
 def verify_scatter(op: Any) -> None:

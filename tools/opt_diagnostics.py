@@ -53,7 +53,7 @@ def with_notes(diagnostic: ir.Diagnostic | ir.DiagnosticInfo) -> Iterator[Diagno
 
 
 def remarks_on_masks(module: ir.Operation) -> list[Diagnostic]:
-    """Why each mask stayed explicit, and each softmax on the host.
+    """Why each mask stayed explicit, and each softmax unfolded.
 
     A pass written in Python can emit only errors, so the ops carry the reasons.
     """

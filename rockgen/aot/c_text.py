@@ -267,7 +267,8 @@ typedef struct {name}_program {{
 {interface.signature("load")};
 
 /* Queues the kernels on `stream`, with the same {driver.context} current. It neither allocates nor waits, so it can be
- * captured in a graph. The arrays are in GPU memory, and a result overlaps no other array. A null or misaligned
+ * captured in a graph. The arrays are in GPU memory, and a result overlaps no other array, unless it
+ * updates an argument and has the same address. A null or misaligned
  * pointer gives {driver.invalid}, but an array of 0 bytes may be null. */
 {interface.launch_signature};
 

@@ -165,8 +165,12 @@ def _left_out(function: Any) -> str | None:
     for number, value in enumerate(returned):
         if not producer(value, "rock.launch", BUNDLE) or value in returned[:number]:
             return f"a result that no kernel writes (result {number} is a copy of an argument, constant or result)"
+    for value in (value for op in _launches(function) for value in op.inputs[::-1][: op.option("updates", 0)]):
+        if not producer(unreshaped(value), "rock.launch", BUNDLE) or len(list(unreshaped(value).uses)) > 1:
+            return f"an update that starts from a copy ({value.type})"
     for value in (unreshaped(value) for op in _launches(function) for value in op.inputs):
         if producer(value, *LITERALS):
             limit = f"{MAX_EMBEDDED_BYTES >> 20} MiB"
-            return f"a constant that a code object cannot hold ({value.type}: over {limit}, fp8, or read by TMA)"
+            reasons = f"over {limit}, fp8, read by TMA, or one of several for a shared kernel"
+            return f"a constant that a code object cannot hold ({value.type}: {reasons})"
     return None

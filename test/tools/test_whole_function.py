@@ -35,6 +35,7 @@ def graph(results, name="main"):
     [
         (lambda q, k, v: [attend(q, k, v).cast("f64").map("erf")], "ops outside the kernels (tosa.erf)"),
         (lambda q, k, v: [attend(q, k, v), k], "result 1 is a copy"),
+        (lambda q, k, v: [k.slice(1, 0, 3).concat(q, axis=1)], "an update that starts from a copy"),
         (lambda q, k, v: [attend(q, k, v)] * 2, "result 1 is a copy"),
         (
             lambda q, k, v: [q.function.data(4, dtype="f64").map("abs")],
