@@ -198,7 +198,7 @@ class Elements:
                 node = load(node.tensor, row_major_position(axes))
             return operation("lookup", node.type, node, *(_computed(own[axis], chosen) for axis in table_axes(node)))
 
-        return rebuild(element, looked_up) if chosen else element
+        return rebuild(element, looked_up, keeps_casts=True) if chosen else element
 
     def _new_axis(self, size: Size) -> Axis:
         self._axes += 1

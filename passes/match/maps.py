@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch_mlir import ir
@@ -18,7 +18,7 @@ from rockgen.passes.match.elements import Elements
 from rockgen.passes.match.graph_ops import RESHAPES, is_pure
 from rockgen.passes.match.index import Axis
 from rockgen.passes.match.nodes import Node
-from rockgen.passes.match.partition import Partition, can_fuse
+from rockgen.passes.match.partition import Partition, can_fuse, op_identity
 from rockgen.passes.match.regions import tensor_expr
 from rockgen.passes.match.tensors import Tensor
 from rockgen.passes.match.updates import Update, update_of
@@ -29,18 +29,22 @@ from rockgen.passes.specialization import shape_constant
 def fuse_the_rest(block: ir.Block) -> None:
     partition = Partition(block)
     # What the partition knows refers to the ops, so the dead ones are only noted here.
-    dead = {view.operation for view in block.operations} - set(partition.ops)
+    dead = {op_identity(view.operation) for view in block.operations} - set(map(op_identity, partition.ops))
+
+    def users(value: ir.Value) -> list[Any]:
+        return [use.owner.operation for use in value.uses if op_identity(use.owner.operation) not in dead]
+
     for op in reversed(partition.ops):
         tensor = partition.graph.tensor(op.result) if len(op.results) == 1 else None
-        if is_pure(op) and all(use.owner.operation in dead for result in op.results for use in result.uses):
-            dead.add(op)
+        if is_pure(op) and not any(map(users, op.results)):
+            dead.add(op_identity(op))
         elif tensor is not None and _needs_kernel(tensor, partition):
             with ir.InsertionPoint(op), op.location:
                 value = _replacement(tensor, partition)
             if value is not None:
                 op.result.replace_all_uses_with(value)
-                dead.add(op)
-                _write_last(value, dead)
+                dead.add(op_identity(op))
+                _write_last(value, users)
 
 
 def _needs_kernel(tensor: Tensor, partition: Partition) -> bool:
@@ -96,13 +100,13 @@ def _built(spec: MapSpec, tensor: Tensor, old: View | None = None) -> ir.Value:
     return value
 
 
-def _write_last(value: ir.Value, dead: set[Any]) -> None:
+def _write_last(value: ir.Value, users: Callable[[ir.Value], list[Any]]) -> None:
     """An update that is only returned waits for all who read the old contents, so that it can be in place."""
     if value.owner.operation.name != "rock.scatter":
         return
     moved, end = [value.owner.operation], None
     for op in moved:
-        for user in (use.owner.operation for use in op.result.uses if use.owner.operation not in dead):
+        for user in users(op.result):
             if user.name == "func.return":
                 end = user
             elif user.name in RESHAPES:

@@ -88,7 +88,7 @@ class Partition:
     def __init__(self, block: ir.Block) -> None:
         self.graph, dead = Graph(block, with_fp8=True), set(dead_ops(block))
         self.ops = [view.operation for view in block.operations if view.operation not in dead]
-        self._order = {_identity(op): number for number, op in enumerate(self.ops)}
+        self._order = {op_identity(op): number for number, op in enumerate(self.ops)}
         self._varying: set[ir.Value] = set()
         self._light: dict[Tensor, frozenset[Tensor]] = {}  # With the ops that compute it.
         self._inlined: set[Tensor] = set()
@@ -127,7 +127,7 @@ class Partition:
         found, current = [], tensor
         pending: list[int] = []
         while True:
-            for number in {self._order[_identity(op)] for op in self.users(current)} - {*pending}:
+            for number in {self._order[op_identity(op)] for op in self.users(current)} - {*pending}:
                 heapq.heappush(pending, number)
             user = self._result(self.ops[heapq.heappop(pending)]) if pending else None
             if user is None or user.size != tensor.size or not can_fuse(user):
@@ -140,7 +140,7 @@ class Partition:
 
     def users(self, tensor: Tensor) -> list[Any]:
         """Those among `ops`."""
-        return [use.owner.operation for use in tensor.value.uses if _identity(use.owner.operation) in self._order]
+        return [use.owner.operation for use in tensor.value.uses if op_identity(use.owner.operation) in self._order]
 
     def _result(self, op: Any) -> Tensor | None:
         return self.graph.tensor(op.result) if len(op.results) == 1 else None
@@ -214,7 +214,7 @@ class Partition:
             node = elements.own(tensor, domain.position)
             if not elements.tangled:
                 return node
-            self._inlined.remove(max(elements.tangled, key=lambda own: self._order[own.op]))
+            self._inlined.remove(max(elements.tangled, key=lambda own: self._order[own.value]))
 
 
 def can_fuse(tensor: Tensor) -> bool:
@@ -256,7 +256,7 @@ def _is_operand(tensor: Tensor, users: set[tuple[Tensor, Hashable]]) -> bool:
     return any(own is tensor and isinstance(reader, tuple) for own, reader in users)
 
 
-def _identity(op: Any) -> Hashable:
+def op_identity(op: Any) -> Hashable:
     """An op's own hash changes when one of its operands is replaced."""
     return op.results[0] if len(op.results) else op.name
 

@@ -75,12 +75,13 @@ def select(predicate: Node, then: Node, otherwise: Node) -> Node:
     return operation("select", then.type, predicate, then, otherwise)
 
 
-def rebuild(root: Node, replace: Callable[[Node], Node | None]) -> Node:
-    """The expression with some of its nodes replaced, in normal form again."""
+def rebuild(root: Node, replace: Callable[[Node], Node | None], keeps_casts: bool = False) -> Node:
+    """The expression with some of its nodes replaced, in normal form again. That drops the rounding of a score."""
     built: dict[Node, Node] = {}
     for node in postorder(root):
         args = tuple(built[arg] for arg in node.args)
-        built[node] = replace(node) or (node if args == node.args else apply(node.op, node.type, *args))
+        build = operation if keeps_casts and node.op == "cast" and node.is_float else apply
+        built[node] = replace(node) or (node if args == node.args else build(node.op, node.type, *args))
     return built[root]
 
 

@@ -16,7 +16,6 @@ from rockgen.errors import Unsupported
 from rockgen.passes.targets import Target
 
 THREADS, MAX_THREADS = 256, 1024
-MAX_HELD_RUNS = 4  # A thread keeps this many runs of a row in registers. A longer row is read again for each stage.
 _BUSY_THREADS = 512  # On each compute unit.
 _LEAST_PART_RUNS = 8  # For each thread, or a second launch does not pay.
 _MAX_BLOCK_NODES = 1024  # The most code for the block of one thread, where an input is transposed.
@@ -63,6 +62,11 @@ class MapPlan:
     def tail(self) -> Extent:
         """The elements after the last whole run, where there is one axis. Each has a thread."""
         return self.spec.shape[self.axis] % self.width
+
+    @property
+    def held_runs(self) -> int:
+        """A thread keeps this many runs of a row in registers. A longer row is read again for each stage."""
+        return max(4, 16 // self.width)
 
     @property
     def sharer_stride(self) -> int:
@@ -135,7 +139,7 @@ def _sharers(plan: MapPlan, target: Target) -> int:
     # Across rows, a few neighbouring threads must still read one piece of memory.
     most = MAX_THREADS if is_along_row else THREADS // min(_power_from(rows), 8)
     to_fill = _power_from(ceil_div(target.compute_units * _BUSY_THREADS, max(rows, 1)))
-    to_hold = max(_power_from(ceil_div(columns, MAX_HELD_RUNS)), 8) if is_along_row else 1
+    to_hold = max(_power_from(ceil_div(columns, plan.held_runs)), 8) if is_along_row else 1
     return min(max(to_hold, min(to_fill, MAX_THREADS // 2)), _power_from(columns), most)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 
 def rms_norm(x, weight):
     wide = x.cast("f32")
-    return (wide * ((wide * wide).reduce("sum") * (1 / 64) + 1e-5).map("rsqrt")).cast(x.dtype) * weight
+    return (wide * ((wide * wide).reduce("sum") * (1 / x.shape[-1]) + 1e-5).map("rsqrt")).cast(x.dtype) * weight
 
 
 def rotated(x, cos, sin):
@@ -84,7 +84,7 @@ def softmax(f):
 
 
 def long_softmax(f):
-    return [(f.data(2, 4099) * 20).softmax() * 1000]
+    return [(f.data(2, 16411) * 20).softmax() * 1000]
 
 
 def softmax_down_columns(f):

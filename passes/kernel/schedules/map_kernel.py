@@ -20,8 +20,9 @@ from rockgen.passes.kernel.isa.base import from_words, to_words
 from rockgen.passes.kernel.isa.expressions import operate
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.element_run import ElementRun, Known, store_elements, store_run
-from rockgen.passes.planning.map_plan import MAX_HELD_RUNS, MapPlan
+from rockgen.passes.planning.map_plan import MapPlan
 
+_UNROLL = 4  # So that the loads of several runs overlap.
 _LANES_ALONG = 8  # Where an input is transposed, a wave takes a patch with this many runs along the result's lines.
 
 
@@ -113,7 +114,7 @@ class _Thread:
         plan, root, count = self._plan, self._spec.value.value, self._plan.column_count
         sharers, sharer = plan.sharers * plan.parts, self._part * plan.sharers + self._sharer
         rounds = divide_up(constant(count), sharers)
-        is_held = highest(count) <= MAX_HELD_RUNS * sharers
+        is_held = highest(count) <= plan.held_runs * sharers
         held: list[Known] = [{} for _ in range(-(-highest(count) // sharers) if is_held else 0)]
         totals: Known = {}
 
@@ -127,7 +128,7 @@ class _Thread:
 
             for round_, known in enumerate(held):
                 start = step(constant(round_), start, known)
-            return start if is_held else loop(0, rounds, start, step, unroll=MAX_HELD_RUNS)
+            return start if is_held else loop(0, rounds, start, step, unroll=_UNROLL)
 
         each = 1 if plan.axis in self._spec.columns else plan.width
         for stage in self._spec.reductions:

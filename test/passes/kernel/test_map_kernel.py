@@ -74,6 +74,14 @@ def test_what_two_kernels_use_is_computed_once():
     assert driver.emit(compiled(build)[0], "rock").count("math.tanh") == 1
 
 
+def test_no_kernel_is_made_for_what_another_computes():
+    def build(f):
+        early, shared = f.data(4, 8).map("erf"), f.data(4, 8).map("tanh")
+        return [(early + shared) * 2, shared]
+
+    assert len(checked(build).kernels) == 2
+
+
 def test_a_mask_erases_the_scores_of_a_16_bit_softmax():
     checked(lambda f: [(f.data(2, 8, dtype="f16") * 4 + f.argument([[0], [-60000]], "f16")).softmax()])
 
@@ -121,8 +129,13 @@ def test_fp8_is_widened_moved_and_rounded_exactly(name, arch):
 
 def test_a_cast_to_16_bits_rounds():
     x = np.float32([1.001, 3.14159, 1000.3, -77.7])
-    _, _, program = compiled(lambda f: [(y := f.argument(x, "f32")) - y.cast("bf16").cast("f32")])
-    np.testing.assert_array_equal(program(x), x - x.astype(DTYPES["bf16"]).astype(np.float32))
+
+    def build(f):
+        sums = f.argument(np.outer(x, [0.5, 0.5]), "f32").reduce("sum")
+        return [(sums - sums.cast("bf16").cast("f32")).pad(0, 1, 0, 0)]
+
+    _, inputs, program = compiled(build)
+    np.testing.assert_array_equal(program(*inputs)[:4, 0], x - x.astype(DTYPES["bf16"]).astype(np.float32))
 
 
 def test_the_ops_of_quantised_integers():
