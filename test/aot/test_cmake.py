@@ -1,17 +1,21 @@
 """rockgen_add_program, found as it is in an installed environment."""
 
+import ctypes
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import rockgen
 import rockgen.driver
 from rockgen.aot import CMAKE_DIRECTORY
+from rockgen.runtime.host_arrays import aligned_empty
 from support import embedding, gpu
+from support.fake_driver import FakeDriver
 from support.processes import run_python
 
 EXAMPLE = embedding.TESTS.parent / "examples" / "aot"
@@ -99,6 +103,36 @@ def test_the_example_through_cuda(project, request):
     printed = embedding.run(project.build / "example" / "attention")
     print(printed)
     assert "decode on sm_90a" in printed and "prefill on sm_90a" in printed
+
+
+@pytest.mark.parametrize("name", ["decode", pytest.param("bert", marks=pytest.mark.full)])
+def test_a_whole_layer_through_hip_with_its_caches_in_place(project, name):
+    layers = pytest.importorskip("support.layers")
+    text, inputs, wanted = layers.exported(name)
+    inputs, output = [array.copy() for array in inputs], np.empty_like(inputs[0])
+    arrays = [*inputs, output, *inputs[4:], aligned_empty((2**16,), "i8")]
+    (project.source / "layer.mlir").write_text(text)
+    (project.source / "run.c").write_text(
+        f"""#include <rockgen/layer.h>
+        int run(void **at) {{
+          layer_program program;
+          if (LAYER_WORKSPACE_BYTES > 65536 || layer_load(&program)) return 1;
+          return layer_launch(&program, {", ".join(f"at[{number}]" for number in range(len(arrays)))}, 0);
+        }}"""
+    )
+    project.install_hip()
+    body = """find_package(rockgen CONFIG REQUIRED)
+        rockgen_add_program(layer ARCH gfx942 GRAPH layer.mlir)
+        add_library(run MODULE run.c)
+        target_link_libraries(run PRIVATE layer)"""
+    project.make("C CXX", body)
+    driver = FakeDriver(str(project.library))
+    driver.know(rockgen.compile(project.source / "layer.mlir", arch="gfx942"))
+    driver.memory.update({array.ctypes.data: array for array in arrays})
+    pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
+    assert ctypes.CDLL(str(project.build / "librun.so")).run(pointers) == 0
+    layers.assert_close([output, *inputs[4:]], wanted)
+    assert "MemcpyAsync" not in driver.names()[driver.names().index("ModuleLaunchKernel") :]
 
 
 def test_a_graph_in_a_project_with_only_cxx_is_compiled_again_when_it_changes(project):

@@ -1,5 +1,8 @@
 """Transformer layers as a model's author writes them, and their export by torch-mlir."""
 
+from functools import cache
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -75,9 +78,19 @@ class BertLayer(nn.Module):
         return x, torch.arange(rows) < rows - 3 * torch.arange(batch)[:, None] % rows
 
 
-def exported(module, inputs, **options):
-    """The weights are constants."""
+@cache
+def exported(name):
+    """A layer in f16 with constant weights: its TOSA, inputs, and the results of eager PyTorch in f32."""
     from torch_mlir import fx
 
-    with torch.no_grad():
-        return str(fx.export_and_import(module, *inputs, output_type="tosa", **options))
+    torch.manual_seed(0)
+    layer = (BertLayer if name == "bert" else LlamaLayer)().half().requires_grad_(False)
+    inputs = layer.example(rows=8) if name == "prefill" else layer.example()
+    text = str(fx.export_and_import(layer, *inputs, output_type="tosa"))
+    wanted = layer.float()(*(x.float() if x.is_floating_point() else x for x in inputs))
+    return text, [x.numpy() for x in inputs], [x.numpy() for x in ([wanted] if name == "bert" else wanted)]
+
+
+def assert_close(found, wanted):
+    for own, right in zip(found if isinstance(found, tuple | list) else [found], wanted, strict=True):
+        np.testing.assert_allclose(own, right, rtol=0, atol=3e-3 * abs(right).max())

@@ -74,6 +74,14 @@ def test_what_two_kernels_use_is_computed_once():
     assert driver.emit(compiled(build)[0], "rock").count("math.tanh") == 1
 
 
+def test_tensors_of_one_element_and_of_no_axes():
+    def build(f):
+        number = f.data()
+        return [number.map("exp"), f.data(1, 1).reduce("sum") * number, f.data(5).argmax(0), f.data(3, 1).argmax(1)]
+
+    checked(build)
+
+
 def test_no_kernel_is_made_for_what_another_computes():
     def build(f):
         early, shared = f.data(4, 8).map("erf"), f.data(4, 8).map("tanh")
