@@ -89,7 +89,7 @@ def read_spec(op: Any) -> AttentionSpec:
 
 def read_view(value: ir.Value) -> View:
     if view := producer(value, "rock.view"):
-        return View(view.source, dtype_of(value.type.element_type), view.layout.simplified())
+        return View(view.source, dtype_of(value.type.element_type), view.layout.simplified(), _alignment(view.source))
     return _whole(value)
 
 
@@ -97,7 +97,9 @@ def written_view(value: ir.Value) -> View:
     users = [use.owner.operation for use in value.uses]
     if len(users) == 1 and users[0].name == "rock.place":
         place = users[0].opview
-        return View(place.placed, dtype_of(value.type.element_type), place.layout.simplified())
+        return View(
+            place.placed, dtype_of(value.type.element_type), place.layout.simplified(), _alignment(place.placed)
+        )
     return _whole(value)
 
 
@@ -111,8 +113,11 @@ def _whole(value: ir.Value) -> View:
     """Row-major, unless the function's signature gives strides."""
     shape, strides = signature.extents_of(value), signature.described(value, "strides")
     layout = Layout.row_major(shape) if strides is None else Layout.strided(shape, strides)
-    alignment = signature.description(value).get("alignment", VECTOR_BYTES)
-    return View(value, dtype_of(value.type.element_type), layout.simplified(), alignment)
+    return View(value, dtype_of(value.type.element_type), layout.simplified(), _alignment(value))
+
+
+def _alignment(buffer: ir.Value) -> int:
+    return signature.description(buffer).get("alignment", VECTOR_BYTES)
 
 
 def _read_rule(op: Any, name: str) -> Any:

@@ -40,9 +40,10 @@ def read_map(op: Any) -> tuple[MapSpec, View, View | None]:
     value, *indices = read_region(op.body, list(map(coordinate, range(len(shape)))), op.inputs)
     spec = MapSpec(shape, value, columns, op.has("rowResult"), tuple(indices))
     old = read_view(op.old) if isinstance(op, ScatterOp) else None
-    if old is None and (written := written_view(op.result)).buffer != op.result:
+    written = written_view(op.result)
+    if old is None and written.buffer != op.result:
         if written.shape != tuple(spec.result_shape):
             raise Unsupported("needs a result of its own shape before a rock.place")
         return spec, written, None
     layout = Layout.row_major(spec.result_shape if old is None else old.shape).simplified()
-    return spec, View(op.result, dtype_of(op.result.type.element_type), layout), old
+    return spec, View(op.result, dtype_of(op.result.type.element_type), layout, written.alignment), old

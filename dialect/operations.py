@@ -58,6 +58,12 @@ def integer_literal(value: ir.Value) -> ir.DenseIntElementsAttr | None:
     return content if isinstance(content, ir.DenseIntElementsAttr) else None
 
 
+def shape_constant(sizes: Sequence[int]) -> ir.Value:
+    values = ir.Attribute.parse(f"dense<{list(sizes) or ''}> : tensor<{len(sizes)}xindex>")
+    type_ = ir.Type.parse(f"!tosa.shape<{len(sizes)}>")
+    return ir.Operation.create("tosa.const_shape", [type_], attributes={"values": values}).result
+
+
 def bundle(values: Sequence[ir.Value]) -> list[ir.Value]:
     types = [value.type for value in values]
     if all(type_ == types[0] for type_ in types):

@@ -31,8 +31,6 @@ LSE_FIRST = "rock.lse_first"
 _PLUMBING = RESHAPES | {"rock.bound", "rock.view", "rock.place", BUNDLE, "func.return"}
 # Assemblers take a constant as text. A larger one is a buffer that the program uploads.
 MAX_EMBEDDED_BYTES = 16 << 20
-# A larger value is computed at each call, unless the graph itself spells it out.
-MAX_FOLDED_ELEMENTS = 1 << 24
 
 
 class KernelNames:

@@ -29,12 +29,12 @@ from rockgen.core.extents import MAX_EXTENT, Symbolic, evaluate, largest, plain,
 from rockgen.core.polynomials import Polynomial, Size, as_extent, as_size, common_divisor, divides, highest, lowest
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import InvalidOp, to_attribute
-from rockgen.dialect.operations import integer_literal
+from rockgen.dialect.operations import integer_literal, shape_constant
 from rockgen.dialect.parsing import describe_location
 from rockgen.errors import RockgenError
 from rockgen.passes.match.evaluate import ELEMENTWISE
 from rockgen.passes.match.graph_ops import REDUCTIONS, is_pure
-from rockgen.passes.specialization import shape_constant, specialize
+from rockgen.passes.specialization import specialize
 
 MAX_LENGTH = 2**24  # Of a `?` that the signature gives no range, or of its quotient if it must be a multiple.
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 1024

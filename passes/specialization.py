@@ -12,6 +12,7 @@ from rockgen.core.dtypes import DTYPES
 from rockgen.core.extents import evaluate
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import to_attribute
+from rockgen.dialect.operations import shape_constant
 from rockgen.passes.match.graph_ops import RESHAPES, SIZE_OPS, dead_ops
 
 
@@ -47,12 +48,6 @@ def specialize(function: Any, scalars: Mapping[str, int]) -> None:
     for name, item in {"function_type": type_, **entries}.items():
         function.attributes[name] = to_attribute(item)
     del function.attributes[signature.REQUIRES]
-
-
-def shape_constant(sizes: Sequence[int]) -> ir.Value:
-    values = ir.Attribute.parse(f"dense<{list(sizes) or ''}> : tensor<{len(sizes)}xindex>")
-    type_ = ir.Type.parse(f"!tosa.shape<{len(sizes)}>")
-    return ir.Operation.create("tosa.const_shape", [type_], attributes={"values": values}).result
 
 
 def _is_dynamic(type_: ir.Type) -> bool:

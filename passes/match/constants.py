@@ -21,6 +21,8 @@ from rockgen.passes.match.simplify import apply, select
 from rockgen.passes.match.tensors import Tensor
 
 MASKED = -10000.0
+# A larger value is computed at each call, unless the graph itself spells it out.
+MAX_FOLDED_ELEMENTS = 1 << 24
 _MAX_RANGE = 2**30
 # Enough for a position per token, and too little for a square mask of any length that matters.
 _MAX_ELEMENTS = 2**18

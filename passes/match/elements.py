@@ -162,7 +162,7 @@ class Elements:
         return node or load(tensor, position)
 
     def _pad(self, tensor: Tensor, position: Index) -> Steps:
-        (source,), filler = tensor.inputs(1) or (), tensor.graph.tensor(tensor.op.operands[2])
+        source, filler = (tensor.inputs(1) or [])[0], tensor.graph.tensor(tensor.op.operands[2])
         assert filler is not None
         is_inside, coordinates = const(True, "i1"), []
         for coordinate, low, size in zip(

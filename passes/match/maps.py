@@ -14,6 +14,8 @@ from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import Layout, View
 from rockgen.dialect import signature
 from rockgen.dialect.map_conversion import build_map
+from rockgen.dialect.operations import shape_constant
+from rockgen.passes.match.constants import MAX_FOLDED_ELEMENTS
 from rockgen.passes.match.elements import Elements
 from rockgen.passes.match.graph_ops import RESHAPES, is_pure
 from rockgen.passes.match.index import Axis
@@ -22,8 +24,6 @@ from rockgen.passes.match.partition import Partition, can_fuse, op_identity
 from rockgen.passes.match.regions import tensor_expr
 from rockgen.passes.match.tensors import Tensor
 from rockgen.passes.match.updates import Update, update_of
-from rockgen.passes.parameters import MAX_FOLDED_ELEMENTS
-from rockgen.passes.specialization import shape_constant
 
 
 def fuse_the_rest(block: ir.Block) -> None:

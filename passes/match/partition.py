@@ -124,7 +124,8 @@ class Partition:
 
     def epilogue(self, tensor: Tensor) -> list[Tensor]:
         """The tensors that follow from it element by element, and through each of which alone it is used."""
-        found, current = [], tensor
+        current = tensor
+        found: list[Tensor] = []
         pending: list[int] = []
         while True:
             for number in {self._order[op_identity(op)] for op in self.users(current)} - {*pending}:

@@ -68,7 +68,7 @@ def _replaced_slice(tensor: Tensor, parts: list[Tensor]) -> Update | None:
     axis, olds, news = tensor.op.attributes["axis"].value, set(), []
     start: Size = 0
     for part in parts:
-        (source,) = (part.inputs(1) if part.producer == "tosa.slice" else None) or [None]
+        source = inputs[0] if part.producer == "tosa.slice" and (inputs := part.inputs(1)) else None
         in_place = [start if number == axis else 0 for number in range(len(tensor.shape))]
         if source and source.shape == tensor.shape and list(part.starts or ()) == in_place and max(part.steps) == 1:
             olds.add(source)

@@ -9,9 +9,9 @@ from torch_mlir.dialects import tosa
 
 from rockgen.core.dtypes import I8
 from rockgen.core.polynomials import Size, as_extent
+from rockgen.dialect.operations import shape_constant
 from rockgen.dialect.signature import declare_shape, tensor_type
 from rockgen.passes.match.tensors import Tensor
-from rockgen.passes.specialization import shape_constant
 
 
 def take_out_zero_points(tensor: Tensor | None) -> None:

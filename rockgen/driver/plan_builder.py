@@ -24,7 +24,8 @@ from rockgen.driver.report import plain_value
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.passes.codegen import GeneratedKernel
-from rockgen.passes.parameters import MAX_FOLDED_ELEMENTS, RESHAPES, literal_bytes
+from rockgen.passes.match.constants import MAX_FOLDED_ELEMENTS
+from rockgen.passes.parameters import RESHAPES, literal_bytes
 from rockgen.program.resources import amd_resources, ptx_static_shared_bytes
 from rockgen.runtime.plan import Buffer, Copy, HostStep, Kernel, Launch, Plan, Scalar, Step, TensorMap
 

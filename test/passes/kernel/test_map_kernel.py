@@ -74,6 +74,16 @@ def test_what_two_kernels_use_is_computed_once():
     assert driver.emit(compiled(build)[0], "rock").count("math.tanh") == 1
 
 
+def test_a_signature_may_promise_less_alignment():
+    f = Dynamic()
+    text = f.text(f.data(f.length("S"), 8) * 2).replace(
+        '{rock.shape = ["S", 8]}, %S', '{rock.shape = ["S", 8], rock.alignment = 4}, %S'
+    )
+    assert set(re.findall(r"ld\.global\S*", rockgen.compile(text, arch="sm_90a").kernels[0].assembly)) == {
+        "ld.global.b32"
+    }
+
+
 def test_tensors_of_one_element_and_of_no_axes():
     def build(f):
         number = f.data()
