@@ -29,15 +29,17 @@ from rockgen.passes.planning.latent_plan import (
     latent_warpgroup_tilings,
     wants_latent_schedule,
 )
+from rockgen.passes.planning.ping_pong_plan import wants_ping_pong
 from rockgen.passes.planning.splits import DECODE_ROWS, choose_splits
 from rockgen.passes.planning.tiling import FIELD_NAMES, PerfConfig, Tiling
 from rockgen.passes.targets import MatrixInstruction, Target
 from rockgen.passes.targets.target import SIMDS, DirectCopy
 
 Pair = tuple[MatrixInstruction, MatrixInstruction]
-Pipeline = tuple[int, int, bool]  # Keys per tile, stages, and whether loads go straight to LDS.
+Pipeline = tuple[int, int, bool, bool]  # Keys per tile, stages, directToLds and pingPong.
 
 USUAL_TILE_KEYS = 64
+SHORTEST_PING_PONG = 32
 # A longer tile wastes more at the edges, so it needs a range of this many tiles.
 LONG_RANGE_TILES = 8
 HEAD_DIM_WAVES = (4, 8)  # Eight where registers are short.
@@ -79,7 +81,8 @@ def choose_plan(attention: AttentionSpec, target: Target, config: PerfConfig, ke
 def second_pass_plan(attention: AttentionSpec, target: Target) -> Plan:
     """Over all keys, for the few rows that need the hidden ones. It is never planned again, so it must not spill."""
     attention = attention.over_all_keys()
-    config = PerfConfig({"splits": attention.split_count or 1}, spare_registers=SECOND_PASS_SPARE_REGISTERS)
+    choices = {"splits": attention.split_count or 1, "ping_pong": False}
+    config = PerfConfig(choices, spare_registers=SECOND_PASS_SPARE_REGISTERS)
     return replace(_choose_cooperative(attention.typical(), target, config), attention=attention)
 
 
@@ -206,7 +209,8 @@ def candidates(attention: AttentionSpec, target: Target, choices: dict[str, Any]
     for value_parts, head_dim_parts in _head_dim_cuts(attention, target):
         for (qk, pv), waves, key_waves in ordered:
             key_unit = key_waves * max(16, pv.columns, pv.inner)
-            for block_n, stages, direct in _pipelines(attention, target, pv, key_unit, waves):
+            ping_pong = choices.get("ping_pong", wants_ping_pong(attention, target, pv))
+            for block_n, stages, direct, turns in _pipelines(attention, target, pv, key_unit, waves, ping_pong):
                 tiling = Tiling(
                     block_m=_height((qk, pv), waves, key_waves),
                     block_n=block_n,
@@ -218,8 +222,16 @@ def candidates(attention: AttentionSpec, target: Target, choices: dict[str, Any]
                     stages=stages,
                     packed_heads=packed,
                     direct_to_lds=direct,
+                    ping_pong=turns,
                 )
-                yield replace(tiling, **choices)
+                if not turns or (key_waves == 1 and _has_a_partner(Plan(attention, target, tiling))):
+                    yield replace(tiling, **choices)
+
+
+def _has_a_partner(plan: Plan) -> bool:
+    """Whether LDS leaves room for a second wave on each SIMD."""
+    tiles = plan.tiling.stages * (plan.key_tile_bytes + plan.value_tile_bytes)
+    return plan.tiling.waves > SIMDS or 2 * tiles <= plan.target.lds_pools * plan.target.lds_bytes
 
 
 def _height(pair: Pair, waves: int, key_waves: int) -> int:
@@ -264,7 +276,7 @@ def _wave_layouts(
 
 
 def _pipelines(
-    attention: AttentionSpec, target: Target, pv: MatrixInstruction, key_unit: int, waves: int
+    attention: AttentionSpec, target: Target, pv: MatrixInstruction, key_unit: int, waves: int, ping_pong: bool
 ) -> Iterator[Pipeline]:
     # A workgroup of four waves shares its unit with another, which fills its waits but needs half of the LDS.
     is_alone = waves > SIMDS
@@ -272,15 +284,22 @@ def _pipelines(
     sizes = [
         size for size in target.tile_keys if size <= USUAL_TILE_KEYS or (is_alone and span >= LONG_RANGE_TILES * size)
     ]
+    if ping_pong:
+        lengths = [max(key_unit, size) for size in sizes if size >= SHORTEST_PING_PONG]
+        if target.direct_copy is DirectCopy.BY_WAVE:
+            # With two stages a copy has less than one phase to arrive in, so the phase must be long.
+            shapes = product(lengths, (3, 2))
+            yield from ((keys, stages, True, True) for keys, stages in shapes if stages > 2 or keys > USUAL_TILE_KEYS)
+        yield from ((keys, 2, False, True) for keys in lengths)
     # Vector code has an instruction per element, so a short tile keeps it small.
     for block_n in dict.fromkeys(max(key_unit, size) for size in ((16,) if pv.inner == 1 else sizes)):
         if target.direct_copy is DirectCopy.BY_WAVE:
-            yield from ((block_n, stages, True) for stages in ((3, 2) if is_alone else (2,)))
+            yield from ((block_n, stages, True, False) for stages in ((3, 2) if is_alone else (2,)))
         elif target.direct_copy is DirectCopy.BY_LANE:
-            yield from ((max(block_n, 2 * key_unit), stages, True) for stages in (3, 2))
+            yield from ((max(block_n, 2 * key_unit), stages, True, False) for stages in (3, 2))
         if is_alone:
-            yield block_n, 2, False
-        yield block_n, 1, False
+            yield block_n, 2, False, False
+        yield block_n, 1, False, False
 
 
 def latent_tilings(attention: AttentionSpec, target: Target) -> Iterator[Tiling]:

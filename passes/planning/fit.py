@@ -14,6 +14,7 @@ from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import is_power
 from rockgen.passes.planning.kernel_plan import Plan, is_key_major, scale_run
+from rockgen.passes.planning.ping_pong_plan import Phases, why_no_ping_pong
 from rockgen.passes.targets.target import SIMDS, Backend
 
 MAX_WORKGROUPS = (1 << 31) - 1
@@ -36,6 +37,8 @@ def check_grid(plan: Plan) -> None:
     _check_extents(plan)
     _check_splits(plan)
     _check_blocks(plan)
+    if plan.tiling.ping_pong and (reason := why_no_ping_pong(plan)):
+        raise Unsupported(reason)
 
 
 def _check_blocks(plan: Plan) -> None:
@@ -254,7 +257,7 @@ def _amd_working_set(plan: Plan) -> int:
     has_narrow_loads = any(_load_width(operand) * operand.dtype.size < VECTOR_BYTES for operand, *_ in _streamed(plan))
     allowances = (
         (8, True),  # LDS addresses.
-        (12, has_edges),  # A second loop, and the mask's bounds.
+        (8 if tiling.ping_pong else 12, has_edges),  # A second loop, and the mask's bounds.
         # Wide operands need runs of free registers, which whatever else is live breaks up.
         (8, is_wide and (has_edges or has_inputs)),
         (8, is_wide and has_narrow_loads),
@@ -266,9 +269,13 @@ def _amd_working_set(plan: Plan) -> int:
         # In vector code, LLVM reads a whole row of V's tile ahead.
         (max(40, tiling.block_dv // 2), plan.pv.inner == 1),
     )
-    operands = plan.target.read_ahead_words + max(qk.operand_words, plan.pv.operand_words, 4)
-    extra = sum(count for count, applies in allowances if applies)
-    return max(_probabilities(plan), _score_inputs(plan)) + operands + staged + extra
+    operand = max(qk.operand_words, plan.pv.operand_words, 4)
+    passing = max(_probabilities(plan), _score_inputs(plan))
+    if tiling.ping_pong:  # The weights are gone before the next scores come.
+        passing = max(passing, Phases.of(plan).ahead * plan.pv.operand_words)
+    else:
+        passing += plan.target.read_ahead_words
+    return passing + operand + staged + sum(count for count, applies in allowances if applies)
 
 
 _WORKING_SETS = {Backend.AMDGPU: _amd_working_set, Backend.NVPTX: _ptx_working_set}

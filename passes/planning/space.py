@@ -74,14 +74,21 @@ def _neighbours(plan: Plan) -> Iterator[Plan]:
         return
     tile_keys = [{"block_n": tiling.block_n * 2}, {"block_n": max(tiling.block_n // 2, 1)}]
     choices: list[dict[str, Any]] = [*tile_keys, {"waves": tiling.waves * 2}, {"waves": max(tiling.waves // 2, 4)}]
+    choices += [{"ping_pong": not tiling.ping_pong}] * (plan.target.ping_pong is not None)
     choices += [{"block_dv": tiling.block_dv * factor} for factor in (2, 4) if factor <= plan.value_tiles]
     choices += [{"matrix": pv.name} for _, pv in matrix_pairs(attention, plan.target)]
     choices += [{"key_waves": count} for count in (1, 2, 4) if plan.row_tiles == 1]
     # Where loads can go straight to LDS, a pipeline through registers is left to the full space.
     pipelines = [(stages, direct) for stages, direct in _PIPELINES if direct or not tiling.direct_to_lds]
-    yield from _changed(plan, [{"stages": stages, "direct_to_lds": direct} for stages, direct in pipelines])
+    yield from _changed(plan, [_pipeline(plan, stages, direct) for stages, direct in pipelines])
     yield from _changed(plan, tile_keys)
     yield from _chosen(plan, [{"warpgroups": False, **choice} for choice in choices])
+
+
+def _pipeline(plan: Plan, stages: int, direct: bool, key_waves: int = 1) -> dict[str, Any]:
+    """It keeps the plan's schedule where it can."""
+    ping_pong = plan.tiling.ping_pong and stages > 1 and key_waves == 1
+    return {"stages": stages, "direct_to_lds": direct, "ping_pong": ping_pong}
 
 
 def _resplit(plan: Plan) -> Iterator[Plan]:
@@ -114,8 +121,7 @@ def _tile_shapes(plan: Plan) -> Iterator[Plan]:
                 "key_waves": key_waves,
                 "block_m": waves // key_waves * blocks * instruction.rows,
                 "block_n": keys,
-                "stages": stages,
-                "direct_to_lds": direct,
+                **_pipeline(plan, stages, direct, key_waves),
             }
             for instruction, (waves, key_waves), blocks, keys, (stages, direct) in product(
                 instructions, layouts, (1, 2), _TILE_KEYS, _PIPELINES
@@ -127,7 +133,9 @@ def _tile_shapes(plan: Plan) -> Iterator[Plan]:
 def _cuts(plan: Plan) -> Iterator[Plan]:
     tiling = plan.tiling
     halved = round_up(ceil_div(tiling.block_dv, 2), 32)
-    return _changed(plan, [{"packed_heads": 1}, {"block_dv": min(halved, tiling.block_dv)}])
+    return _changed(
+        plan, [{"packed_heads": 1}, {"ping_pong": not tiling.ping_pong}, {"block_dv": min(halved, tiling.block_dv)}]
+    )
 
 
 def _is_oversized(plan: Plan) -> bool:

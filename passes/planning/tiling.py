@@ -74,6 +74,7 @@ class Tiling(Choices):
     balanced: bool = False  # Deal the splits out over the batch by visible length.
     direct_to_lds: bool = False
     warpgroups: bool = False  # The wgmma pipeline.
+    ping_pong: bool = False  # The waves of a SIMD take turns at the products and the softmax.
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rockgen.core.dtypes import BF16, F8_FNUZ, F8_OCP, F16, F32, I8, DType
 from rockgen.passes.targets.matrix_instructions import VECTOR_FMA, MatrixInstruction, mfma, mma, wmma_rdna3, wmma_rdna4
-from rockgen.passes.targets.target import Backend, BankPhase, DirectCopy, Erratum, Target, TransposedRead
+from rockgen.passes.targets.target import Backend, BankPhase, DirectCopy, Erratum, PingPong, Target, TransposedRead
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -45,6 +45,7 @@ GFX90A = Target(
     buffer_flags=0x00027000,
     packed_f32=True,
     flushes_denormals=True,
+    ping_pong=PingPong(ahead=4, covering_head_dims=68, pace=1),
     read_ahead_words=16,
     dot_products=(F16,),
     errata=(Erratum.CLAUSE_REPLAY, Erratum.SHORTER_PATH),
@@ -55,6 +56,7 @@ GFX942 = replace(
     native_fp8=F8_FNUZ,
     compute_units=304,
     chiplets=8,
+    ping_pong=PingPong(ahead=8, covering_head_dims=146, pace=3),
     flushes_denormals=False,
     l2_bytes=4 * MIB,
     matrix_instructions=(*_CDNA3, *_mfma_fp8(F8_FNUZ)),
@@ -81,6 +83,7 @@ GFX950 = replace(
     packed_conversions=(F16, BF16, F8_OCP),
     dot_products=(F16, BF16),
     lane_swaps=(16, 32),
+    ping_pong=PingPong(ahead=8, covering_head_dims=214, pace=1),
     direct_copy=DirectCopy.BY_WAVE,
     tile_keys=(128, 64, 32, 16),
     transposed_read=TransposedRead(4, ((4, 0, 0), (8, 0, 0), (0, 0, 1), (0, 0, 2))),
@@ -113,6 +116,7 @@ GFX1100 = Target(
     dot_products=(F16, BF16),
     lane_swaps=(16,),
     pairs_need_two_banks=True,
+    ping_pong=PingPong(ahead=3),
     read_ahead_words=16,
     errata=(Erratum.DUAL_SOURCE_PARITY,),
 )
@@ -123,6 +127,7 @@ GFX1201 = replace(
     compute_units=64,
     read_phases={},
     pairs_need_two_banks=False,
+    ping_pong=PingPong(ahead=4),
     errata=(),
     l2_bytes=8 * MIB,
     matrix_instructions=(*(wmma_rdna4(*kind) for kind in (*_WMMA, ("f32.16x16x16.fp8_fp8", F8_OCP))), VECTOR_FMA),

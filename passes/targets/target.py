@@ -54,6 +54,16 @@ class TransposedRead:
 
 
 @dataclass(frozen=True)
+class PingPong:
+    """What the schedule of that name must know of a chip's timing. The cycle model has the figures behind these."""
+
+    ahead: int  # Products that cover the latency of LDS twice.
+    # Both are 0 where a product leaves no cycles open to vector instructions.
+    covering_head_dims: int = 0  # K's and V's together, in 16 bits, from which the products outlast the softmax.
+    pace: int = 0  # With this many other vector instructions each, transcendentals just fill those cycles.
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     vendor: str  # Whose driver launches the kernels.
@@ -82,6 +92,7 @@ class Target:
     pairs_need_two_banks: bool = False  # Two vector instructions issue as one only if they share no register bank.
     flushes_denormals: bool = False  # In the 16-bit operands of matrix instructions and dot products.
     read_ahead_words: int = 0  # Per lane, that LDS reads fill ahead of the products. 0: the assembler's choice.
+    ping_pong: PingPong | None = None
     transposed_read: TransposedRead | None = None
     direct_copy: DirectCopy | None = None
     native_fp8: DType | None = None  # The e4m3 format that an instruction widens.

@@ -49,6 +49,16 @@ def repeat(state: State, body: Callable[[State], tuple[State, Val]]) -> State:
     return _rebuild(state, iter(op.results))
 
 
+def loop_while(holds: Callable[[State], Val], state: State, body: Callable[[State], State]) -> State:
+    """`while holds(state): state = body(state)`, with the test at the loop's end."""
+
+    def tested(state: State) -> tuple[State, Val]:
+        state = body(state)
+        return state, holds(state)
+
+    return update_if(holds(state), state, lambda: repeat(state, tested))
+
+
 def update_if(condition: Val, state: State, update: Callable[[], State]) -> State:
     """`update() if condition else state`, as a real branch."""
     if condition.known is not None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
 
 from torch_mlir import ir
 from torch_mlir.dialects import rocdl
@@ -36,6 +38,11 @@ _ARITHMETIC = 0x406  # In sched.barrier's mask: vector, scalar and transcendenta
 _UNUSED_INPUTS = ("implicitarg-ptr", "dispatch-ptr", "dispatch-id", "queue-ptr")
 
 
+def _through_assembly(value: Val, constraints: str, **attributes: ir.Attribute) -> Val:
+    attributes |= {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get(constraints)}
+    return emit("llvm.inline_asm", value.dtype, value, length=value.length, **attributes)
+
+
 class AmdGpu(Isa):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
@@ -48,7 +55,20 @@ class AmdGpu(Isa):
             and kernel.attributes["known_block_size"][0] > SIMDS * target.wave_size
         ):
             attributes.append('["amdgpu-agpr-alloc", "0"]')
-        kernel.attributes["llvm.passthrough"] = ir.Attribute.parse(f"[{', '.join(attributes)}]")
+        self._kernel, self._attributes = kernel, attributes
+        self._add_attributes()
+
+    def _add_attributes(self, *attributes: str) -> None:
+        self._attributes += attributes
+        self._kernel.attributes["llvm.passthrough"] = ir.Attribute.parse(f"[{', '.join(self._attributes)}]")
+
+    def leave_matrix_unit_to_products(self) -> None:
+        if self.target.packed_f32:
+            self.target = replace(self.target, packed_f32=False, dot_products=())
+            self._add_attributes('["target-features", "-packed-fp32-ops"]')
+
+    def set_priority(self, level: int) -> None:
+        intrinsic("amdgcn.s.setprio", None, constant(level, I16))
 
     def _thread_id(self) -> Val:
         return emit("rocdl.workitem.id.x", I32)
@@ -138,9 +158,12 @@ class AmdGpu(Isa):
         ]
 
     def sums_packed(self, dtype: DType) -> bool:
-        return dtype in self.target.dot_products
+        return dtype in self.target.dot_products or (dtype == F16 and dtype not in self.target.packed_conversions)
 
     def add_packed(self, total: Val, word: Val, dtype: DType) -> Val:
+        if dtype not in self.target.dot_products:  # A v_fma_mix reads either half. By a known 1 it would not be made.
+            one = _through_assembly(constant(1, F32), "=s,0")
+            return reduce(lambda total, half: fma(half.to(F32), one, total), word.bitcast(F16).elements(), total)
         name = "amdgcn.fdot2" if dtype == F16 else "amdgcn.fdot2.f32.bf16"
         return call(name, F32, word.bitcast(dtype), constant(1, dtype, 2), total, FALSE)
 
@@ -151,8 +174,10 @@ class AmdGpu(Isa):
         intrinsic("amdgcn.sched.barrier", None, constant(_ARITHMETIC))
 
     def opaque(self, value: Val) -> Val:
-        empty = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=v,0")}
-        return emit("llvm.inline_asm", value.dtype, value, length=value.length, **empty)
+        return _through_assembly(value, "=v,0")
+
+    def pinned(self, value: Val) -> Val:
+        return _through_assembly(value, "=v,0", has_side_effects=ir.UnitAttr.get())
 
     def wait_for_reads(self, values: Sequence[Val]) -> None:
         """LLVM drops the barrier's own wait where it stands beside one for copies, at the head of a loop."""

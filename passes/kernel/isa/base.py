@@ -221,6 +221,16 @@ class Isa(ABC):
     def fence_products(self) -> None:  # noqa: B027
         """Like fence_schedule, but plain arithmetic may cross."""
 
+    def set_priority(self, level: int) -> None:  # noqa: B027
+        """Among the waves of a SIMD. The highest level issues first."""
+
+    def leave_matrix_unit_to_products(self) -> None:  # noqa: B027
+        """The kernel is to have no vector instruction that waits for the matrix unit, though it then has more."""
+
+    def pinned(self, value: Val) -> Val:
+        """The same value, which must have been computed by this point."""
+        return value
+
     def opaque(self, value: Val) -> Val:
         """The same value, which the optimizer must compute once instead of folding its parts into each use."""
         return value

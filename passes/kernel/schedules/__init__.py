@@ -10,6 +10,7 @@ from rockgen.passes.kernel.scheduler.tile_scheduler import TileSource, scheduler
 from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop
 from rockgen.passes.kernel.schedules.latent import emit_latent, latent_tile
+from rockgen.passes.kernel.schedules.ping_pong import PingPongMainloop
 from rockgen.passes.kernel.schedules.tma_staging import tma_tiles
 from rockgen.passes.kernel.schedules.warp_specialized import emit_warp_specialized
 from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
@@ -41,4 +42,5 @@ def emit_attention(
         elif isinstance(plan, WarpgroupPlan):
             emit_warp_specialized(frame, plan, tiles, destination, widened)
         else:
-            tiles.for_each(None, lambda work, _: CooperativeMainloop(frame, work, destination).emit())
+            mainloop = PingPongMainloop if plan.tiling.ping_pong else CooperativeMainloop
+            tiles.for_each(None, lambda work, _: mainloop(frame, work, destination).emit())

@@ -41,9 +41,16 @@ MARGIN = 128
 
 
 @dataclass(frozen=True)
-class _State:
+class Sums:
+    """Over the keys so far."""
+
     rows: list[RowState]
     output: Accumulator
+
+
+@dataclass(frozen=True)
+class _State:
+    sums: Sums
     in_flight: InFlight
 
 
@@ -74,18 +81,23 @@ class CooperativeMainloop:
         # A Q that is computed is waited for before the loop, so K's loads must have started by then.
         started = staging.start() if plan.attention.fused.queries else None
         self._queries = self._load_queries(constant(0)) if plan.head_dim_chunks == 1 else None
-        in_flight, walk = started or staging.start(), staging.walk
+        in_flight = started or staging.start()
         if plan.early_output_words:
             self._epilogue.fetch(self._rows, staging.values.columns.shifted(self._work.first_value))
-        state = _State(self._softmax.start(plan.lane_rows), staging.values.gemm.zeros(plan.lane_rows), in_flight)
-        state = loop(0, walk.interior, state, partial(self._key_tile, is_edge=False))
+        sums = Sums(self._softmax.start(plan.lane_rows), staging.values.gemm.zeros(plan.lane_rows))
+        sums = self._key_tiles(sums, in_flight)
+        staging.drain()
+        self._store(sums, to_store)
+
+    def _key_tiles(self, sums: Sums, in_flight: InFlight) -> Sums:
+        walk = self._staging.walk
+        state = loop(0, walk.interior, _State(sums, in_flight), partial(self._key_tile, is_edge=False))
         if walk.interior is not walk.count:
             state = loop(walk.interior, walk.count, state, partial(self._key_tile, is_edge=True))
-        staging.drain()
-        self._store(state, to_store)
+        return state.sums
 
     def _key_tile(self, step: Val, state: _State, is_edge: bool) -> _State:
-        staging, softmax, rows, output = self._staging, self._softmax, state.rows, state.output
+        staging, softmax = self._staging, self._softmax
         in_flight = staging.advance(step, state.in_flight, is_edge)
         first_key = staging.walk.first_key(step)
         keys = self._keys.shifted(first_key)
@@ -97,17 +109,18 @@ class CooperativeMainloop:
         if is_edge:
             scores = self._mask(scores, keys, staging.has_strays)
 
-        tile_max = value_scales.raised(scores).row_max()
-
-        def rescale() -> tuple[list[RowState], Accumulator]:
-            raised, corrections = softmax.update_max(state.rows, tile_max)
-            return raised, state.output.scale_rows(self._isa, corrections)
-
-        rows, output = update_if(softmax.needs_rescale(rows, tile_max), (rows, output), rescale)
-        weights = softmax.exp2(rows, scores)
+        sums = self._rescaled(state.sums, value_scales.raised(scores).row_max())
+        weights = softmax.exp2(sums.rows, scores)
         packed = softmax.pack(value_scales.applied(self._factors.applied(weights, qk, first_key, is_edge)), self._keys)
-        output = self._pv(step, packed, output)
-        return _State(softmax.add_row_sum(rows, weights, packed), output, in_flight)
+        output = self._pv(step, packed, sums.output)
+        return _State(Sums(softmax.add_row_sum(sums.rows, weights, packed), output), in_flight)
+
+    def _rescaled(self, sums: Sums, tile_max: list[Val]) -> Sums:
+        def rescale() -> Sums:
+            raised, corrections = self._softmax.update_max(sums.rows, tile_max)
+            return Sums(raised, sums.output.scale_rows(self._isa, corrections))
+
+        return update_if(self._softmax.needs_rescale(sums.rows, tile_max), sums, rescale)
 
     def _qk(self, step: Val) -> Accumulator:
         staging, stage = self._staging, self._staging.key_stage(step)
@@ -130,10 +143,10 @@ class CooperativeMainloop:
     def _load_queries(self, first_element: Val) -> list[Words]:
         return load_queries(self._frame, self._work, self._rows, self._staging.keys.gemm, first_element)
 
-    def _store(self, state: _State, to_store: Callable[[Row], Row]) -> None:
+    def _store(self, sums: Sums, to_store: Callable[[Row], Row]) -> None:
         frame, work, softmax = self._frame, self._work, self._softmax
         self._isa.let_next_kernel_start()
-        results = join_key_waves(frame, work, softmax, softmax.finish(state.rows, state.output.tile()))
+        results = join_key_waves(frame, work, softmax, softmax.finish(sums.rows, sums.output.tile()))
         with when((self._wave % self._plan.tiling.key_waves).equals(0)):
             columns = self._staging.values.columns.shifted(work.first_value)
             self._epilogue.store(list(map(to_store, self._rows)), results, columns)

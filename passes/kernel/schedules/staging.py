@@ -56,6 +56,7 @@ class Staging:
         self.has_strays = FALSE
         self._tiles_ahead = work.plan.tiling.stages - 1 if work.plan.direct else 1
         self._is_whole = work.plan.head_dim_chunks == 1  # Else K comes through key_chunk.
+        self._values_lag = work.plan.tiling.ping_pong  # A step then brings V's tile of the step before.
 
     def start(self) -> InFlight:
         """Fetches the first tiles, and meanwhile settles `has_strays` and `walk`."""
@@ -73,6 +74,33 @@ class Staging:
         """After this the step's tile is in LDS, and a later one on its way."""
         self._publish(step, in_flight, is_edge)
         return self._fetch(step + self._tiles_ahead, in_flight)
+
+    def publish_first(self, in_flight: InFlight) -> InFlight:
+        """With the two below in place of `advance`, where a tile is written while the one before it is read."""
+        if not self._plan.direct:
+            in_flight = self.stage_next(constant(-1), in_flight, is_edge=True)
+        self.publish_next()
+        return in_flight
+
+    def stage_next(self, step: Val, in_flight: InFlight, is_edge: bool) -> InFlight:
+        """May run beside the step's reads. `is_edge` is that of the step's own tile, whose V it writes."""
+        if self._plan.direct:
+            return self._fetch(step + self._tiles_ahead, in_flight)
+        if self._plan.attention.block_table or step.known == -1:
+            self._commit(step + 1, in_flight, is_edge)
+            return self._fetch(step + 2, in_flight)
+        # Where no branch can skip a load, the waits count exactly. So one operand is always on its way.
+        own, following, later = (self._span(step + ahead, constant(0)) for ahead in range(3))
+        self.keys.loader.commit(in_flight.tiles[0], following, self.key_stage(step + 1), is_edge)
+        keys = self.keys.loader.fetch(later)
+        own, following = (replace(span, first_element=self._work.first_value) for span in (own, following))
+        self.values.loader.commit(in_flight.tiles[1], own, self.value_stage(step), is_edge)
+        return replace(in_flight, tiles=(keys, self.values.loader.fetch(following)))
+
+    def publish_next(self) -> None:
+        if self._plan.direct:
+            self._isa.wait_for_copies(self._tiles_ahead - 1)
+        self._isa.barrier()
 
     def drain(self) -> None:
         """Copies past the last tile must end before LDS is used for anything else."""
@@ -95,6 +123,13 @@ class Staging:
         begin = visibility.begin if visibility.starts_early else None
         return TileSpan(walk.first_key(step), begin, end, first_element, has_strays=self.has_strays)
 
+    def _of_values(self, step: Val, key_span: TileSpan) -> tuple[Val, TileSpan] | None:
+        """V's step and span, if the step brings a tile of V."""
+        if self._plan.shares_tile or (self._values_lag and step.known == 0):
+            return None
+        step, span = (step - 1, self._span(step - 1, constant(0))) if self._values_lag else (step, key_span)
+        return step, replace(span, first_element=self._work.first_value)
+
     def key_stage(self, step: Val) -> Pointer:
         return Stage.at(self._frame.lds, step % self._plan.tiling.stages * self._plan.key_tile_bytes)
 
@@ -109,26 +144,30 @@ class Staging:
         if self._plan.attention.block_table is None:
             return [], []
         span = self._span(step, constant(0))
+        values = self._of_values(step, span)
         return (
             self.keys.loader.look_up(span) if self._is_whole else [],
-            [] if self._plan.shares_tile else self.values.loader.look_up(span),
+            self.values.loader.look_up(values[1]) if values else [],
         )
 
     def _fetch(self, step: Val, earlier: InFlight) -> InFlight:
-        key_span = replace(self._span(step, constant(0)), pages=earlier.pages[0])
-        value_span = replace(key_span, first_element=self._work.first_value, pages=earlier.pages[1])
+        # After a load that may be skipped, LLVM could wait for V's pages only by waiting for all of K's tile too.
+        pages = [list(map(self._isa.pinned, own)) for own in earlier.pages]
+        key_span = replace(self._span(step, constant(0)), pages=pages[0])
+        values = self._of_values(step, key_span)
+        values = values and (values[0], replace(values[1], pages=pages[1]))
         if self._plan.direct:
             # A buffer load past the last tile reads nothing, and with no branch the waits can count exactly.
             with when(TRUE if self._plan.copies_by_wave else step < self.walk.count):
                 self.keys.loader.copy(key_span, self.key_stage(step))
-                if not self._plan.shares_tile:
-                    self.values.loader.copy(value_span, self.value_stage(step))
+                if values:
+                    self.values.loader.copy(values[1], self.value_stage(values[0]))
             self._isa.close_copy_group()
             tiles: tuple[list[Val], list[Val]] = [], []
         else:
             tiles = (
                 self.keys.loader.fetch(key_span) if self._is_whole else [],
-                [] if self._plan.shares_tile else self.values.loader.fetch(value_span),
+                self.values.loader.fetch(values[1]) if values else [],
             )
         in_flight = InFlight(tiles, self._look_up(step + 1))
         self._isa.fence_schedule()
@@ -136,18 +175,18 @@ class Staging:
 
     def _publish(self, step: Val, in_flight: InFlight, is_edge: bool) -> None:
         """Makes the step's tile visible to all waves, and so frees the stage of the one before."""
-        if self._plan.direct:
-            self._isa.wait_for_copies(self._tiles_ahead - 1)
-        else:
+        if not self._plan.direct:
             if self._plan.tiling.stages == 1:
                 self._isa.barrier()
-            span, (keys, values) = self._span(step, constant(0)), in_flight.tiles
-            if self._is_whole:
-                self.keys.loader.commit(keys, span, self.key_stage(step), is_edge)
-            if not self._plan.shares_tile:
-                span = replace(span, first_element=self._work.first_value)
-                self.values.loader.commit(values, span, self.value_stage(step), is_edge)
-        self._isa.barrier()
+            self._commit(step, in_flight, is_edge)
+        self.publish_next()
+
+    def _commit(self, step: Val, in_flight: InFlight, is_edge: bool) -> None:
+        span = self._span(step, constant(0))
+        if self._is_whole:
+            self.keys.loader.commit(in_flight.tiles[0], span, self.key_stage(step), is_edge)
+        if values := self._of_values(step, span):
+            self.values.loader.commit(in_flight.tiles[1], values[1], self.value_stage(values[0]), is_edge)
 
 
 def _streams(frame: Frame, work: Work) -> tuple[Stream, Stream]:

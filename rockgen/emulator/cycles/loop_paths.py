@@ -1,17 +1,16 @@
 """The instructions that a wave issues in a usual pass of the main loop, found with no values."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rockgen.emulator.assembly import Instruction, KernelText
 from rockgen.emulator.census import matrix_loops
-from rockgen.emulator.control_flow import BARRIERS, ControlFlow, Loop, analyse, is_branch
+from rockgen.emulator.control_flow import BARRIERS, ControlFlow, Loop, analyse
 from rockgen.emulator.faults import EmulatorError
 from rockgen.emulator.instructions import kind_of
 from rockgen.emulator.matrix import matrix_flops
 
 _WORK = ("buffer_", "global_", "ds_write", "ds_store")
-_BLOCKS_BEFORE_LOOP = 4  # In which a barrier for half of the waves is looked for.
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,10 @@ def wave_paths(kernel: KernelText) -> list[WavePath]:
             # Compilers copy loops too, but give the copies no priorities of their own.
             if twin.flops == main.flops and _texts(twin.entry) != _texts(main.entry):
                 return sorted((main, twin), key=lambda path: path.body[0].line)
-    if barrier := walker.barrier_of_some(loops[0]):
-        return [main, WavePath((*main.entry, *barrier), main.body, main.taken)]
+    barriers = [step for step in main.body if kind_of(step.mnemonic) == "barrier"]
+    ends = [at for at, step in enumerate(barriers, 1) if step.mnemonic in BARRIERS]
+    if len(ends) > 1 and walker.optional_barriers(loops[0]) == 1:
+        return [main, replace(main, entry=(*main.entry, *barriers[: ends[0]]))]
     return [main]
 
 
@@ -98,13 +99,12 @@ class _Walker:
     def are_alternatives(self, one: Loop, other: Loop) -> bool:
         return not self._way(one.header, other.header) and not self._way(other.header, one.header)
 
-    def barrier_of_some(self, loop: Loop) -> list[Instruction]:
-        """A barrier just before the loop that a branch skips, and nothing else with it."""
-        for block in self._way(self._flow.entry, loop.header)[-1 - _BLOCKS_BEFORE_LOOP : -1]:
-            successors = self._blocks[block].successors
-            for guarded, skip in (successors, successors[::-1]) if len(successors) == 2 else ():
-                between = [step for at in self._way(guarded, skip)[:-1] for step in self._code[at]]
-                steps = [step for step in between if kind_of(step.mnemonic) != "wait" and not is_branch(step.mnemonic)]
-                if steps and all(step.mnemonic.startswith(("s_barrier", "s_setprio")) for step in steps):
-                    return steps
-        return []
+    def optional_barriers(self, loop: Loop) -> int:
+        """How many more lie on one way to the loop than on another."""
+        counts = {self._flow.entry: {0}}
+        for block in sorted(range(len(self._blocks)), key=lambda block: self._blocks[block].rank):
+            own = self._code[block][-1].mnemonic in BARRIERS
+            for to in self._blocks[block].successors if block in counts else ():
+                if self._blocks[to].rank > self._blocks[block].rank:
+                    counts.setdefault(to, set()).update(count + own for count in counts[block])
+        return max(counts[loop.header]) - min(counts[loop.header])
