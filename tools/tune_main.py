@@ -37,7 +37,7 @@ from rockgen.tools.console import (
     write_output,
 )
 from rockgen.tuning import SPACES, timing
-from rockgen.tuning.judges import Counts, Judge, Times
+from rockgen.tuning.judges import Cycles, Judge, Times
 from rockgen.tuning.tuner import Progress, Result, Tuner, list_space
 from rockgen.workers import Workers, default_count
 
@@ -172,7 +172,7 @@ def _judge(options: Options, workers: Workers, values: Mapping[str, Any]) -> Jud
             "--compile-only fills the cache for a machine that has one"
         )
     note(f"nothing is timed: candidates for {target.name} are checked on the emulator and ranked by their counts")
-    return Counts(options, workers)
+    return Cycles(options, workers)
 
 
 def _tune(tuner: Tuner, problems: Sequence[Problem], deadline: float) -> int:

@@ -1,7 +1,8 @@
-"""Judges an AMD candidate with no GPU: checks it on the emulator, and counts its instructions."""
+"""Judges an AMD candidate with no GPU: checks it on the emulator, and models its cycles."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
 from rockgen.emulator.assembly import parse_kernel
 from rockgen.emulator.census import census
+from rockgen.emulator.cycles import profile_loop
 from rockgen.emulator.faults import EmulatorError
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
@@ -24,17 +26,18 @@ from rockgen.tuning.key_tiles import KeyTiles
 from rockgen.verify.harness import require_small_problem, run_problem
 from rockgen.verify.problems import check_problem
 
-# The weights of the ranking, in vector instructions. They are rough, which is why its rows are estimates.
-MATRIX_FLOPS_PER_INSTRUCTION = 2048
+# The weights of what lies outside the model. They are rough, which is one reason why the rows are estimates.
 TILES_PER_PROLOGUE = 1.5
-LONE_WAVE_FACTOR = 1.5  # No other wave on its SIMD fills its waits.
 SPILL_FACTOR = 2
+# Where there is no loop to model, or no figures for the chip, instructions are counted.
+MATRIX_FLOPS_PER_INSTRUCTION = 2048
+LONE_WAVE_FACTOR = 1.5  # No other wave on its SIMD fills its waits.
 # Extents keep their remainder by this, and with it the width of their loads.
 _ALIGNMENT = 16
 
 
 def estimate(problem: Problem, options: Options) -> float:
-    """The instructions that the busiest compute unit issues. Raises if the configuration gives wrong results."""
+    """The modelled cycles of the busiest compute unit. Raises if the configuration gives wrong results."""
     program = _compile(problem, options)
     with plans_in(read_source(problem), options) as [plan]:
         cost, small = _cost(problem, plan, program), cut_down(problem, plan)
@@ -78,14 +81,12 @@ def _cost(problem: Problem, plan: Plan, program: Program) -> float:
     mean = sum(walk.tiles * times for walk, times in walks) * plan.value_tiles / plan.workgroups
     longest = max((walk.tiles for walk, _ in walks), default=0)
     longest_share = mean if tiling.balanced else ceil_div(longest, tiling.splits)
-    rounds = ceil_div(plan.workgroups, target.compute_units)
+    # On RDNA a workgroup's four SIMDs are those of two compute units.
+    rounds = ceil_div(plan.workgroups * target.lds_pools, target.compute_units)
     steps = max(rounds * mean, longest_share) + rounds * TILES_PER_PROLOGUE + plan.merges * TILES_PER_PROLOGUE
-
-    waves_by_registers = target.register_file // max(resources["registers"], 1)
-    resident = min(rounds, target.lds_bytes // plan.lds_bytes)
-    is_lone = min(waves_by_registers, resident * tiling.waves / SIMDS) < 2
-    factor = (LONE_WAVE_FACTOR if is_lone else 1) * (SPILL_FACTOR if resources["spills"] else 1)
-    return steps * _tile_instructions(plan, program) * factor
+    fitting = int(target.waves_per_simd(tiling.waves, resources["registers"], plan.lds_bytes) * SIMDS) // tiling.waves
+    cycles = _tile_cycles(plan, program, max(min(rounds, fitting), 1))
+    return steps * cycles * (SPILL_FACTOR if resources["spills"] else 1)
 
 
 def _main_kernel(program: Program) -> int:
@@ -94,11 +95,19 @@ def _main_kernel(program: Program) -> int:
     return names.index(min(names, key=len))
 
 
-def _tile_instructions(plan: Plan, program: Program) -> float:
+def _tile_cycles(plan: Plan, program: Program, resident: int) -> float:
+    """That a compute unit spends on one tile of one of its `resident` workgroups."""
     tiling, kernel = plan.tiling, program.kernels[_main_kernel(program)]
+    text = parse_kernel(kernel.assembly, kernel.name)
     flops = 2 * tiling.block_m * tiling.block_n * (tiling.block_d * plan.head_dim_chunks + tiling.block_dv)
+    with suppress(EmulatorError):
+        profile = profile_loop(text, tiling.waves, resident)
+        return profile.cycles * flops / (profile.flops * tiling.waves * resident)
     try:
         others = census(kernel.assembly, kernel.name).per_mflop * flops / 1e6
     except EmulatorError:  # One tile needs no loop, and vector code has no matrix instruction.
-        others = len(parse_kernel(kernel.assembly, kernel.name).instructions) * tiling.waves
-    return others + flops / MATRIX_FLOPS_PER_INSTRUCTION
+        others = len(text.instructions) * tiling.waves
+    waves = resident * tiling.waves
+    turn = SIMDS if text.target.is_cdna else 1
+    factor = LONE_WAVE_FACTOR if waves < 2 * SIMDS else 1
+    return (others + flops / MATRIX_FLOPS_PER_INSTRUCTION) * turn / min(waves, SIMDS) * factor

@@ -1,4 +1,4 @@
-"""The two ways to tell which candidate is best: by its time on a GPU, or by its counts without one."""
+"""The two ways to tell which candidate is best: by its time on a GPU, or by its modelled cycles without one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rockgen.workers import Failure, Workers
 
 FINALISTS = 3
 LEAST_MEASURED_GAIN = 1.01
-LEAST_ESTIMATED_GAIN = 1.1  # The counts know nothing of latency, which the defaults allow for.
+LEAST_ESTIMATED_GAIN = 1.1  # The model knows nothing of memory past L1, which the defaults allow for.
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Judge(ABC):
         return replace(self.options, perf_config=config)
 
 
-class Counts(Judge):
-    name, measures = "counts", False
+class Cycles(Judge):
+    name, measures = "cycles", False
 
     def trials(
         self, problem: Problem, configs: Sequence[str], deadline: float

@@ -21,7 +21,7 @@ from rockgen.frontends.flags import parse_problem
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.tools.tune_main import main
 from rockgen.tuning import estimates, timing, tuner
-from rockgen.tuning.judges import Counts, Times
+from rockgen.tuning.judges import Cycles, Times
 from rockgen.workers import Failure, Workers
 from support import gpu
 from support.processes import run_python
@@ -75,13 +75,23 @@ def test_a_candidate_with_wrong_results_is_refused(monkeypatch):
         estimates.estimate(PROBLEM, OPTIONS)
 
 
-def test_the_counts_see_a_decode_that_leaves_the_chip_idle():
+def test_the_estimate_sees_a_decode_that_leaves_the_chip_idle():
     problem = parse_problem("-transK -seq_len_q 1 -seq_len_k 65536 -head_dim_qk 16 -head_dim_v 16")
     one, many = (estimates.estimate(problem, replace(OPTIONS, perf_config=f"splits={count}")) for count in (1, 32))
     assert one > 10 * many
 
 
-class StandIns(Counts):
+def test_the_estimate_sees_when_instructions_issue():
+    """The two schedules have the same tiles, and nearly the same count of instructions."""
+    problem = parse_problem("-t bf16 -transK -g 304 -seq_len_q 256 -seq_len_k 4096 -head_dim_qk 128 -head_dim_v 128")
+    configs = (replace(OPTIONS, perf_config=f"waves=8,pingPong={on}") for on in (0, 1))
+    in_phase, out_of_phase = (estimates.estimate(problem, options) for options in configs)
+    assert in_phase > 1.25 * out_of_phase
+    # Two waves of a SIMD, with 64 products of 32 cycles each, in 64 tiles and a prologue.
+    assert out_of_phase == pytest.approx(2 * 64 * 32 * 65.5, rel=0.03)
+
+
+class StandIns(Cycles):
     """A candidate's name says what it does."""
 
     log = None
