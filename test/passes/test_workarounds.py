@@ -154,7 +154,8 @@ def test_gfx950_unpacks_a_multiply_add_that_it_would_get_wrong():
 
 
 def test_gfx950_keeps_packed_arithmetic_where_it_sums_in_f32():
-    assert "v_pk_add_f32" in rockgen.compile(parse_problem(f"{FLAGS} -return_lse"), arch="gfx950").kernels[0].assembly
+    program = rockgen.compile(parse_problem(f"{FLAGS} -return_lse"), arch="gfx950", perf_config="pingPong=0")
+    assert "v_pk_add_f32" in program.kernels[0].assembly
 
 
 @pytest.mark.parametrize(
