@@ -43,7 +43,7 @@ SHORTEST_PING_PONG = 32
 # A longer tile wastes more at the edges, so it needs a range of this many tiles.
 LONG_RANGE_TILES = 8
 HEAD_DIM_WAVES = (4, 8)  # Eight where registers are short.
-SHORTEST_LATENT = 256
+SHORTEST_LATENT, LATENT_PADDING = 256, 128
 
 _log = logging.getLogger("rockgen")
 
@@ -318,11 +318,14 @@ def latent_tilings(attention: AttentionSpec, target: Target) -> Iterator[Tiling]
     # Latent tiles are small enough for two workgroups on a unit. One alone needs a third stage to keep memory busy.
     stagings = [(2, True), (1, False)] if is_latent else [(3, True), (2, True), (1, False)]
     pipelines = list(product((longest, longest // 2, 16), stagings))
+    head_dim = max(attention.head_dim, block_dv)
+    # Several query tiles wait for LDS rather than memory. A little padding then lets all waves load, and widens reads.
+    padded, has_several = round_up(head_dim, LATENT_PADDING), attention.rows * attention.shared_heads > 2 * rows
+    if target.wave_size == 64 and has_several and 8 * padded <= 9 * head_dim:
+        head_dim = padded
     for head_dim_waves in HEAD_DIM_WAVES:
         shapes = [
-            (round_up(max(attention.head_dim, block_dv), head_dim_waves * max(16, qk.inner)), pv.name)
-            for qk, pv in pairs
-            if pv.rows == rows
+            (round_up(head_dim, head_dim_waves * max(16, qk.inner)), pv.name) for qk, pv in pairs if pv.rows == rows
         ]
         shapes.sort(key=lambda shape: shape[0])
         for (block_d, matrix), row_waves, pipeline in product(shapes, (2, 1) if is_tall else (1,), pipelines):

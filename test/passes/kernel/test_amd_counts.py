@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -9,10 +10,14 @@ import rockgen
 from rockgen.bench.amd_counts import PREFILL, count_decode, count_prefill, emulate_attention, share_under_way, tiling_of
 from rockgen.bench.amd_report import FAMILIES
 from rockgen.bench.shapes import RAGGED, Shape
+from rockgen.emulator.assembly import parse_kernel
 from rockgen.emulator.census import census, main_loop
+from rockgen.emulator.cycles import profile_loop
 from rockgen.emulator.waits import Queue
 from rockgen.passes.targets import lookup
 from rockgen.tools.bench_main import main
+from rockgen.verify.harness import run_problem
+from rockgen.verify.problems import check_problem
 
 # The lowest census known of Triton 3.9 and FlyDSL 0.5.
 PEER_CENSUS = {"gfx90a": 375, "gfx942": 243, "gfx950": 201, "gfx1100": 801, "gfx1201": 546}
@@ -79,6 +84,15 @@ def test_decode_reads_visible_keys_once_and_fills_the_chip(chip, shape, layout):
 def test_decode_at_head_dim_256_meets_no_conflict():
     shape = Shape.of("long-heads", (2, 8, 2, 1, 512, 256))
     assert count_decode(lookup("gfx942"), shape).bank_conflicts == 0
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx950"])
+def test_a_latent_decode_of_many_heads_gains_by_its_padding(name):
+    problem = Shape.of("latent", (2, 64, 1, 1, 128, 576), "-head_dim_v 512 -latent_v -split_kv 1").problem
+    padded, plain = (rockgen.compile(problem, arch=name, perf_config=config) for config in (None, "blockD=576"))
+    cycles = [profile_loop(parse_kernel(program.kernels[0].assembly, None), 8).cycles for program in (padded, plain)]
+    assert cycles[0] < 0.9 * cycles[1]
+    assert check_problem(problem, partial(run_problem, problem, padded)).passed
 
 
 @each_family
