@@ -12,7 +12,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.core.dtypes import F32, DType
+from rockgen.core.dtypes import DType
 from rockgen.core.expr import Expr, load, product
 from rockgen.core.extents import Extent, highest, one_if_below
 from rockgen.core.gemm_spec import GemmSpec
@@ -56,14 +56,7 @@ def _class_steps(
     gemm, copies = with_stored_operands(gemm, target, most_rows, buffer_for)
     for operand, view in copies:
         copy = view if view.varies_along(0) else view.with_axes((Mode(1, 0),), *view.layout.axes[1:])
-        yield _map_step(
-            f"{name}_operand",
-            TensorExpr(operand.expression.value.to(F32).to(view.dtype), operand.expression.inputs)
-            if view.dtype != operand.dtype
-            else operand.expression,
-            copy,
-            target,
-        )
+        yield _map_step(f"{name}_operand", operand.expression, copy, target)
     plan = GemmPlan(gemm, target, tiling, most_rows)
     plan.check()
     if tiling.splits == 1:

@@ -114,7 +114,7 @@ def _cooperative_tilings(gemm: GemmSpec, target: Target, rows: int, choices: dic
 
 def _warpgroup_tilings(gemm: GemmSpec, target: Target, rows: int, choices: dict[str, Any]) -> Iterator[GemmTiling]:
     instruction = matrix_instructions(gemm.dtype, target)[0]
-    panel = PANEL_ROW_BYTES // instruction.dtype.size
+    panel = PANEL_ROW_BYTES // gemm.dtype.size
     heights = _sizes_up_to(rows, (WARPGROUP_ROWS, 2 * WARPGROUP_ROWS))
     for height, width in product(heights, (256, 192, 128, 112, 96, 80, 64, 48, 32, 16, 8)):
         height = choices.get("block_m", height)

@@ -15,7 +15,12 @@ from rockgen.core.extents import Extent, highest
 from rockgen.core.gemm_spec import GemmSpec, packed_layout
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import View
-from rockgen.passes.planning.gemm_plan import GemmOperand, matrix_instructions, operands_of, why_no_warpgroups
+from rockgen.passes.planning.gemm_plan import (
+    WGMMA_TYPES,
+    GemmOperand,
+    operands_of,
+    why_no_warpgroups,
+)
 from rockgen.passes.targets import Target
 
 _FEW_LINES = 64
@@ -28,13 +33,8 @@ def with_stored_operands(
 ) -> tuple[GemmSpec, list[tuple[GemmOperand, View]]]:
     """The GEMM that reads such operands from new buffers of so many elements, and what each of those must hold."""
     operands, lines = operands_of(gemm), (min(highest(gemm.rows), most_rows), highest(gemm.columns))
-    dtype = matrix_instructions(gemm.dtype, target)[0].dtype
+    has_wgmma = target.warpgroups and gemm.dtype in WGMMA_TYPES
     is_large = highest(gemm.batch) * lines[0] * lines[1] * highest(gemm.inner) >= _LEAST_PRODUCTS
-    stored = [
-        replace(operand, expression=_reading(_copy(operand, dtype, lambda *_: None)), dtype=dtype)
-        for operand in operands
-    ]
-    has_wgmma = not why_no_warpgroups(stored[0], target)
 
     def is_costly(operand: GemmOperand) -> bool:
         if has_wgmma:
@@ -46,14 +46,13 @@ def with_stored_operands(
     if not has_wgmma or wanted != costly:  # Only to reach the TMA is a pass worth its launch for a few lines.
         wanted = [is_wanted and own > _FEW_LINES for is_wanted, own in zip(wanted, lines, strict=True)]
     wanted = [is_wanted or not operand.can_be_fused for is_wanted, operand in zip(wanted, operands, strict=True)]
-    dtype = dtype if all(wanted) else gemm.dtype
-    copies = {side: _copy(operands[side], dtype, buffer_for) for side in (0, 1) if wanted[side]}
+    copies = {side: _copy(operands[side], buffer_for) for side in (0, 1) if wanted[side]}
     left, right = (_reading(copies[side]) if side in copies else operands[side].expression for side in (0, 1))
-    return replace(gemm, left=left, right=right, dtype=dtype), [(operands[side], view) for side, view in copies.items()]
+    return replace(gemm, left=left, right=right), [(operands[side], view) for side, view in copies.items()]
 
 
-def _copy(operand: GemmOperand, dtype: DType, buffer_for: Callable[[DType, Extent], Any]) -> View:
-    batch, *others = operand.shape
+def _copy(operand: GemmOperand, buffer_for: Callable[[DType, Extent], Any]) -> View:
+    (batch, *others), dtype = operand.shape, operand.dtype
     layout, size = packed_layout(dtype, [batch if operand.varies_along_batch else 1, *others])
     return View(buffer_for(dtype, size), dtype, layout).broadcast_to(operand.shape)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from rockgen.core.dtypes import BF16, F16, F32, F64, FLOAT_TYPES, FP8_TYPES, I8, DType
+from rockgen.core.dtypes import BF16, F8_E5M2, F8_OCP, F16, F32, F64, FLOAT_TYPES, FP8_TYPES, I8, DType
 from rockgen.core.extents import Extent, ceil_div, common_factor, highest, power_factor, round_up, smallest
 from rockgen.core.gemm_spec import INNER, LINE, GemmSpec
 from rockgen.core.tensor_expr import TensorExpr, coordinate
@@ -29,6 +29,7 @@ from rockgen.passes.targets.target import SIMDS
 MIN_LINES = 16
 MAX_STAGES = 24
 MAX_SPLITS = 32
+WGMMA_TYPES = (F16, BF16, I8, F8_OCP, F8_E5M2)
 _BOOKKEEPING_REGISTERS = 32
 
 
@@ -128,8 +129,8 @@ def operands_of(gemm: GemmSpec) -> tuple[GemmOperand, GemmOperand]:
 def why_no_warpgroups(operand: GemmOperand, target: Target) -> str | None:
     if not target.warpgroups:
         return f"{target.name} has no wgmma"
-    if operand.dtype not in (F16, BF16, I8):
-        return "its types are f16, bf16 and i8"
+    if operand.dtype not in WGMMA_TYPES:
+        return f"its types are {', '.join(map(str, WGMMA_TYPES))}"
     if operand.for_tma is None:
         return "the TMA needs operands that are stored, in lines that start at multiples of 16 bytes"
     if operand.is_transposed and operand.source.dtype.size == 1:
@@ -160,7 +161,12 @@ class GemmPlan:
     @property
     def dtype(self) -> DType:
         """In LDS, and of the products."""
-        return self.instruction.dtype
+        return self.gemm.dtype if self.tiling.warpgroups else self.instruction.dtype
+
+    @property
+    def sums_each_tile_apart(self) -> bool:
+        """A wgmma in fp8 keeps only about 14 bits of its sums, so each tile's starts from zero and is added in f32."""
+        return self.tiling.warpgroups and self.dtype in FP8_TYPES
 
     @property
     def threads(self) -> int:
@@ -255,7 +261,7 @@ class GemmPlan:
         instruction, tiling = self.instruction, self.tiling
         sums = self.wave_rows * self.wave_columns // self.target.wave_size
         if tiling.warpgroups:
-            return sums + 2 * _BOOKKEEPING_REGISTERS
+            return sums * (1 + self.sums_each_tile_apart) + 2 * _BOOKKEEPING_REGISTERS
         lines = self.wave_rows // instruction.rows * len(instruction.lane_rows)
         lines += self.wave_columns // instruction.columns
         loads = sum(map(self._load_registers, self.operands, self.tile_lines))
@@ -319,7 +325,7 @@ class GemmPlan:
             reason = why_no_warpgroups(operand, self.target)
             _require(reason is None, f"warpgroups cannot take this GEMM: {reason}")
         panel = PANEL_ROW_BYTES // self.dtype.size
-        unit = panel if self.operands[1].is_transposed else SWIZZLE_LINES * 2 // self.dtype.size
+        unit = panel if self.operands[1].is_transposed else SWIZZLE_LINES * (2 if self.dtype == I8 else 1)
         _require(tiling.block_m in (WARPGROUP_ROWS, 2 * WARPGROUP_ROWS), "with warpgroups, blockM must be 64 or 128")
         _require(
             self.wave_rows * WARPGROUP_WAVES == WARPGROUP_ROWS and tiling.column_waves == 1,

@@ -6,6 +6,7 @@ A workgroup takes one output tile after another, so the next one's loads run und
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from rockgen.core.dtypes import I32
 from rockgen.core.spec import HEAD
@@ -58,14 +59,14 @@ class WarpgroupGemm:
                 ptx(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
             for side in range(len(self._tiles)):
                 with when(warp.equals(side)):
-                    self._for_each_tile(lambda tile, slot, side=side: self._produce(side, tile, slot))
+                    self._for_each_tile(partial(self._produce, side))
             ptx("exit;")
         with when(warp >= WARPGROUP_WAVES):
             if consumers > 1:
                 ptx(f"setmaxnreg.inc.sync.aligned.u32 {consumer_registers};")
-            self._for_each_tile(lambda tile, slot: self._consume(warp - WARPGROUP_WAVES, tile, slot))
+            self._for_each_tile(partial(self._consume, warp - WARPGROUP_WAVES))
 
-    def _for_each_tile(self, take: Callable[..., Slot]) -> None:
+    def _for_each_tile(self, take: Callable[[OutputTile, Slot], Slot]) -> None:
         plan, first = self._plan, self._isa.workgroup_id()
         stride = constant(plan.workgroups)
         count = constant(1) if plan.workgroups == plan.output_tiles else divide_up(plan.output_tiles - first, stride)
@@ -101,15 +102,21 @@ class WarpgroupGemm:
             self._ring.full(slot.stage).wait(slot.parity)
             rows = left.as_operand(self._stage(0, slot) + own_rows, sums_over_keys=False)
             columns = right.as_operand(self._stage(1, slot), sums_over_keys=False)
-            started = start_wgmma(plan.dtype, rows, columns, (tiling.block_n, tiling.block_k), sums.registers)
-            sums = WgmmaAccumulator(started).wait(1)
-            self._ring.empty(previous).arrive(is_leader & (step > 0))
+            start = partial(start_wgmma, plan.dtype, rows, columns, (tiling.block_n, tiling.block_k))
+            if plan.sums_each_tile_apart:
+                own = WgmmaAccumulator(start()).wait(0)
+                self._ring.empty(slot.stage).arrive(is_leader)
+                sums = WgmmaAccumulator(list(map(Val.__add__, sums.registers, own.registers)))
+            else:
+                sums = WgmmaAccumulator(start(sums.registers)).wait(1)
+                self._ring.empty(previous).arrive(is_leader & (step > 0))
             return slot.next(tiling.stages), slot.stage, sums
 
         zeros = WgmmaAccumulator([constant(0, plan.gemm.sum_dtype)] * (tiling.block_n // 2))
         slot, last, sums = loop(0, tile.steps, (slot, slot.stage, zeros), multiply)
-        sums = sums.wait(0)
-        self._ring.empty(last).arrive(is_leader & (tile.steps > 0))
+        if not plan.sums_each_tile_apart:
+            sums = sums.wait(0)
+            self._ring.empty(last).arrive(is_leader & (tile.steps > 0))
 
         instruction, (first_row, first_column) = plan.instruction, tile.first_lines
         row = first_row + warp * plan.wave_rows + lane_index(instruction.row_lanes, isa.thread)

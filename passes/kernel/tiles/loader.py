@@ -59,9 +59,7 @@ class CopyPattern:
     transposes: bool
     row_order: ColumnOrder
     read_width: int  # A transposing write is no wider, or the swizzle could not keep the reads' banks apart.
-    run: int = field(
-        default=0, kw_only=True
-    )  # The elements of a patch's line, where they are computed from fewer bits.
+    run: int = field(default=0, kw_only=True)  # The elements of one load, where they are computed.
 
     @property
     def unit(self) -> int:
