@@ -2,16 +2,20 @@
 
 import math
 import re
+from random import Random
 
 import numpy as np
 import pytest
 
 import rockgen
 from rockgen.emulator.census import main_loop
-from rockgen.passes.targets import lookup
+from rockgen.passes.targets import TARGETS, lookup
 from support import gemm_graphs
 from support.gemm_graphs import FUSED, Exact, product
 from support.tosa_text import Dynamic, Function
+
+
+TYPES = ("f16", "bf16", "f32", "i8", "f8E4M3FN")
 
 
 def run(program, *inputs, **scalars):
@@ -180,3 +184,38 @@ def test_amd_defaults_for_a_projection(chip, rows, turned):
 def test_refused_tilings(config, message):
     with pytest.raises(rockgen.RockgenError, match=message):
         check("gfx942", product, 1, 256, 256, 256, config=config)
+
+
+def drawn_tiling(dice):
+    choices = {
+        "blockM": [16, 32, 64, 128],
+        "blockN": [16, 32, 64, 128],
+        "blockK": [16, 32, 64, 128],
+        "waves": [1, 2, 4, 8],
+        "splits": [1, 2, 5],
+        "stages": [2, 3],
+        "directToLds": [0, 1],
+    }
+    return ",".join(f"{name}={dice.choice(choices[name])}" for name in dice.sample(list(choices), dice.randint(0, 4)))
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 80))])
+def test_drawn_problems_and_tilings(seed):
+    dice = Random(seed)
+    arch = dice.choice([name for name, target in TARGETS.items() if target.vendor == "amd"])
+    sizes = [dice.randint(1, 9) * dice.choice([1, 2, 8, 16]) for _ in range(3)]
+    graph, arguments = dice.choice(
+        [
+            *[(product, (dice.randint(1, 2), *sizes, dice.choice(TYPES), dice.choice(["", "l", "r", "lr"])))] * 4,
+            (gemm_graphs.bias_relu_residual, sizes),
+            (gemm_graphs.int8_weights, (*sizes, dice.choice(["i8", "f8E4M3FN", "f32"]))),
+            (gemm_graphs.int4_weights, (*sizes[:2], 32 * dice.randint(1, 5))),
+        ]
+    )
+    for config in (drawn_tiling(dice), drawn_tiling(dice), None):
+        try:
+            check(arch, graph, *arguments, config=config)
+            break
+        except rockgen.RockgenError as refusal:
+            if config is None or "'rock.gemm' op" not in str(refusal):
+                raise
