@@ -159,6 +159,7 @@ def test_compile_only_fills_the_cache_and_names_what_it_skips(empty_cache, capfd
         (["--serving", "--count"], "--serving cannot go with --count"),
         (["--serving", "--suite", "models"], "--serving cannot go with --suite"),
         (["--suite", "models", "--flex"], "--suite cannot go with --flex"),
+        (["--projections", "--csv", "x.csv"], "--projections cannot go with --csv"),
         (["--suite", "models", "--shapes", "decode-mqa"], "there are latent/deepseek"),
         (["--peers", "none", "--chart", "a.svg"], "cannot go with --peers none"),
     ],

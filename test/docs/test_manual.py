@@ -40,6 +40,7 @@ def test_a_command_prints_what_the_manual_shows(arguments, output, capfd):
         ("../README", (2, 8, 1, 64)),
         ("python", (16, 1, 64)),
         ("fusion", (3, 64)),
+        ("gemm", (1, 8, 32)),
         ("serving", (2, 8, 1, 64)),
         ("linear-attention", (1, 2, 100, 64)),
     ],
