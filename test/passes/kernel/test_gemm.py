@@ -14,7 +14,6 @@ from support import gemm_graphs
 from support.gemm_graphs import FUSED, Exact, product
 from support.tosa_text import Dynamic, Function
 
-
 TYPES = ("f16", "bf16", "f32", "i8", "f8E4M3FN")
 
 
