@@ -53,6 +53,7 @@ class Phases:
     ahead: int  # Products between an LDS read and the one that takes it.
     lead: int  # Products that overlap the start of the other wave's, while that waits for its first reads.
     stages_beside_softmax: bool  # Else between the products.
+    addresses_beside_softmax: bool  # Those of the reads of LDS. Else each comes just before its read.
 
     @classmethod
     def of(cls, plan: Plan) -> Phases:
@@ -64,4 +65,5 @@ class Phases:
         ahead = min(record.ahead, _FEW_PRODUCTS) if is_crowded else record.ahead
         # Where the softmax is the longer phase, it must start as soon as the other wave's has ended.
         lead = ahead // 2 if operand_bytes >= usual_bytes else 0
-        return cls(ahead, lead, 0 < _MARGIN * usual_bytes <= operand_bytes and not plan.direct)
+        has_time = 0 < _MARGIN * usual_bytes <= operand_bytes
+        return cls(ahead, lead, has_time and not plan.direct, has_time or not plan.direct)

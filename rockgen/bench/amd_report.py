@@ -63,7 +63,13 @@ class Report:
         lines = [["kernel", "tile", "busy", "census", *resources, "overlap", "conflicts"]]
         for row in self.prefill:
             loop = row.loop
-            counts = (round(loop.census), loop.registers, loop.spills, loop.waves_per_simd, loop.lds_bytes / 1024)
+            counts = (
+                round(loop.census),
+                loop.registers,
+                loop.spills,
+                loop.waves_per_simd,
+                round(loop.lds_bytes / 1024),
+            )
             cells = [*(f"{count:g}" for count in counts), f"{loop.overlap:.0%}", str(row.bank_conflicts)]
             lines.append([f"{row.arch} {row.contender}", row.configuration, f"{row.matrix_busy:.1%}", *cells])
         return markdown_table(lines)

@@ -32,7 +32,7 @@ def describe_assembly(text: str, arch: str | None, waves: int | None, workgroups
     find_timing(kernels[0].target.name)
     kernels = [kernel for kernel in kernels if matrix_loops(kernel, analyse(kernel))]
     require(kernels, "the assembly has no loop with a matrix instruction")
-    sections = []
+    sections: list[str] = []
     for kernel in kernels:
         own = waves or ceil(_metadata(kernel, "max_flat_workgroup_size") / kernel.target.lanes)
         resident = workgroups or (resident_workgroups(kernel, own) if kernel.metadata else 1)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from torch_mlir import ir
 
 Result = TypeVar("Result")
-Op = ir.Operation
+Op: TypeAlias = ir.Operation
 
 # These only name registers, or become part of another instruction.
-_FREE = ("arith.constant", "vector.extract", "vector.from_elements", "llvm.bitcast", "llvm.getelementptr")
-_FREE += ("llvm.extractvalue", "llvm.inline_asm", "arith.extf")
+_FREE = {"arith.constant", "vector.extract", "vector.from_elements", "llvm.bitcast", "llvm.getelementptr"}
+_FREE |= {"llvm.extractvalue", "llvm.inline_asm", "arith.extf"}
 
 
 def recorded(emit: Callable[[], Result]) -> tuple[Result, list[Op]]:

@@ -49,7 +49,7 @@ def weave_products(
         order.place(*(op for op in order.needs(step) if op.name.startswith(_READS)))
         isa.fence_schedule()
 
-    for read in (op for op in products if op.name.startswith(_READS)):
+    for read in (op for op in products if phases.addresses_beside_softmax and op.name.startswith(_READS)):
         order.place(*order.needs(read)[:-1])
     isa.fence_schedule()
     take_over()

@@ -43,7 +43,7 @@ class Timing:
     turn: int = 4
     transcendental: int = 16  # [LLVM]
     has_transcendental_unit: bool = False  # Else they hold the vector unit for all their cycles.
-    exclusive: tuple[str, ...] = ("v_dot", "v_pk_fma_f32", "v_pk_mul_f32", "v_pk_add_f32")  # Of an MFMA. [LLVM]
+    exclusive: tuple[str, ...] = ("v_dot", "v_pk_fma_f32", "v_pk_mul_f32", "v_pk_add_f32")  # Wait for an MFMA. [LLVM]
     vector_latency: int = 0  # Where the hardware waits for results. Elsewhere the code has s_nops for that.
     transcendental_latency: int = 0
     taken_branch: int = 32  # [LLVM]
@@ -57,7 +57,7 @@ class Timing:
 
     def matrix_cycles(self, mnemonic: str) -> MatrixCycles:
         found = _MATRIX.match(mnemonic)
-        form = found and f"{found[1]}_{found[2].replace('bf8', 'fp8')}"
+        form = f"{found[1]}_{found[2].replace('bf8', 'fp8')}" if found else ""
         if form not in self.matrix:
             raise EmulatorError(f"the cycle model has no figure for {mnemonic} on {self.family}")
         return self.matrix[form]
@@ -103,7 +103,7 @@ TIMINGS = {
     "gfx90a": _CDNA2,
     "gfx942": _CDNA3,
     "gfx950": _CDNA4,
-    **dict.fromkeys(("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"), _RDNA3),
+    **dict.fromkeys(("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"), _RDNA3),
     **dict.fromkeys(("gfx1200", "gfx1201"), _RDNA4),
 }
 

@@ -11,7 +11,9 @@ from rockgen.bench.cycle_report import resident_workgroups
 from rockgen.emulator.assembly import parse_kernel
 from rockgen.emulator.census import census
 from rockgen.emulator.cycles import profile_loop
+from rockgen.emulator.cycles.chip_timings import TIMINGS
 from rockgen.frontends.flags import parse_problem
+from rockgen.passes.targets import TARGETS
 from rockgen.verify.harness import run_problem
 from rockgen.verify.problems import check_problem
 
@@ -57,7 +59,7 @@ def test_a_wave_leaves_the_plain_steps_alone_when_one_of_its_rows_outgrows_its_m
         ("gfx942", 128, None, 0.98),
         ("gfx942", 64, 2047, 0.77),
         ("gfx950", 128, None, 0.97),
-        ("gfx950", 128, 1023, 0.9),
+        ("gfx950", 128, 1023, 0.92),
         ("gfx950", 256, 2047, 0.93),
         ("gfx1100", 128, 1023, 0.88),
         ("gfx1201", 128, 1023, 0.86),
@@ -74,6 +76,10 @@ def test_the_default_keeps_the_matrix_unit_busy(arch, head_dim, look_back, least
     assert profile.busy >= least
     if arch.startswith("gfx9"):
         assert not [name for name in census(assembly).by_mnemonic if name.startswith(("v_pk_", "v_dot"))]
+
+
+def test_only_chips_that_the_model_knows_have_it():
+    assert [name for name, target in TARGETS.items() if target.ping_pong and name not in TIMINGS] == []
 
 
 @pytest.mark.parametrize(
