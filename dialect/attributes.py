@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 from torch_mlir import ir
 
 from rockgen.core.extents import Extent, Symbolic, plain, symbols_in
@@ -79,3 +80,9 @@ def read_layout(attributes: ir.OpAttributeMap, extent_of: Callable[[ir.Attribute
     require(list(map(len, sizes)) == list(map(len, strides)), "sizes and strides must have the same structure")
     axes = tuple(tuple(map(Mode, *pair)) for pair in zip(sizes, strides, strict=True))
     return Layout(axes, extent_of(attributes["offset"]) if "offset" in attributes else 0)
+
+
+def dense_elements(array: np.ndarray, type_: ir.Type) -> ir.Attribute:
+    """A NumPy array as a constant of this tensor type. The bindings take bf16 and fp8 only as bits."""
+    bits = array if array.dtype == bool else array.view(f"u{array.itemsize}")
+    return ir.DenseElementsAttr.get(bits, type=None if array.dtype == bool else type_)

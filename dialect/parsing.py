@@ -28,6 +28,7 @@ MAX_OPS = 1_000_000
 MAX_DEPTH = 256
 MAX_AFFINE_CHARACTERS = 4096
 MAX_ALIAS_GROWTH = 2**24  # Characters beyond the length of the whole text.
+NODE = "onnx: "  # Starts a location that names a part of a model.
 
 source_name = ContextVar("source_name", default="<input>")
 
@@ -82,7 +83,9 @@ def check_limits(text: str, name: str) -> None:
 
 
 def describe_location(location: ir.Location) -> str:
-    """The start of a message: `file:line:column: `."""
+    """The start of a message: `file:line:column: `, or the file and a model's node."""
+    if named := re.search(rf'"{NODE}([^"]*)"', str(location)):
+        return f"{source_name.get()}: {named[1]}: "
     found = re.search(r'"((?:[^"\\]|\\.)*)":(\d+):(\d+)', str(location))
     if found is None or found[2] == "0":
         return f"{source_name.get()}: "

@@ -20,6 +20,7 @@ from rockgen.dialect.attributes import InvalidOp, read_layout, require, to_attri
 from rockgen.dialect.operations import producer
 
 SHAPE, REQUIRES = "rock.shape", "rock.requires"
+CONDITIONS = "rock.conditions"  # A front end's own part of rock.requires, to which shape inference adds the rest.
 
 
 def plain(attribute: ir.Attribute) -> Any:
@@ -81,13 +82,13 @@ def scalar_entry(scalar: Symbolic) -> dict[str, Any]:
     }
 
 
-def requirements(function: Any) -> tuple[Any, ...]:
+def requirements(function: Any, attribute: str = REQUIRES) -> tuple[Any, ...]:
     """Each (expression, low, high, complaint) that a call checks."""
-    listed = plain(function.attributes[REQUIRES]) if REQUIRES in function.attributes else ()
+    listed = plain(function.attributes[attribute]) if attribute in function.attributes else ()
     items: Any = listed if isinstance(listed, tuple) else [None]
     for item in items:
         is_valid = isinstance(item, tuple) and list(map(type, item[1:])) == [int, int, str]
-        require(is_valid, f"each of {REQUIRES} must be [expression, low, high, message]")
+        require(is_valid, f"each of {attribute} must be [expression, low, high, message]")
         resolve(item[0], function)
     return listed
 

@@ -85,6 +85,11 @@ def infer_shapes(function: Any) -> None:
         raise RockgenError(f"{describe_location(function.location)}@{function.name.value}: {broken}") from None
 
 
+def typical_extent(axis: int, rank: int) -> int:
+    """What a dynamic axis is planned for."""
+    return _TYPICAL_BATCH if axis == 0 and rank > 2 else _TYPICAL_LENGTH
+
+
 def _is_dynamic(type_: ir.Type) -> bool:
     return isinstance(type_, ir.RankedTensorType) and not type_.has_static_shape
 
@@ -104,8 +109,7 @@ class _Inference:
         shape = list(value.type.shape)
         for axis in (axis for axis, size in enumerate(shape) if size < 0):
             name = f"{signature.description(value).get('name', f'arg{number}')}_dim{axis}"
-            typical = _TYPICAL_BATCH if axis == 0 and len(shape) > 2 else _TYPICAL_LENGTH
-            self._own[name] = symbol(name, low=1, high=MAX_LENGTH, typical=typical)
+            self._own[name] = symbol(name, low=1, high=MAX_LENGTH, typical=typical_extent(axis, len(shape)))
             shape[axis] = as_size(self._own[name])
         return tuple(shape)
 
@@ -386,6 +390,9 @@ class _Inference:
                 if (factor := scalar.factor) > 1:
                     rest = ["-", name, ["*", ["floordiv", name, factor], factor]]
                     requirements.append([rest, 0, 0, f"{name} must be a multiple of {factor}, but is {{}} past one"])
+        if signature.CONDITIONS in function.attributes:
+            requirements += map(list, signature.requirements(function, signature.CONDITIONS))
+            del function.attributes[signature.CONDITIONS]
         requirements += [[as_extent(size), low, high, text] for (size, low, high), text in self._requirements.items()]
         results = [dict(_entries(function, "res", number)) for number in range(len(function.type.results))]
         for entry, value in zip(results, self._ops[-1].operands, strict=True):

@@ -15,6 +15,7 @@ TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{16}\.tmp")
 # Stands for the home of a user who has none, as in many containers. Nothing can be read or written below it.
 NO_HOME = Path(os.devnull, "no-home-directory")
 BYTECODE_MAGIC = b"ML\xefR"
+ONNX_MAGIC = b"\x08"  # Protobuf's tag of a model's first field, its IR version. No text starts with a backspace.
 MAX_BYTES = 2**31
 _CHUNK_BYTES = 2**20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
@@ -78,12 +79,12 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def read_ir(path: str | os.PathLike[str]) -> str | bytes:
-    """The text of an MLIR file, or its bytes if it is bytecode."""
+    """The text of an MLIR file, or its bytes if it is bytecode or ONNX."""
     return decode_ir(read_bytes(path), str(path))
 
 
 def decode_ir(data: bytes, name: str) -> str | bytes:
-    return data if data.startswith(BYTECODE_MAGIC) else decode_text(data, name)
+    return data if data.startswith((BYTECODE_MAGIC, ONNX_MAGIC)) else decode_text(data, name)
 
 
 def decode_text(data: bytes, name: str) -> str:

@@ -17,7 +17,6 @@ from rockgen.program import Program, load, saved
 from rockgen.tools.console import (
     COMPILE_FLAGS,
     HELP_FLAGS,
-    STDIN_NAME,
     compile_options,
     input_file,
     note,
@@ -80,7 +79,7 @@ def _program(line: CommandLine) -> tuple[Program, Call | None]:
     if options["arch"] is None:
         raise RockgenError("-arch is required, so that a build does not depend on the GPU of the machine that runs it")
     if name is not None:
-        return driver.compile(driver.Source(read_input(name), STDIN_NAME if name == "-" else name), **options), None
+        return driver.compile(read_input(name, line.values), **options), None
     problem = problem_from_values(line.values, line.notes)
     return driver.compile(problem, **options), problem.call if problem.dynamic else None
 
@@ -100,7 +99,7 @@ def _saved_program(name: str, options: dict[str, Any]) -> Program:
     program = load(name)
     if options["arch"] and (arch := lookup(options["arch"]).name) != program.arch:
         raise RockgenError(f"{name} was compiled for {program.arch}, not for {arch}")
-    for flag in (flag for flag in COMPILE_FLAGS if flag.key != "arch" and options[flag.key]):
+    for flag in (flag for flag in COMPILE_FLAGS if flag.key != "arch" and options.get(flag.key)):
         raise RockgenError(f"{name} is already compiled, so -{flag.name} cannot apply to it")
     return program
 

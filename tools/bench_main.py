@@ -349,7 +349,7 @@ def _cycles(options: Namespace) -> int:
     from rockgen.bench.cycle_report import describe_assembly
 
     require(options.shapes == "*", "--cycles cannot go with --shapes")
-    text = read_input(options.cycles)
+    text = read_input(options.cycles, {}).content
     require(isinstance(text, str), "--cycles takes AMDGPU assembly, not MLIR bytecode")
     write_output(describe_assembly(str(text), options.arch, options.waves, options.workgroups))
     return 0
@@ -361,7 +361,7 @@ def _problems(options: Namespace) -> int:
     if len(options.perf_config) > 1 or options.shapes != "*":
         raise RockgenError("--problems takes one --perf-config at most, and no --shapes")
     name = STDIN_NAME if options.problems == "-" else options.problems
-    if not isinstance(text := read_input(options.problems), str):
+    if not isinstance(text := read_input(options.problems, {}).content, str):
         raise RockgenError(f"{name}:1: this is MLIR bytecode, not a list of problems")
     problems = read_problems(text, name)
     arch = options.arch or (_USUAL_ARCH if options.compile_only else None)

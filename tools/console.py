@@ -4,18 +4,32 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from rockgen.errors import RockgenError
+from rockgen.errors import RockgenError, require
 from rockgen.files import decode_ir, read_ir, read_stream, write_atomically
 from rockgen.frontends.flag_syntax import CommandLine, Flag, positive_integer
 from rockgen.version import __version__
 
+if TYPE_CHECKING:
+    from rockgen.driver.source import Source
+
+
+def _dims(text: str) -> dict[str, int | tuple[int, int]]:
+    items = [re.fullmatch(r"(.+)=([0-9]{1,18})(?:\.\.([0-9]{1,18}))?", item) for item in text.split(",")]
+    if not all(items):
+        raise ValueError("a list such as batch_size=1,sequence_length=1..512")
+    return {item[1]: (int(item[2]), int(item[3])) if item[3] else int(item[2]) for item in items if item}
+
+
 STDIN_NAME = "<stdin>"
+DIMS_FLAG = Flag("dims", "a size, or a range N..M, for named dimensions of an ONNX model", _dims, "NAME=N,...")
 HELP_FLAGS = (Flag("version", "print the version"), Flag("help", "print this help", aliases=("h",)))
 COMPILE_FLAGS = (
     Flag("arch", "gfx90a, gfx942, gfx950, gfx1100, gfx1201 or sm_90a; else the GPU's, FILE's or gfx942", str, "NAME"),
@@ -23,6 +37,7 @@ COMPILE_FLAGS = (
     Flag("perf_config", "a tuning configuration; rocMLIR's attn:vN: strings are taken as hints", str, "CONFIG"),
     Flag("num_cu", "plan for this many compute units", positive_integer, "N"),
     Flag("num_chiplets", "plan for this many chiplets", positive_integer, "N"),
+    DIMS_FLAG,
 )
 
 _log = logging.getLogger("rockgen")
@@ -78,13 +93,16 @@ def note(message: str) -> None:
 
 
 def compile_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords of rockgen.compile. rocMLIR's scripts pass an empty -perf_config to mean none."""
-    return {flag.key: values.get(flag.key) or None for flag in COMPILE_FLAGS}
+    """The options of rockgen.compile. rocMLIR's scripts pass an empty -perf_config to mean none."""
+    return {flag.key: values.get(flag.key) or None for flag in COMPILE_FLAGS if flag is not DIMS_FLAG}
 
 
 def input_file(line: CommandLine, problem_flags: Iterable[Flag]) -> str | None:
     """The one file that was named, if any. It takes the place of these flags."""
     if not line.positional:
+        require(
+            DIMS_FLAG.key not in line.values, "-dims fixes the named dimensions of an ONNX model, but no file is given"
+        )
         return None
     name, *others = line.positional
     if others:
@@ -95,8 +113,15 @@ def input_file(line: CommandLine, problem_flags: Iterable[Flag]) -> str | None:
     return name
 
 
-def read_input(name: str) -> str | bytes:
-    """MLIR text or bytecode from a file, or from stdin for `-`."""
+def read_input(name: str, values: Mapping[str, Any]) -> Source:
+    """A file, or stdin for `-`, with the -dims among the flags' `values`."""
+    from rockgen.driver.source import file_source, read_source
+
+    label, path = (STDIN_NAME, None) if name == "-" else (name, Path(name))
+    return read_source(file_source(_content(name), label, path), values.get(DIMS_FLAG.key))
+
+
+def _content(name: str) -> str | bytes:
     if name != "-":
         return read_ir(name)
     if sys.stdin is None:

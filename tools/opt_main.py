@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from rockgen.errors import RockgenError
 from rockgen.frontends.flag_syntax import Flag, describe, integer, one_of, parse, positive_integer
 from rockgen.tools.console import (
+    DIMS_FLAG,
     HELP_FLAGS,
-    STDIN_NAME,
     is_terminal,
     print_help_or_version,
     read_input,
@@ -19,7 +19,7 @@ from rockgen.tools.console import (
 _USAGE = """usage: rockgen-opt [FILE | -] [passes] [flags]
 
 Parses and verifies MLIR text or bytecode, runs the passes in the order given, and prints the result.
-The migraphx dialect becomes TOSA as it is read.
+An ONNX model or the migraphx dialect becomes TOSA as it is read.
 
 Passes:
   --tosa-to-rock                  find the attentions in TOSA and fold their masks
@@ -45,6 +45,7 @@ _GENERAL = (
     Flag("allow-unregistered-dialect", "accept ops of unknown dialects"),
     Flag("mlir-disable-threading", "changes nothing: passes always run on one thread"),
     Flag("emit-bytecode", "write bytecode"),
+    DIMS_FLAG,
     *HELP_FLAGS,
 )
 
@@ -122,7 +123,8 @@ def _run(arguments: Sequence[str]) -> int:
             raise RockgenError(f"cannot print the IR around {watched!r}: there is no such pass")
     values["printing"] = {flag.key: values[flag.key] for flag in _PRINTING if flag.key in values}
     (name,) = line.positional or ["-"]
-    output, succeeded = process(read_input(name), STDIN_NAME if name == "-" else name, passes, values)
+    source = read_input(name, values)
+    output, succeeded = process(source.content, source.name, passes, values)
     # A failure leaves an existing file as it was. On stdout, the parts that worked still go to FileCheck.
     if succeeded or destination == "-":
         write_output(output, destination)

@@ -27,7 +27,7 @@ from rockgen.tools.opt_passes import Pass
 _SPLIT_MARKER = "// -----"
 
 
-def process(source: str | bytes, name: str, passes: Sequence[Pass], flags: Mapping[str, Any]) -> tuple[bytes, bool]:
+def process(source: Any, name: str, passes: Sequence[Pass], flags: Mapping[str, Any]) -> tuple[bytes, bool]:
     """Returns the output and whether all went well. Diagnostics go to stderr."""
     outputs, succeeded, watcher = [], True, _Watcher(flags)
     lines = source.split("\n") if isinstance(source, str) else []
@@ -56,7 +56,7 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def _process_part(
-    part: str | bytes, name: str, passes: Sequence[Pass], flags: Mapping[str, Any], watcher: _Watcher
+    part: Any, name: str, passes: Sequence[Pass], flags: Mapping[str, Any], watcher: _Watcher
 ) -> tuple[bytes, list[Diagnostic]]:
     context = dialect.create_context()
     context.allow_unregistered_dialects = bool(flags.get("allow_unregistered_dialect"))

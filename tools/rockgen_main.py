@@ -30,7 +30,6 @@ from rockgen.passes import targets
 from rockgen.tools.console import (
     COMPILE_FLAGS,
     HELP_FLAGS,
-    STDIN_NAME,
     compile_options,
     input_file,
     is_terminal,
@@ -220,13 +219,10 @@ def _file_source(name: str, line: CommandLine, takes_data: bool) -> Source:
         if bound in line.values and not takes_data:
             line.notes.append(f"-{bound} is run-time data: beside a file it matters only with -pv or -ph")
     destination = Path(line.values.get("o", ""))
-    content = read_input(name)
+    source = read_input(name, line.values)
     if name != "-" and destination.is_file() and destination.samefile(name):
         raise RockgenError(f"-o would overwrite the input file {name!r}")
-
-    from rockgen.driver import Source
-
-    return Source(content, STDIN_NAME if name == "-" else name)
+    return source
 
 
 def _emit(source: Problem | Source, stage: str, options: Mapping[str, Any], values: Mapping[str, Any]) -> str | bytes:

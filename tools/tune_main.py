@@ -29,7 +29,6 @@ from rockgen.runtime.device import find_device
 from rockgen.tools.console import (
     COMPILE_FLAGS,
     HELP_FLAGS,
-    STDIN_NAME,
     note,
     print_help_or_version,
     read_input,
@@ -122,7 +121,7 @@ def _problems(line: CommandLine, options: Options) -> tuple[list[Problem], Optio
     found = [] if line.positional else [problem_from_values(line.values, line.notes)]
     chips = set()
     for name in line.positional:
-        chip, problems = _read(name, replace(options, function=line.values.get("function")))
+        chip, problems = _read(read_input(name, line.values), replace(options, function=line.values.get("function")))
         found += problems
         chips |= {chip} if chip else set()
     if len(chips) > 1:
@@ -141,15 +140,15 @@ def _problems(line: CommandLine, options: Options) -> tuple[list[Problem], Optio
     return list(distinct.values()), replace(options, arch=options.arch or DEFAULT_TARGET.name)
 
 
-def _read(name: str, options: Options) -> tuple[Chip | None, list[Problem]]:
-    content, label = read_input(name), STDIN_NAME if name == "-" else name
-    if isinstance(content, str) and "func.func" not in content and not name.endswith(".mlir"):
+def _read(source: Source, options: Options) -> tuple[Chip | None, list[Problem]]:
+    content, label = source.content, source.name
+    if isinstance(content, str) and "func.func" not in content and not label.endswith(".mlir"):
         return None, read_problems(content, label)
     try:
         from rockgen.driver.attentions import graph_keys
     except ImportError:
         raise RockgenError(f"reading the graph {label} needs torch-mlir; give its --emit-tuning-key instead") from None
-    chip, keys = graph_keys(Source(content, label), options)
+    chip, keys = graph_keys(source, options)
     if not keys:
         raise RockgenError(f"{label} holds no attention")
     return chip, [keyed_problem(*key) for key in keys]

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from rockgen.core.extents import MAX_EXTENT, common_factor, lowest, power_factor, symbols_in
+from rockgen.core.extents import MAX_EXTENT, common_factor, lowest, power_factor
 from rockgen.core.polynomials import as_extent
 from rockgen.passes.match.elements import Elements, element_count, row_major_position
 from rockgen.passes.match.evaluate import MAX_UNROLLED, elementwise_inputs
@@ -232,9 +232,10 @@ def can_fuse(tensor: Tensor) -> bool:
         is_pad = tensor.producer == "tosa.pad"
         if is_pad and (tensor.shape_operand(1) is None or not tensor.graph.tensor(tensor.op.operands[2])):
             return False
-        # A look-up reads some element, so a table must have one.
-        tables = inputs if is_pad else tensor.inputs()
-        return bool(tables) and all(size.low > 0 for own in tables or () for size in symbols_in(as_extent(own.size)))
+        if tensor.producer == "tosa.concat":
+            return bool(tensor.inputs())
+        # A gather reads some element, so its table must have one.
+        return bool(is_pad or tensor.inputs()) and lowest(as_extent(inputs[0].size)) > 0
     return bool(elementwise_inputs(tensor) or Reduction.of(tensor) or _is_view(tensor) or is_quantised(tensor))
 
 

@@ -13,6 +13,7 @@ from rockgen.driver.options import Options, resolve
 from rockgen.driver.source import Source, read_source
 from rockgen.errors import RockgenError
 from rockgen.forking import no_fork
+from rockgen.frontends.onnx.model_file import Dims
 from rockgen.program import Program
 from rockgen.runtime.plan import Plan
 
@@ -34,12 +35,14 @@ def compile(
     perf_config: str | None = None,
     num_cu: int | None = None,
     num_chiplets: int | None = None,
+    dims: Dims | None = None,
 ) -> Program:
-    """Compiles one function of `source`: MLIR text, a Path, an ir.Module or a Problem.
+    """Compiles one function of `source`: MLIR text, a Path, an ir.Module, an onnx.ModelProto or a Problem.
 
-    Without `arch`, the target is the GPU found, else the one that the graph names, else gfx942.
+    Without `arch`, the target is the GPU found, else the one that the graph names, else gfx942. `dims` gives
+    named dimensions of an ONNX model a size, or a range as (least, greatest).
     """
-    source, options = read_source(source), resolve(arch, function, perf_config, num_cu, num_chiplets)
+    source, options = read_source(source, dims), resolve(arch, function, perf_config, num_cu, num_chiplets)
     return Program(lookup.tuned_plan(source, options, cached_plan))
 
 

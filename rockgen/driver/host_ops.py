@@ -13,6 +13,7 @@ from torch_mlir.dialects import func
 from rockgen.core.dtypes import DTYPES
 from rockgen.core.extents import Symbolic
 from rockgen.dialect import signature
+from rockgen.dialect.attributes import dense_elements
 from rockgen.dialect.operations import BUNDLE, LITERALS, all_ops, producer
 from rockgen.dialect.parsing import describe_location
 from rockgen.driver import modules, report
@@ -86,8 +87,7 @@ def _is_dynamic(value: ir.Value) -> bool:
 
 
 def _replace_by_literal(value: ir.Value, array: np.ndarray) -> None:
-    bits = array if array.dtype == bool else array.view(f"u{array.itemsize}")
-    content = ir.DenseElementsAttr.get(bits, type=None if array.dtype == bool else value.type)
+    content = dense_elements(array, value.type)
     place = ir.InsertionPoint(value.owner.operation)
     literal = ir.Operation.create("arith.constant", [value.type], attributes={"value": content}, ip=place)
     value.replace_all_uses_with(literal.result)

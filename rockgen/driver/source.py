@@ -5,19 +5,21 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from rockgen import files
 from rockgen.core.spec import Spec
 from rockgen.errors import RockgenError
+from rockgen.frontends.onnx.model_file import Dims, ModelFile
 from rockgen.frontends.problem import Problem
 
 
 @dataclass(frozen=True)
 class Source:
-    content: str | bytes | Problem | Spec
-    """MLIR text, MLIR bytecode, a static problem, or a dynamic spec."""
+    content: str | bytes | ModelFile | Problem | Spec
+    """MLIR text, MLIR bytecode, an ONNX model, a static problem, or a dynamic spec."""
     name: str = "<input>"
     """What errors call it."""
     scalars: Mapping[str, Any] = field(default_factory=dict, compare=False)
@@ -37,10 +39,25 @@ class Source:
             return f"problem {self.content.spec.key} {self.content.arguments} {self.content.results}".encode()
         if isinstance(self.content, Spec):
             return b"spec " + self.content.key.encode()
+        if isinstance(self.content, ModelFile):
+            return b"onnx " + self.content.identity
         return b"text " + self.content.encode() if isinstance(self.content, str) else b"bytecode " + self.content
 
 
-def read_source(source: Any) -> Source:
+def file_source(content: str | bytes, name: str, path: Path | None = None) -> Source:
+    """Of what `files.decode_ir` gives. A model's external weights lie beside its `path`."""
+    if isinstance(content, bytes) and content.startswith(files.ONNX_MAGIC):
+        return Source(ModelFile(content, name, path), name)
+    return Source(content, name)
+
+
+def read_source(source: Any, dims: Dims | None = None) -> Source:
+    """`dims` fixes named dimensions of an ONNX model."""
+    if dims is not None:
+        source = read_source(source)
+        if not isinstance(source.content, ModelFile):
+            raise RockgenError(f"dims fixes the named dimensions of an ONNX model, which {source.name} is not")
+        return replace(source, content=replace(source.content, dims=dims))
     if isinstance(source, Source):
         return source
     if isinstance(source, Problem):
@@ -48,13 +65,15 @@ def read_source(source: Any) -> Source:
     if isinstance(source, Spec):
         return Source(source, f"rockgen.{'merge_attention' if source.operation == 'merge' else source.operation}")
     if isinstance(source, os.PathLike):
-        return Source(files.read_ir(source), str(source))
+        return file_source(files.read_ir(source), str(source), Path(source))
     if isinstance(source, str):
-        if source.endswith((".mlir", ".mlirbc")) and "\n" not in source:
+        if source.endswith((".mlir", ".mlirbc", ".onnx")) and "\n" not in source:
             raise RockgenError(f"a str is MLIR text; to compile the file, pass pathlib.Path({source!r})")
         return Source(files.plain_lines(source.encode(errors="replace").decode()))
     if isinstance(source, bytes | bytearray):
-        return Source(files.decode_ir(bytes(source), Source.name))
+        return file_source(files.decode_ir(bytes(source), Source.name), Source.name)
+    if type(source).__name__ == "ModelProto":
+        return Source(ModelFile(source.SerializeToString(), "<model>"), "<model>")
     if hasattr(getattr(source, "operation", None), "write_bytecode"):
         # The compiler works on a copy in its own context, so the caller's module and context stay as they are.
         stream = io.BytesIO()

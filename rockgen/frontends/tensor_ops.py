@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from rockgen.core.dtypes import F32, I1, I8, I32, I64, INTEGER_OF_SIZE, DType
+from rockgen.core.dtypes import F32, F64, I1, I8, I32, I64, INTEGER_OF_SIZE, DType
 from rockgen.errors import require
 
+ELIDED = "dense_resource"
 _COMPARISONS = ("equal", "greater", "greater_equal")
 _SIGNED_OPS = ("greater", "greater_equal", "maximum", "minimum", "intdiv", "abs")
 _ATTRIBUTES = {"arithmetic_right_shift": "round = false"}
@@ -32,6 +33,7 @@ class Value:
     operands: tuple[Value, ...] = ()
     attributes: str = ""
     extents: dict[str, Any] = field(default_factory=dict)  # The attributes that hold an extent, or a list of them.
+    given: Any = None  # A constant's elements, or the op's order, starts or axis, for those who compute it ahead.
 
     @property
     def rank(self) -> int:
@@ -73,7 +75,14 @@ def constant(elements: Any, dtype: DType) -> Value:
     flat = array.reshape(-1)
     text = json.dumps(array.tolist()) if dtype == I1 else f'"0x{flat.tobytes().hex()}"'
     shape = _extents(array.shape)
-    return Value("tosa.const", shape, dtype, attributes=f"values = dense<{text}> : {type_text(shape, dtype)}")
+    attributes = f"values = dense<{text}> : {type_text(shape, dtype)}"
+    return Value("tosa.const", shape, dtype, attributes=attributes, given=array)
+
+
+def weights(array: np.ndarray, dtype: DType) -> Value:
+    """A constant whose elements stay out of the text. `Function.elided` says where they go once that is parsed."""
+    attributes = f"values = {ELIDED}<weights{id(array)}> : {type_text(array.shape, dtype)}"
+    return Value("tosa.const", array.shape, dtype, attributes=attributes, given=array)
 
 
 def iota(extent: Any) -> Value:
@@ -104,7 +113,7 @@ def transpose(value: Value, order: Sequence[int]) -> Value:
     if (moved := [axis for axis in order if value.shape[axis] != 1]) == sorted(moved):
         return reshape(value, shape)
     permutation = f"perms = array<i32: {', '.join(map(str, order))}>"
-    return Value("tosa.transpose", shape, value.dtype, (value,), permutation)
+    return Value("tosa.transpose", shape, value.dtype, (value,), permutation, given=order)
 
 
 def tile(value: Value, multiples: Sequence[Any]) -> Value:
@@ -128,18 +137,23 @@ def narrow(value: Value, axis: int, start: Any, length: Any, step: int = 1) -> V
     named = {} if is_static(starts[axis]) else {"rock.start": starts}
     if step != 1:
         named["rock.steps"] = _extents([step if number == axis else 1 for number in range(value.rank)])
-    return Value("tosa.slice", shape, value.dtype, (value, _shape(starts, 0), _shape(shape)), extents=named)
+    operands = value, _shape(starts, 0), _shape(shape)
+    return Value("tosa.slice", shape, value.dtype, operands, extents=named, given=starts)
+
+
+def _along(op: str, shape: tuple[Any, ...], operands: Sequence[Value], axis: int) -> Value:
+    return Value(op, shape, operands[0].dtype, tuple(operands), f"axis = {axis} : i32", given=axis)
 
 
 def reverse(value: Value, axis: int) -> Value:
-    return Value("tosa.reverse", value.shape, value.dtype, (value,), f"axis = {axis} : i32")
+    return _along("tosa.reverse", value.shape, [value], axis)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
-    parts = [part for part in parts if part.shape[axis] != 0]
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     first = parts[0]
     shape = _extents([*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :]])
-    return first if len(parts) == 1 else Value("tosa.concat", shape, first.dtype, tuple(parts), f"axis = {axis} : i32")
+    return first if len(parts) == 1 else _along("tosa.concat", shape, parts, axis)
 
 
 def pad(value: Value, axis: int, count: int) -> Value:
@@ -155,6 +169,11 @@ def gather(rows: Value, index: Value) -> Value:
     flat = reshape(index, [1, prod(index.shape)])
     gathered = Value("tosa.gather", (1, flat.shape[1], values.shape[2]), rows.dtype, (values, flat))
     return reshape(gathered, [*index.shape, *rows.shape[1:]])
+
+
+def scatter(old: Value, index: Value, new: Value) -> Value:
+    """`old` [N, K, C] with the rows `new` [N, W, C] at `index` [N, W], which is in range."""
+    return Value("tosa.scatter", old.shape, old.dtype, (old, index, new))
 
 
 def cast(value: Value, dtype: DType) -> Value:
@@ -206,6 +225,27 @@ def broadcast_shape(*shapes: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(next((extent for extent in extents if extent != 1), 1) for extents in zip(*padded, strict=True))
 
 
+def fits(shape: Sequence[Any], whole: Sequence[Any]) -> bool:
+    """Whether it broadcasts to `whole`."""
+    aligned = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(own in (1, wanted) for own, wanted in aligned)
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    """A negative one counts from the end."""
+    require(-rank <= axis < rank, f"there is no axis {axis} among {rank}")
+    return axis % rank
+
+
+def require_alike(*values: Value) -> None:
+    types = [value.type for value in values]
+    require(len(set(types)) == 1, f"its operands must have one element type, got {types}")
+
+
+def require_floats(*types: DType) -> None:
+    require(all(dtype.is_float for dtype in types), f"it takes floats, got {list(types)}")
+
+
 def elementwise(name: str, *given: Value | float) -> Value:
     """A number takes the type of the other operands, of which a select's condition is none."""
     dtype = next(item.type for item in given[name == "select" :] if isinstance(item, Value))
@@ -228,6 +268,10 @@ def divide(left: Value, right: Value) -> Value:
     return elementwise("intdiv", left, right)
 
 
+def square_root(value: Value) -> Value:
+    return elementwise("reciprocal", elementwise("rsqrt", value))
+
+
 def clip(value: Value, low: Value | float, high: Value | float) -> Value:
     return elementwise("minimum", elementwise("maximum", value, low), high)
 
@@ -236,7 +280,13 @@ def reduce_axis(name: str, value: Value, axis: int) -> Value:
     if value.type.is_unsigned and name in ("max", "min"):
         return cast(reduce_axis(name, _widened(value), axis), value.type)
     shape = (*value.shape[:axis], 1, *value.shape[axis + 1 :])
-    return Value(f"tosa.reduce_{name}", shape, value.dtype, (value,), f"axis = {axis} : i32")
+    return _along(f"tosa.reduce_{name}", shape, [value], axis)
+
+
+def argmax(value: Value, axis: int) -> Value:
+    """The first place of the maximum, in i32. The axis is dropped."""
+    found = _along("tosa.argmax", (*value.shape[:axis], *value.shape[axis + 1 :]), [value], axis)
+    return replace(found, dtype=I32)
 
 
 def softmax(value: Value, axis: int) -> Value:
@@ -245,12 +295,12 @@ def softmax(value: Value, axis: int) -> Value:
 
 
 def matmul(left: Value, right: Value, dtype: DType | None = None, attributes: str = "") -> Value:
-    """The leading axes broadcast. It sums in 32 bits, and gives `dtype`, or else the operands' type."""
+    """The leading axes broadcast. It sums in 32 bits or more, and gives `dtype`, or else the operands' type."""
     batch, zero = broadcast_shape(left.shape[:-2], right.shape[:-2]), constant([0], left.type)
     left, right = (
         reshape(expand(item, [*batch, *item.shape[-2:]]), [prod(batch), *item.shape[-2:]]) for item in (left, right)
     )
-    shape, sums = (*left.shape[:2], right.shape[2]), F32 if left.type.is_float else I32
+    shape, sums = (*left.shape[:2], right.shape[2]), F64 if left.type == F64 else F32 if left.type.is_float else I32
     product = Value("tosa.matmul", shape, sums, (left, right, zero, zero), attributes)
     return reshape(cast(product, dtype or left.type), [*batch, *product.shape[1:]])
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rockgen.core import extents
 from rockgen.core.polynomials import as_extent
-from rockgen.frontends.tensor_ops import Value, is_static, postorder, type_text
+from rockgen.frontends.tensor_ops import ELIDED, Value, is_static, postorder, type_text
 
 
 def _plain_size(size: Any) -> extents.Plain:
@@ -60,6 +60,11 @@ class Function:
         head += f" attributes {{{attributes}}}" * bool(attributes)
         body = "".join(f"  %v{self.numbers[value]} = {op} loc({locate(value)})\n" for op, value in self._ops.items())
         return f"{head} {{\n{body}  return {self._uses(self._results)} : {_types(self._results)}\n}}"
+
+    @property
+    def elided(self) -> dict[int, Any]:
+        """The elements that the text leaves out, by the number of their op in the body."""
+        return {at: value.given for at, value in enumerate(self._ops.values()) if ELIDED in value.attributes}
 
     def plain(self, sizes: Any) -> Any:
         return list(map(self.plain, sizes)) if isinstance(sizes, tuple) else self._plain(sizes)

@@ -9,8 +9,9 @@ from typing import Any
 from rockgen import dialect
 from rockgen.core.extents import Symbolic, evaluate, round_up
 from rockgen.dialect import signature
-from rockgen.driver import Source, modules
+from rockgen.driver import Source, modules, read_source
 from rockgen.errors import RockgenError
+from rockgen.frontends.onnx.model_file import ModelFile
 from rockgen.passes.shape_inference import infer_shapes
 from rockgen.passes.specialization import specialize
 
@@ -34,6 +35,8 @@ def static_graph(source: Source, function: str, given: Mapping[str, int]) -> tup
             sizes = {**drawn, **given}
             if (complaint := _complaint(requirements, sizes)) is None:
                 specialize(chosen, sizes)
+                if isinstance(source.content, ModelFile):  # Its weights are too many to print.
+                    return read_source(module), sizes
                 return Source(dialect.to_text(module), source.name), sizes
             complaints.append(complaint)
     raise RockgenError(f"{complaints[0]}; -sizes gives values to {', '.join(scalars)}")

@@ -10,10 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch_mlir import ir
 
-from rockgen.core.dtypes import F32, F64, I32
+from rockgen.core.dtypes import F32, F64, I32, I64
 from rockgen.core.expr import INDICES, Expr
-from rockgen.core.extents import Extent
+from rockgen.core.extents import Extent, lowest, smallest
 from rockgen.dialect.conversion import scalar_op
+from rockgen.passes.kernel.ir.control import update_if
 from rockgen.passes.kernel.ir.pointers import Tensor
 from rockgen.passes.kernel.ir.values import Val, absolute, call, clamp, constant, emit, fma, maximum, select
 from rockgen.passes.kernel.isa.base import Isa
@@ -52,7 +53,15 @@ def look_up(table: Tensor, indices: Sequence[Val], wraps: bool) -> Val:
             return emit("arith.minui", index.dtype, index, size - 1).to(I32)
         return clamp(index, 0, size - 1).to(I32)
 
-    return table.read(*map(inside, indices, table.operand.shape))
+    return unless_empty(table, lambda: [table.read(*map(inside, indices, table.operand.shape))])[0]
+
+
+def unless_empty(table: Tensor, read: Callable[[], list[Val]]) -> list[Val]:
+    """A look-up reads some element, but a part of a concatenation may have none, as the past of a prompt does."""
+    if not (sizes := [size for size in table.operand.shape if lowest(size) <= 0]):
+        return read()
+    zeros = [constant(0, unused.dtype, unused.length) for unused in read()]
+    return update_if(constant(smallest(*sizes), I64) > 0, zeros, read)
 
 
 def _is_positive(node: Expr) -> bool:

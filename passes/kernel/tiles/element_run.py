@@ -16,7 +16,7 @@ from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.ir.pointers import SizeTensor, Tensor
 from rockgen.passes.kernel.ir.values import Val, absolute, clamp, constant, select, vector
 from rockgen.passes.kernel.isa.base import Isa, rounded
-from rockgen.passes.kernel.isa.expressions import look_up, operate
+from rockgen.passes.kernel.isa.expressions import look_up, operate, unless_empty
 from rockgen.passes.kernel.isa.frame import Frame
 
 _E5M2_OVERFLOW = 61440  # Half a step above the largest number.
@@ -117,7 +117,7 @@ class ElementRun:
             assert block is not None
             last = constant(size - block.factor, values[0].dtype)
             first.append((clamp(values[0] - block.offsets[0], 0, last) + block.offsets[0]).to(I32))
-        return access.elements(iter(access.load(first)))
+        return access.elements(iter(unless_empty(tensor, lambda: access.load(first))))
 
 
 class _Access:

@@ -8,15 +8,14 @@ from functools import partial, reduce
 from math import prod
 from typing import Any
 
-import numpy as np
-
-from rockgen.core.dtypes import F32, I1, I8, I32, I64, DType
+from rockgen.core.dtypes import F32, I1, I8, I64
 from rockgen.errors import RockgenError, require
 from rockgen.frontends import tensor_ops as ops
 from rockgen.frontends.migraphx.literals import elements_of
 from rockgen.frontends.migraphx.shaped_types import Shaped
 from rockgen.frontends.migraphx.syntax import Dense
-from rockgen.frontends.tensor_ops import Value, elementwise
+from rockgen.frontends.quantisation import dequantize, quantize, unpack
+from rockgen.frontends.tensor_ops import Value, checked_axis, elementwise, fits, require_alike, require_floats
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,10 @@ class Use:
         return listed
 
     def axis(self, rank: int) -> int:
-        return _axis(self.attribute("axis", int, "an integer"), rank)
+        return checked_axis(self.attribute("axis", int, "an integer"), rank)
 
     def axes(self, name: str, rank: int) -> list[int]:
-        axes = [_axis(axis, rank) for axis in self.integers(name)]
+        axes = [checked_axis(axis, rank) for axis in self.integers(name)]
         require(len(set(axes)) == len(axes), f"the attribute {name} names an axis twice")
         return axes
 
@@ -50,27 +49,8 @@ class Rule:
     counts: tuple[int, ...] = (1,)  # Of the operands.
 
 
-def _axis(axis: int, rank: int) -> int:
-    require(-rank <= axis < rank, f"there is no axis {axis} among {rank}")
-    return axis % rank
-
-
-def _fits(shape: Sequence[int], whole: Sequence[int]) -> bool:
-    aligned = zip(reversed(shape), reversed(whole), strict=False)
-    return len(shape) <= len(whole) and all(own in (1, wanted) for own, wanted in aligned)
-
-
 def _require_fit(shape: Sequence[int], whole: Sequence[int]) -> None:
-    require(_fits(shape, whole), f"the shape {list(shape)} does not broadcast to {list(whole)}")
-
-
-def _require_alike(*values: Value) -> None:
-    types = [value.type for value in values]
-    require(len(set(types)) == 1, f"its operands must have one element type, got {types}")
-
-
-def _require_floats(*types: DType) -> None:
-    require(all(dtype.is_float for dtype in types), f"it takes floats, got {list(types)}")
+    require(fits(shape, whole), f"the shape {list(shape)} does not broadcast to {list(whole)}")
 
 
 def _pointwise(build: Callable[..., Value], *counts: int) -> Rule:
@@ -88,10 +68,10 @@ def _arithmetic(build: Callable[..., Value] | str, count: int, floats_only: bool
     """Of operands of one type. A comparison gives 0 or 1 in the result's type."""
 
     def checked(use: Use, *operands: Value) -> Value:
-        _require_alike(*operands)
+        require_alike(*operands)
         require(operands[0].type != I1, "it takes no i1; the dialect keeps truths in 8 bits")
         if floats_only:
-            _require_floats(operands[0].type)
+            require_floats(operands[0].type)
         value = elementwise(build, *operands) if isinstance(build, str) else build(*operands)
         return ops.cast(value, use.result.dtype) if value.type == I1 else value
 
@@ -99,53 +79,14 @@ def _arithmetic(build: Callable[..., Value] | str, count: int, floats_only: bool
 
 
 def _where(use: Use, condition: Value, chosen: Value, otherwise: Value) -> Value:
-    _require_alike(chosen, otherwise)
+    require_alike(chosen, otherwise)
     return elementwise("select", ops.cast(condition, I1), chosen, otherwise)
 
 
 def _leaky_relu(use: Use, value: Value) -> Value:
-    _require_floats(value.type)
+    require_floats(value.type)
     below = elementwise("mul", value, use.attribute("alpha", float, "a float"))
     return elementwise("select", elementwise("greater", value, 0), value, below)
-
-
-def _dequantize(use: Use, value: Value, scale: Value, zero: Value | None = None) -> Value:
-    """Any float type holds a byte. An int8 product may be past f16's range until it is scaled."""
-    _require_floats(scale.type, use.result.dtype)
-    dtype = use.result.dtype
-    exact = F32 if dtype.size == 1 or (dtype.size == 2 and value.type.size > 1 and value.type != dtype) else dtype
-    shifted = ops.cast(value, exact)
-    if zero is not None:
-        shifted = elementwise("sub", shifted, ops.cast(zero, exact))
-    return ops.cast(elementwise("mul", shifted, ops.cast(scale, exact)), dtype)
-
-
-def _quantize(use: Use, value: Value, scale: Value, zero: Value | None = None) -> Value:
-    """Rounds to the nearest, ties to even, and saturates after it adds the zero point."""
-    _require_floats(value.type, scale.type)
-    dtype = use.result.dtype
-    require(dtype != I1 and dtype.bits <= 32, f"it cannot give {dtype}")
-    steps = ops.divide(ops.cast(value, F32), ops.cast(scale, F32))
-    limits = dtype.limits if dtype.is_float else np.iinfo(dtype.numpy)
-    if not dtype.is_float:
-        wide = I32 if dtype.bits < 32 else I64
-        reach = 2.0 ** (wide.bits - 2)  # It leaves room for the zero point.
-        steps = ops.cast(ops.clip(steps, -reach, reach), wide)
-    if zero is not None:
-        steps = elementwise("add", steps, ops.cast(zero, steps.type))
-    return ops.cast(ops.clip(steps, float(limits.min), float(limits.max)), dtype)
-
-
-def _unpack(use: Use, packed: Value) -> Value:
-    """Each byte is two numbers, the low half first. They are signed unless the bytes are ui8."""
-    require(ops.signless(packed.type) == I8, f"it takes bytes, got {packed.type}")
-    axis, shape = use.axis(packed.rank), packed.shape
-    pairs = ops.reshape(ops.cast(packed, I8), [*shape[: axis + 1], 1, *shape[axis + 1 :]])
-    to_top = ops.reshape(ops.constant([4, 0], I8), [2, *[1] * (packed.rank - axis - 1)])
-    shift = "logical_right_shift" if packed.type.is_unsigned else "arithmetic_right_shift"
-    halves = elementwise(shift, elementwise("logical_left_shift", pairs, to_top), 4)
-    unpacked = ops.reshape(halves, [*shape[:axis], 2 * shape[axis], *shape[axis + 1 :]])
-    return ops.cast(unpacked, use.result.dtype)
 
 
 def _literal(use: Use) -> Value:
@@ -212,7 +153,7 @@ def _mean(use: Use, value: Value) -> Value:
 
 
 def _softmax(use: Use, value: Value) -> Value:
-    _require_floats(value.type)
+    require_floats(value.type)
     return ops.softmax(value, use.axis(value.rank))
 
 
@@ -223,7 +164,7 @@ def _dot(use: Use, left: Value, right: Value) -> Value:
         _require_fit(operand.shape[:-2], use.result.shape[:-2])
     if left.type != right.type and left.type.is_float and right.type.is_float:
         left, right = ops.cast(left, F32), ops.cast(right, F32)
-    _require_alike(left, right)
+    require_alike(left, right)
     require(left.type == I8 or (left.type.is_float and left.type.bits <= 32), f"it cannot multiply {left.type}")
     config = use.attributes.get("perf_config")
     tuning = f"perf_config = {config}" if isinstance(config, str) and config.startswith('"') else ""
@@ -251,7 +192,7 @@ RULES: dict[str, Rule] = {
     "relu": _arithmetic(lambda value: elementwise("maximum", value, 0), 1),
     "leaky_relu": _pointwise(_leaky_relu, 1),
     "recip": _arithmetic("reciprocal", 1, floats_only=True),
-    "sqrt": _arithmetic(lambda value: elementwise("reciprocal", elementwise("rsqrt", value)), 1, floats_only=True),
+    "sqrt": _arithmetic(ops.square_root, 1, floats_only=True),
     "div": _arithmetic(ops.divide, 2),
     "pow": _arithmetic("pow", 2, floats_only=True),
     "max": _arithmetic("maximum", 2),
@@ -261,9 +202,9 @@ RULES: dict[str, Rule] = {
     "clip": _arithmetic(ops.clip, 3),
     "where": _pointwise(_where, 3),
     "convert": _pointwise(lambda use, value: ops.convert(value, use.result.dtype), 1),
-    "dequantizelinear": _pointwise(_dequantize, 2, 3),
-    "quantizelinear": _pointwise(_quantize, 2, 3),
-    "unpack": Rule(_unpack),
+    "dequantizelinear": _pointwise(lambda use, *operands: dequantize(use.result.dtype, *operands), 2, 3),
+    "quantizelinear": _pointwise(lambda use, *operands: quantize(use.result.dtype, *operands), 2, 3),
+    "unpack": Rule(lambda use, packed: ops.cast(unpack(packed, use.axis(packed.rank)), use.result.dtype)),
     "literal": Rule(_literal, (0,)),
     "reshape": Rule(_reshape),
     "flatten": Rule(_reshape),
