@@ -64,6 +64,9 @@ def folded(program):
     return attention
 
 
+@pytest.mark.parametrize(
+    "arch", ["gfx942", *(pytest.param(own, marks=pytest.mark.full) for own in ("gfx1201", "sm_90a"))]
+)
 def test_one_program_serves_a_padded_prompt_and_many_steps_in_place(arch, full):
     options = {"do_rotary": 1, "local_window_size": 5, "softcap": 3.0, "packed": True}
     source = step_model(more="cos sin _ _ sink", stored={**ROTARY, "sink": normal(HEADS)}, **options)
