@@ -12,6 +12,7 @@ _VECTOR_REGISTER = re.compile(r"v(\d+)")
 _HIGH_HALF_OF_SRC1 = re.compile(r"^\s*v_pk_(?:fma|mul|add)_f32 .* op_sel:\[[01],1", re.MULTILINE)
 _REGISTERS = re.compile(r"\b([vas])(?:(\d+)|\[(\d+):(\d+)\])")
 _MEMORY = re.compile(r"(?P<vector>buffer_|global_|flat_|scratch_)|(?P<scalar>s_load_|s_buffer_load_)")
+_TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos|tanh)_")
 _RETURNS_A_VALUE = re.compile(r"\w+_load_(?!lds_)(?!.* lds\b)|\w+_atomic_.* (glc|sc0)\b")
 
 
@@ -73,6 +74,23 @@ def _registers(text: str) -> set[tuple[str, int]]:
         for file, only, first, last in _REGISTERS.findall(text)
         for number in range(int(only or first), int(only or last) + 1)
     }
+
+
+def pad_dual_overwrites(assembly: str) -> str:
+    """Puts a v_nop between a transcendental and a v_dual pair that overwrites its source, as gfx1250 needs.
+
+    LLVM does so before any other vector instruction, but overlooks the results of a pair.
+    """
+    lines: list[str] = []
+    pending: set[tuple[str, int]] = set()
+    for line in assembly.split("\n"):
+        code = line.partition(";")[0].strip()
+        if code.startswith("v_dual_") and any(pending & _registers(half.split(",")[0]) for half in code.split(" :: ")):
+            lines.append("\tv_nop")
+        if code.startswith("v_"):
+            pending = _registers(code.partition(",")[2]) if _TRANSCENDENTAL.match(code) else set()
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def break_unreplayable_clauses(assembly: str) -> str:

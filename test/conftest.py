@@ -1,7 +1,7 @@
 """Options and fixtures for all tests.
 
 A test that takes `arch` runs on gfx942, in the emulator, and on a GPU for sm_90a. So does one that takes `chip`, and a
-share of its cases also runs on another AMD target. With --full every case runs on every target.
+share of its cases also runs on another AMD target. With --full every case runs on every family.
 
 Tests marked `gpu` are skipped without one. To run them on a GPU machine that has no compiler, share ROCKGEN_CACHE_DIR
 between these two commands:
@@ -21,13 +21,14 @@ from random import Random
 import pytest
 
 from rockgen import RockgenError
-from rockgen.passes.targets import DEFAULT_TARGET, TARGETS, lookup
+from rockgen.passes.targets import DEFAULT_TARGET, lookup
 from support import gpu
 
 # One of each family. The others differ from these only in their records.
-MAIN_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", gpu.ARCH)
+MAIN_TARGETS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "gfx1250", gpu.ARCH)
 ALWAYS = (DEFAULT_TARGET.name, gpu.ARCH)
-OTHERS = [name for name in TARGETS if name not in ALWAYS]
+CHIPS = (*MAIN_TARGETS, "gfx1102", "gfx1151")  # With fewer registers, and with other hazards.
+OTHERS = [name for name in CHIPS if name not in ALWAYS]
 EVERY = 2  # One case in so many of a test that takes `chip` runs on one of the others.
 
 
@@ -63,7 +64,7 @@ def leaves_open(test, argument):
 
 def pytest_generate_tests(metafunc):
     named = [lookup(name).name for name in (metafunc.config.getoption("--arch") or "").split(",") if name]
-    defaults = {"arch": MAIN_TARGETS if metafunc.config.getoption("--full") else ALWAYS, "chip": TARGETS}
+    defaults = {"arch": MAIN_TARGETS if metafunc.config.getoption("--full") else ALWAYS, "chip": CHIPS}
     for argument, names in defaults.items():
         if leaves_open(metafunc.definition, argument):
             metafunc.parametrize(argument, [gpu.arch_param(name) for name in named or names])

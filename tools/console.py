@@ -32,7 +32,7 @@ STDIN_NAME = "<stdin>"
 DIMS_FLAG = Flag("dims", "a size, or a range N..M, for named dimensions of an ONNX model", _dims, "NAME=N,...")
 HELP_FLAGS = (Flag("version", "print the version"), Flag("help", "print this help", aliases=("h",)))
 COMPILE_FLAGS = (
-    Flag("arch", "gfx90a, gfx942, gfx950, gfx1100, gfx1201 or sm_90a; else the GPU's, FILE's or gfx942", str, "NAME"),
+    Flag("arch", "a chip, such as gfx950, gfx1100, sm_80 or sm_90a; else the GPU's, FILE's or gfx942", str, "NAME"),
     Flag("fut", "the function to take from FILE", str, "NAME", key="function", aliases=("func-under-test",)),
     Flag("perf_config", "a tuning configuration; rocMLIR's attn:vN: strings are taken as hints", str, "CONFIG"),
     Flag("num_cu", "plan for this many compute units", positive_integer, "N"),

@@ -95,9 +95,9 @@ def _place_and_targets(values: Mapping[str, Any]) -> tuple[Place, list[Target]]:
         return Place.EMULATOR, targets
     if (device := find_device()) is None:
         raise RockgenError("-gpu needs a GPU, with its driver and bindings, and this machine has none")
-    if device.arch not in TARGETS or named - {device.arch}:
+    if not (all(map(device.runs, named)) if named else device.arch in TARGETS):
         raise RockgenError(f"this GPU ({device.name}) is {device.arch}, not {' or '.join(sorted(named or TARGETS))}")
-    return Place.GPU, [TARGETS[device.arch]]
+    return Place.GPU, targets if named else [TARGETS[device.arch]]
 
 
 def _report(sweep: Sweep, numbers: range, verbose: bool) -> bool:

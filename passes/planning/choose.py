@@ -72,7 +72,8 @@ def choose_plan(attention: AttentionSpec, target: Target, config: PerfConfig, ke
         except Unsupported:
             if wanted:
                 raise
-    if target.warpgroups and config.choices.keys() <= _SPLIT_CHOICES and (choices := decode_choices(attention)):
+    copies_by_lane = target.direct_copy is DirectCopy.BY_LANE
+    if copies_by_lane and config.choices.keys() <= _SPLIT_CHOICES and (choices := decode_choices(attention)):
         with suppress(Unsupported):
             return _choose_cooperative(attention, target, PerfConfig(choices | config.choices))
     return _choose_cooperative(attention, target, config)
@@ -193,6 +194,8 @@ def streams_keys(attention: AttentionSpec, target: Target) -> bool:
 def candidates(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
     """Each has the user's `choices`, and the rest made to suit them."""
     yield from (replace(tiling, **choices) for tiling in latent_tilings(attention, target))
+    if choices.keys() <= _SPLIT_CHOICES:
+        yield from (replace(tiling, **choices) for tiling in _tall_wave_tilings(attention, target, choices))
     packed = choices.get("packed_heads", attention.shared_heads)
     pairs = matrix_pairs(attention, target)
     pairs = [pair for pair in pairs if pair[1].name == choices.get("matrix")] or pairs
@@ -232,6 +235,20 @@ def _has_a_partner(plan: Plan) -> bool:
     """Whether LDS leaves room for a second wave on each SIMD."""
     tiles = plan.tiling.stages * (plan.key_tile_bytes + plan.value_tile_bytes)
     return plan.tiling.waves > SIMDS or 2 * tiles <= plan.target.lds_pools * plan.target.lds_bytes
+
+
+def _tall_wave_tilings(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
+    """Prefill in workgroups of which two share a unit. A wave has two instructions' rows, where registers allow."""
+    (_, pv), *_ = matrix_pairs(attention, target)
+    rows, groups = attention.rows * attention.shared_heads, attention.heads // attention.shared_heads * attention.batch
+    any_batch = attention.split_count is not None or "splits" in choices
+    head_dims = round_up(attention.head_dim, 32), round_up(attention.head_dim_v, 32)
+    for block_m in (2 * SIMDS * pv.rows, SIMDS * pv.rows) if target.tall_waves else ():
+        if 2 * rows > block_m and (any_batch or groups * ceil_div(rows, block_m) >= target.compute_units):
+            for block_n, stages in ((64, 3), (64, 2), (32, 2)):
+                tiling = Tiling(block_m, block_n, *head_dims, SIMDS, 1, pv.name, stages, attention.shared_heads)
+                if 2 * Plan(attention, target, tiling).lds_bytes < target.lds_bytes:
+                    yield replace(tiling, direct_to_lds=True)
 
 
 def _height(pair: Pair, waves: int, key_waves: int) -> int:
@@ -306,7 +323,7 @@ def latent_tilings(attention: AttentionSpec, target: Target) -> Iterator[Tiling]
     """Best first. Several waves share each row, and each takes its part of both head dims."""
     is_latent = attention.values_in_keys and attention.head_dim_v >= SHORTEST_LATENT
     # With a V of its own, a tile is too large for the other targets' LDS.
-    is_decode = target.warpgroups and attention.rows * attention.shared_heads <= 32
+    is_decode = target.direct_copy is DirectCopy.BY_LANE and attention.rows * attention.shared_heads <= 32
     if not (is_latent or (is_decode and attention.head_dim_v > LONG_HEAD_DIM)):
         return
     pairs = matrix_pairs(attention, target)

@@ -131,7 +131,8 @@ def _require(condition: bool, reason: str) -> None:
 
 def register_estimate(plan: Plan) -> int:
     """Registers per lane at the loop's fullest point."""
-    queries = plan.lane_rows * plan.wave_head_dim // plan.qk.inner * plan.qk.operand_words
+    parked = plan.parked_query_registers
+    queries = plan.query_registers - parked + min(parked, 2 * plan.lane_rows * plan.qk.operand_words)
     held = plan.accumulator_registers + queries + _scores(plan) + 4 * plan.lane_rows
     attention = plan.attention
     held += _scores(plan) * sum(map(attention.scales_each_key, (attention.key_scale, attention.value_scale)))
@@ -226,6 +227,8 @@ def _ptx_working_set(plan: Plan) -> int:
         pieces = power_factor(keys) * power_factor(head_dim * operand.dtype.size // VECTOR_BYTES)
         staged += keys * head_dim // (min(plan.threads, pieces) * _load_width(operand)) * _staged_words(plan, operand)
     staged += PTX_TRANSPOSE_REGISTERS * is_key_major(plan.attention.keys)
+    if plan.target.spares_registers and plan.attention.masks.look_backs:
+        staged += plan.lane_rows  # Each row's first key. Hopper's defaults have the room.
     operands = 4 * plan.qk.operand_words
     return max(_probabilities(plan), _score_inputs(plan)) + operands + staged + PTX_ADDRESS_REGISTERS
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rockgen.core.dtypes import F16, F32, FP8_TYPES, QUANTISED_TYPES, DType
-from rockgen.core.extents import Extent, ceil_div, one_if_below, power_factor, smallest, typical
+from rockgen.core.extents import Extent, ceil_div, one_if_below, power_factor, round_up, smallest, typical
 from rockgen.core.runs import only_moves
 from rockgen.core.spec import HEAD_DIM, KEY, POSITION, AttentionSpec
 from rockgen.core.tensor_expr import TensorExpr
@@ -20,6 +20,8 @@ PAGE_GROUP = 16  # The most neighbouring keys that share one look-up of their pa
 LONG_HEAD_DIM = 256
 MAX_READING_WAVES = 2  # Up to this many waves may each convert or transpose the same part of a tile.
 _EARLY_OUTPUT_ROWS, _EARLY_OUTPUT_WORDS = 32, 36
+ROW_REGISTERS = 8  # A row's softmax and its bounds.
+WORKING_REGISTERS = 63  # What ptxas needs for addresses, operands and weights.
 
 
 def matrix_pairs(attention: AttentionSpec, target: Target) -> list[tuple[MatrixInstruction, MatrixInstruction]]:
@@ -299,9 +301,32 @@ class Plan:
         return self.wave_rows // self.pv.rows * len(self.pv.lane_rows)
 
     @property
+    def query_registers(self) -> int:
+        return self.lane_rows * self.wave_head_dim // self.qk.inner * self.qk.operand_words
+
+    @property
+    def staged_bytes(self) -> int:
+        return self.tiling.stages * (self.key_tile_bytes + self.value_tile_bytes)
+
+    @property
+    def parked_query_registers(self) -> int:
+        """So much of Q waits in LDS, after the tiles, that the rest, O, the scores and the rows' state leave room."""
+        is_prefill = self.row_waves == self.tiling.waves > MAX_READING_WAVES and self.head_dim_chunks == 1
+        if not (self.target.spares_registers and is_prefill):
+            return 0
+        scores = self.wave_rows * self.wave_keys // self.target.wave_size
+        held = self.query_registers + self.accumulator_registers + scores + ROW_REGISTERS * self.lane_rows
+        excess = max(held + WORKING_REGISTERS - self.target.registers, 0)
+        return min(round_up(excess, 4 * self.lane_rows), self.query_registers)
+
+    @property
+    def parked_query_bytes(self) -> int:
+        return 4 * self.parked_query_registers * self.threads
+
+    @property
     def lds_bytes(self) -> int:
         tiling = self.tiling
-        tiles = tiling.stages * (self.key_tile_bytes + self.value_tile_bytes)
+        tiles = self.staged_bytes + self.parked_query_bytes
         if self.head_dim_waves > 1:  # After the tiles lie each wave's partial scores.
             return tiles + tiling.waves * self.wave_rows * tiling.block_n * F32.size
         # At the end, key waves hand over their accumulators and two numbers per row in the same space.

@@ -1,9 +1,18 @@
-"""AMD's CDNA and RDNA chips, and NVIDIA's Hopper."""
+"""AMD's CDNA and RDNA chips, and NVIDIA's from Ampere on."""
 
 from dataclasses import replace
 
 from rockgen.core.dtypes import BF16, F8_FNUZ, F8_OCP, F16, F32, I8, DType
-from rockgen.passes.targets.matrix_instructions import VECTOR_FMA, MatrixInstruction, mfma, mma, wmma_rdna3, wmma_rdna4
+from rockgen.passes.targets.matrix_instructions import (
+    VECTOR_FMA,
+    MatrixInstruction,
+    mfma,
+    mma,
+    shared_dots,
+    wmma_gfx1250,
+    wmma_rdna3,
+    wmma_rdna4,
+)
 from rockgen.passes.targets.target import Backend, BankPhase, DirectCopy, Erratum, PingPong, Target, TransposedRead
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -49,6 +58,24 @@ GFX90A = Target(
     read_ahead_words=16,
     dot_products=(F16,),
     errata=(Erratum.CLAUSE_REPLAY, Erratum.SHORTER_PATH),
+)
+# Its accumulators have a register file of their own, which the planner leaves as a reserve.
+GFX908 = replace(
+    GFX90A,
+    name="gfx908",
+    compute_units=120,
+    max_registers=256,
+    register_file=256,
+    register_granule=4,
+    max_waves=10,
+    wave_counts=(4,),
+    matrix_instructions=(
+        *(instruction for instruction in GFX90A.matrix_instructions if instruction.dtype != BF16),
+        mfma("f32.32x32x4bf16", BF16, 32, 4),
+        mfma("f32.16x16x8bf16", BF16, 16, 8),
+    ),
+    packed_f32=False,
+    flushes_denormals=False,
 )
 GFX942 = replace(
     GFX90A,
@@ -134,42 +161,153 @@ GFX1201 = replace(
     packed_conversions=(F8_OCP,),
 )
 
+GFX1102 = replace(GFX1100, name="gfx1102", compute_units=32, register_file=1024, register_granule=16, l2_bytes=2 * MIB)
+# It has nothing for bf16, which is widened to f32.
+GFX1030 = replace(
+    GFX1102,
+    name="gfx1030",
+    compute_units=80,
+    l2_bytes=4 * MIB,
+    matrix_instructions=(
+        shared_dots("v_dot2c_f32_f16", F16),
+        shared_dots("v_dot4c_i32_i8", I8),
+        shared_dots("v_fmac_f32", F32),
+        VECTOR_FMA,
+    ),
+    tile_keys=(32, 16),
+    read_ahead_words=8,
+    dot_products=(F16,),
+    pairs_need_two_banks=False,
+    errata=(),
+)
+GFX1250 = replace(
+    GFX1201,
+    name="gfx1250",
+    compute_units=256,
+    chiplets=8,
+    lds_bytes=320 * KIB,
+    lds_pools=1,
+    registers=512,
+    max_registers=512,
+    register_file=1024,
+    register_granule=16,
+    wave_counts=(8, 4),
+    l2_bytes=4 * MIB,
+    matrix_instructions=(
+        wmma_gfx1250("f32.16x16x32.f16", F16, 32),
+        wmma_gfx1250("f32.16x16x32.bf16", BF16, 32),
+        wmma_gfx1250("i32.16x16x64.iu8", I8, 64),
+        wmma_gfx1250("f32.16x16x64.fp8.fp8", F8_OCP, 64),
+        wmma_gfx1250("f32.16x16x4.f32", F32, 4),
+    ),
+    read_phases={16: BankPhase((1, 2, 4, 8), 256), 8: BankPhase((1, 2, 4, 8, 16), 256)},
+    buffer_flags=0,
+    packed_f32=True,
+    packed_conversions=(F16, BF16, F8_OCP),
+    dot_products=(),
+    tall_waves=True,
+    errata=(Erratum.DUAL_OVERWRITE,),
+    direct_copy=DirectCopy.BY_LANE,
+    transposed_read=TransposedRead(8, ((0, 0, 1), (0, 0, 2), (0, 0, 4))),
+)
+
 AMD_TARGETS = (
+    GFX908,
     GFX90A,
     GFX942,
     GFX950,
+    GFX1030,
+    replace(GFX1030, name="gfx1031", compute_units=40, l2_bytes=3 * MIB),
+    replace(GFX1030, name="gfx1032", compute_units=32, l2_bytes=2 * MIB),
+    replace(GFX1030, name="gfx1033", compute_units=8, l2_bytes=MIB),
+    replace(GFX1030, name="gfx1034", compute_units=16, l2_bytes=MIB),
+    replace(GFX1030, name="gfx1035", compute_units=12, l2_bytes=2 * MIB),
+    replace(GFX1030, name="gfx1036", compute_units=2, l2_bytes=256 * KIB),
     GFX1100,
     replace(GFX1100, name="gfx1101", compute_units=60, l2_bytes=4 * MIB),
+    GFX1102,
+    replace(GFX1102, name="gfx1103", compute_units=12),
+    replace(GFX1102, name="gfx1150", compute_units=16),
     replace(GFX1100, name="gfx1151", compute_units=40, l2_bytes=2 * MIB),
+    replace(GFX1102, name="gfx1152", compute_units=8, l2_bytes=MIB),
+    replace(GFX1102, name="gfx1153", compute_units=4, l2_bytes=MIB),
     replace(GFX1201, name="gfx1200", compute_units=32, l2_bytes=4 * MIB),
     GFX1201,
+    GFX1250,
 )
 
-
-SM_90A = Target(
-    name="sm_90a",
+SM_80 = Target(
+    name="sm_80",
     vendor="nvidia",
     backend=Backend.NVPTX,
     ptx_version=80,
     wave_size=32,
-    compute_units=132,
-    lds_bytes=227 << 10,
+    compute_units=108,
+    lds_bytes=163 * KIB,
     registers=255,
     max_registers=255,
-    l2_bytes=50 << 20,
+    l2_bytes=40 * MIB,
     matrix_instructions=(
         mma("f32.f16.f16.f32", F16, 16),
         mma("f32.bf16.bf16.f32", BF16, 16),
         mma("s32.s8.s8.s32", I8, 32),
         mma("f32.tf32.tf32.f32", F32, 8),
     ),
-    packed_conversions=(F16, BF16, F8_OCP),
+    packed_conversions=(F16, BF16),
     transposed_read=TransposedRead(8, ((0, 0, 1), (0, 1, 0), (0, 2, 0), (0, 0, 2), (0, 0, 4))),
     direct_copy=DirectCopy.BY_LANE,
-    native_fp8=F8_OCP,
-    warpgroups=True,
+    tall_waves=True,
+    spares_registers=True,
+    read_ahead_words=8,
+    reads_per_fence=7,
     has_tanh=True,
-    early_launch=True,
     dynamic_lds=True,
     splits_in_rounds=True,
 )
+# LDS keeps up with its slower matrix units. On Blackwell, ptxas would also spill a tall wave.
+SM_86 = replace(
+    SM_80, name="sm_86", reads_per_fence=4, tall_waves=False, compute_units=82, lds_bytes=99 * KIB, l2_bytes=6 * MIB
+)
+SM_89 = replace(
+    SM_86,
+    name="sm_89",
+    ptx_version=81,
+    compute_units=128,
+    l2_bytes=72 * MIB,
+    packed_conversions=(F16, BF16, F8_OCP),
+    native_fp8=F8_OCP,
+)
+SM_90A = replace(
+    SM_89,
+    name="sm_90a",
+    ptx_version=80,
+    compute_units=132,
+    lds_bytes=227 * KIB,
+    l2_bytes=50 * MIB,
+    spares_registers=False,
+    read_ahead_words=0,
+    warpgroups=True,
+    early_launch=True,
+)
+SM_120 = replace(SM_89, name="sm_120", ptx_version=87, compute_units=170, l2_bytes=96 * MIB, early_launch=True)
+
+NVIDIA_TARGETS = (
+    SM_80,
+    SM_86,
+    SM_89,
+    SM_90A,
+    # Its ptxas takes more registers for the same code, so defaults leave it 24.
+    replace(
+        SM_120, name="sm_100", registers=231, ptx_version=86, compute_units=148, lds_bytes=227 * KIB, l2_bytes=126 * MIB
+    ),
+    SM_120,
+)
+# The driver compiles PTX for any later chip, so these take that of an older one with as much shared memory.
+NVIDIA_SIBLINGS = {
+    "sm_87": "sm_80",
+    "sm_90": "sm_90a",
+    "sm_101": "sm_100",
+    "sm_103": "sm_100",
+    "sm_110": "sm_100",
+    "sm_121": "sm_120",
+}

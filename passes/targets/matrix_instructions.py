@@ -9,7 +9,7 @@ The order of the summed index is free as long as both operands agree, so a recor
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rockgen.core.dtypes import F32, I32, DType
 from rockgen.passes.bits import LaneMap, powers
@@ -83,6 +83,20 @@ def wmma_rdna4(op: str, dtype: DType) -> MatrixInstruction:
     return MatrixInstruction(
         f"rocdl.wmma.{op}", dtype, 16, 16, 16, across, (0, 0, 0, 0, 8), _columns(*range(8)), across, (0, 0, 0, 0, 1)
     )
+
+
+def wmma_gfx1250(op: str, dtype: DType, inner: int) -> MatrixInstruction:
+    """RDNA 4's layout, at other depths."""
+    return replace(wmma_rdna4(op, dtype), op=f"amdgcn.wmma.{op}", inner=inner)
+
+
+def shared_dots(op: str, dtype: DType) -> MatrixInstruction:
+    """For a chip with no matrix unit: vector products of a word each, on a column that DPP takes from another lane.
+
+    So a word that is read from LDS serves eight instructions. Each half-wave has eight of the columns.
+    """
+    rows, columns, inner = (1, 2, 4, 8, 0), (1, 2, 4, 0, 8), 16 // dtype.size
+    return MatrixInstruction(op, dtype, 16, 16, inner, rows, (0, 0, 0, 0, 8), _columns(*range(8)), columns, (0,) * 5)
 
 
 def mma(op: str, dtype: DType, inner: int) -> MatrixInstruction:

@@ -19,6 +19,7 @@ class Erratum(Enum):
     DUAL_SOURCE_PARITY = "a v_dual pair whose sources have the same register parity can read a stale value"
     PACKED_F32_OP_SEL = "v_pk_fma_f32 can drop the low sum where op_sel picks the high half of its second source"
     CLAUSE_REPLAY = "a page fault replays a clause of memory instructions, with any address that it has overwritten"
+    DUAL_OVERWRITE = "a v_dual pair overwrites the source of a transcendental that has yet to read it"
     SHORTER_PATH = "a result is read too early on the shorter of two paths, as software must count the wait states"
 
 
@@ -92,11 +93,14 @@ class Target:
     pairs_need_two_banks: bool = False  # Two vector instructions issue as one only if they share no register bank.
     flushes_denormals: bool = False  # In the 16-bit operands of matrix instructions and dot products.
     read_ahead_words: int = 0  # Per lane, that LDS reads fill ahead of the products. 0: the assembler's choice.
+    reads_per_fence: int = 4  # Between the points that ptxas moves no product across. Fewer cost speed; more spill.
     ping_pong: PingPong | None = None
     transposed_read: TransposedRead | None = None
     direct_copy: DirectCopy | None = None
     native_fp8: DType | None = None  # The e4m3 format that an instruction widens.
     warpgroups: bool = False  # wgmma and TMA.
+    tall_waves: bool = False  # LDS keeps up with the matrix unit only if each read serves two instructions' rows.
+    spares_registers: bool = False  # Q may wait in LDS, and addresses are computed anew rather than kept.
     has_tanh: bool = False  # As one instruction, which is less accurate than f32.
     early_launch: bool = False  # A kernel may start while the one before it still runs.
     dynamic_lds: bool = False  # LDS is asked for at launch, as CUDA grants more than 48 KiB in no other way.

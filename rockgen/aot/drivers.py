@@ -22,7 +22,7 @@ class Driver(NamedTuple):
 CUDA = Driver(
     include="""#include <cuda.h>
 #if CUDA_VERSION < 12000
-#error "Hopper kernels need the headers of CUDA 12 or later"
+#error "These kernels need the headers of CUDA 12 or later"
 #endif""",
     status="CUresult",
     success="CUDA_SUCCESS",

@@ -26,6 +26,7 @@ class TritonKernel:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     dynamic_lds: int
+    llvm_ir: str
 
     def arguments(self, addresses: Sequence[int]) -> bytes:
         """Packs the tensors' addresses, then the two null scratch pointers that Triton appends."""
@@ -54,7 +55,9 @@ def compile_kernel(
     compiled = triton.compile(source, target=GPUTarget("hip", arch, lanes), options=options)
     block = (compiled.metadata.num_warps * lanes, 1, 1)
     assembly, binary = compiled.asm["amdgcn"], compiled.asm["hsaco"]
-    return TritonKernel(compiled.metadata.name, assembly, binary, grid, block, compiled.metadata.shared)
+    return TritonKernel(
+        compiled.metadata.name, assembly, binary, grid, block, compiled.metadata.shared, compiled.asm["llir"]
+    )
 
 
 @triton.jit

@@ -46,7 +46,7 @@ def resolve(
 
 def sized_for(device: Device, options: Options) -> Options:
     """Fills in the GPU's counts, but not the usual ones, so that what another machine cached for its arch is found."""
-    usual = TARGETS[device.arch]
+    usual = TARGETS[options.arch or device.arch]
     if options.num_cu is None and device.compute_units != usual.compute_units:
         options = replace(options, num_cu=device.compute_units)
     if options.num_chiplets is None and device.chiplets != usual.chiplets:

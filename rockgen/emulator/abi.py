@@ -33,7 +33,7 @@ _REQUIRED |= {
 _FIRST_ADDRESS, _SPACING = 2**47, 2**32
 _MAX_BYTES = 2**30
 _WIDTHS = {".byte": 1, ".short": 2, ".long": 4, ".quad": 8}
-_RELOCATION = re.compile(r'("[^"]+"|[\w.$]+)@rel32@(lo|hi)((?:[+-]\d+)*)')
+_RELOCATION = re.compile(r'("[^"]+"|[\w.$]+)@rel(?:32@(lo|hi)|64)((?:[+-]\d+)*)')
 
 
 def check_descriptor(kernel: KernelText) -> None:
@@ -42,7 +42,7 @@ def check_descriptor(kernel: KernelText) -> None:
         if kernel.setting(name, value) != value:
             raise EmulatorError(f"the emulator runs only kernels with .amdhsa_{name} {value}")
     for name, limit in (
-        ("next_free_vgpr", 512),
+        ("next_free_vgpr", max(kernel.target.addressable_registers, 512)),
         ("kernarg_size", MAX_ARGUMENT_BYTES),
         ("private_segment_fixed_size", MAX_SCRATCH_BYTES),
         ("user_sgpr_count", MAX_USER_REGISTERS),
@@ -146,8 +146,12 @@ class Dispatch:
             for place, value in enumerate(system, kernel.setting("user_sgpr_count", len(user))):
                 m.s[place] = value
         thread, (width, height, _) = wave * m.lanes + m.lane_ids, self.block
-        fields = [thread % width, thread // width % height << 10, thread // (width * height) << 20]
-        m.v[0] = sum(fields[: kernel.setting("system_vgpr_workitem_id", 0) + 1])
+        fields = [thread % width, thread // width % height, thread // (width * height)]
+        fields = fields[: kernel.setting("system_vgpr_workitem_id", 0) + 1]
+        if kernel.target.packs_thread_ids:
+            m.v[0] = sum(field << 10 * axis for axis, field in enumerate(fields))
+        else:
+            m.v[: len(fields)] = fields
         m.s[EXEC + 1] = 0
         m.write_mask(EXEC, thread < self.threads)
 
@@ -177,7 +181,7 @@ def link_constants(assembly: str, code: list[Instruction]) -> list[Region]:
     regions: dict[str, Region] = {}
     pc_index, bytes_since_pc = None, 0
     for index, instruction in enumerate(code):
-        if instruction.mnemonic == "s_getpc_b64":
+        if instruction.mnemonic in ("s_getpc_b64", "s_get_pc_i64"):
             pc_index, pc, bytes_since_pc = index, instruction, 0
             continue
         bytes_since_pc += 4
@@ -191,7 +195,7 @@ def link_constants(assembly: str, code: list[Instruction]) -> list[Region]:
             regions[symbol] = Region(symbol, _FIRST_ADDRESS + len(regions) * _SPACING, data, False)
         # A relocation counts from its own literal, which lies that far past the pc.
         address = regions[symbol].start + sum(map(int, re.findall(r"[+-]\d+", addends))) - bytes_since_pc
-        literal = hex(address >> 32 * (half == "hi") & 0xFFFFFFFF)
+        literal = hex(address >> 32 * (half == "hi") & 0xFFFFFFFF if half else address)
         code[pc_index] = Instruction(pc.line, "s_mov_b64", f"{pc.operands}, 0")
         code[index] = Instruction(
             instruction.line, instruction.mnemonic, instruction.operands.replace(found[0], literal)

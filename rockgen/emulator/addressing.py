@@ -11,7 +11,7 @@ from rockgen.emulator.numerics import I64, U32, Array
 from rockgen.emulator.operands import Decoder, Operand
 
 ADD_THREAD_ID = 1 << 23  # in the last word of a buffer descriptor; marks gfx90a's scratch buffer
-_DATA_FORMAT = {9: 0xF << 15, 11: 0x3F << 12, 12: 0x3F << 12}
+_DATA_FORMAT = {9: 0xF << 15, 10: 0x7F << 12, 11: 0x3F << 12, 12: 0x3F << 12}
 _RAW_BOUNDS, _NO_BOUNDS = 3, 2  # RDNA's OOB_SELECT
 
 
@@ -67,12 +67,16 @@ class BufferAddress:
             raise EmulatorError("a buffer access needs offen with an offset register, or neither")
         self.vector, self.scalar, self.offset = d.source(vector, "u32"), d.source(scalar, "u32"), offset % 2**32
         self.descriptor, self.generation = d.register(descriptor, 4, "s"), d.target.generation
+        self.is_long = d.target.family == "gfx125"  # 57 bits of address and 45 of size
 
     def __call__(self, m: Machine, size: int) -> Places:
         low, high, records, flags = m.s[self.descriptor : self.descriptor + 4, m.rows]
-        base, scalar = join_words(low, high & 0xFFFF).view(I64), self.scalar(m).astype(I64)
+        base, scalar = (
+            join_words(low, high & (0x1FFFFFF if self.is_long else 0xFFFF)).view(I64),
+            self.scalar(m).astype(I64),
+        )
         offsets = m.spread((self.vector(m) + U32(self.offset)).astype(I64))
-        if self.generation == 9 and (flags & ADD_THREAD_ID).all():
+        if self.generation <= 10 and (flags & ADD_THREAD_ID).all():
             return Places(offsets + (base + scalar) // m.lanes, m.active, private=True)
         addresses, limit = offsets + (base + scalar), self._size(m, high, records, flags) - scalar
         inside = offsets <= limit - size
@@ -83,6 +87,10 @@ class BufferAddress:
         return Places(addresses, active, room=limit - offsets if (active & ~inside).any() else None)
 
     def _size(self, m: Machine, high: Array, records: Array, flags: Array) -> Array:
+        if self.is_long:
+            if (strided := flags >> 6 != 0).any():
+                raise Fault("the descriptor is not that of a raw buffer", row=int(strided.argmax()))
+            return (join_words(records, flags) << 7 | high >> 25).view(I64)
         bounds = (flags >> 28) & 3 if self.generation > 9 else _RAW_BOUNDS
         unusable = (flags & _DATA_FORMAT[self.generation] == 0) | (bounds < _NO_BOUNDS) | (high >> 31 != 0)
         unusable |= flags & (ADD_THREAD_ID | 3 << 30) != 0
@@ -96,24 +104,33 @@ class BufferAddress:
         return np.where((bounds == _NO_BOUNDS) & (records != 0), I64(2**40), records)
 
 
+def is_scaled(d: Decoder) -> bool:
+    """Whether the offset in a register counts accesses, not bytes."""
+    return d.target.family == "gfx125" and d.flag("scale_offset")
+
+
 class PointerAddress:
     """global_ and flat_: a 64-bit address per lane, or a scalar base and a 32-bit offset per lane."""
 
     def __init__(self, d: Decoder, vector: Operand, scalar: Operand, offset: int) -> None:
-        self.vector = d.source(vector, "u64" if scalar.file == "none" else "u32")
+        narrow = "i32" if d.target.family == "gfx125" else "u32"
+        self.vector = d.source(vector, "u64" if scalar.file == "none" else narrow)
+        self.is_scaled = is_scaled(d)
         self.scalar, self.offset = d.source(scalar, "i64"), offset
 
     def __call__(self, m: Machine, size: int) -> Places:
-        return Places(m.spread(self.vector(m).astype(I64) + (self.scalar(m) + self.offset)), m.active)
+        vector = self.vector(m).astype(I64) * size if self.is_scaled else self.vector(m).astype(I64)
+        return Places(m.spread(vector + (self.scalar(m) + self.offset)), m.active)
 
 
 class ScratchAddress:
     def __init__(self, d: Decoder, vector: Operand, scalar: Operand, offset: int) -> None:
         self.terms: list[Reader] = [d.source(operand, "i32") for operand in (vector, scalar)]
-        self.offset = offset
+        self.offset, self.is_scaled = offset, is_scaled(d)
 
     def __call__(self, m: Machine, size: int) -> Places:
-        return Places(m.spread(self.terms[0](m).astype(I64) + self.terms[1](m) + self.offset), m.active, private=True)
+        vector = self.terms[0](m).astype(I64) * (size if self.is_scaled else 1)
+        return Places(m.spread(vector + self.terms[1](m) + self.offset), m.active, private=True)
 
 
 Address = BufferAddress | PointerAddress | ScratchAddress

@@ -11,7 +11,9 @@ _COMMENT = re.compile(r";|//")
 _LABEL = re.compile(r'("[^"]+"|[\w.$]+):$')
 _TARGET = re.compile(r'\.amdgcn_target\s+"[^"]*?(gfx[0-9a-f]+)([^"\n]*)')
 _METADATA_FIELD = re.compile(r"( *)(- )?\.(\w+): *(.*)$")
-_FAR_LABEL = re.compile(r"\(([\w.$]+)-\.Lpost_getpc\d+\)")
+_FAR_LABEL = re.compile(r"([\w.$]+)-\.Lpost_(?:getpc|addpc)\d+")
+# gfx1250 takes a register's two high bits from a mode. LLVM prints the whole number in a comment after the low ones.
+_HIGH_REGISTER = re.compile(r"v(?:\d+|\[\d+:\d+\])(?:\.[lh])? /\*(v[^*]+)\*/")
 _DATA_DIRECTIVES = (".long", ".byte", ".short", ".quad", ".inst")
 
 
@@ -49,7 +51,12 @@ class KernelText:
 
     @cached_property
     def vector_registers(self) -> int:
-        return self.setting("next_free_vgpr")
+        return self.setting("next_free_vgpr") * (1 + self.target.has_own_accumulators)
+
+    @cached_property
+    def first_accumulator(self) -> int:
+        """Where the emulator's one file of vector registers has a0."""
+        return self.setting("next_free_vgpr" if self.target.has_own_accumulators else "accum_offset")
 
     def setting(self, name: str, default: int | None = None) -> int:
         """The value of `.amdhsa_<name>`."""
@@ -75,6 +82,8 @@ def parse_kernels(assembly: str) -> list[KernelText]:
     target = find_target(found[1])
     if "xnack-" in found[2]:
         target = replace(target, may_replay=False)
+    if target.addressable_registers > 256:
+        assembly = _HIGH_REGISTER.sub(r"\1", assembly)
     lines = [_COMMENT.split(line, 1)[0].strip() for line in assembly.split("\n")]
     labels = {line[:-1].strip('"'): index for index, line in enumerate(lines) if _LABEL.match(line)}
     kernels = _read_descriptors(lines, target)
@@ -138,10 +147,12 @@ def _read_code(kernel: KernelText, lines: list[str], start: int) -> None:
 
 def _fold_far_branch(code: list[Instruction]) -> None:
     """Turns LLVM's jump past the reach of s_branch (s_getpc, two adds of a label's distance, s_setpc) into one."""
-    if code[-1].mnemonic != "s_setpc_b64":
+    if code[-1].mnemonic == "s_add_pc_i64" and (near := _FAR_LABEL.search(code[-1].operands)):
+        code[-1] = Instruction(code[-1].line, "s_branch", near[1])
+    if code[-1].mnemonic not in ("s_setpc_b64", "s_set_pc_i64"):
         return
     recent = range(max(len(code) - 9, 0), len(code))
-    starts = [index for index in recent if code[index].mnemonic == "s_getpc_b64"]
+    starts = [index for index in recent if code[index].mnemonic in ("s_getpc_b64", "s_get_pc_i64")]
     label = starts and _FAR_LABEL.search(" ".join(step.operands for step in code[starts[-1] :]))
     if label:
         code[starts[-1] :] = [

@@ -138,14 +138,14 @@ class DecodedKernel:
 
     def _batch_size(self, dispatch: Dispatch, total: int) -> int:
         lanes = dispatch.waves_per_group * self._text.target.lanes
-        lane_bytes = 4 * self._text.setting("next_free_vgpr") + self._text.setting("private_segment_fixed_size", 0)
+        lane_bytes = 4 * self._text.vector_registers + self._text.setting("private_segment_fixed_size", 0)
         most = max(min(BATCH_LANES // lanes, BATCH_BYTES // (lanes * lane_bytes + dispatch.lds_bytes + 1)), 1)
         return max(math.ceil(total / max(math.ceil(total / most), 1)), 1)
 
     def _run(self, dispatch: Dispatch, bus: Bus, groups: Array, max_instructions: int) -> Scheduler:
         text, per_group = self._text, dispatch.waves_per_group
         lds = Lds(len(groups), per_group, dispatch.lds_bytes, self._patterns, bus.sanitize)
-        registers, scratch = max(text.setting("next_free_vgpr"), 1), text.setting("private_segment_fixed_size", 0)
+        registers, scratch = max(text.vector_registers, 3), text.setting("private_segment_fixed_size", 0)
         machine = Machine(len(groups) * per_group, text.target.lanes, registers, scratch, bus, lds)
         dispatch.start(machine, groups)
         scheduler = Scheduler(self._code, machine, max_instructions)

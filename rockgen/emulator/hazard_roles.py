@@ -18,6 +18,7 @@ _EVEN_BITS = (4**1024 - 1) // 3
 _VMEM = ("buffer_", "global_", "flat_", "scratch_")  # cache control too
 TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_")
 _F32_MFMA = re.compile(r"x[0-9]+_?f32$")
+_WMMA_CYCLES = {"fp8": 4, "bf8": 4, "f16": 8, "bf16": 8, "iu8": 16}  # on gfx1250; f32 runs on the vector ALU
 _COUNTER_BITS = {"sa_sdst": 0x1, "va_vcc": 0x2, "va_sdst": 0xE00, "va_vdst": 0xF000}  # in s_wait_alu's immediate
 
 
@@ -75,7 +76,7 @@ def _drained(operands: str) -> list[str]:
 
 def _passes(kernel: KernelText, name: str) -> int:
     """Of four cycles each, for the single-block MFMAs that the emulator runs."""
-    is_slow = kernel.target.name == "gfx90a" or name.endswith("f8f6f4") or _F32_MFMA.search(name)
+    is_slow = kernel.target.name in ("gfx908", "gfx90a") or name.endswith("f8f6f4") or _F32_MFMA.search(name)
     return (8 if "32x32" in name else 4) * (2 if is_slow else 1)
 
 
@@ -102,9 +103,10 @@ def _vector_roles(kernel: KernelText, step: Decoded) -> Roles:
     if writes & _SCALARS:
         roles |= {"VALU write of an SGPR": writes & _SCALARS, "VALU write of EXEC": writes & _EXEC}
     if TRANSCENDENTAL.match(name):
-        roles |= {"transcendental": ANY, "transcendental's write": vgprs_written}
+        roles |= {"transcendental": ANY, "transcendental's write": vgprs_written, "transcendental's read": vgprs_read}
     else:
         roles["non-transcendental VALU read"] = vgprs_read
+        roles |= {"co-executing VALU access": vgprs_read | vgprs_written, "co-executing VALU write": vgprs_written}
     if step.instruction.mnemonic.endswith("_dpp"):
         roles |= {"DPP instruction": ANY, "DPP operand": vgprs_read | vgprs_written}
     writes_high_half = "op_sel" in modifiers and "_mix" not in name and not step.writes & _EVEN_BITS
@@ -113,6 +115,9 @@ def _vector_roles(kernel: KernelText, step: Decoded) -> Roles:
     if name.startswith("v_dot"):
         factors = register_bits(kernel, operands[1]) | register_bits(kernel, operands[2])
         roles |= {"dot product's write": vgprs_written, "dot product's read of SrcA or SrcB": factors}
+    elif name.startswith(("v_accvgpr_read", "v_accvgpr_write")):
+        move = name.removesuffix("_b32")
+        roles |= {move: ANY, f"{move}'s source": vgprs_read, f"{move}'s result": vgprs_written}
     elif name.startswith("v_permlane"):
         roles |= {"permlane": ANY, "permlane operand": vgprs_read}
     elif name.startswith("v_div_fmas"):
@@ -126,7 +131,10 @@ def _vector_roles(kernel: KernelText, step: Decoded) -> Roles:
 def _matrix_roles(kernel: KernelText, syntax: Syntax) -> Roles:
     result, a, b, addend = (register_bits(kernel, operand) for operand in syntax.operands)
     if not kernel.target.is_cdna:
-        return {"WMMA write": result, "WMMA read of A or B": a | b}
+        roles = {"WMMA write": result, "WMMA read of A or B": a | b}
+        if cycles := _WMMA_CYCLES.get(syntax.name.rpartition("_")[2]):
+            roles |= {f"{cycles}-cycle WMMA's write": result, f"{cycles}-cycle WMMA's read of A or B": a | b}
+        return roles
     unit, passes = "SGEMM" if _F32_MFMA.search(syntax.name) else "XDL", _passes(kernel, syntax.name)
     return {
         "MFMA": ANY,
@@ -135,6 +143,8 @@ def _matrix_roles(kernel: KernelText, syntax: Syntax) -> Roles:
         "MFMA read of SrcA or SrcB": a | b,
         "MFMA read of SrcC": addend,
         f"{unit} read of SrcC": addend,
+        f"{passes}-pass MFMA's write": result,
+        f"{passes}-pass MFMA's read of SrcC": addend,
         f"{passes}-pass {unit} MFMA's write": result,
         f"{passes}-pass {unit} MFMA's read of SrcC": addend,
     }

@@ -29,12 +29,16 @@ def _same_opcode(first: Actor, second: Actor) -> bool:
     return first.instruction.mnemonic == second.instruction.mnemonic
 
 
+def _same_registers(first: Actor, second: Actor) -> bool:
+    return first.roles["VALU write"] == second.roles["MFMA read of SrcC"]
+
+
 def _accumulates(first: Actor, second: Actor) -> bool:
     """An MFMA forwards its whole result to the SrcC of another of the same opcode (llvm/llvm-project#218363)."""
-    return _same_opcode(first, second) and first.roles["VALU write"] == second.roles["MFMA read of SrcC"]
+    return _same_opcode(first, second) and _same_registers(first, second)
 
 
-_CDNA = (
+_GFX9 = (
     Rule("s_setreg", "s_setreg", 2),
     Rule("SALU write", "read of M0 by a load to LDS", 1),
     Rule("VALU write of an SGPR", "VMEM read", 5),
@@ -44,11 +48,38 @@ _CDNA = (
     Rule("VALU write of EXEC", "MFMA", 4),
     Rule("VALU write", "DPP operand", 2),
     Rule("non-matrix VALU write", "MFMA read of SrcA or SrcB", 2),
+)
+_CDNA = (
+    *_GFX9,
     Rule("non-matrix VALU write", "MFMA read of SrcC", 2),
     Rule("dot product's write", "dot product's read of SrcA or SrcB", 3),
     Rule("dot product's write", "VALU or memory access", 3, unless=_same_opcode),
     Rule("dot product's write", "MFMA read of SrcA or SrcB", 3),
     Rule("dot product's write", "MFMA read of SrcC", 3),
+)
+
+# gfx908's MFMAs write only AGPRs, which only v_accvgpr_read and v_accvgpr_write reach.
+_CDNA1 = (
+    *_GFX9,
+    Rule("wide store's data", "VALU write", 1),
+    Rule("VALU write of EXEC", "v_accvgpr_write", 4),
+    Rule("non-matrix VALU write", "v_accvgpr_write's source", 2),
+    Rule("v_accvgpr_write's result", "MFMA read of SrcC", 1),
+    Rule("v_accvgpr_write's result", "MFMA read of SrcA or SrcB", 3),
+    Rule("v_accvgpr_write's result", "v_accvgpr_read's source", 3),
+    Rule("v_accvgpr_read's result", "VMEM read", 2),
+    Rule("v_accvgpr_read's result", "LDS read", 2),
+    Rule("MFMA write", "MFMA read of SrcA or SrcB", 4),
+    Rule("MFMA write", "MFMA read of SrcC", 2, unless=_same_registers),
+    *(
+        rule
+        for passes in (8, 16)
+        for rule in (
+            Rule(f"{passes}-pass MFMA's write", "v_accvgpr_read's source", passes + 2),
+            Rule(f"{passes}-pass MFMA's write", "v_accvgpr_write's result", passes - 1),
+            Rule(f"{passes}-pass MFMA's read of SrcC", "v_accvgpr_write's result", passes - 3),
+        )
+    ),
 )
 _CDNA2 = (*_CDNA, Rule("wide store's data", "VALU write", 1))
 _CDNA3 = (
@@ -136,17 +167,35 @@ _RDNA4 = (
     _sgpr_wait("VALU write of a VCC", "VALU read", "va_vcc", "SALU read of VCC", "write of VCC"),
 )
 
+
+def _coexecution(cycles: int) -> tuple[Rule, ...]:
+    """gfx1250's vector ALU goes on while a WMMA runs, and has no interlock with it."""
+    wmma, slots = f"{cycles}-cycle WMMA's", {4: 1, 8: 4, 16: 8}[cycles]
+    return (
+        Rule(f"{wmma} write", "WMMA read of A or B", slots + 1, "VALU instruction"),
+        Rule(f"{wmma} write", "co-executing VALU access", slots, "VALU instruction"),
+        Rule(f"{wmma} read of A or B", "co-executing VALU write", slots, "VALU instruction"),
+    )
+
+
+_GFX1250 = (
+    *(rule for cycles in (4, 8, 16) for rule in _coexecution(cycles)),
+    Rule("transcendental's write", "non-transcendental VALU read", 1, "VALU instruction"),
+    Rule("transcendental's read", "co-executing VALU write", 1, "VALU instruction"),
+)
+
 _RULES = {
+    "gfx908": _CDNA1,
     "gfx90a": _CDNA2 + _mfma(_MFMA_CDNA2),
     "gfx942": _CDNA3 + _mfma(_MFMA_CDNA3),
     "gfx950": _CDNA4 + _mfma(_MFMA_CDNA4),
-    "gfx1100": _RDNA3,
-    "gfx1101": _RDNA3,
-    "gfx1151": _RDNA,
-    "gfx1200": _RDNA4,
-    "gfx1201": _RDNA4,
+    "gfx103": (),  # RDNA 2 interlocks everything that the emulator runs.
+    "gfx110": _RDNA3,
+    "gfx115": _RDNA,
+    "gfx120": _RDNA4,
+    "gfx125": _GFX1250,
 }
 
 
 def rules_of(target: Target) -> tuple[Rule, ...]:
-    return _RULES[target.name] + (_REPLAY if target.may_replay else ())
+    return _RULES[target.family] + (_REPLAY if target.may_replay else ())

@@ -18,8 +18,10 @@ Edges = Mapping[int, list[int]]
 
 def find_hazards(kernel: KernelText, code: Sequence[Decoded], flow: ControlFlow) -> list[str]:
     """A message for each pair of instructions, in the order of the later one's line."""
+    if not rules_of(kernel.target):
+        return []
     successors, predecessors = instruction_edges(flow)
-    valu_has_read = _pairs_read_so_far(code, successors) if kernel.target.generation == 12 else {}
+    valu_has_read = _pairs_read_so_far(code, successors) if kernel.target.family == "gfx120" else {}
     actors: dict[int, Actor] = {}
     players: dict[str, dict[int, int]] = defaultdict(dict)  # of each role: instructions and their registers
     for index in successors:
@@ -95,7 +97,7 @@ def _message(first: Actor, second: Actor, missing: int, rule: Rule) -> str:
 
 
 class Erratum(NamedTuple):
-    targets: tuple[str, ...]
+    families: tuple[str, ...]
     mnemonics: tuple[str, ...]  # how they start
     applies: Callable[[KernelText, Decoded], bool]
     effect: str
@@ -129,7 +131,7 @@ def _overwrites_a_factor(kernel: KernelText, step: Decoded) -> bool:
 
 _ERRATA = (
     Erratum(
-        ("gfx1100", "gfx1101", "gfx1151"),
+        ("gfx110", "gfx115"),
         ("v_dual_",),
         _sources_share_parity,
         "can read a stale value, as the same source of both halves is an even VGPR, or an odd one "
@@ -148,7 +150,7 @@ _ERRATA = (
         "misreads the amount of a 64-bit shift from the last VGPR that is allocated (LLVM's Shift64HighRegBug)",
     ),
     Erratum(
-        ("gfx1100", "gfx1101"),
+        ("gfx110",),
         ("v_mad_u64_u32", "v_mad_i64_i32"),
         _overwrites_a_factor,
         "forwards a wrong value where the result overlaps a factor (LLVM's MADIntraFwdBug)",
@@ -157,7 +159,7 @@ _ERRATA = (
 
 
 def find_errata(kernel: KernelText, code: Sequence[Decoded]) -> list[str]:
-    errata = [erratum for erratum in _ERRATA if kernel.target.name in erratum.targets]
+    errata = [erratum for erratum in _ERRATA if kernel.target.family in erratum.families]
     return [
         f"{step.instruction}: erratum: {kernel.target.name} {erratum.effect}"
         for step in code

@@ -32,9 +32,13 @@ _BUILDERS = {
 _HINTS = {"s_nop", "v_nop", "s_sleep", "s_setprio", "s_clause", "s_delay_alu", "s_waitcnt_depctr", "s_wait_alu"}
 _HINTS |= {"s_set_inst_prefetch_distance", "s_inst_prefetch", "s_dcache_inv", "s_icache_inv", "s_code_end"}
 _HINTS |= {"buffer_gl0_inv", "buffer_gl1_inv", "buffer_wbinvl1", "buffer_wbinvl1_vol", "buffer_invl2", "global_wb"}
+_HINTS |= {"global_prefetch_b8", "s_set_vgpr_msb"}  # `assembly` has applied the second
 _COUNTED_HINTS = {"buffer_inv", "buffer_wbl2", "global_inv"}  # as a load is
 _SET_OVERFLOW_MODE = re.compile(r"s_setreg_imm32_b32 hwreg\(HW_REG_(?:WAVE_)?MODE, 23, 1\), ([01])")
 _ROUND_TO_NEAREST = re.compile(r"s_setreg_imm32_b32 hwreg\(HW_REG_(?:WAVE_)?MODE, [02], 2\), 0")  # as it is already
+# gfx1250's modes for replays and for scheduling, which change only the waits that software owes.
+_SET_WAIT_MODE = re.compile(r"s_setreg_imm32_b32 hwreg\(HW_REG_WAVE_(?:MODE, 25, 1\), 1|SCHED_MODE, 0, 2\), [02])")
+_READ_CLUSTER = re.compile(r"s_getreg_b32 (\w+), hwreg\(HW_REG_IB_STS2, 6, 4\)")  # 0: the launch has no clusters
 # The register that a conditional branch tests, and whether it branches on zero.
 CONDITIONS = {"scc0": (SCC, True), "scc1": (SCC, False), "vccz": (VCC, True), "vccnz": (VCC, False)}
 CONDITIONS |= {"execz": (EXEC, True), "execnz": (EXEC, False)}
@@ -112,6 +116,9 @@ def decode_instruction(kernel: KernelText, instruction: Instruction) -> Decoded:
 
 
 def _decode_operation(kernel: KernelText, instruction: Instruction) -> Decoded:
+    if found := _READ_CLUSTER.fullmatch(instruction.text):
+        d, step = _build(kernel, instruction, "s_mov_b32", f"{found[1]}, 0")
+        return Decoded(instruction, step, d.reads, d.writes, parts=(d.syntax,))
     operands, paired, partner = instruction.operands.partition(" :: ")
     d, step = _build(kernel, instruction, instruction.mnemonic, operands)
     if not paired:
@@ -172,6 +179,8 @@ def _decode_control(kernel: KernelText, instruction: Instruction) -> Decoded | N
         return Decoded(instruction, None)
     if mnemonic in ("s_branch", "s_endpgm") or _ROUND_TO_NEAREST.fullmatch(instruction.text):
         return Decoded(instruction, None)
+    if generation >= 12 and _SET_WAIT_MODE.fullmatch(instruction.text):
+        return Decoded(instruction, None)
     if mnemonic == "s_trap":
         return Decoded(instruction, _trap)
     if found := _SET_OVERFLOW_MODE.fullmatch(instruction.text):
@@ -198,7 +207,7 @@ def _set_overflow_mode(m: Machine, saturate: bool) -> None:
 
 
 def _signal(m: Machine) -> None:
-    m.outstanding.after_signal = m.outstanding.visits(Queue.VECTOR, Queue.LDS)
+    m.outstanding.after_signal = m.outstanding.visits(Queue.VECTOR, Queue.ASYNC, Queue.LDS)
 
 
 def _check_signalled(m: Machine) -> None:

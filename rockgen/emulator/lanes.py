@@ -57,8 +57,14 @@ class Dpp:
         self.reads_inactive = bool(d.integer("fi"))
 
     def apply(self, function: Function, sources: list[Reader], results: list[Writer]) -> Step:
+        is_plain = self.exists.all() and self.enabled.all() and len(results) == 1
+
         def step(m: Machine) -> None:
             active, valid = m.active, self.exists
+            if is_plain and active is None:
+                moved = m.spread(sources[0](m)).take(self.origin, axis=1)
+                results[0](m, function(moved, *[read(m) for read in sources[1:]]))
+                return
             if active is not None and not self.reads_inactive:
                 valid = valid & active[:, self.origin]
             first = m.spread(sources[0](m)).take(self.origin, axis=1)

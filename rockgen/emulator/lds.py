@@ -87,7 +87,7 @@ class Lds:
                 if pattern.shape.conflicts:
                     self.conflicts[instruction.line] += pattern.shape.conflicts * len(groups)
         if self.races:
-            loads = {} if direct else m.outstanding.visits(Queue.VECTOR)
+            loads = {} if direct else m.outstanding.visits(Queue.VECTOR, Queue.ASYNC)
             for visit in visits:
                 for load, unwaited in loads.items():
                     if load.pattern.bits & visit.pattern.bits:

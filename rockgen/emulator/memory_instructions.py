@@ -1,12 +1,13 @@
 """Loads, stores and atomics on global, scratch and LDS memory, and how their type suffixes map bytes to registers."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rockgen.emulator.addressing import Address, BufferAddress, PointerAddress, ScratchAddress
+from rockgen.emulator.addressing import Address, BufferAddress, PointerAddress, ScratchAddress, is_scaled
 from rockgen.emulator.faults import EmulatorError, Fault, first_lane
 from rockgen.emulator.lds_races import Visit
 from rockgen.emulator.machine import M0, Machine, Reader, Step, Writer
@@ -38,10 +39,12 @@ ATOMICS: dict[str, tuple[type, Callable[[Array, Array], Array]]] = {
     )
     for name in names.split()
 }
-_NAME = re.compile(r"(buffer|global|flat|scratch)_(load_lds|load|store|atomic)_(\w+)")
+_NAME = re.compile(r"(buffer|global|flat|scratch)_(load_async_to_lds|load_lds|load|store|atomic)_(\w+)")
 _CACHE_POLICY = ("glc", "slc", "dlc", "scc", "sc0", "sc1", "nt", "nv", "th", "scope")
+DROPPED = 0x7FFFFFFF
 _NONE = Operand("none")
 _LDS_NAME = re.compile(r"ds_(read|write)(2|2st64)?_(\w+?)(?:_tr_b(8|16))?")
+_TRANSPOSING_LOADS = {"ds_read_tr16_b128": 2, "ds_read_tr8_b64": 1}  # gfx1250's, with the bytes of an element
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,8 @@ def build_global_access(d: Decoder) -> Step | None:
         return None
     if action == "store":
         return _build_store(d, space, transfer)
+    if action == "load_async_to_lds":
+        return _build_async_copy(d, transfer) if (space, d.target.family) == ("global", "gfx125") else None
     if action == "load_lds" or d.flag("lds"):
         return _build_load_to_lds(d, space, transfer)
     return _build_load(d, space, transfer)
@@ -177,6 +182,32 @@ def _build_load_to_lds(d: Decoder, space: str, transfer: Transfer) -> Step:
     return step
 
 
+def _build_async_copy(d: Decoder, transfer: Transfer) -> Step:
+    """Each lane names its own place in LDS. The offset moves both addresses."""
+    offset, place, instruction = d.integer("offset"), d.source(_take(d, 0), "u32"), d.instruction
+    address = _address(d, "global", d.operands, offset)
+
+    def step(m: Machine) -> None:
+        with _without_dropped_lanes(m, place(m)):
+            data = address(m, transfer.size).load(m, transfer.size)
+            visits = m.lds.write(m, instruction, place(m) + U32(offset % 2**32), data, direct=True)
+        m.outstanding.issue(Queue.ASYNC, Entry(0, instruction, by_all(visits)))
+
+    return step
+
+
+@contextmanager
+def _without_dropped_lanes(m: Machine, addresses: Array) -> Iterator[None]:
+    """The chip drops a write outside LDS. Only at DROPPED, where Triton aims to mask a lane, is that no fault."""
+    active, kept = m.active, addresses != DROPPED
+    if not kept.all():
+        m.active = kept if active is None else kept & active
+    try:
+        yield
+    finally:
+        m.active = active
+
+
 def _build_atomic(d: Decoder, space: str, name: str, returns: bool) -> Step:
     word = Transfer(4, False, None)
     result = _take(d, 0) if returns and space != "buffer" else None
@@ -216,9 +247,10 @@ def _build_scalar_load(d: Decoder, transfer: Transfer) -> Step:
     read_base, read_extra = d.source(base, "i64"), d.source(extra, "i32" if extra.file == "constant" else "u32")
     offset, first = d.integer("offset"), d.register(result, transfer.registers, "s", write=True)
     entry, alignment = Entry(d.writes, d.instruction), min(transfer.size, 4)
+    scale = transfer.size if is_scaled(d) else 1
 
     def step(m: Machine) -> None:
-        addresses = (read_base(m) + read_extra(m).astype(I64) + offset) & -alignment
+        addresses = (read_base(m) + read_extra(m).astype(I64) * scale + offset) & -alignment
         words = transfer.widen(m.bus.load(addresses, transfer.size, None))
         m.s[first : first + transfer.registers, m.rows] = words.transpose(2, 0, 1)
         m.outstanding.issue(Queue.SCALAR, entry)
@@ -227,6 +259,8 @@ def _build_scalar_load(d: Decoder, transfer: Transfer) -> Step:
 
 
 def build_lds_access(d: Decoder) -> Step | None:
+    if d.target.family == "gfx125" and (turned := _TRANSPOSING_LOADS.get(d.name)):
+        return _build_read(d, Transfer(8 * turned, False, None), [d.integer("offset") % 2**16], turned)
     found = _LDS_NAME.fullmatch(d.name)
     transfer = found and parse_transfer(found[3])
     if not found or not transfer:
@@ -252,6 +286,10 @@ def _transpose(m: Machine, data: Array, element: int) -> Array:
     if m.active is not None and (partial := ~m.active & m.active.any(axis=1, keepdims=True)).any():
         row, lane = first_lane(partial)
         raise Fault("a transposing LDS read needs every lane of the wave active", row=row, lane=lane)
+    if m.lanes == 32:  # Squares of 8. For bytes, a square's rows come from lanes 0-3 and 8-11, or 4-7 and 12-15.
+        squares = data.view(f"u{element}").reshape(-1, 2, 2, 4, 8)
+        squares = squares.transpose(0, 1, 4, 2, 3) if element == 2 else squares.transpose(0, 2, 4, 1, 3)
+        return squares.copy().view(U8).reshape(data.shape)
     rows = data.view(f"u{element}").reshape(-1, 8 // element, 16)
     columns = np.empty((len(rows), 16, 8 // element), rows.dtype)
     for place in range(8 // element):
@@ -285,12 +323,13 @@ def _build_read(d: Decoder, transfer: Transfer, offsets: list[int], transposed: 
 def _build_write(d: Decoder, transfer: Transfer, offsets: list[int]) -> Step:
     address, *values = d.expect(1 + len(offsets))
     index, instruction = d.register(address, 1, "v"), d.instruction
-    readers = [transfer.source(d, value) for value in values]
+    readers, may_drop = [transfer.source(d, value) for value in values], d.target.family == "gfx125"
 
     def step(m: Machine) -> None:
         visits: tuple[Visit, ...] = ()
-        for offset, read in zip(offsets, readers, strict=True):
-            visits += m.lds.write(m, instruction, m.v[index, m.rows] + offset, read(m))
+        with _without_dropped_lanes(m, m.v[index, m.rows]) if may_drop else nullcontext():
+            for offset, read in zip(offsets, readers, strict=True):
+                visits += m.lds.write(m, instruction, m.v[index, m.rows] + offset, read(m))
         m.outstanding.issue(Queue.LDS, Entry(0, instruction, by_all(visits)))
 
     return step

@@ -32,7 +32,7 @@ from rockgen.emulator.numerics import F32, F64, I32, I64, U32, U64, Array
 from rockgen.emulator.waits import Queue
 
 _TOKEN = re.compile(r"((?:[^\s,\[\]()]|\[[^\[\]]*\]|\([^()]*\))+)\s*(,?)\s*")
-_REGISTER = re.compile(r"(v|a|s|ttmp)(?:([0-9]{1,3})|\[([0-9]{1,3}):([0-9]{1,3})\])(?:\.([lh]))?")
+_REGISTER = re.compile(r"(v|a|s|ttmp)(?:([0-9]{1,4})|\[([0-9]{1,4}):([0-9]{1,4})\])(?:\.([lh]))?")
 _INTEGER = re.compile(r"-?(0x[0-9a-fA-F]{1,16}|0|[1-9][0-9]{0,19})")
 _FLOAT = re.compile(r"-?[0-9]\.[0-9]{1,20}")
 _NAMED = {"m0": (M0, 1), "scc": (SCC, 1), "src_scc": (SCC, 1)}
@@ -79,7 +79,7 @@ def register_bits(kernel: KernelText, operand: Operand) -> int:
         return (2**operand.count - 1) << operand.index
     if operand.file not in ("v", "a"):
         return 0
-    index = operand.index + (kernel.setting("accum_offset") if operand.file == "a" else 0)
+    index = operand.index + (kernel.first_accumulator if operand.file == "a" else 0)
     return (4**operand.count - 1) << (SCALAR_REGISTERS + 2 * index)
 
 
@@ -95,6 +95,8 @@ def parse_operand(text: str) -> Operand:
         return Operand("constant", value=int(text, 0))
     if _FLOAT.fullmatch(text):
         return Operand("constant", value=float(text))
+    if found := re.fullmatch(r"lit(?:64)?\((\w+)\)", text):
+        return Operand("constant", value=parse_integer(found[1]))
     if text in ("off", "null"):
         return Operand("none")
     if text in _NAMED:
@@ -102,7 +104,7 @@ def parse_operand(text: str) -> Operand:
     if found := _REGISTER.fullmatch(text):
         first = int(found[2] or found[3])
         count = int(found[4] or first) - first + 1
-        if count < 1 or first + count > {"s": VCC, "ttmp": 16}.get(found[1], 256):
+        if count < 1 or first + count > {"s": VCC, "ttmp": 16, "v": 1024}.get(found[1], 256):
             raise EmulatorError(f"there is no register {text}")
         if found[1] == "ttmp":
             return Operand("s", TTMP + first, count)
@@ -166,6 +168,7 @@ class Decoder:
     def __init__(self, kernel: KernelText, instruction: Instruction, name: str, operands: str) -> None:
         self.kernel, self.target, self.instruction, self.name = kernel, kernel.target, instruction, name
         self.reads = self.writes = 0  # a bit per scalar register, then two per vector register
+        self._next_free = kernel.vector_registers >> kernel.target.has_own_accumulators
         self.queue: Queue | None = None
         self.operands: list[Operand] = []
         self.modifiers: dict[str, str] = {}
@@ -212,10 +215,12 @@ class Decoder:
         """The index of `count` registers in the machine's file "v" or "s"."""
         if operand.file.replace("a", "v") != file or operand.count != count:
             raise EmulatorError(f"expected {count} {'vector' if file == 'v' else 'scalar'} register(s) in an operand")
-        index = operand.index + (self.kernel.setting("accum_offset") if operand.file == "a" else 0)
+        index = operand.index + (self.kernel.first_accumulator if operand.file == "a" else 0)
         if file == "s":
             touched = (2**count - 1) << index
-        elif index + count > self.kernel.vector_registers:
+        elif operand.index + count > self.target.addressable_registers:
+            raise EmulatorError(f"there is no register {operand.file}{operand.index + count - 1}")
+        elif index + count > (self.kernel.vector_registers if operand.file == "a" else self._next_free):
             raise EmulatorError("it uses a register past .amdhsa_next_free_vgpr")
         else:
             touched = (4**count - 1 if half is None else 1 << half) << (SCALAR_REGISTERS + 2 * index)

@@ -14,6 +14,7 @@ from rockgen.emulator.operation_tables import bind
 from rockgen.emulator.vector import clamped, sdwa_field
 from rockgen.emulator.vector_operations import VECTOR
 
+_MIXED = re.compile(r"v_fma_mix(?:_f32(?:_(bf16))?|(lo|hi)_(f16|bf16))")
 _DOT = re.compile(r"v_dot([24])(c|acc)?_(f32|f16|bf16|i32|u32)_(f16|bf16|i16|u16|i8|u8|iu8)")
 _WIDEN_8 = re.compile(r"v_cvt_(scalef32_)?(pk_)?(f32|f16|bf16)_(fp8|bf8)")
 _NARROW_8 = re.compile(r"v_cvt_(scalef32_)?pk_(fp8|bf8)_(f32|f16|bf16)")
@@ -22,9 +23,8 @@ _NARROW_8 = re.compile(r"v_cvt_(scalef32_)?pk_(fp8|bf8)_(f32|f16|bf16)")
 def build_packed(d: Decoder) -> Step | None:
     if d.name.startswith("v_pk_"):
         return _build_pair(d)
-    if d.name in ("v_fma_mix_f32", "v_fma_mixlo_f16", "v_fma_mixhi_f16"):
-        return _build_mixed(d)
-    for pattern, build in ((_DOT, _build_dot), (_WIDEN_8, _build_widen), (_NARROW_8, _build_narrow)):
+    builders = ((_MIXED, _build_mixed), (_DOT, _build_dot), (_WIDEN_8, _build_widen), (_NARROW_8, _build_narrow))
+    for pattern, build in builders:
         if found := pattern.fullmatch(d.name):
             return build(d, *found.groups(""))
     return None
@@ -35,6 +35,7 @@ def _element(d: Decoder, operand: Operand, kind: str, high: int, negate: int = 0
     operand = replace(operand, negate=operand.negate != bool(negate))
     if kind.endswith("16"):
         return d.source(operand, kind, high)
+    high *= operand.file == "v" or d.target.family != "gfx125"  # There, 32 bits of a scalar serve as both.
     if operand.file == "constant":
         return d.source(replace(operand, value=0) if high else operand, kind)
     if operand.count != 2:
@@ -76,11 +77,12 @@ def _build_pair(d: Decoder) -> Step | None:
     return step
 
 
-def _build_mixed(d: Decoder) -> Step:
+def _build_mixed(d: Decoder, widened: str, half: str, narrowed: str) -> Step:
+    short = widened or narrowed or "f16"
     result, *inputs = d.expect(4)
     choices = zip(inputs, d.integers("op_sel_hi", 3), d.integers("op_sel", 3), strict=True)
-    sources = [d.source(x, "f16", high) if narrow else d.source(x, "f32") for x, narrow, high in choices]
-    write = d.destination(result, d.name[-3:], int("mixhi" in d.name))
+    sources = [d.source(x, short, high) if narrow else d.source(x, "f32") for x, narrow, high in choices]
+    write = d.destination(result, narrowed or "f32", int(half == "hi"))
 
     def function(a: Array, b: Array, c: Array) -> Array:
         return fma(a, b, c).astype(F32)

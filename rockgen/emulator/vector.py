@@ -39,6 +39,11 @@ def _find(d: Decoder) -> Operation | None:
     elif name in ("v_bitop3_b32", "v_bitop3_b16"):
         kind = "u" + name[-2:]
         return Operation((kind,), (kind,) * 3, _truth_table(d.integer("bitop3")))
+    elif d.instruction.mnemonic.startswith("v_mad_nc_"):  # It has no carry.
+        d.operands.insert(1, Operand("none"))
+    elif name == "v_bitop2_b32":  # Only in pairs, with 0 for its third source.
+        function = _truth_table(d.integer("bitop3"))
+        return Operation(("u32",), ("u32",) * 2, lambda a, b: function(a, b, np.zeros((1, 1), U32)))
     return VECTOR.get(name)
 
 

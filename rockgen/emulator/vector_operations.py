@@ -220,6 +220,28 @@ VECTOR.define("u64 <- u64", v_mov_b64=_same)
 VECTOR.define("u64 <- u32 u64", v_lshlrev_b64=lambda a, b: b << (a & 63), v_lshrrev_b64=lambda a, b: b >> (a & 63))
 VECTOR.define("i64 <- i32 i64", v_ashrrev_i64=lambda a, b: b >> (a & 63))
 VECTOR.define("u64 <- u64 u32 u64", v_lshl_add_u64=lambda a, b, c: (a << (b & 7)) + c)
+VECTOR.define("u64 <- u64 u64", v_add_u64=np.add, v_sub_u64=np.subtract, v_mul_u64=np.multiply)
+_define("bf16", 2, add=np.add, mul=np.multiply, min=np.fmin, max=np.fmax)
+_define("bf16", 3, fma=fma)
+_define("u32", 3, mad=lambda a, b, c: a * b + c)
+for _kind in ("u32", "i32"):
+    _define(_kind, 3, add_min=_three(np.minimum, np.add), add_max=_three(np.maximum, np.add))
+    _long = f"{_kind[0]}64"
+    _define(_long, 2, min=np.minimum, max=np.maximum)
+
+
+def _dot_f16(a: Array, b: Array, total: Array) -> Array:
+    x, y = (numerics.from_f16(word & 0xFFFF) for word in (a, b))
+    return total.astype(F64) + x * y + numerics.from_f16(a >> 16) * numerics.from_f16(b >> 16)
+
+
+def _dot_i8(a: Array, b: Array, total: Array) -> Array:
+    return sum((sign_extend(a >> at, 8) * sign_extend(b >> at, 8) for at in range(0, 32, 8)), total)
+
+
+# The forms with DPP. `packed` has the others. A product of two f16 is exact in f32.
+VECTOR.define("f32 <- u32 u32 f32", True, v_dot2c_f32_f16=_dot_f16)
+VECTOR.define("i32 <- u32 u32 i32", True, v_dot4c_i32_i8=_dot_i8)
 
 
 def _classify(smallest_normal: float) -> Function:

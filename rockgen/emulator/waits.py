@@ -25,8 +25,9 @@ MAX_OUTSTANDING = 63  # no counter has over 6 bits: the wave stalls until the ol
 class Queue(IntEnum):
     VECTOR = 0  # in order; on CDNA it holds stores too
     LDS = 1  # in order
-    SCALAR = 2  # in any order, so only a wait for zero tells anything
-    FLAT = 3  # the share that a flat load has in the LDS counter; in any order
+    ASYNC = 2  # gfx1250's copies to LDS, in order
+    SCALAR = 3  # in any order, so only a wait for zero tells anything
+    FLAT = 4  # the share that a flat load has in the LDS counter; in any order
 
 
 # Accesses to LDS that are under way, each with a bit for every wave of the batch that has yet to wait for it.
@@ -62,12 +63,12 @@ class Outstanding:
         entries = self.queues[queue]
         entries.append(entry)
         self.registers |= entry.registers
-        if len(entries) > MAX_OUTSTANDING and queue <= Queue.LDS:
+        if len(entries) > MAX_OUTSTANDING and queue <= Queue.ASYNC:
             self.wait(queue, MAX_OUTSTANDING)
 
     def wait(self, queue: Queue, left: int) -> None:
         entries = self.queues[queue]
-        if len(entries) > left and (left == 0 or queue <= Queue.LDS):
+        if len(entries) > left and (left == 0 or queue <= Queue.ASYNC):
             del entries[: len(entries) - left]
             self.registers = 0
             for remaining in self.queues:
@@ -77,7 +78,7 @@ class Outstanding:
     def hazard(self, reads: int, writes: int, own_queue: Queue | None) -> str | None:
         """What is wrong with touching these registers now. A load may overwrite an earlier one of its own queue."""
         for queue, entries in enumerate(self.queues):
-            in_order = queue == own_queue and (queue <= Queue.LDS or queue == Queue.FLAT)
+            in_order = queue == own_queue and (queue <= Queue.ASYNC or queue == Queue.FLAT)
             for entry in reversed(entries):
                 if entry.registers & reads:
                     return f"reads a register before its load {entry.instruction} was waited for"
@@ -121,7 +122,7 @@ class Outstanding:
 _LDS_COUNTER = (Queue.LDS, Queue.FLAT)
 _COUNTERS = {"vmcnt": (Queue.VECTOR,), "lgkmcnt": (*_LDS_COUNTER, Queue.SCALAR), "expcnt": (), "vscnt": ()}
 _SPLIT_COUNTERS = {"loadcnt": (Queue.VECTOR,), "dscnt": _LDS_COUNTER, "kmcnt": (Queue.SCALAR,), "storecnt": ()}
-_SPLIT_COUNTERS |= {"expcnt": (), "samplecnt": (), "bvhcnt": ()}
+_SPLIT_COUNTERS |= {"expcnt": (), "samplecnt": (), "bvhcnt": (), "asynccnt": (Queue.ASYNC,), "xcnt": ()}
 _COUNT = r"(0x[0-9a-f]{1,4}|0|[1-9][0-9]{0,4})"
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from rockgen.passes.targets.chips import NVIDIA_SIBLINGS
 from rockgen.runtime.device import Device, DeviceError, LoadedKernel
 from rockgen.runtime.plan import TENSOR_MAP_BYTES, Launch, TensorMap
 
@@ -61,9 +62,19 @@ class CudaDevice(Device):
         self._handle = _call("cuDeviceGet", index)
         self.name = _call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
         capability = f"{self._attribute('COMPUTE_CAPABILITY_MAJOR')}{self._attribute('COMPUTE_CAPABILITY_MINOR')}"
-        self.arch = "sm_90a" if capability == "90" else f"sm_{capability}"
+        self._capability, self.arch = int(capability), NVIDIA_SIBLINGS.get(f"sm_{capability}", f"sm_{capability}")
         self.compute_units = self._attribute("MULTIPROCESSOR_COUNT")
+        self.clock_mhz = self._attribute("CLOCK_RATE") // 1000
         self._modules: dict[bytes, Any] = {}
+
+    def runs(self, arch: str) -> bool:
+        """Also the PTX of an older chip, unless that has a suffix, which stands for instructions of its own."""
+        number = arch.removeprefix("sm_")
+        return arch == self.arch or (number.isdecimal() and int(number) <= self._capability)
+
+    def driver_version(self) -> str:
+        major, minor = divmod(_call("cuDriverGetVersion") // 10, 100)
+        return f"CUDA {major}.{minor}"
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -93,6 +104,11 @@ class CudaDevice(Device):
         if launch.dynamic_lds_bytes:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             if launch.dynamic_lds_bytes > _call("cuFuncGetAttribute", limit, function):
+                if launch.dynamic_lds_bytes > (most := self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")):
+                    raise DeviceError(
+                        f"{kernel.name} needs {launch.dynamic_lds_bytes} bytes of shared memory, and {self.name} has "
+                        f"{most}: compile it for {self.arch}"
+                    )
                 _call("cuFuncSetAttribute", function, limit, launch.dynamic_lds_bytes)
         return _loaded_kernel(function, launch)
 

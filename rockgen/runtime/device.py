@@ -31,11 +31,20 @@ class Device(ABC):
     name: str
     arch: str
     compute_units: int
+    clock_mhz: int
+    """The highest."""
     chiplets: int | None = None
     """Where the driver tells."""
 
     def __init__(self) -> None:
         self._uploaded: dict[bytes, int] = {}
+
+    def runs(self, arch: str) -> bool:
+        """Whether it can load the code of this target."""
+        return arch == self.arch
+
+    @abstractmethod
+    def driver_version(self) -> str: ...
 
     @abstractmethod
     def enter(self) -> int | None:

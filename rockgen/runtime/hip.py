@@ -38,12 +38,18 @@ class HipDevice(Device):
         call("hipGetDevicePropertiesR0600", ctypes.byref(properties), index)
         self.name = properties.name.decode()
         self.arch = properties.gcnArchName.decode().partition(":")[0]
-        # On RDNA, HIP counts workgroup processors, which have two compute units each.
-        self.compute_units = properties.multiProcessorCount * (2 if properties.warpSize == 32 else 1)
+        # On RDNA, HIP counts workgroup processors, which have two compute units each. gfx1250 has none.
+        is_paired = properties.warpSize == 32 and not self.arch.startswith("gfx125")
+        self.compute_units = properties.multiProcessorCount * (2 if is_paired else 1)
+        self.clock_mhz = properties.clockRate // 1000
         with suppress(HipError):  # An older HIP lacks the attribute.
             self.chiplets = fetch("hipDeviceGetAttribute", ATTRIBUTE_NUMBER_OF_XCCS, index, kind=ctypes.c_int) or None
         self._modules: dict[bytes, int] = {}
         self._pool = MemoryPool(idle_limit=properties.totalGlobalMem // 8)
+
+    def driver_version(self) -> str:
+        major, minor = divmod(fetch("hipRuntimeGetVersion", kind=ctypes.c_int) // 100_000, 100)
+        return f"HIP {major}.{minor}"
 
     def enter(self) -> int | None:
         if (current := current_index()) == self.index:

@@ -53,7 +53,7 @@ class LoadedPlan:
     """Each step picks what it needs from one list, the frame: the buffers' addresses, and then the call's numbers."""
 
     def __init__(self, plan: Plan, device: Device, host_steps: HostSteps) -> None:
-        if plan.launches and device.arch != plan.arch:
+        if plan.launches and not device.runs(plan.arch):
             raise RockgenError(
                 f"{plan.name} was compiled for {plan.arch}, but GPU {device.index} ({device.name}) is {device.arch}"
             )

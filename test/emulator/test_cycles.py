@@ -110,8 +110,8 @@ def test_the_timeline_shows_one_pass():
 def test_every_matrix_instruction_of_a_chip_has_its_cycles(name):
     for instruction in TARGETS[name].matrix_instructions:
         if instruction.op != "fma":
-            mnemonic = "v_" + instruction.op.removeprefix("rocdl.").replace(".", "_")
-            assert TIMINGS[name].matrix_cycles(mnemonic).busy in (8, 16, 32, 64)
+            mnemonic = "v_" + instruction.op.partition(".")[2].replace(".", "_")
+            assert TIMINGS[name].matrix_cycles(mnemonic).busy in (4, 8, 16, 32, 64)
 
 
 def test_what_it_has_no_figure_for_is_refused():

@@ -47,7 +47,50 @@ def after_mfma(shape, xdl_addend, sgemm_addend, result, overwrite):
     ]
 
 
+def to_agprs(shape="16x16x16f16", d=0, a="v[2:3]", c=None):
+    last = 3 if shape.startswith("16") else 15
+    return f"v_mfma_f32_{shape} a[{d}:{d + last}], {a}, v[4:5], " + ("0" if c is None else f"a[{c}:{c + last}]")
+
+
+TO_A1, FROM_A1 = "v_accvgpr_write_b32 a1, v2", "v_accvgpr_read_b32 v2, a1"
+GFX908 = [
+    (SET_MODE, SET_MODE, 2),
+    ("s_mov_b32 m0, 0", "buffer_load_dword v3, s[8:11], 0 offen lds", 1),
+    (TO_SGPR, "global_load_dword v2, v3, s[8:9]", 5),
+    (TO_SGPR, "v_readlane_b32 s9, v3, s8", 4),
+    (CMP, "v_div_fmas_f32 v2, v3, v4, v5", 4),
+    (CMPX, DPP, 5),
+    (CMPX, to_agprs(), 4),
+    (CMPX, TO_A1, 4),
+    (MOVE, DPP, 2),
+    (MOVE, to_agprs(), 2),
+    (MOVE, TO_A1, 2),
+    (DOT, USE, 0),
+    ("global_store_dwordx4 v6, v[2:5], s[6:7]", MOVE, 1),
+    (TO_A1, to_agprs(d=8, c=0), 1),
+    (TO_A1, to_agprs(d=8, a="a[0:1]"), 3),
+    (TO_A1, FROM_A1, 3),
+    (FROM_A1, "global_store_dword v6, v2, s[6:7]", 2),
+    (FROM_A1, "ds_write_b32 v6, v2", 2),
+    (to_agprs(), to_agprs(d=8, a="a[0:1]"), 4),
+    (to_agprs(), to_agprs(d=8, c=2), 2),
+    (to_agprs(), to_agprs(d=8, c=0), 0),
+    (to_agprs(), "v_mov_b32_e32 v2, v1", 0),
+    (to_agprs(), FROM_A1, 10),
+    (to_agprs(), TO_A1, 7),
+    (to_agprs(d=16, c=0), TO_A1, 5),
+    (to_agprs("32x32x8f16"), FROM_A1, 18),
+    (to_agprs("32x32x8f16"), TO_A1, 15),
+    (to_agprs("32x32x8f16", d=16, c=0), TO_A1, 13),
+    (LOAD, "global_load_dword v3, v6, s[4:5]", 1),
+    (LOAD, LOAD_OVER_ADDRESS, 1),
+    (LOAD_OVER_ADDRESS, LOAD, 1),
+    (S_LOAD, "s_load_dword s4, s[0:1], 0", 1),
+    (S_LOAD, S_LOAD_OVER_ADDRESS, 1),
+    (S_LOAD_OVER_ADDRESS, S_LOAD, 1),
+]
 WAIT_STATES = [
+    *[("gfx908", *case) for case in GFX908],
     *on_cdna(SET_MODE, SET_MODE, 2, 2, 2),
     *on_cdna("s_mov_b32 m0, 0", "global_load_lds_dword v3, s[4:5]", 1, 1, 1),
     *on_cdna("s_mov_b32 m0, 0", "buffer_load_dword v3, s[8:11], 0 offen lds", 1, 1, 1),
@@ -113,6 +156,23 @@ SALU_WAIT = "s_wait_alu depctr_sa_sdst(0)"
 # The first and second instructions, what is too little between them, and what is enough.
 RDNA = [
     *[
+        (
+            "gfx1250",
+            f"v_wmma_{form} v[16:23], v[0:7], v[8:15], 0",
+            second,
+            OTHER * (count - 1) + "s_nop 7",
+            OTHER * count,
+        )
+        for form, slots in (("f32_16x16x64_fp8_fp8", 1), ("f32_16x16x32_bf16", 4), ("i32_16x16x64_iu8", 8))
+        for second, count in (
+            ("v_wmma_f32_16x16x32_f16 v[24:31], v[16:23], v[8:15], 0", slots + 1),
+            ("v_mov_b32_e32 v41, v17", slots),
+            (MOVE, slots),
+        )
+    ],
+    ("gfx1250", EXP, USE, "s_nop 7", "v_nop"),
+    ("gfx1250", EXP, "v_dual_mov_b32 v4, v6 :: v_dual_mov_b32 v3, v7", "", "v_nop"),
+    *[
         (arch, *case)
         for arch, wmma in (("gfx1100", WMMA_11), ("gfx1151", WMMA_11), ("gfx1201", WMMA_12))
         for case in ((*wmma, "s_nop 7", "v_nop"), (*PERMUTE, "v_nop", OTHER), (*RELEASE, "", "s_nop 0"))
@@ -156,15 +216,15 @@ def test_rdna(arch, first, second, too_little, enough):
     assert found.startswith(f"`{second.strip()}`")
 
 
-@pytest.mark.parametrize("arch", [*CDNA, "gfx1100", "gfx1151", "gfx1201"])
+@pytest.mark.parametrize("arch", ["gfx908", *CDNA, "gfx1100", "gfx1151", "gfx1201", "gfx1250"])
 def test_every_rule_has_a_case_above(arch):
     bodies = [(first, second) for chip, first, second, *_ in WAIT_STATES + RDNA if chip == arch]
     found = {message.partition(" must lie between ")[2] for body in bodies for message in hazards(arch, *body)}
     assert found == {f"{rule.first} and {rule.second}" for rule in rules_of(TARGETS[arch])}
 
 
-def test_every_target_has_rules():
-    assert all(rules_of(target) for target in TARGETS.values())
+def test_every_target_but_rdna2_has_rules():
+    assert {target.family for target in TARGETS.values() if not rules_of(target)} == {"gfx103"}
 
 
 def test_the_message_names_both_instructions_and_what_is_missing():

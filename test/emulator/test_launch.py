@@ -109,7 +109,7 @@ def test_kernels_are_chosen_by_name():
     ("text", "message"),
     [
         ("", "no .amdgcn_target"),
-        (kernel_text("s_nop 0", "gfx803"), "does not know gfx803; it knows gfx90a"),
+        (kernel_text("s_nop 0", "gfx803"), "does not know gfx803; it knows gfx908"),
         (kernel_text("v_frobnicate_b32 v2, v0"), r"`v_frobnicate_b32 v2, v0` \(line 6\): unknown instruction"),
         (kernel_text("v_wmma_f32_16x16x16_f16 v[0:7], v[0:7], v[0:7], 0"), "unknown instruction for gfx942"),
         (kernel_text("v_mfma_f32_16x16x4_f32 v[4:7], v0, v0, 0 blgp:1"), "unknown modifier 'blgp'"),

@@ -10,7 +10,12 @@ import rockgen
 from rockgen.emulator import decode
 from rockgen.frontends.flags import parse_problem
 from rockgen.passes import codegen
-from rockgen.passes.workarounds import break_unreplayable_clauses, pad_shorter_paths, split_same_parity_pairs
+from rockgen.passes.workarounds import (
+    break_unreplayable_clauses,
+    pad_dual_overwrites,
+    pad_shorter_paths,
+    split_same_parity_pairs,
+)
 from support import handwritten
 
 FLAGS = "-g 2 -seq_len_q 256 -seq_len_k 512 -head_dim_qk 64 -head_dim_v 64 -transK"
@@ -167,3 +172,11 @@ def test_kernels_take_no_hidden_arguments_and_are_of_version_5(arch, flags, perf
         assert (" offen lds" in kernel.assembly) == (arch == "gfx950")
         assert not re.search(r"hidden_|_(queue_ptr|dispatch_ptr) 1", kernel.assembly)
         assert kernel.binary[7:9] == bytes([64, 3])  # ELFOSABI_AMDGPU_HSA, ELFABIVERSION_AMDGPU_HSA_V5
+
+
+@pytest.mark.parametrize(("result", "is_padded"), [("v3", True), ("v5", False)])
+def test_a_pair_waits_before_it_overwrites_a_transcendentals_source(result, is_padded):
+    body = f"v_exp_f32_e32 v2, v3\ns_nop 0\nv_dual_mov_b32 v4, v6 :: v_dual_mov_b32 {result}, v7"
+    text = handwritten.kernel_text(body, "gfx1250")
+    assert bool(decode(text).hazards) == (pad_dual_overwrites(text) != text) == is_padded
+    assert decode(pad_dual_overwrites(text)).hazards == []

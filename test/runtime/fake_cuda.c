@@ -17,6 +17,7 @@ CUresult cuDeviceGet(CUdevice *device, int index) { *device = index; return 0; }
 CUresult cuDeviceGetName(char *name, int length, CUdevice device) { strcpy(name, "Fake Hopper"); return 0; }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 - device
+           : attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? (device ? 163 : 227) << 10
            : attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT   ? 132 : 0;
   return 0;
 }

@@ -24,6 +24,7 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
   return hipSuccess;
 }
 
+hipError_t hipRuntimeGetVersion(int *version) { *version = 60443482; return hipSuccess; }
 hipError_t hipGetDevice(int *id) { *id = current; return hipSuccess; }
 hipError_t hipSetDevice(int id) { current = id; return hipSuccess; }
 
@@ -33,6 +34,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int id) {
   strcpy(properties->name, "Fake Instinct");
   strcpy(properties->gcnArchName, id == 2 ? "gfx90a:sramecc+:xnack-" : "gfx942:sramecc+:xnack-");
   properties->multiProcessorCount = 80;
+  properties->clockRate = 2100000;
   properties->warpSize = id == 3 ? 32 : 64;
   properties->totalGlobalMem = 64 << 20;
   return hipSuccess;

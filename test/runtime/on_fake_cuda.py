@@ -182,3 +182,13 @@ def test_torch_tensors_use_torchs_stream_and_allocator(inputs, monkeypatch):
     with pytest.raises(rockgen.RockgenError, match="has a tangent"):
         program(a, b)
     assert len(driver.launches) == 4
+
+
+def test_a_gpu_takes_older_ptx_that_its_shared_memory_holds():
+    hopper, ampere = get_device("nvidia", 0), get_device("nvidia", 1)
+    assert [hopper.runs(arch) for arch in ("sm_80", "sm_89", "sm_90a", "sm_100", "gfx90a")] == [True] * 3 + [False] * 2
+    assert [ampere.runs(arch) for arch in ("sm_80", "sm_86", "sm_90a")] == [True, False, False]
+    assert hopper.driver_version() == "CUDA 13.0"
+    (launch, _) = rockgen.compile(small_kernels.two_launches("sm_90a")).plan.launches
+    with pytest.raises(rockgen.RockgenError, match=r"needs 200000 bytes of shared memory, .* compile it for sm_80"):
+        ampere.load(replace(launch, dynamic_lds_bytes=200_000))

@@ -10,13 +10,18 @@ import pytest
 from rocm.bindings.hip import ihipStream_t
 
 import rockgen
+from rockgen.bench import device_trial
+from rockgen.bench.shapes import RAGGED, Shape
 from rockgen.driver.options import resolve
 from rockgen.frontends.flags import parse_problem
 from rockgen.runtime import hip, hip_memory
 from rockgen.runtime.device import find_device, get_device
 from rockgen.runtime.hip_library import DeviceProperties
+from rockgen.tools import checkup_main
+from rockgen.verify.sweep import sample_checks
 from rockgen.verify.sweep.features import Sample
 from rockgen.verify.sweep.sample_checks import Place, check
+from rockgen.workers import Failure
 from support import small_kernels
 from support.fake_driver import FakeDriver, download, upload
 
@@ -236,3 +241,53 @@ def test_a_misaligned_address_is_refused(program):
     b.address += 4
     with pytest.raises(rockgen.RockgenError, match="arg1 must start at a multiple of 16 bytes"):
         program(a, b)
+
+
+class InThisProcess:
+    """In place of Workers, whose processes would have no hook in their driver."""
+
+    def __init__(self, *_):
+        self.close = lambda: None
+
+    def run_one(self, job):
+        try:
+            return job()
+        except rockgen.RockgenError as error:
+            return Failure(str(error))
+
+    def run(self, jobs):
+        return ((name, self.run_one(job)) for name, job in jobs)
+
+
+def test_the_checkup_checks_times_and_models_and_tells_of_wrong_results(tmp_path, monkeypatch):
+    def known(*arguments, compile_plan=rockgen.driver.cached_plan):
+        return driver.know(rockgen.Program(compile_plan(*arguments))).plan
+
+    shapes = [
+        Shape.of("prefill", (1, 2, 1, 64, 256, 32)),
+        Shape.of("ragged", (3, 2, 1, 1, 90, 32), RAGGED),
+        Shape.of("latent", (2, 2, 1, 1, 40, 64), "-head_dim_v 32 -latent_v"),
+    ]
+    sample = Sample("gfx942", shapes[1].problem, {}, {}, {})
+    for module, name, value in (
+        (checkup_main, "SHAPES", shapes),
+        (checkup_main, "Workers", InThisProcess),
+        (sample_checks, "Workers", InThisProcess),
+        (sample_checks, "draw", lambda *_: sample),
+        (rockgen.driver, "cached_plan", known),
+        (device_trial, "cached_plan", known),
+        (device_trial, "ROUNDS", 1),
+        (device_trial, "MOST_CALLS", 1),
+    ):
+        monkeypatch.setattr(module, name, value)
+    page = tmp_path / "page.md"
+    assert checkup_main.main(["-samples", "1", "-o", str(page)]) == 0
+    words = " ".join(page.read_text().split())
+    assert "0 of 4 checks failed. |" in words and "1 of 1 samples passed" in words
+    assert all(fact in words for fact in ("Fake Instinct", "HIP 6.4", "2100 MHz", "| compute units | 80 |"))
+    assert words.count("GB/s") == 2 and words.count("TFLOP/s") == words.count(" = ") == 1
+
+    monkeypatch.setattr(driver, "_ModuleLaunchKernel", lambda *_: None, raising=False)
+    monkeypatch.setattr(sample_checks, "shrink", lambda sample, _: sample)
+    assert checkup_main.main(["-samples", "1", "-shapes", "rag*", "-o", str(page)]) == 1
+    assert all(line in page.read_text() for line in ("2 of 2 checks failed", "ragged: wrong results", sample.command))

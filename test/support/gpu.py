@@ -57,7 +57,7 @@ def compile_ahead():
         return plan
 
     def call_twin(program, *inputs, **keywords):
-        if program.arch == ARCH and id(program.plan) in sources:
+        if program.plan.vendor == "nvidia" and id(program.plan) in sources:
             _, source, function = sources[id(program.plan)]
             with mock.patch.dict(os.environ, ROCKGEN_CACHE_DIR=twins.name):
                 program = rockgen.compile(source, arch="gfx942", function=function)

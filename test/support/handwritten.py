@@ -44,7 +44,7 @@ amdhsa.kernels:
 
 def kernel_text(body, arch="gfx942", lds=4096, name="sample"):
     """On entry s[4:5] is the input, s[6:7] the output, v0 the thread, v1 four times that, and s2 the workgroup."""
-    four = "dwordx4" if arch.startswith("gfx9") else "b128"
+    four = "dwordx4" if arch.startswith(("gfx9", "gfx10")) else "b128"
     wait = "s_wait_kmcnt 0x0" if arch.startswith("gfx12") else "s_waitcnt lgkmcnt(0)"
     return TEMPLATE.format(arch=arch, name=name, body=body.strip("\n"), four=four, wait=wait, lds=lds)
 
@@ -52,7 +52,7 @@ def kernel_text(body, arch="gfx942", lds=4096, name="sample"):
 def run(body, arch="gfx942", *, data=None, waves=1, groups=1, lds=4096, **options):
     """Returns each thread's v2 at the end, and the counters. The input is 0, 1, 2... unless given."""
     threads = waves * (64 if arch.startswith("gfx9") else 32)
-    store = f"\nglobal_store_{'dword' if arch.startswith('gfx9') else 'b32'} v1, v2, s[6:7]"
+    store = f"\nglobal_store_{'dword' if arch.startswith(('gfx9', 'gfx10')) else 'b32'} v1, v2, s[6:7]"
     memory, out = Memory(), np.zeros(threads, np.uint32)
     source = memory.map("in", np.arange(1024, dtype=np.uint32) if data is None else data)
     arguments = struct.pack("<2Q", source, memory.map("out", out, writable=True))

@@ -1,9 +1,14 @@
 """Runs Triton's kernels on the emulator, beside NumPy's result."""
 
+from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
+from triton._C.libtriton import amd
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
 
 from rockgen.bench import triton_kernels
 from rockgen.emulator import Memory, decode
@@ -13,6 +18,19 @@ DTYPES |= {"e4m3": ml_dtypes.float8_e4m3fn, "e4m3fnuz": ml_dtypes.float8_e4m3fnu
 DTYPES |= {"e5m2": ml_dtypes.float8_e5m2, "e5m2fnuz": ml_dtypes.float8_e5m2fnuz}
 
 flash_attention = cache(triton_kernels.flash_attention)
+
+
+def compiled(build, arch, *arguments, **options):
+    """Triton lacks RDNA 2, but its LLVM has it. So that gets gfx1100's LLVM IR, made with no matrix instruction."""
+    if arch != "gfx1030":
+        return build(arch, *arguments, **options)
+    accelerate = amd.passes.ttgpuir.add_accelerate_matmul
+    with mock.patch.object(amd.passes.ttgpuir, accelerate.__name__, lambda pm, _, *rest: accelerate(pm, arch, *rest)):
+        # An option that has no effect keeps it apart from gfx1100's own kernel in Triton's cache.
+        kernel = build("gfx1100", *arguments, **options, matrix_instr_nonkdim=64)
+    backend = make_backend(GPUTarget("hip", "gfx1100", 32))
+    source, retargeted = kernel.llvm_ir.replace("gpu11.00", "gpu10.30"), replace(backend.parse_options({}), arch=arch)
+    return replace(kernel, assembly=backend.make_amdgcn(source, {}, retargeted))
 
 
 def launch(kernel, inputs, outputs, assembly=None, **options):
@@ -28,7 +46,7 @@ def launch(kernel, inputs, outputs, assembly=None, **options):
 def run_attention(arch, dtype, *, edit=None, sanitize=True, **problem):
     """Returns the emulator's result, the exact one, and the counters. `edit` changes the assembly first."""
     problem = {"batch": 1, "heads_q": 4, "heads_kv": 2, "seq_q": 100, "seq_k": 150, "head_dim": 64} | problem
-    kernel = flash_attention(arch, dtype, **{"tile": (64, 32), "warps": 4} | problem)
+    kernel = compiled(flash_attention, arch, dtype, **{"tile": (64, 32), "warps": 4} | problem)
     random = np.random.default_rng(0)
     q, k, v = (
         random.standard_normal((problem["batch"], problem[heads], problem[rows], problem["head_dim"])).astype(

@@ -11,6 +11,7 @@ from torch_mlir.dialects import rocdl
 
 from rockgen.core.dtypes import BF16, F16, F32, I1, I8, I16, I32, I64, INTEGER_OF_SIZE, DType
 from rockgen.core.views import VECTOR_BYTES
+from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.pointers import Pointer, bits_type, pointer_type
 from rockgen.passes.kernel.ir.values import (
     FALSE,
@@ -25,6 +26,8 @@ from rockgen.passes.kernel.ir.values import (
     int_attribute,
     intrinsic,
     ir_type,
+    struct_type,
+    unpack,
     vector,
 )
 from rockgen.passes.kernel.isa.base import Isa, Words, from_words, to_words
@@ -41,6 +44,36 @@ _UNUSED_INPUTS = ("implicitarg-ptr", "dispatch-ptr", "dispatch-id", "queue-ptr")
 def _through_assembly(value: Val, constraints: str, **attributes: ir.Attribute) -> Val:
     attributes |= {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get(constraints)}
     return emit("llvm.inline_asm", value.dtype, value, length=value.length, **attributes)
+
+
+def _shared_dots(mnemonic: str, row: Words, columns: Words, total: Val) -> Val:
+    """As assembly, since LLVM would leave each DPP move an instruction of its own.
+
+    Its side effects keep it out of branches, where the lanes that it reads might be inactive.
+    """
+    count, words = total.length, len(row)
+    lines = (
+        f"{mnemonic}_dpp ${at}, ${count + word}, ${count + words + word} row_share:{at} row_mask:0xf bank_mask:0xf"
+        for word in range(words)
+        for at in range(count)
+    )
+    constraints = ["=&v"] * count + ["v"] * (2 * words) + [str(at) for at in range(count)]
+    attributes = {
+        "asm_string": ir.StringAttr.get("\n\t".join(lines)),
+        "constraints": ir.StringAttr.get(",".join(constraints)),
+        "has_side_effects": ir.UnitAttr.get(),
+    }
+    dtypes = [total.dtype] * count
+    op = create("llvm.inline_asm", [struct_type(dtypes)], [*columns, *row, *total.elements()], attributes)
+    return vector(unpack(op.result, dtypes))
+
+
+def _deep_wmma(instruction: MatrixInstruction, a: Val, b: Val, total: Val) -> Val:
+    """gfx1250's. The constants say that integers are signed, and that nothing is negated, reused or clamped."""
+    if instruction.dtype == I8:
+        operands = (TRUE, a, TRUE, b, total, FALSE, FALSE, FALSE)
+        return call(instruction.op, I32, *operands, length=total.length)
+    return call(instruction.op, F32, a, b, constant(0, I16), total, FALSE, FALSE, length=total.length)
 
 
 class AmdGpu(Isa):
@@ -117,7 +150,11 @@ class AmdGpu(Isa):
         return call("amdgcn.perm", I32, high, low, constant(int.from_bytes(bytes(picks), "little")))
 
     def multiply(self, instruction: MatrixInstruction, rows: Sequence[Words], columns: Words, total: Val) -> Val:
+        if instruction.op.startswith("v_"):
+            return _shared_dots(instruction.op, rows[0], columns, total)
         a, b = (self._matrix_operand(instruction, words) for words in (columns, rows[0]))
+        if instruction.op.startswith("amdgcn."):
+            return _deep_wmma(instruction, a, b, total)
         if instruction.op == "fma":
             return fma(a, b, total)
         if ".scale." in instruction.op:  # Formats and scales of 0 make it the plain e4m3 instruction.
@@ -135,13 +172,16 @@ class AmdGpu(Isa):
     def _matrix_operand(instruction: MatrixInstruction, words: Words) -> Val:
         """The intrinsics type their operands by the generation that brought them."""
         is_mfma = ".mfma." in instruction.op
+        takes_bf16 = (is_mfma and len(words) == 4) or instruction.op.startswith("amdgcn.")
         if instruction.dtype.size == 1:
             return from_words(words, I64) if is_mfma and len(words) == 2 else vector(words)
-        if instruction.dtype == BF16 and not (is_mfma and len(words) == 4):
+        if instruction.dtype == BF16 and not takes_bf16:
             return from_words(words, I16)
         return from_words(words, instruction.dtype)
 
     def read_transposed(self, pointer: Pointer) -> Words:
+        if self.target.wave_size == 32:
+            return to_words(emit("rocdl.ds.load.tr16.b128", I16, pointer.value, length=8))
         return to_words(emit("rocdl.ds.read.tr16.b64", I16, pointer.value, length=4))
 
     def pack_probabilities(self, elements: Sequence[Val], dtype: DType, may_truncate: bool) -> Words:
@@ -215,6 +255,13 @@ class AmdGpu(Isa):
         for offset, destination in zip(offsets, destinations, strict=True):
             operands = (resource, destination.value, width, offset, zero, zero, zero)
             intrinsic("amdgcn.raw.ptr.buffer.load.async.lds", None, *operands)
+
+    def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val) -> None:
+        with when(wanted):
+            zero = constant(0)
+            intrinsic("amdgcn.global.load.async.to.lds.b128", None, source.value, destination.value, zero, zero)
+        with when(~wanted):
+            destination.store(constant(0, I32, VECTOR_BYTES // 4))
 
     def close_copy_group(self) -> None:
         intrinsic("amdgcn.asyncmark", None)

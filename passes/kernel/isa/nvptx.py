@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from torch_mlir import ir
@@ -23,7 +24,7 @@ from rockgen.passes.kernel.ir.values import (
     vector,
 )
 from rockgen.passes.kernel.isa.base import Isa, Words
-from rockgen.passes.targets import MatrixInstruction
+from rockgen.passes.targets import MatrixInstruction, Target
 
 ALL_LANES = constant(-1)
 _CONSTRAINTS = {I16: "h", I32: "r", I64: "l", F32: "f"}
@@ -58,6 +59,10 @@ def start_copy(destination: Pointer, source: Pointer | Val, size: int, wanted: V
 
 
 class Nvptx(Isa):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._fences = itertools.count()
+
     def _thread_id(self) -> Val:
         return emit("nvvm.read.ptx.sreg.tid.x", I32)
 
@@ -81,6 +86,17 @@ class Nvptx(Isa):
 
     def wave_maximum(self, value: Val) -> Val:
         return call("nvvm.redux.sync.max", I32, value, ALL_LANES)
+
+    def fence_products(self) -> None:
+        """ptxas reads ahead until the registers overflow. It moves no read across a warp's barrier, and no product
+        across a profiler's event. Neither does anything here."""
+        if self.target.read_ahead_words:
+            ptx("bar.warp.sync -1;" if next(self._fences) % self.target.reads_per_fence else "pmevent 0;")
+
+    def opaque(self, value: Val) -> Val:
+        if not self.target.spares_registers or value.dtype != I32:
+            return value
+        return ptx("mov.b32 $0, $1;", value, results=[I32], pure=True)[0]
 
     def approximate(self, function: str, value: Val) -> Val:
         name = {"exp2": "ex2", "log2": "lg2"}.get(function, function)

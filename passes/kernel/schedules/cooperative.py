@@ -33,6 +33,7 @@ from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.staging import InFlight, Staging
+from rockgen.passes.kernel.tiles.parked_rows import ParkedRows
 from rockgen.passes.kernel.tiles.register_tile import Accumulator
 from rockgen.passes.planning.kernel_plan import Plan
 
@@ -84,6 +85,10 @@ class CooperativeMainloop:
         in_flight = started or staging.start()
         if plan.early_output_words:
             self._epilogue.fetch(self._rows, staging.values.columns.shifted(self._work.first_value))
+        self._parked = None
+        if self._queries is not None and plan.parked_query_bytes:
+            start = self._frame.lds + plan.staged_bytes
+            self._parked = ParkedRows(self._queries, plan, start, self._isa.thread)
         sums = Sums(self._softmax.start(plan.lane_rows), staging.values.gemm.zeros(plan.lane_rows))
         sums = self._key_tiles(sums, in_flight)
         staging.drain()
@@ -126,7 +131,7 @@ class CooperativeMainloop:
         staging, stage = self._staging, self._staging.key_stage(step)
         zeros = staging.keys.gemm.zeros(self._plan.lane_rows)
         if self._queries is not None:
-            return staging.keys.multiply(self._queries, stage, zeros)
+            return staging.keys.multiply(self._parked.read() if self._parked else self._queries, stage, zeros)
 
         def add_chunk(chunk: Val, total: Accumulator) -> Accumulator:
             first_element = chunk * self._plan.tiling.block_d
@@ -143,13 +148,21 @@ class CooperativeMainloop:
     def _load_queries(self, first_element: Val) -> list[Words]:
         return load_queries(self._frame, self._work, self._rows, self._staging.keys.gemm, first_element)
 
+    def _rows_again(self) -> list[Row]:
+        """From a value that ptxas cannot trace, as it would rather spill the first ones than compute them twice."""
+        isa, plan = self._isa, self._plan
+        if not plan.target.spares_registers:
+            return self._rows
+        wave = isa.read_lane(self._wave, constant(0))
+        return lane_rows(isa, self._work, plan.pv, wave // (plan.tiling.waves // plan.row_waves))
+
     def _store(self, sums: Sums, to_store: Callable[[Row], Row]) -> None:
         frame, work, softmax = self._frame, self._work, self._softmax
         self._isa.let_next_kernel_start()
         results = join_key_waves(frame, work, softmax, softmax.finish(sums.rows, sums.output.tile()))
         with when((self._wave % self._plan.tiling.key_waves).equals(0)):
-            columns = self._staging.values.columns.shifted(work.first_value)
-            self._epilogue.store(list(map(to_store, self._rows)), results, columns)
+            rows, columns = self._rows_again(), self._staging.values.columns.shifted(work.first_value)
+            self._epilogue.store(list(map(to_store, rows)), results, columns)
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ class Gemm:
         """Adds one instruction to each row block of a column block, with the rows' words from `start` on."""
         count, height = self.instruction.operand_words, len(self.instruction.lane_rows)
         for number, row_block in enumerate(totals):
-            own = [row[start:][:count] for row in rows[number * height :][:height]]
+            own = [row[start : start + count] for row in rows[number * height :][:height]]
             row_block[block] = isa.multiply(self.instruction, own, columns, row_block[block])
 
     def read(self, isa: Isa, tile: SharedTile, stage: Pointer, start: int, block: int, count: int) -> Words:

@@ -400,9 +400,16 @@ class TileLoader:
             self.commit(self.fetch(span), span, stage, is_edge=True)
             return
         with when(self._is_busy):
+            # Counted from the thread's own key, no copy has an address or a bound to keep in registers between tiles.
+            is_frugal = self._isa.target.spares_registers
+            own = replace(span, first_key=self._isa.opaque(span.first_key + self._key)) if is_frugal else span
             for key, element in pattern.patches:
-                along = self._key_offset(span, key)
+                if is_frugal and self._table is None:
+                    along = tensor.split_offset(POSITION, own.first_key, key)
+                else:
+                    along = self._key_offset(span, key)
                 across = tensor.split_offset(HEAD_DIM, span.first_element + self._element, element)
                 destination = self._tile.at(stage, pattern.access, next(pattern.writes((key, element))))
-                wanted = span.holds(self._key + key) & self._in_head(span, element) & ~self._is_stray(span.pages, key)
+                holds = own.holds(constant(key)) if is_frugal else span.holds(self._key + key)
+                wanted = holds & self._in_head(span, element) & ~self._is_stray(span.pages, key)
                 self._isa.copy_to_shared(destination, self._head + along + across, wanted)

@@ -97,6 +97,15 @@ _RDNA4 = replace(
     | _forms(8, 8, "16x16x16_iu8", "16x16x16_iu4", "16x16x32_iu4", "16x16x16_fp8"),
     transcendental_latency=9,  # [LLVM]
 )
+# The calculator lacks it. [LLVM] has the cycles, and as many open ones as its hazards count vector instructions.
+_GFX1250 = replace(
+    _RDNA4,
+    family="gfx1250",
+    matrix=_forms(8, 4, "16x16x32_f16", "16x16x32_bf16")
+    | _forms(4, 3, "16x16x64_fp8")
+    | _forms(16, 8, "16x16x64_iu8")
+    | _forms(16, 16, "16x16x4_f32"),
+)
 
 TIMINGS = {
     "gfx908": _CDNA1,
@@ -105,6 +114,7 @@ TIMINGS = {
     "gfx950": _CDNA4,
     **dict.fromkeys(("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"), _RDNA3),
     **dict.fromkeys(("gfx1200", "gfx1201"), _RDNA4),
+    "gfx1250": _GFX1250,
 }
 
 

@@ -112,7 +112,8 @@ class Pricer:
         cycles = words * 4 * self.target.lanes / self.timing.memory_bytes * self.sharers
         cost = Cost(instruction, Activity.MEMORY, "memory", self.timing.turn, cycles)
         cost.queue = Queue.VECTOR if self.target.is_cdna or "_store" not in name else None
-        if "_load_lds" in name or instruction.operands.endswith(" lds"):
+        cost.queue = Queue.ASYNC if "_async_" in name else cost.queue
+        if "_load_lds" in name or "_async_" in name or instruction.operands.endswith(" lds"):
             cost.lds_cycles = self._bank_cycles(words, self.target.write_banks)
         return cost
 

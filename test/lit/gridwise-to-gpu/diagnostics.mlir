@@ -2,7 +2,7 @@
 
 !t = tensor<1x1x64x64xf16>
 func.func @unknown_arch(%x: !t) -> !t {
-  // expected-error @+1 {{unknown arch 'gfx803'; the known ones are gfx90a}}
+  // expected-error @+1 {{unknown arch 'gfx803'; the known ones are gfx908}}
   %o = "rock.gridwise_attention"(%x, %x, %x) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()

@@ -3,7 +3,7 @@
 // DEFINE: %{refused} = not rockgen-opt %s 2>&1
 
 // RUN: %{refused} --rock-to-gridwise="arch=gfx803" | FileCheck %s --check-prefix=ARCH
-// ARCH: error: {{.*}}unknown arch 'gfx803'; the known ones are gfx90a, gfx942
+// ARCH: error: {{.*}}unknown arch 'gfx803'; the known ones are gfx908, gfx90a, gfx942
 // RUN: %{refused} --rock-to-gridwise="perf-config=blockM" | FileCheck %s --check-prefix=SYNTAX
 // SYNTAX: error: {{.*}}perf_config must look like rock:v1:
 // RUN: %{refused} --rock-to-gridwise="perf-config=attn:v3:1" | FileCheck %s --check-prefix=ROCMLIR

@@ -7,13 +7,22 @@ import pytest
 
 import rockgen
 from rockgen.bench.amd_report import FAMILIES
+from rockgen.emulator import targets as emulator_targets
 from rockgen.frontends.flags import parse_problem
 from rockgen.passes.targets import TARGETS, lookup
 from rockgen.verify.harness import run_program
 from rockgen.verify.problems import check_problem
 from support.ramp import Compiled
 
-AMD = [name for name, target in TARGETS.items() if target.vendor == "amd"]
+NEWER = ("gfx908", "gfx1030", "gfx1250")  # Families that the benchmark does not count.
+
+
+def each(usual, further):
+    return pytest.mark.parametrize("name", [*usual, *(pytest.param(name, marks=pytest.mark.full) for name in further)])
+
+
+USUAL = (*FAMILIES, *NEWER, "gfx1102", "gfx1151")
+SIBLINGS = [name for name, target in TARGETS.items() if target.vendor == "amd" and name not in USUAL]
 EVERY_MASK = (
     "-g 2 -num_heads_q 10 -num_heads_kv 2 -seq_len_q 37 -seq_len_k 211 -head_dim_qk 72 -head_dim_v 40 "
     "-last_valid_kv_index 200,63 -sliding_window_look_back 99 -prefix_offset 164,27"
@@ -27,12 +36,12 @@ def assert_verifies(name, flags, perf_config=None):
     assert outcome.passed, (flags, perf_config, outcome.reasons)
 
 
-@pytest.mark.parametrize("name", AMD)
+@each(USUAL, SIBLINGS)
 def test_every_mask_at_once(name):
     assert_verifies(name, f"{EVERY_MASK} -transK")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@each(FAMILIES, NEWER)
 @pytest.mark.parametrize("dtype", ["bf16", "f32", "i8"])
 def test_every_type(name, dtype):
     assert_verifies(name, f"{EVERY_MASK} -t {dtype} -with-attn-bias -return_lse")
@@ -67,7 +76,7 @@ def random_config(draw, target):
     return ",".join(f"{name}={draw.choice(values)}" for name, values in choices.items() if draw.random() < 0.5)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@each(FAMILIES, NEWER)
 def test_a_random_configuration_is_right_or_refused(name, full):
     draw, accepted = random.Random(name), 0
     while accepted < (60 if full else 3):
@@ -91,10 +100,31 @@ def test_loads_straight_to_lds(config):
     assert_verifies("gfx950", f"{EVERY_MASK} -transK", f"{config},directToLds=1")
 
 
-def test_hidden_values_land_in_lds_as_zeros():
+@pytest.mark.parametrize(
+    ("name", "dtype", "instruction"),
+    [
+        ("gfx908", "bf16", "v_mfma_f32_32x32x4bf16"),
+        ("gfx1030", "i8", "v_dot4c_i32_i8_dpp"),
+        pytest.param("gfx1030", "bf16", "v_fmac_f32_dpp", marks=pytest.mark.full),
+        ("gfx1250", "bf16", "global_load_async_to_lds_b128"),
+    ],
+)
+def test_a_familys_own_instructions(name, dtype, instruction):
+    problem = parse_problem(f"{EVERY_MASK} -transK -t {dtype}")
+    program = rockgen.compile(problem, arch=name, num_cu=1)
+    assert instruction in program.kernels[0].assembly
+    assert check_problem(problem, lambda inputs: run_program(program, inputs)).passed
+
+
+def test_the_compiler_and_the_emulator_know_the_same_chips():
+    assert {*USUAL, *SIBLINGS} == emulator_targets.TARGETS.keys()
+
+
+@pytest.mark.parametrize("name", ["gfx950", "gfx1250"])
+def test_hidden_values_land_in_lds_as_zeros(name):
     """The bias aligns the first tile, so that it starts before the window."""
     flags = "-transK -seq_len_q 1 -seq_len_k 256 -with-attn-bias -last_valid_kv_index 200 -sliding_window_look_back 61"
-    compiled = Compiled("gfx950", flags)
+    compiled = Compiled(name, flags)
     assert compiled.program.report["attentions"][0]["tiling"]["directToLds"]
     arrays = compiled.ramp()
     arrays["bias"][:] = 0

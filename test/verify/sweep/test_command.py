@@ -43,7 +43,7 @@ def sweep(environment, *words):
 
 
 def test_samples_pass_and_their_commands_run(capsys):
-    assert main(["--seed", "3", "--range", "5:7", "--jobs", "1", "--verbose"]) == 0
+    assert main(["--seed", "3", "--range", "5:7", "--arch", "gfx90a,gfx942", "--jobs", "1", "--verbose"]) == 0
     *samples, summary = capsys.readouterr().out.splitlines()
     assert [line.partition(":")[0] for line in samples] == ["sample 5", "sample 6"]
     assert re.fullmatch(r"2 passed \(gfx90a 1, gfx942 1\), 0 failed, \d+ s", summary)
@@ -60,7 +60,7 @@ rockgen.emulator.decode = lambda text, name: decode(re.sub(r"s_waitcnt vmcnt.*",
     heading, drawn, smallest, summary = run.stdout.splitlines()
     assert run.returncode == 1 and heading.startswith("sample 0 FAILED (sanitizer)") and "1 failed" in summary
     assert drawn.endswith("-transO -perf_config blockN=64 -rand 0 -pv")
-    assert smallest == "  rockgen -arch gfx90a -seq_len_q 1 -seq_len_k 1 -head_dim_qk 32 -head_dim_v 32 -pv"
+    assert smallest == "  rockgen -arch gfx908 -seq_len_q 1 -seq_len_k 1 -head_dim_qk 32 -head_dim_v 32 -pv"
 
 
 def test_a_crash_and_a_hang_are_failures_and_an_interrupt_says_how_to_resume(planted):
