@@ -230,6 +230,8 @@ def _ptx_working_set(plan: Plan) -> int:
     if plan.target.spares_registers and plan.attention.masks.look_backs:
         staged += plan.lane_rows  # Each row's first key. Hopper's defaults have the room.
     operands = 4 * plan.qk.operand_words
+    if plan.target.spares_registers and plan.qk.dtype == F32:
+        operands += _scores(plan)  # The weights are split into two tf32 parts.
     return max(_probabilities(plan), _score_inputs(plan)) + operands + staged + PTX_ADDRESS_REGISTERS
 
 

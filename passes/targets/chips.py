@@ -69,6 +69,7 @@ GFX908 = replace(
     register_granule=4,
     max_waves=10,
     wave_counts=(4,),
+    ping_pong=None,  # A SIMD has the registers of one such wave.
     matrix_instructions=(
         *(instruction for instruction in GFX90A.matrix_instructions if instruction.dtype != BF16),
         mfma("f32.32x32x4bf16", BF16, 32, 4),
@@ -175,6 +176,7 @@ GFX1030 = replace(
         VECTOR_FMA,
     ),
     tile_keys=(32, 16),
+    ping_pong=None,
     read_ahead_words=8,
     dot_products=(F16,),
     pairs_need_two_banks=False,
@@ -205,6 +207,7 @@ GFX1250 = replace(
     packed_f32=True,
     packed_conversions=(F16, BF16, F8_OCP),
     dot_products=(),
+    ping_pong=None,
     tall_waves=True,
     errata=(Erratum.DUAL_OVERWRITE,),
     direct_copy=DirectCopy.BY_LANE,

@@ -116,6 +116,12 @@ def test_a_familys_own_instructions(name, dtype, instruction):
     assert check_problem(problem, lambda inputs: run_program(program, inputs)).passed
 
 
+@pytest.mark.parametrize("types", ["-t bf16", pytest.param("-t e4m3 -kv_type e4m3", marks=pytest.mark.full)])
+def test_sparse_blocks_that_are_no_multiple_of_the_instructions_depth(types):
+    sizes = "-seq_len_q 20 -seq_len_k 144 -head_dim_qk 32 -head_dim_v 32"
+    assert_verifies("gfx1250", f"{types} {sizes} -block_density 0.6 -block_size 16,48")
+
+
 def test_the_compiler_and_the_emulator_know_the_same_chips():
     assert {*USUAL, *SIBLINGS} == emulator_targets.TARGETS.keys()
 
