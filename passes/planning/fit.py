@@ -231,7 +231,7 @@ def _ptx_working_set(plan: Plan) -> int:
         staged += plan.lane_rows  # Each row's first key. Hopper's defaults have the room.
     operands = 4 * plan.qk.operand_words
     if plan.target.spares_registers and plan.qk.dtype == F32:
-        operands += _scores(plan)  # The weights are split into two tf32 parts.
+        operands = 3 * operands + _scores(plan)  # They and the weights are split into tf32 parts.
     return max(_probabilities(plan), _score_inputs(plan)) + operands + staged + PTX_ADDRESS_REGISTERS
 
 
