@@ -21,6 +21,8 @@ class RmsNorm(nn.Module):
 class LlamaLayer(nn.Module):
     """Writes its new keys and values at `positions` of the caches, and attends to the last `window` keys."""
 
+    mutates = False  # As PyTorch runs it best. torch-mlir cannot export that.
+
     def __init__(self, width=64, heads=4, kv_heads=2, hidden=96, window=12):
         super().__init__()
         self.depth, self.window = width // heads, window
@@ -39,6 +41,8 @@ class LlamaLayer(nn.Module):
             return x * cos + torch.cat((-second, first), -1) * sin
 
         def updated(cache, new):
+            if self.mutates:
+                return cache.index_copy_(2, positions, new)
             return cache.scatter(2, positions[:, None].expand(new.shape), new)
 
         normed = self.before_attention(x)
