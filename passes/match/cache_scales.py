@@ -27,7 +27,7 @@ from rockgen.passes.match.operand_views import attentions_of, distinct_heads, el
 from rockgen.passes.match.pages import Pages
 from rockgen.passes.match.partition import Partition
 from rockgen.passes.match.products import Operand, trace_operand
-from rockgen.passes.planning.choose import WARPGROUP_MIN_ROWS
+from rockgen.passes.targets.target import WARPGROUP_MIN_ROWS
 
 _SCALES = {"keys": "key_scale", "values": "value_scale"}
 

@@ -33,7 +33,7 @@ from rockgen.passes.planning.ping_pong_plan import wants_ping_pong
 from rockgen.passes.planning.splits import DECODE_ROWS, choose_splits
 from rockgen.passes.planning.tiling import FIELD_NAMES, PerfConfig, Tiling
 from rockgen.passes.targets import MatrixInstruction, Target
-from rockgen.passes.targets.target import SIMDS, DirectCopy
+from rockgen.passes.targets.target import SIMDS, WARPGROUP_MIN_ROWS, DirectCopy
 
 Pair = tuple[MatrixInstruction, MatrixInstruction]
 Pipeline = tuple[int, int, bool, bool]  # Keys per tile, stages, directToLds and pingPong.
@@ -48,7 +48,6 @@ SHORTEST_LATENT, LATENT_PADDING = 256, 128
 _log = logging.getLogger("rockgen")
 
 REGISTER_MARGIN = 8  # The estimate's error that a default must survive.
-WARPGROUP_MIN_ROWS = 33
 SECOND_PASS_SPARE_REGISTERS = 32
 _SPLIT_CHOICES = {"splits", "balanced"}
 

@@ -11,6 +11,7 @@ from rockgen.passes.bits import LaneMap, powers
 from rockgen.passes.targets.matrix_instructions import MatrixInstruction
 
 SIMDS = 4  # That a workgroup's waves are dealt to: those of a compute unit, an RDNA workgroup processor or an SM.
+WARPGROUP_MIN_ROWS = 33  # With fewer, wgmma does not pay.
 
 
 class Erratum(Enum):
