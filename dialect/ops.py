@@ -16,7 +16,7 @@ from rockgen.core.dtypes import DType
 from rockgen.core.extents import Extent, Symbolic
 from rockgen.core.masks import BOUNDS, attribute_name
 from rockgen.core.views import Layout
-from rockgen.dialect import attention_rules, gemm_rules, map_rules, signature, verifiers
+from rockgen.dialect import append_rules, attention_rules, gemm_rules, map_rules, signature, verifiers
 from rockgen.dialect.attention_rules import MASK_ATTRIBUTES, OPTIONAL_OPERANDS
 from rockgen.dialect.attributes import layout_attributes, set_attributes
 from rockgen.dialect.operations import BUNDLE, bundle, unbundle, unbundled_results
@@ -349,6 +349,20 @@ class MergeSplitsOp(RockOp, name="merge_splits", traits=[Pure]):
     lse: Result[Any] | None
 
     verify_invariants = partialmethod(run_verifier, verifiers.verify_merge_splits)
+
+
+class AppendOp(RockOp, name="append_kv", traits=[Pure]):
+    """Writes new keys and values to slots of its results, which are the caller's pools and keep all else."""
+
+    slots: Operand[Any]
+    keys: Operand[Any]
+    key_scale: Operand[Any] | None
+    values: Operand[Any] | None
+    value_scale: Operand[Any] | None
+    key_cache: Result[Any]
+    value_cache: Result[Any] | None
+
+    verify_invariants = partialmethod(run_verifier, append_rules.verify_append)
 
 
 class KernelOp(RockOp):

@@ -24,6 +24,7 @@ from rockgen.core.conditions import with_condition_apart
 from rockgen.core.dtypes import F32
 from rockgen.core.extents import Extent, Symbolic, one_if_below
 from rockgen.dialect import StepOp
+from rockgen.dialect.append_conversion import read_append
 from rockgen.dialect.attributes import to_attribute
 from rockgen.dialect.conversion import read_view, written_view
 from rockgen.dialect.fused_maps import fused_maps, read_fused_spec
@@ -39,7 +40,7 @@ from rockgen.passes.kernel.isa.frame import Signature
 from rockgen.passes.kernel.scheduler import work_listing
 from rockgen.passes.kernel.scheduler.slot_merge import MergeSlots
 from rockgen.passes.kernel.scheduler.work_list import WorkList
-from rockgen.passes.kernel.schedules import scheduled_signature, tile_listing
+from rockgen.passes.kernel.schedules import append_kernel, scheduled_signature, tile_listing
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.kernel.schedules.map_kernel import MapKernel
 from rockgen.passes.kernel.schedules.widened_cache import WidenCache, WidenedCache
@@ -65,7 +66,7 @@ from rockgen.passes.workspaces import (
     workspace,
 )
 
-PLANNED_OPS = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention", "rock.gemm")
+PLANNED_OPS = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention", "rock.gemm", "rock.append_kv")
 _ADDRESSING_OPS = ("rock.bound", "rock.view", "rock.place")
 
 
@@ -96,7 +97,7 @@ class _Splitter:
         name = self._names.stem(op, planned_target(op))
         maps = fused_maps(op) if op.has("fused") else []
         self._arguments[name] = whole_arguments(op, maps)
-        kinds = self._lower_attention, self._lower_merge, self._lower_linear, self._lower_gemm
+        kinds = self._lower_attention, self._lower_merge, self._lower_linear, self._lower_gemm, self._lower_append
         lowerings = dict(zip(PLANNED_OPS, kinds, strict=True))
         _replace(op, lowerings[op.operation.name](op, name), maps)
 
@@ -133,6 +134,12 @@ class _Splitter:
         for signature, work in gemm_steps(op, name):
             values |= self._launch(op, planned_target(op), signature, work, values)
         return {(output := written_view(op.output).buffer): values[output]}
+
+    def _lower_append(self, op: Any, name: str) -> dict[Any, ir.Value]:
+        target, kernel = planned_target(op), append_kernel.AppendKernel(spec := read_append(op))
+        inputs, outputs = _in_argument_order(view.buffer for view in spec.inputs), list(op.results)
+        signature = Signature(name, inputs, outputs, kernel.workgroups, append_kernel.THREADS)
+        return self._launch(op, target, replace(signature, overlaps_previous=target.early_launch), kernel, {})
 
     def _lower_merge(self, op: Any, name: str) -> dict[Any, ir.Value]:
         parts = Destination(read_view(op.partial_output), read_view(op.partial_lse))

@@ -31,6 +31,7 @@ from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
 from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.scheduler.work_listing import ListWork
 from rockgen.passes.kernel.schedules import emit_attention
+from rockgen.passes.kernel.schedules.append_kernel import AppendKernel
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.kernel.schedules.map_kernel import MapKernel
 from rockgen.passes.kernel.schedules.tile_listing import ListTiles
@@ -74,6 +75,7 @@ KINDS: dict[str, type] = {
     "feature_map": FeatureMap,
     "chunk_scan": ChunkScan,
     "spread_nans": SpreadNans,
+    "append": AppendKernel,
     "map": MapKernel,
     "gemm": GemmKernel,
 }

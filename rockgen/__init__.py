@@ -7,7 +7,7 @@ from rockgen.errors import RockgenError
 from rockgen.version import __version__
 
 if TYPE_CHECKING:
-    from rockgen.api import attention, compile_attention, linear_attention, merge_attention
+    from rockgen.api import append_kv, attention, compile_attention, linear_attention, merge_attention
     from rockgen.driver import compile
     from rockgen.frontends.problem import Problem
     from rockgen.program import Program, load
@@ -17,6 +17,7 @@ __all__ = [
     "Program",
     "RockgenError",
     "__version__",
+    "append_kv",
     "attention",
     "compile",
     "compile_attention",
@@ -27,6 +28,7 @@ __all__ = [
 
 # Imported on first use, so that `import rockgen` costs nothing.
 _HOMES = {
+    "append_kv": "rockgen.api",
     "attention": "rockgen.api",
     "compile_attention": "rockgen.api",
     "linear_attention": "rockgen.api",

@@ -11,6 +11,7 @@ import numpy as np
 from rockgen import calls
 from rockgen.core.dtypes import FLOAT_TYPES
 from rockgen.errors import RockgenError
+from rockgen.frontends.append_call import append_call
 from rockgen.frontends.call import Call
 from rockgen.frontends.keywords import attention_call, linear_attention_call, merge_call
 from rockgen.program import Program
@@ -82,6 +83,32 @@ def linear_attention(q: Any, k: Any, v: Any, *, causal: bool = False, eps: float
     The arrays are those of `attention`. `eps` is added to each row's sum of weights.
     """
     return linear_attention_call(locals(), read_array)
+
+
+def append_kv(
+    k_cache: Any,
+    v_cache: Any,
+    k: Any,
+    v: Any,
+    slots: Any,
+    *,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    arch: str | None = None,
+) -> None:
+    """Writes k and v [n,Hkv,D] into the pools [pool,Hkv,page,D], in place, divided by their scales.
+
+    Token i goes to place slots[i] % page of page slots[i] // page, or nowhere if the pool has no such page.
+    For a latent cache, v_cache and v are None.
+    """
+    _append_kv(k_cache, v_cache, k, v, slots, k_scale=k_scale, v_scale=v_scale, arch=arch)
+
+
+@calls.launching
+def _append_kv(
+    k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, *, k_scale: Any, v_scale: Any, arch: str | None
+) -> Call:
+    return append_call(locals(), read_array)
 
 
 def merge_attention(outputs: Any, lses: Any, *, arch: str | None = None) -> tuple[Any, Any]:

@@ -33,7 +33,7 @@ P = ParamSpec("P")
 def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
     """Makes a function that describes a call run it. A call like an earlier one only passes that one's guards."""
     families: guards.Families = {}
-    name, parameters = describe.__name__, list(signature(describe).parameters)
+    name, parameters = describe.__name__.lstrip("_"), list(signature(describe).parameters)
     # Every call asks this, so it is torch's own function where torch came first.
     is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling if sys.modules.get("torch") else _is_compiling
 
@@ -112,7 +112,7 @@ def run(call: Call, first: Any, keywords: Mapping[str, Any]) -> tuple[list[Any],
             _program(call, options)(*inputs, out=outputs, **call.scalars)
         if host_arrays.is_torch(first):
             results = [host_arrays.to_torch(result) for result in results]
-        return results if call.results[0].source is None else [keywords["out"], *results[1:]], None
+        return results if call.results[0].source is None else [keywords.get("out"), *results[1:]], None
     if call.device == "meta" and call.spec is not None:
         compile_call(call, arch, perf_config)
     if call.device == "meta" or call.spec is None:

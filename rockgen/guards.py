@@ -250,7 +250,7 @@ class _Guards:
             low = max((border for border in borders if border <= value), default=-_UNBOUNDED)
             high = min((border for border in borders if border > value), default=_UNBOUNDED)
             sheet.require(self._at(extent), low, high - 1)
-        if (out := call.results[0]).source is not None:
+        for out in (result for result in call.results if result.source is not None):
             self._keep_from_overlapping_itself(out)
 
     def _keep_from_overlapping_itself(self, out: Array) -> None:
@@ -280,6 +280,7 @@ class _Guards:
         # The program's own arguments come first.
         names = [array.name for array in call.inputs + call.outputs if array.source is not None]
         count, has_out = len(names), call.results[0].source is not None
+        is_updated = plan.buffers[plan.results[0]].is_updated
         spans_of = sheet.picker([binding.nbytes[index] for index in plan.parameters[:count]] if has_out else [])
         names += [name for name in self._tensors if name not in names]
         has_others = len(names) > count
@@ -341,7 +342,7 @@ class _Guards:
                 del addresses[count:]
             if not has_out:
                 return launch(numbers, addresses, layouts)
-            if _last_overlaps(addresses, spans_of(values)):
+            if not is_updated and _last_overlaps(addresses, spans_of(values)):
                 return None
             return [tensors[count - 1], *launch(numbers, addresses, layouts)]
 

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _OPS_WITH_ARCH = (
     "rock.gridwise_attention",
     "rock.merge_splits",
+    "rock.append_kv",
     "rock.linear_attention",
     "rock.gemm",
     "rock.step",

@@ -243,7 +243,8 @@ def read_launch(
 def _buffer(value: ir.Value, name: str) -> Buffer:
     dtype, entry = dtype_named(str(value.type.element_type)).name, signature.description(value)
     if "shape" in entry:
-        return Buffer(entry.get("name", name), entry["shape"], dtype, entry.get("strides"), entry.get("alignment", 16))
+        layout = entry.get("strides"), entry.get("alignment", 16)
+        return Buffer(entry.get("name", name), entry["shape"], dtype, *layout, is_updated="updated" in entry)
     # Kernels read indices one at a time, so a slice of a tensor of lengths will do.
     return Buffer(name, tuple(value.type.shape), dtype, alignment={"i32": 4, "i64": 8}.get(dtype, 16))
 

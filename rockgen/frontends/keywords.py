@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral, Real
 from typing import Any
 
 from rockgen.core.arrays import Array
@@ -17,7 +15,6 @@ from rockgen.core.dtypes import (
     E4M3_TYPES,
     F16,
     F32,
-    F64,
     FLOAT_TYPES,
     FP8_TYPES,
     I1,
@@ -56,15 +53,22 @@ from rockgen.core.views import VECTOR_BYTES, View, row_major_strides
 from rockgen.errors import RockgenError, require
 from rockgen.frontends import scores
 from rockgen.frontends.call import Call, is_key_major
+from rockgen.frontends.keyword_values import (
+    ANY_FLOATS,
+    WIDE_FLOATS,
+    Keywords,
+    Read,
+    checked_boolean,
+    checked_integer,
+    checked_number,
+    checked_softcap,
+    is_integer,
+    require_writable,
+)
+from rockgen.frontends.scale_keywords import cache_scale, row_scale
 
 MAX_MERGED_SPLITS = 4096
 
-Read = Callable[[str, Any, Sequence[DType], bool], Array]
-"""Takes a keyword, its value, the types that it may have, and whether it may be a list."""
-
-_FLOAT32_MAX = 2.0**128 - 2.0**104
-_WIDE_FLOATS = (*FLOAT_TYPES, F64)
-_ANY_FLOATS = (*FLOAT_TYPES, *FP8_TYPES)
 _TYPICAL_KEYS = 8192
 _LIGHT_WORK = 2**32  # Multiply-adds: about what a GPU does in the time of a few launches.
 _ROWS_PER_READ = 128  # Reading a key takes about as long as its products with so many rows.
@@ -83,8 +87,8 @@ def attention_call(keywords: Mapping[str, Any], read: Read, score: Score | Formu
 
 def linear_attention_call(keywords: Mapping[str, Any], read: Read) -> Call:
     given = _Attention(keywords, read)
-    q, k, v, causal = given.q, given.k, given.v, _boolean("causal", keywords.get("causal", False))
-    epsilon = _number("eps", keywords.get("eps", 0.0))
+    q, k, v, causal = given.q, given.k, given.v, checked_boolean("causal", keywords.get("causal", False))
+    epsilon = checked_number("eps", keywords.get("eps", 0.0))
     require(epsilon >= 0, f"eps must not be negative, got {epsilon}")
     is_plain = q.dtype == k.dtype == v.dtype and DTYPES[q.dtype] in FLOAT_TYPES
     require(is_plain, "linear attention cannot take an fp8 cache, an int8 one or an fp8 q")
@@ -156,14 +160,14 @@ def merge_call(keywords: Mapping[str, Any], read: Read) -> Call:
     return call
 
 
-class _Attention:
+class _Attention(Keywords):
     """Q, K and V have four axes here, however they were given."""
 
     is_from_graph = False
 
     def __init__(self, keywords: Mapping[str, Any], read: Read) -> None:
-        self._get, self._read = keywords.get, read
-        q = read("q", keywords["q"], _ANY_FLOATS, False)
+        super().__init__(keywords, read)
+        q = read("q", keywords["q"], ANY_FLOATS, False)
         k, v = (read(name, keywords[name], (*FLOAT_TYPES, *QUANTISED_TYPES), False) for name in "kv")
         for array in (k, v):
             wanted, found = DTYPES[q.dtype], DTYPES[array.dtype]
@@ -171,7 +175,7 @@ class _Attention:
                 raise RockgenError(
                     f"{array.name} must have q's type, {wanted.array_name}, or be fp8 or int8, got {found.array_name}"
                 )
-        self.table = self._array("block_table", INDEX_TYPES)
+        self.table = self.array("block_table", INDEX_TYPES)
         if self.table and len(self.table.shape) != 2:
             raise RockgenError(f"block_table must have shape [B,pages], got {list(self.table.shape)}")
         self.row_starts, self.key_starts = self._starts()
@@ -184,11 +188,8 @@ class _Attention:
         self.keys = self.k.shape[POSITION] * (1 if self.table is None else self.table.shape[1])
         self._check_extents()
 
-    def _array(self, name: str, dtypes: Sequence[DType], takes_list: bool = True) -> Array | None:
-        return None if (value := self._get(name)) is None else self._read(name, value, dtypes, takes_list)
-
     def _starts(self) -> tuple[Array | None, Array | None]:
-        both, rows, keys = given = [self._array(f"cu_seqlens{axis}", INDEX_TYPES) for axis in ("", "_q", "_k")]
+        both, rows, keys = given = [self.array(f"cu_seqlens{axis}", INDEX_TYPES) for axis in ("", "_q", "_k")]
         for array in filter(None, given):
             if len(array.shape) != 1 or array.shape[0] == 0:
                 raise RockgenError(f"{array.name} must have shape [B+1], got {list(array.shape)}")
@@ -217,10 +218,10 @@ class _Attention:
             raise RockgenError(f"{self.row_starts.name} names no sequence, but q has {self.rows} rows")
 
     def call(self, formulas: Formulas) -> Call:
-        get, q = self._get, self.q
-        rules, softcap = self._rules(), _softcap(get("softcap"))
-        scale = 1 / math.sqrt(q.shape[HEAD_DIM]) if get("scale") is None else _number("scale", get("scale"))
-        self._splits = _integer("split_kv", get("split_kv"), 1, MAX_MERGED_SPLITS)
+        get, q = self.get, self.q
+        rules, softcap = self._rules(), checked_softcap(get("softcap"))
+        scale = 1 / math.sqrt(q.shape[HEAD_DIM]) if get("scale") is None else checked_number("scale", get("scale"))
+        self._splits = checked_integer("split_kv", get("split_kv"), 1, MAX_MERGED_SPLITS)
         self._call = call = Call(q.device, self._results())
         for array in (self.k, self.v, *call.results):
             call.check_device(array)
@@ -268,14 +269,16 @@ class _Attention:
 
     def _rules(self) -> dict[str, Any]:
         """The masks that are no run-time data."""
-        get, causal = self._get, self._get("causal", False)
+        get, causal = self.get, self.get("causal", False)
         bottom_right = isinstance(causal, str) and causal == "bottom_right"
-        causal = bottom_right or _boolean("causal", causal, "True, False or 'bottom_right'")
+        causal = bottom_right or checked_boolean("causal", causal, "True, False or 'bottom_right'")
         require(
             not bottom_right or get("prefix_offset") is None,
             "causal='bottom_right' and prefix_offset both place the diagonal: give one of them",
         )
-        look_backs = {name: _integer(name, get(name), rule.least) for name, rule in RULES.items() if rule.kind is int}
+        look_backs = {
+            name: checked_integer(name, get(name), rule.least) for name, rule in RULES.items() if rule.kind is int
+        }
         for name, rule in RULES.items():
             if rule.needs and get(name) is not None:
                 causal |= rule.needs == "causal"
@@ -290,16 +293,15 @@ class _Attention:
 
     def _results(self) -> list[Array]:
         leading = (self.rows, self.heads) if self.has_flat_rows else self.q.shape[:HEAD_DIM]
-        given = self._array("out", _ANY_FLOATS, takes_list=False)
-        dtype = output_dtype(DTYPES[self.q.dtype], self._get("out_dtype"), given and DTYPES[given.dtype])
+        given = self.array("out", ANY_FLOATS, takes_list=False)
+        dtype = output_dtype(DTYPES[self.q.dtype], self.get("out_dtype"), given and DTYPES[given.dtype])
         wanted = Array.row_major("out", (*leading, self.v.shape[HEAD_DIM]), dtype.name)
         output = given or wanted
         if (output.shape, output.dtype) != (wanted.shape, wanted.dtype):
             spelt = [f"{DTYPES[array.dtype].array_name}{list(array.shape)}" for array in (wanted, output)]
             raise RockgenError(f"out must be {spelt[0]}, got {spelt[1]}")
-        if output.overlaps_itself() or not getattr(getattr(output.source, "flags", None), "writeable", True):
-            raise RockgenError("out must be writable, and its elements must not share memory")
-        has_lse = _boolean("return_lse", self._get("return_lse", False))
+        require_writable(output)
+        has_lse = checked_boolean("return_lse", self.get("return_lse", False))
         return [output, Array.row_major("lse", leading, "f32")] if has_lse else [output]
 
     def _score(self, score: Score | None, softcap: float | None) -> Score | None:
@@ -308,18 +310,18 @@ class _Attention:
         score = score and replace(score, inputs=self._inputs(score, *shape))
         if softcap is not None:
             score = scores.capped(score, softcap)
-        if bias := self._array("bias", (*_WIDE_FLOATS, I1), takes_list=False):
+        if bias := self.array("bias", (*WIDE_FLOATS, I1), takes_list=False):
             score = scores.with_bias(score, bias.broadcast(*shape))
-        if slopes := self._array("alibi_slopes", _WIDE_FLOATS):
+        if slopes := self.array("alibi_slopes", WIDE_FLOATS):
             score = scores.with_alibi(score, slopes.broadcast((self.batch, self.heads), "[B,Hq]"))
-        if ranges := self._array("key_ranges", INDEX_TYPES):
+        if ranges := self.array("key_ranges", INDEX_TYPES):
             require(ranges.shape[-1:] == (2,), f"key_ranges must have shape [B,Sq,2], got {list(ranges.shape)}")
             score = scores.within_ranges(score, ranges.broadcast((self.q.shape[BATCH], self.rows, 2), "[B,Sq,2]"))
         return score
 
     def _inputs(self, formula: Score | Bound, shape: Sequence[int], axes: str) -> tuple[Array, ...]:
         def array(given: Any) -> Array:
-            return given if isinstance(given, Array) else self._read(given, self._get(given), KERNEL_TYPES, False)
+            return given if isinstance(given, Array) else self.read(given, self.get(given), KERNEL_TYPES, False)
 
         tables = formula.tables if isinstance(formula, Score) else ()
         arrays = enumerate(map(array, formula.inputs))
@@ -427,8 +429,8 @@ class _Attention:
             "cu_seqlens_k": key_starts,
             "score": viewed(score),
             "hidden": hidden,
-            "key_scale": self._scale("k_scale", k, entries, positions),
-            "value_scale": self._scale("v_scale", v, entries, positions),
+            "key_scale": cache_scale(self, call, "k_scale", k, entries, positions, self.has_flat_keys),
+            "value_scale": cache_scale(self, call, "v_scale", v, entries, positions, self.has_flat_keys),
             "blocks": self._blocks(keys, formulas.inverts_blocks),
         }
 
@@ -459,47 +461,12 @@ class _Attention:
         is_contiguous = bool(shape) and array.is_contiguous_along(-1)
         return self._call.view(array, shape, inner=len(shape) - 1 if is_contiguous else None)
 
-    def _scale(self, name: str, cache: Array, entries: Extent, positions: Extent) -> View | Extent | None:
-        if isinstance(value := self._get(name), Real):
-            return self._call.scalar(symbol(name, F32), _number(name, value))
-        if (scale := self._array(name, _WIDE_FLOATS)) is None:
-            return None
-        if len(scale.shape) == 4 - self.has_flat_keys and scale.shape[-1] != 1:
-            return self._group_scale(scale, cache, entries, positions)
-        scale = _by_position(scale, self.has_flat_keys)
-        scale = scale.broadcast(cache.shape[:HEAD_DIM], f"{cache.name}'s batch or pool, heads and keys")
-        per_key = scale.varies_along(POSITION)
-        entries = entries if per_key or scale.varies_along(BATCH) else 1
-        return self._call.view(scale, (entries, cache.shape[HEAD], positions if per_key else 1))
-
-    def _group_scale(self, scale: Array, cache: Array, entries: Extent, positions: Extent) -> View:
-        groups, columns = scale.shape[-1], cache.shape[HEAD_DIM]
-        require(
-            DTYPES[cache.dtype] in QUANTISED_TYPES,
-            f"{scale.name} cannot vary along the head dim unless {cache.name} is fp8 or int8, got {list(scale.shape)}",
-        )
-        require(
-            groups > 0 and columns % groups == 0,
-            f"{scale.name}'s last axis, {groups}, must divide {cache.name}'s head dim, {columns}, into equal groups",
-        )
-        scale = scale.axes(None, 1, 0, 2) if self.has_flat_keys else scale
-        axes = f"{cache.name}'s batch or pool, heads, keys and groups of columns"
-        scale = scale.broadcast((*cache.shape[:HEAD_DIM], groups), axes)
-        return self._call.view(scale, (entries, cache.shape[HEAD], positions, groups))
-
     def _row_scale(self, name: str) -> View | Extent | None:
-        """Q's or O's. It may have the heads of K, as FlashAttention's q_descale does."""
-        if isinstance(value := self._get(name), Real):
-            return self._call.scalar(symbol(name, F32), _number(name, value))
-        if (scale := self._array(name, _WIDE_FLOATS)) is None:
-            return None
-        scale = _by_position(scale, self.has_flat_rows)
-        heads = self.k.shape[HEAD] if scale.shape[HEAD:ROW] == self.k.shape[HEAD:ROW] else self.heads
-        scale = scale.broadcast((self.q.shape[BATCH], heads, self.rows), "q's batch, heads and rows")
-        return self._call.view(scale, (1 if self.row_starts else self._batch, heads, self._rows))
+        extents = 1 if self.row_starts else self._batch, self._rows
+        return row_scale(self, self._call, name, self.q, self.k.shape[HEAD], *extents, self.has_flat_rows)
 
     def _blocks(self, key_count: Extent, is_inverted: bool) -> SparseBlocks | None:
-        given = [name for name in BLOCK_OPERANDS if self._get(name) is not None]
+        given = [name for name in BLOCK_OPERANDS if self.get(name) is not None]
         if not given:
             return None
         require(
@@ -508,11 +475,11 @@ class _Attention:
         )
         if starts := self.row_starts or self.key_starts:
             raise RockgenError(f"{given[0]} cannot be combined with {starts.name}")
-        rows, keys = block_sides(self._get("block_size", 128))
+        rows, keys = block_sides(self.get("block_size", 128))
         grid, views = (self.batch, self.heads, ceil_div(self.rows, rows)), []
         mask_types = KERNEL_TYPES if self.is_from_graph else [I1]
         for name in given:
-            array = self._read(name, self._get(name), mask_types if name == "block_mask" else INDEX_TYPES, True)
+            array = self.read(name, self.get(name), mask_types if name == "block_mask" else INDEX_TYPES, True)
             last: list[Extent] = []
             if name == "block_mask":
                 array = array.broadcast((*grid, ceil_div(self.keys, keys)), "[B,Hq,row blocks,key blocks]")
@@ -540,18 +507,18 @@ class _Attention:
         return {name: self._computed(rules.get(name)) or self._bound(name) for name in BOUNDS}
 
     def _bound(self, name: str) -> Bound | None:
-        if (value := self._get(name)) is None:
+        if (value := self.get(name)) is None:
             return None
         # Past the range of int32, no index hides or shows another key.
         low, high = -INT32_MAX - 1, INT32_MAX
-        if _is_integer(value):
+        if is_integer(value):
             known = [int(value)]
             bound = Bound(self._call.scalar(symbol(name), max(low, min(known[0], high))))
             if name == "last_valid_kv_index":
                 self._call.depends_on(bound.value, 0)
                 self._call.depends_on(self._key_count - bound.value, 1)
         else:
-            array = self._read(name, value, INDEX_TYPES, True)
+            array = self.read(name, value, INDEX_TYPES, True)
             known = array.source.ravel().tolist() if array.is_list else []
             array = array.axes(0, None) if len(array.shape) == 1 else array
             array = array.broadcast((self.batch, self.heads), "[B,Hq]")
@@ -564,7 +531,7 @@ class _Attention:
         return bound
 
     def _sinks(self) -> View | None:
-        if (sinks := self._array("sinks", _WIDE_FLOATS)) is None:
+        if (sinks := self.array("sinks", WIDE_FLOATS)) is None:
             return None
         require(sinks.shape == (self.heads,), f"sinks must have shape [Hq] = [{self.heads}], got {list(sinks.shape)}")
         return self._call.view(sinks, sinks.shape)
@@ -574,8 +541,8 @@ def output_dtype(queries: DType, named: Any = None, given: DType | None = None) 
     """O's type: that `named` by out_dtype, or that of a `given` out where it or Q is fp8, or else what suits Q."""
     if named is not None:
         name = getattr(named, "__name__", str(named)).removeprefix("torch.")
-        if (found := BY_ARRAY_NAME.get(name)) is None or found not in _ANY_FLOATS:
-            wanted = ", ".join(dtype.array_name for dtype in _ANY_FLOATS)
+        if (found := BY_ARRAY_NAME.get(name)) is None or found not in ANY_FLOATS:
+            wanted = ", ".join(dtype.array_name for dtype in ANY_FLOATS)
             raise RockgenError(f"out_dtype must be one of {wanted}, got {named!r}")
         return found
     if given and (given in FP8_TYPES or queries in FP8_TYPES):
@@ -587,7 +554,7 @@ def block_sides(size: Any) -> tuple[int, int]:
     """The rows and the keys of a sparse block."""
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
     require(
-        len(sides) == 2 and all(_is_integer(side) and 0 < side <= 2**20 and side % SPARSE_UNIT == 0 for side in sides),
+        len(sides) == 2 and all(is_integer(side) and 0 < side <= 2**20 and side % SPARSE_UNIT == 0 for side in sides),
         f"block_size must be a multiple of {SPARSE_UNIT}, or two of them (rows, keys), got {size!r}",
     )
     return int(sides[0]), int(sides[1])
@@ -617,45 +584,3 @@ def _is_start_of(v: Array, k: Array) -> bool:
         and v.strides[HEAD_DIM] == k.strides[HEAD_DIM] == 1
         and all(size == 1 or own == other for size, own, other in axes)
     )
-
-
-def _by_position(scale: Array, is_flat: bool) -> Array:
-    """A scale has the leading axes of its tensor, or the heads alone."""
-    rank = len(scale.shape)
-    if rank == (3 if is_flat else 4):
-        require(scale.shape[-1] == 1, f"{scale.name} cannot vary along the head dim, got shape {list(scale.shape)}")
-        rank -= 1
-        scale = scale.axes(*range(rank))
-    if rank == 2:
-        return scale.axes(None, 1, 0) if is_flat else scale.axes(0, 1, None)
-    return scale.axes(None, 0, None) if rank == 1 else scale
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def _integer(name: str, value: Any, least: int, most: float = math.inf) -> int | None:
-    if value is not None and not (_is_integer(value) and least <= value <= most):
-        wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise RockgenError(f"{name} must be an integer {wanted}, got {value!r}")
-    return None if value is None else int(value)
-
-
-def _number(name: str, value: Any) -> float:
-    with suppress(OverflowError):
-        if isinstance(value, Real) and not isinstance(value, bool) and abs(float(value)) <= _FLOAT32_MAX:
-            return float(value)
-    raise RockgenError(f"{name} must be a finite number in the range of float32, got {value!r}")
-
-
-def _boolean(name: str, value: Any, wanted: str = "True or False") -> bool:
-    # NumPy's boolean has Python's name.
-    require(type(value).__name__ == "bool", f"{name} must be {wanted}, got {value!r}")
-    return bool(value)
-
-
-def _softcap(value: Any) -> float | None:
-    cap = None if value is None else _number("softcap", value)
-    require(cap is None or cap > 1 / _FLOAT32_MAX, f"softcap must be positive, or None for no cap, got {cap}")
-    return cap

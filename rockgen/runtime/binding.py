@@ -49,6 +49,8 @@ def check_counts(plan: Plan, inputs: Sequence[Any], out: Any) -> list[Any] | Non
         names = ", ".join(plan.buffers[index].name for index in plan.arguments)
         raise RockgenError(f"{plan.name} takes {len(plan.arguments)} inputs ({names}), got {len(inputs)}")
     if out is None:
+        for buffer in (plan.buffers[index] for index in plan.results if plan.buffers[index].is_updated):
+            raise RockgenError(f"{plan.name} updates {buffer.name} in place, so it must be given in out")
         return None
     outputs = list(out) if isinstance(out, tuple | list) else [out]
     if len(outputs) != len(plan.results):
@@ -195,7 +197,7 @@ def check_addresses(plan: Plan, binding: Binding, addresses: Sequence[int]) -> N
         buffer = plan.buffers[index]
         if address % buffer.alignment:
             raise RockgenError(f"{buffer.name} must start at a multiple of {buffer.alignment} bytes, got {address:#x}")
-        if position >= len(plan.arguments):
+        if position >= len(plan.arguments) and not buffer.is_updated:
             end = address + binding.nbytes[index]
             for other, start in zip(indices[:position], addresses, strict=False):
                 is_in_place = start == address and plan.in_place.get(index) == other

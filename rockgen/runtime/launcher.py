@@ -163,8 +163,9 @@ class OnHost:
         memory = [array.source for array in arrays] + made
         count = len(launcher.plan.arguments)
         updated = {array.address for array in arrays[:count]}
-        for result in (result for result in memory[count:] if result.ctypes.data not in updated):
-            emulated.poison(result)
+        for index, result in zip(launcher.plan.results, memory[count:], strict=True):
+            if result.ctypes.data not in updated and not launcher.plan.buffers[index].is_updated:
+                emulated.poison(result)
         self._execute(launcher, binding, memory)
         return made
 

@@ -30,6 +30,8 @@ class Buffer:
     """Of the address, in bytes."""
     lies_in: int | None = None
     """Of a workspace: another one, no smaller, whose memory it takes over."""
+    is_updated: bool = False
+    """Of a result that the caller must give, as only some of its elements are written. Others may lie between them."""
 
 
 @dataclass(frozen=True)

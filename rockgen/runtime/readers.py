@@ -16,6 +16,7 @@ from rockgen.runtime.plan import Buffer
 
 # What array libraries raise when they will not show an array.
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
+_WRITTEN = ("out", "k_cache", "v_cache")  # A copy of one of these would not do.
 
 
 def read_array(name: str, value: Any, dtypes: Sequence[DType], takes_list: bool = False) -> Array:
@@ -93,8 +94,8 @@ def _from_numpy(name: str, array: np.ndarray, device: str | None) -> Array:
     if host_arrays.dtype_name(array) in DTYPES and (
         array.ctypes.data % array.itemsize or not _has_plain_strides(array)
     ):
-        if name == "out":
-            raise RockgenError("out must have positive strides that are multiples of its element size")
+        if name in _WRITTEN:
+            raise RockgenError(f"{name} must have positive strides that are multiples of its element size")
         array = array.copy()
     return _described(name, array, device)
 

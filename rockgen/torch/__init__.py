@@ -2,7 +2,7 @@
 
 from rockgen.torch import registration
 from rockgen.torch.backend import explain
-from rockgen.torch.custom_ops import attention, linear_attention, merge_attention
+from rockgen.torch.custom_ops import append_kv, attention, linear_attention, merge_attention
 from rockgen.torch.findings import Finding, Findings
 from rockgen.torch.flex import flex_attention, rewrite_flex_attention
 from rockgen.torch.sdpa import scaled_dot_product_attention
@@ -11,6 +11,7 @@ from rockgen.torch.targeting import target
 __all__ = [
     "Finding",
     "Findings",
+    "append_kv",
     "attention",
     "explain",
     "flex_attention",

@@ -48,6 +48,10 @@ _library.define(
     "linear_attention(Tensor q, Tensor k, Tensor v, bool causal=False, float eps=0.0, str? arch=None) -> Tensor"
 )
 _library.define("merge_attention(Tensor outputs, Tensor lses, str? arch=None) -> (Tensor, Tensor)")
+_library.define(
+    "append_kv(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor k, Tensor? v, Tensor slots, "
+    "Tensor? k_scale=None, Tensor? v_scale=None, str? arch=None) -> ()"
+)
 # Any attention that the matcher finds. The tensors are q, k, v and those that the description names.
 _library.define("spec(str description, Tensor[] tensors, SymInt[] numbers, bool rows_first) -> Tensor")
 # Likewise for FlexAttention. It gives O, whose axes lie in memory in this order, and perhaps the LSE.
@@ -114,8 +118,27 @@ def merge_attention(outputs: Any, lses: Any, *, arch: str | None = None) -> tupl
     return torch.ops.rockgen.merge_attention.default(*stacked, arch)
 
 
+def append_kv(
+    k_cache: Any,
+    v_cache: Any,
+    k: Any,
+    v: Any,
+    slots: Any,
+    *,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    arch: str | None = None,
+) -> None:
+    """rockgen.append_kv as one op, which declares that it changes the pools."""
+    tensors = [
+        value if value is None or isinstance(value, torch.Tensor) else _as_tensor(name, value, k.device)
+        for name, value in (("slots", slots), ("k_scale", k_scale), ("v_scale", v_scale))
+    ]
+    torch.ops.rockgen.append_kv.default(k_cache, v_cache, k, v, *tensors, arch)
+
+
 _TRACEABLE: dict[str, Callable[..., Any]] = {
-    function.__name__: function for function in (attention, linear_attention, merge_attention)
+    function.__name__: function for function in (attention, linear_attention, merge_attention, append_kv)
 }
 
 
@@ -203,6 +226,10 @@ def _merge_attention(run: Callable[..., Any], outputs: Any, lses: Any, arch: str
     return run(api.merge_attention, outputs, lses, arch=arch)
 
 
+def _append_kv(run: Callable[..., Any], *given: Any) -> None:
+    run(api.append_kv, *given[:5], **dict(zip(("k_scale", "v_scale", "arch"), given[5:], strict=False)))
+
+
 def _spec(run: Callable[..., Any], description: str, tensors: list[Any], numbers: list[int], rows_first: bool) -> Any:
     q, k, v, *others = tensors
     given = dict(zip(read_description(description)[0], [*others, *numbers], strict=True))
@@ -225,6 +252,8 @@ def _run_fake(function: Callable[..., Any], first: Any, *others: Any, **options:
     """A plain meta tensor under a named target fills the cache. A fake tensor is being traced, and is not one."""
     if type(first) is torch.Tensor and (targeting.is_named() or options.get("arch")):
         return targeting.run(function, first, *others, **options)
+    if function is api.append_kv:
+        return None
     is_merge = function is api.merge_attention
     if is_merge:
         output = first.new_empty(first.shape[1:])
@@ -251,5 +280,6 @@ _register("attention", _attention)
 _register("attention_lse", _attention_lse)
 _register("linear_attention", _linear_attention)
 _register("merge_attention", _merge_attention)
+_register("append_kv", _append_kv)
 _register("spec", _spec)
 _register("flex", _flex)
