@@ -50,7 +50,7 @@ class Dimensions:
             name = shown(dim.dim_param) or f"{tensor}_dim{axis}"
             is_static = dim.HasField("dim_value") and dim.dim_value >= 0
             if not is_static and name not in self._sizes:
-                self._declare(name, typical_extent(axis, len(dims) + 1))
+                self._declare(name, typical_extent(axis, len(dims) + 1))  # Token ids have no axis of features.
             sizes.append(dim.dim_value if is_static else self._sizes[name])
         return sizes
 

@@ -228,7 +228,23 @@ def _softmax(node: Node, data: Value, *, axis: int | None = None) -> Value:
 @rule("MatMul")
 def _matmul(node: Node, left: Value, right: Value) -> Value:
     require_floats(left.type)
+    if (guard := _zeroed_rows(node, left)) and right.rank > 1:
+        return elementwise("select", guard, 0, node.matmul(left.operands[2], right))
     return node.matmul(left, right)
+
+
+def _zeroed_rows(node: Node, weights: Value) -> Value | None:
+    """The condition by which Attention's function body sets to 0 the rows that its mask leaves empty.
+
+    The matcher knows only guards that follow from the scores, so this one is applied after the product.
+    """
+    if weights.op != "tosa.select" or weights.rank < 2:
+        return None
+    condition, filler, kept = weights.operands
+    zeros = node.known.of(filler)
+    if condition.shape[-1] != 1 or kept.shape != weights.shape or zeros is None or zeros.any():
+        return None
+    return None if any(own.op == "tosa.matmul" for own in ops.postorder([condition])) else condition
 
 
 @rule("Gemm", CONTRIB + "FusedMatMul")

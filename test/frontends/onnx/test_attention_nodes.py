@@ -10,6 +10,7 @@ from support.onnx_models import agreeing, arrays_of, assert_same, model, node, n
 IN_CI = (
     "attention_3d_gqa_with_past_and_present",
     "attention_4d_with_qk_matmul_softmax",
+    "attention_4d_causal_nonpad_batch_prefill_expanded",
     "rotary_embedding_with_interleaved_rotary_dim",
 )
 F32 = np.float32
@@ -34,7 +35,7 @@ def test_node_test(name, tmp_path):
 @pytest.mark.parametrize("module", ["attention", "rotaryembedding", "tensorscatter"])
 def test_all_node_tests(module, tmp_path, subtests):
     for name, case in node_tests(module).items():
-        if "expanded" not in name:
+        if name != "attention_local_window_gqa_rank4_mask_expanded":  # Its softmax is in f64, and so on the host.
             with subtests.test(name):
                 check_node_test(case, tmp_path)
 
