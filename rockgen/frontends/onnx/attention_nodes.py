@@ -82,6 +82,8 @@ def _attention(
             attn_mask = attn_mask if attn_mask.type == I1 or attn_mask.type.is_float else ops.cast(attn_mask, F32)
             attn_mask = over_keys(node, attn_mask, count, 0 if attn_mask.type == I1 else -math.inf)
         graph.add_mask(attn_mask, "attn_mask")
+        if attn_mask.type.is_float:  # A row that the mask leaves empty is 0, even if its scores are NaN.
+            graph.add_mask(elementwise("logical_not", elementwise("equal", attn_mask, -math.inf)), "attn_mask")
     ahead = 0 if is_causal else right_window_size
     if nonpad_kv_seqlen:
         lengths = per_batch(node, nonpad_kv_seqlen, "nonpad_kv_seqlen", batch)

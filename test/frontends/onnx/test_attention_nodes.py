@@ -65,6 +65,15 @@ def test_lengths_fold_to_p_and_a_window_to_its_look_back(rows, window):
     assert_same(run(program, inputs), onnx.reference.ReferenceEvaluator(source).run(None, inputs))
 
 
+def test_a_row_that_a_float_mask_empties_is_zero_whatever_its_query_holds():
+    inputs = {name: normal(1, 2, 3, 8, seed=seed) for seed, name in enumerate("qkv")} | {"mask": normal(3, 3)}
+    inputs["q"][:, :, 1], inputs["mask"][1], inputs["mask"][2, 0] = np.nan, -np.inf, -np.inf
+    source = model([node("Attention", "q k v mask")], inputs)
+    (result,) = run(rockgen.compile(source, arch="gfx942"), inputs)
+    assert not result[:, :, 1].any()
+    assert_same([result], onnx.reference.ReferenceEvaluator(source).run(None, inputs))
+
+
 QKV = {"q": normal(2, 3, 16), "k": normal(2, 5, 16), "v": normal(2, 5, 24)}
 SELF = {name: normal(2, 3, 16, seed=seed) for seed, name in enumerate("qkv")}
 PASTS = {"past_k": normal(2, 2, 4, 8), "past_v": normal(2, 2, 4, 8, seed=1)}
