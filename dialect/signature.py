@@ -13,7 +13,7 @@ from typing import Any
 from torch_mlir import ir
 
 from rockgen.core.dtypes import DTYPES, I32, I64
-from rockgen.core.extents import OPERATORS, Extent, Symbolic, highest, lowest, symbol
+from rockgen.core.extents import OPERATORS, Extent, Plain, Symbolic, highest, lowest, symbol
 from rockgen.core.polynomials import normalised
 from rockgen.core.views import Layout
 from rockgen.dialect.attributes import InvalidOp, read_layout, require, to_attribute
@@ -91,6 +91,10 @@ def requirements(function: Any, attribute: str = REQUIRES) -> tuple[Any, ...]:
         require(is_valid, f"each of {attribute} must be [expression, low, high, message]")
         resolve(item[0], function)
     return listed
+
+
+def add_requirement(function: Any, expression: Plain, low: int, high: int, complaint: str) -> None:
+    function.attributes[REQUIRES] = to_attribute([*requirements(function), (expression, low, high, complaint)])
 
 
 def derived(function: Any) -> dict[str, Any]:

@@ -22,10 +22,11 @@ from torch_mlir import ir
 
 from rockgen.core.dtypes import F32, DType
 from rockgen.core.expr import KEY_INDEX, ROW_INDEX, Expr, load, product
-from rockgen.core.extents import Extent, ceil_div
+from rockgen.core.extents import MAX_EXTENT, Extent, Symbolic, ceil_div, plain
 from rockgen.core.masks import Bound, Masks
 from rockgen.core.spec import BATCH, HEAD, HEAD_DIM, AttentionSpec, Score
 from rockgen.core.views import Layout, Mode, View
+from rockgen.dialect import signature
 from rockgen.dialect.conversion import read_spec, read_view
 from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap, SpreadNans
 from rockgen.passes.kernel.attention.epilogue import Destination
@@ -56,6 +57,10 @@ class LinearAttention:
         """Makes the constants that the kernels need, before the op."""
         spec = read_spec(op)
         queries, epsilon = spec.queries, spec.linear_eps
+        for elements in dict.fromkeys(math.prod(view.shape) for view in (queries, spec.keys, spec.output)):
+            if isinstance(elements, Symbolic):  # The kernels number the elements with 32 bits.
+                complaint = f"linear attention takes {MAX_EXTENT} elements a tensor, got {{}}"
+                signature.add_requirement(op.operation.parent, plain(elements), 0, MAX_EXTENT, complaint)
         with ir.InsertionPoint(op):
             identity = _constant(np.eye(queries.shape[HEAD_DIM]), queries.dtype)
             sinks = _constant(np.full(queries.shape[HEAD], math.log(epsilon)), F32) if epsilon else None

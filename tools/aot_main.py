@@ -72,7 +72,7 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def _program(line: CommandLine) -> tuple[Program, Call | None]:
-    """Serving flags give a dynamic kernel, and the call that fixes its sizes."""
+    """Serving flags give a dynamic kernel, and a call with its usual sizes."""
     options, name = compile_options(line.values), input_file(line, PROBLEM_FLAGS)
     if name is not None and _is_saved_program(Path(name)):
         return _saved_program(name, options), None

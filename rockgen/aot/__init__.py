@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from rockgen.aot.c_text import Interface, check_name, header_text, source_text
+from rockgen.aot.c_header import header_text
+from rockgen.aot.c_source import source_text
+from rockgen.aot.interface import Interface, check_name
 from rockgen.frontends.call import Call
 from rockgen.program import Program
 
@@ -14,6 +16,6 @@ CMAKE_DIRECTORY = Path(__file__).parent.parent / "cmake"
 
 
 def c_files(program: Program, name: str, call: Call | None = None) -> dict[str, str]:
-    """The texts of NAME.c and NAME.h, by file name. A dynamic program is fixed to the sizes of `call`."""
+    """The texts of NAME.c and NAME.h, by file name. `call` gives a dynamic program its usual sizes."""
     interface = Interface(program.plan, name, call)
     return {f"{name}.c": source_text(interface), f"{name}.h": header_text(interface)}

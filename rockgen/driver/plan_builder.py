@@ -46,6 +46,12 @@ def schedule(
     return plan, [op.name for op in scheduler.ops if op in scheduler.ran and op.name not in RESHAPES | _CONSTANTS]
 
 
+def _scalar(argument: ir.Value) -> Scalar:
+    given = signature.scalar(argument)
+    limits = None if given.dtype.is_float else (given.low, given.high, given.factor)
+    return Scalar(given.value.name, str(argument.type), limits=limits)
+
+
 class _Scheduler:
     def __init__(self, function: Any, kernels: dict[str, GeneratedKernel]) -> None:
         self.function, self.kernels = function, kernels
@@ -69,7 +75,7 @@ class _Scheduler:
     def plan(self, arch: str) -> Plan:
         tensors = [value for value in self.function.arguments if isinstance(value.type, ir.RankedTensorType)]
         others = [value for value in self.function.arguments if not isinstance(value.type, ir.RankedTensorType)]
-        scalars = [Scalar(signature.description(value)["name"], str(value.type)) for value in others]
+        scalars = list(map(_scalar, others))
         scalars += [Scalar(name, "i64", value) for name, value in signature.derived(self.function).items()]
         arguments = tuple(self._add(value, f"arg{index}") for index, value in enumerate(tensors))
         for op in self.ops:

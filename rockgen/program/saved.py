@@ -112,6 +112,8 @@ def _check(plan: Any) -> None:
     _require(all(_all(str, scalar.name) and scalar.dtype in SCALAR_FORMATS for scalar in plan.scalars), "bad scalar")
     given = {scalar.name for scalar in plan.scalars if scalar.value is None}
     _require(all(scalar.value is None or is_plain(scalar.value, given) for scalar in plan.scalars), "bad scalar")
+    for low, high, factor in (scalar.limits for scalar in plan.scalars if scalar.limits):
+        _require(_all(int, low, high, factor) and low <= high and factor > 0, "bad scalar")
     names = {scalar.name for scalar in plan.scalars}
 
     def extents(values: Iterable[object]) -> bool:

@@ -12,7 +12,7 @@ from rockgen.core.dtypes import DTYPES
 from rockgen.core.extents import Extent, Plain, evaluate, round_up, smallest
 from rockgen.core.views import row_major_strides
 from rockgen.errors import RockgenError
-from rockgen.runtime.plan import Buffer, Launch, Plan
+from rockgen.runtime.plan import Buffer, Launch, Plan, Scalar
 
 _WORKSPACE_ALIGNMENT = 256
 
@@ -127,15 +127,26 @@ def _integers(dtype: str) -> tuple[int, int]:
 
 
 def _read_scalars(plan: Plan, given: list[tuple[Buffer, Array]], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    types = {scalar.name: scalar.dtype for scalar in plan.scalars if scalar.value is None}
-    for name in keywords.keys() - types.keys():
+    wanted = {scalar.name: scalar for scalar in plan.scalars if scalar.value is None}
+    for name in keywords.keys() - wanted.keys():
         raise RockgenError(f"{plan.name} has no parameter '{name}'")
-    scalars = dict(keywords)
-    for buffer, array in given if types else ():
+    scalars, unused = dict(keywords), {}
+
+    def read_strides(buffer: Buffer, shape: Sequence[int], strides: Sequence[int]) -> None:
+        for name, size, stride in zip(buffer.strides or (), shape, strides, strict=False):
+            if isinstance(name, str) and name not in scalars:
+                limits = wanted[name].limits if name in wanted else None
+                if limits and (size == 1 or 0 in shape):  # No index uses this stride, so an array may have any.
+                    unused[name] = round_up(max(limits[0], 0), limits[2])
+                else:
+                    scalars[name] = stride
+
+    for buffer, array in given if wanted else ():
         if len(array.shape) == len(buffer.shape):
-            for extent, value in zip(buffer.shape + (buffer.strides or ()), array.shape + array.strides, strict=False):
+            for extent, value in zip(buffer.shape, array.shape, strict=True):
                 if isinstance(extent, str):
                     scalars.setdefault(extent, value)
+            read_strides(buffer, array.shape, array.strides)
         elif not all(isinstance(extent, int) for extent in buffer.shape):
             raise RockgenError(f"{buffer.name} must have {len(buffer.shape)} axes, got shape {list(array.shape)}")
     # A result that the caller did not give is row-major.
@@ -143,13 +154,11 @@ def _read_scalars(plan: Plan, given: list[tuple[Buffer, Array]], keywords: Mappi
         buffer = plan.buffers[index]
         if buffer.strides is not None and not any(buffer is seen for seen, _ in given):
             _require_scalars(plan, [name for name in buffer.shape if isinstance(name, str)], scalars)
-            for extent, value in zip(
-                buffer.strides, row_major_strides([evaluate(size, scalars) for size in buffer.shape]), strict=True
-            ):
-                if isinstance(extent, str):
-                    scalars.setdefault(extent, value)
-    _require_scalars(plan, list(types), scalars)
-    return {name: _checked_scalar(name, scalars[name], dtype) for name, dtype in types.items()}
+            shape = [evaluate(size, scalars) for size in buffer.shape]
+            read_strides(buffer, shape, row_major_strides(shape))
+    scalars = unused | scalars
+    _require_scalars(plan, list(wanted), scalars)
+    return {name: _checked_scalar(scalar, scalars[name]) for name, scalar in wanted.items()}
 
 
 def _require_scalars(plan: Plan, names: list[str], scalars: Mapping[str, Any]) -> None:
@@ -157,7 +166,8 @@ def _require_scalars(plan: Plan, names: list[str], scalars: Mapping[str, Any]) -
         raise RockgenError(f"{plan.name} needs a value for {', '.join(missing)}")
 
 
-def _checked_scalar(name: str, value: Any, dtype: str) -> Any:
+def _checked_scalar(scalar: Scalar, value: Any) -> Any:
+    name, dtype = scalar.name, scalar.dtype
     if dtype == "f32" and isinstance(value, numbers.Real):
         try:
             return float(value)
@@ -168,6 +178,11 @@ def _checked_scalar(name: str, value: Any, dtype: str) -> Any:
     low, high = _integers(dtype)
     if not isinstance(value, int) or not low <= value <= high:
         raise RockgenError(f"{name} must fit in an {dtype}, got {value!r}")
+    low, high, factor = scalar.limits or (low, high, 1)
+    if not low <= value <= high:
+        raise RockgenError(f"{name} must be from {low} to {high}, got {value}")
+    if value % factor:
+        raise RockgenError(f"{name} must be a multiple of {factor}, but is {value % factor} past one")
     return value
 
 

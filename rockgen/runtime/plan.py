@@ -42,6 +42,8 @@ class Scalar:
     dtype: str
     value: Plain | None = None
     """Where it is not given, but follows from those that are."""
+    limits: tuple[int, int, int] | None = None
+    """What the kernels assume of a given integer: its least and greatest value, and a number that divides it."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The generated C, compiled strictly and called on the fake drivers."""
 
-import ctypes
 import struct
 from dataclasses import replace
 from functools import partial
@@ -16,41 +15,11 @@ from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.tools.aot_main import main
 from rockgen.verify.harness import run_problem
 from rockgen.verify.problems import check_problem
-from support import embedding, small_kernels
-from support.fake_driver import FakeDriver
+from support import small_kernels
 
 A, B = np.random.default_rng(0).integers(-99, 99, (2, 2, 64)).astype(np.float32)
 INVALID_VALUE, STREAM = 1, 0x5000
 SIZES = ["-p", "-seq_len_q", "16", "-seq_len_k", "64"]
-
-
-class Embedded:
-    def __init__(self, program, directory, drivers, request):
-        vendor = program.plan.vendor
-        fake = embedding.fake_driver(vendor, drivers)
-        for name, text in c_files(program, "sum", request).items():
-            (directory / name).write_text(text)
-        flags = [*embedding.STRICT, "-std=c99", "-shared", "-fPIC", "-isystem", embedding.headers(vendor)]
-        embedding.run("cc", *flags, directory / "sum.c", fake, "-o", directory / "sum.so")
-        self.driver = FakeDriver(str(fake))
-        self.driver.know(program)
-        if vendor == "nvidia":
-            self.driver.library.cuCtxSetCurrent(ctypes.c_void_p(100))
-        self._library, self._program = ctypes.CDLL(str(directory / "sum.so")), ctypes.create_string_buffer(256)
-
-    def call(self, verb, *pointers):
-        return getattr(self._library, f"sum_{verb}")(self._program, *map(ctypes.c_void_p, pointers))
-
-    def upload(self, array):
-        block = aligned_empty(array.shape, "f32")
-        block[:] = array
-        self.driver.memory[block.ctypes.data] = block
-        return block.ctypes.data
-
-
-@pytest.fixture
-def embed(tmp_path, tmp_path_factory):
-    return lambda program, request=None: Embedded(program, tmp_path, tmp_path_factory.getbasetemp(), request)
 
 
 def with_scalars(arch):
@@ -109,8 +78,6 @@ def test_a_paged_decode_of_the_serving_flags_through_hip(embed, tmp_path):
     assert built.call("load") == 0
     embedded = SimpleNamespace(plan=program.plan, emulate=launch)
     assert check_problem(problem, partial(run_problem, problem, embedded)).passed
-    with pytest.raises(rockgen.RockgenError, match="known only at run time"):
-        c_files(program, "sum")
 
 
 def test_dynamic_shared_memory_and_an_early_launch_through_cuda(embed):
@@ -144,7 +111,7 @@ def test_names_in_a_program_never_become_code():
     steps = tuple(replace(step, kernel=replace(step.kernel, name=odd)) for step in plan.steps)
     buffers = tuple(replace(buffer, name=odd) for buffer in plan.buffers)
     text = "".join(c_files(rockgen.Program(replace(plan, name=odd, steps=steps, buffers=buffers)), "sum").values())
-    assert "??" not in text and r'"\052\057\040x\042\012\077\077\057"' in text and "const void *arg1," in text
+    assert "??" not in text and r'"\052\057 x\042\012\077\077\057"' in text and "const void *arg1," in text
 
 
 def test_a_saved_program_gives_the_same_files(tmp_path):
