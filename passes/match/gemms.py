@@ -11,13 +11,14 @@ from torch_mlir import ir
 from rockgen.core import expr
 from rockgen.core.dtypes import BF16, DTYPES, F16, F32, FLOAT_TYPES, I8, I32, QUANTISED_TYPES, DType
 from rockgen.core.gemm_spec import COLUMN, GemmSpec
-from rockgen.core.polynomials import as_extent
+from rockgen.core.polynomials import as_extent, highest
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import View
 from rockgen.dialect.attributes import set_attributes
 from rockgen.dialect.conversion import placed_value
 from rockgen.dialect.gemm_conversion import build_gemm
 from rockgen.dialect.operations import NOT_TAKEN
+from rockgen.passes.match.constants import MAX_FOLDED_ELEMENTS
 from rockgen.passes.match.graph_ops import REDUCTIONS, VIEWS, Element, position_in_user, source_of
 from rockgen.passes.match.index import Axis, Index, flatten
 from rockgen.passes.match.maps import stored_expr
@@ -32,6 +33,7 @@ from rockgen.passes.match.zero_points import take_out_zero_points
 _OPERAND_TYPES = (*FLOAT_TYPES, *QUANTISED_TYPES)
 # These keep a kernel's registers, and the time to compile it, bounded: it has a copy for each element of a lane.
 _MAX_OPERAND_NODES, _MAX_EPILOGUE_NODES = 40, 64
+_MAX_I8_TERMS = 2**17 - 1  # An i32 holds the sum of so many products.
 
 
 def fuse_gemms(block: ir.Block) -> None:
@@ -52,19 +54,24 @@ class _GemmMatcher:
     def rewrite(self, op: Any) -> None:
         tensor = self._partition.graph.tensor(op.result)
         product = tensor and Product.of(tensor)
-        if not product or any(product.zero_points) or not self._partition.is_varying(product.result):
+        if not product or any(product.zero_points):
+            return
+        if not self._partition.is_varying(product.result) and product.result.size <= MAX_FOLDED_ELEMENTS:
             return
         if any(operand.dtype not in _OPERAND_TYPES for operand in product.operands):
             return
-        axes, position, nodes = self._operands(product)
+        axes, position, operands = self._operands(product)
         batch, rows, columns, inner = axes
+        nodes, scales = zip(*(_without_scale(node, inner) for node in operands), strict=True)
         dtype = _product_type(product, *nodes)
+        nodes = tuple(map(_unwidened, nodes)) if dtype == I8 else nodes
         left, right = (
             stored_expr(node, [batch, lines, inner], dtype) for node, lines in zip(nodes, (rows, columns), strict=True)
         )
         *_, ((result, place), node) = self._endings(product.result, position, axes[:3])
         output = View(None, result.dtype, place.layout(axes[:3]).mapped(as_extent))
-        epilogue = _on_the_sum(tensor_expr(node, axes[:3]), product.result)
+        factors = [tensor_expr(scale, axes[:3]) for scale in scales if scale is not None]
+        epilogue = _on_the_sum(tensor_expr(node, axes[:3]), product.result, dtype, factors)
         with ir.InsertionPoint(result.op), op.location:
             left, right = (with_packed_constants(operand, result.graph) for operand in (left, right))
             gemm = GemmSpec(left, right, dtype, as_extent(inner.extent), epilogue, output)
@@ -126,11 +133,27 @@ class _GemmMatcher:
         return tensor, position
 
 
-def _on_the_sum(expression: TensorExpr, product: Tensor) -> TensorExpr:
-    """With the sum itself where it reads the product. Even a 16-bit product is summed in f32."""
+def _without_scale(operand: Node, inner: Axis) -> tuple[Node, Node | None]:
+    """Quantised values, and their scale where that is the same along the inner dim. It then multiplies the sum."""
+    scaled = operand
+    while scaled.op == "cast" and DTYPES[scaled.type] in FLOAT_TYPES and scaled.args[0].is_float:
+        (scaled,) = scaled.args
+    for values, scale in (scaled.args, scaled.args[::-1]) if scaled.op == "mul" and scaled.is_float else ():
+        if inner not in scale.axes and DTYPES[_unwidened(values).type] in QUANTISED_TYPES:
+            return values, scale
+    return operand, None
+
+
+def _on_the_sum(expression: TensorExpr, product: Tensor, dtype: DType, factors: list[TensorExpr]) -> TensorExpr:
+    """With the sum of products of this type, times the factors, where it reads the product."""
     number = next(at for at, view in enumerate(expression.inputs) if view.buffer == product.value)
-    summed = expr.product(F32).to(product.dtype) if product.dtype.is_float else expr.product(I32)
-    return TensorExpr.among(expression.value.replaced({expr.load(number, product.dtype): summed}), expression.inputs)
+    summed, inputs = expr.product(F32 if dtype.is_float else I32), list(expression.inputs)
+    summed = summed.to(F32) if product.dtype.is_float else summed
+    for factor in factors:
+        summed *= factor.value.renumbered({at: at + len(inputs) for at in range(len(factor.inputs))})
+        inputs += factor.inputs
+    value = expression.value.replaced({expr.load(number, product.dtype): summed.to(product.dtype)})
+    return TensorExpr.among(value, inputs)
 
 
 def _has_no_tables(node: Node) -> bool:
@@ -141,16 +164,19 @@ def _product_type(product: Product, *operands: Node) -> DType:
     """The narrowest that holds both operands exactly. A graph may widen them only to get f32 sums."""
     if not product.result.dtype.is_float:
         return I8
-    types = set()
-    for node, tensor in zip(operands, product.operands, strict=True):
-        while node.op == "cast" and DTYPES[node.args[0].type] in _OPERAND_TYPES and _widens(node):
-            (node,) = node.args
-        types.add(DTYPES[node.type] if DTYPES[node.type] in _OPERAND_TYPES else tensor.dtype)
-    if len(types) == 1 and I8 not in types:
+    pairs = zip((DTYPES[_unwidened(node).type] for node in operands), product.operands, strict=True)
+    types = {dtype if dtype in _OPERAND_TYPES else tensor.dtype for dtype, tensor in pairs}
+    if len(types) == 1 and (I8 not in types or highest(product.length) <= _MAX_I8_TERMS):
         return types.pop()
     wide = types - {*QUANTISED_TYPES}
     return wide.pop() if len(wide) == 1 else F32 if wide else BF16 if product.operands[0].dtype == BF16 else F16
 
 
-def _widens(cast: Node) -> bool:
-    return cast.is_float and DTYPES[cast.args[0].type].bits < DTYPES[cast.type].bits
+def _unwidened(node: Node) -> Node:
+    """Without its casts to wider floats."""
+    while node.op == "cast" and node.is_float:
+        source = DTYPES[node.args[0].type]
+        if source not in _OPERAND_TYPES or source.bits >= DTYPES[node.type].bits:
+            break
+        (node,) = node.args
+    return node

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rockgen.core.dtypes import DTYPES, F32, F64, I32, I64, ROUNDED_FROM, DType
+from rockgen.core.dtypes import DTYPES, F32, F64, I8, I32, I64, ROUNDED_FROM, DType
 from rockgen.core.expr import Expr, constant, load, lookup, product
 from rockgen.core.map_spec import REDUCE
 from rockgen.core.polynomials import Size, as_extent, highest, lowest
@@ -158,7 +158,8 @@ def _operation(op: str, dtype: DType, args: list[Expr]) -> Expr:
 
 def _cast(value: Expr, dtype: DType) -> Expr:
     if dtype.is_float:
-        return value.to(F32).to(dtype).to(F32) if dtype.bits < 32 else value.to(F32)
+        is_exact = value.dtype == I8 and dtype.bits == 16
+        return value.to(F32).to(dtype).to(F32) if dtype.bits < 32 and not is_exact else value.to(F32)
     if not value.dtype.is_float:
         return value.to(dtype)
     # TOSA rounds to nearest and saturates. The largest integer may be no f32, so it is selected.

@@ -37,11 +37,12 @@ _L2_BYTES_PER_CYCLE = 64
 _MEMORY_BYTES_PER_CYCLE = 14
 _LDS_BYTES_PER_CYCLE = 128
 _CACHE_LINE_BYTES, _SHORT_LINE_COST = 128, 1.25  # Of loads that leave the rest of a line to a later tile.
+_LANES_PER_CYCLE = 128
 _LOAD_CYCLES = 1200
 _STEP_CYCLES = 60  # What a barrier and the loop cost.
 _TILE_CYCLES = 1500  # To start a tile and to store it.
-_SUM_CYCLES, _SPLIT_CYCLES = 1500, 150  # The kernel that adds the splits, and each of those.
-_SUMMED_BYTES_PER_CYCLE = 8  # Written and read again.
+_SUM_CYCLES, _SPLIT_CYCLES = 2000, 150  # The kernel that adds the splits, and each of those.
+_SUMMED_BYTES_PER_CYCLE = 4  # Written and read again.
 
 
 def choose_gemm_plans(gemm: GemmSpec, target: Target, config: PerfConfig) -> list[GemmPlan]:
@@ -137,6 +138,17 @@ def _with_stages(plan: GemmPlan, choices: dict[str, Any]) -> GemmPlan:
     return replace(plan, tiling=replace(tiling, **choices))
 
 
+def _operand_cycles(plan: GemmPlan) -> float:
+    """Of the vector instructions that widen or compute one tile of each."""
+    total = 0
+    for operand, lines, in_lds in zip(plan.operands, plan.tile_lines, plan.lds_dtypes, strict=True):
+        if not operand.is_stored:
+            total += lines * operand.steps
+        elif operand.source.dtype != plan.dtype:
+            total += lines * 2 * (plan.row_waves if in_lds != plan.dtype else 1)
+    return total * plan.tiling.block_k / _LANES_PER_CYCLE
+
+
 def _cycles(plan: GemmPlan, splits: int, rows: int) -> float:
     gemm, tiling, units = plan.gemm, plan.tiling, plan.target.compute_units
     batch = gemm.batch if isinstance(gemm.batch, int) else max(typical(gemm.batch), 1)
@@ -151,7 +163,13 @@ def _cycles(plan: GemmPlan, splits: int, rows: int) -> float:
     loaded = (min(rows, tiling.block_m) * left_size + min(columns, tiling.block_n) * right_size) * tiling.block_k
     sharing = tiling.waves // 4 if tiling.warpgroups else plan.row_waves
     read = (tiling.block_m * tiling.column_waves + tiling.block_n * sharing) * tiling.block_k * plan.dtype.size
-    costs = products, loaded / _L2_BYTES_PER_CYCLE, (read + sum(plan.tile_bytes)) / _LDS_BYTES_PER_CYCLE
+    written = 0 if tiling.warpgroups else sum(plan.tile_bytes)
+    costs = (
+        products,
+        _operand_cycles(plan),
+        loaded / _L2_BYTES_PER_CYCLE,
+        (read + written) / _LDS_BYTES_PER_CYCLE,
+    )
     # They overlap, but not perfectly.
     step = max(costs) + (sum(costs) - max(costs)) / 8 + _STEP_CYCLES / together
     step = max(step, _LOAD_CYCLES / (together * (tiling.stages - 1)))

@@ -25,6 +25,7 @@ from rockgen.passes.targets import Target
 
 _FEW_LINES = 64
 _REDONE_FROM = 512  # With more of the other operand's lines, an operand is loaded at least three times.
+_WGMMA_FROM = 192  # With more, wgmma gains more than the pass costs.
 _LEAST_PRODUCTS = 1 << 22  # Fewer take about as long as a launch.
 
 
@@ -42,7 +43,7 @@ def with_stored_operands(
         return not (operand.is_stored and operand.has_wide_loads)
 
     costly = [operand.can_be_fused and is_large and is_costly(operand) for operand in operands]
-    wanted = [costly[side] and lines[1 - side] > _REDONE_FROM for side in (0, 1)]
+    wanted = [costly[side] and lines[1 - side] > (_WGMMA_FROM if has_wgmma else _REDONE_FROM) for side in (0, 1)]
     if not has_wgmma or wanted != costly:  # Only to reach the TMA is a pass worth its launch for a few lines.
         wanted = [is_wanted and own > _FEW_LINES for is_wanted, own in zip(wanted, lines, strict=True)]
     wanted = [is_wanted or not operand.can_be_fused for is_wanted, operand in zip(wanted, operands, strict=True)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from rockgen.core.dtypes import BF16, F8_E5M2, F8_OCP, F16, F32, F64, FLOAT_TYPES, FP8_TYPES, I8, DType
+from rockgen.core.dtypes import BF16, F8_E5M2, F8_OCP, F16, F32, F64, FLOAT_TYPES, FP8_TYPES, I8, QUANTISED_TYPES, DType
 from rockgen.core.extents import Extent, ceil_div, common_factor, highest, power_factor, round_up, smallest
 from rockgen.core.gemm_spec import INNER, LINE, GemmSpec
 from rockgen.core.tensor_expr import TensorExpr, coordinate
@@ -21,7 +21,7 @@ from rockgen.passes.planning.hopper import (
     WARPGROUP_ROWS,
     WARPGROUP_WAVES,
 )
-from rockgen.passes.planning.kernel_plan import is_key_major
+from rockgen.passes.planning.kernel_plan import MAX_READING_WAVES, is_key_major
 from rockgen.passes.planning.tiling import GemmTiling
 from rockgen.passes.targets import MatrixInstruction, Target
 from rockgen.passes.targets.target import SIMDS
@@ -72,6 +72,11 @@ class GemmOperand:
         if node.op == "arith.sitofp" and node.args[0].dtype == I8 and self.dtype in FLOAT_TYPES:
             (node,) = node.args
         return node.op == "input" and (node.dtype == self.dtype or (self.dtype in FLOAT_TYPES and node.dtype != F64))
+
+    @cached_property
+    def steps(self) -> int:
+        """The operations that compute an element."""
+        return sum(bool(node.args) for node in self.expression.value.nodes())
 
     @property
     def can_be_fused(self) -> bool:
@@ -160,7 +165,7 @@ class GemmPlan:
 
     @property
     def dtype(self) -> DType:
-        """In LDS, and of the products."""
+        """Of the products."""
         return self.gemm.dtype if self.tiling.warpgroups else self.instruction.dtype
 
     @property
@@ -220,9 +225,18 @@ class GemmPlan:
             rows = min(rows, round_up(most, SWIZZLE_LINES))
         return rows, self.tiling.block_n
 
+    @cached_property
+    def lds_dtypes(self) -> tuple[DType, DType]:
+        """Weights of 8 bits stay so in LDS where few waves read each, and are widened after the read."""
+        right = self.operands[1]
+        is_bytes = right.is_stored and right.source.dtype in QUANTISED_TYPES and not right.is_transposed
+        keeps_bytes = is_bytes and self.dtype.size == 2 and self.row_waves <= MAX_READING_WAVES
+        return self.dtype, right.source.dtype if keeps_bytes else self.dtype
+
     @property
     def tile_bytes(self) -> tuple[int, int]:
-        left, right = (lines * self.tiling.block_k * self.dtype.size for lines in self.tile_lines)
+        pairs = zip(self.tile_lines, self.lds_dtypes, strict=True)
+        left, right = (lines * self.tiling.block_k * dtype.size for lines, dtype in pairs)
         return left, right
 
     @property
@@ -251,8 +265,8 @@ class GemmPlan:
     @property
     def can_copy_directly(self) -> bool:
         return self.target.direct_copy is not None and all(
-            operand.is_plain_copy(self.dtype) and operand.is_transposed == self.reads_transposed(operand)
-            for operand in self.operands
+            operand.is_plain_copy(dtype) and operand.is_transposed == self.reads_transposed(operand)
+            for operand, dtype in zip(self.operands, self.lds_dtypes, strict=True)
         )
 
     @property

@@ -114,6 +114,19 @@ def int4_weights(f, rows=3, columns=32, inner=128):
     ).T
 
 
+def both_quantised(f, stored="i8"):
+    """With a scale for each row, and one for each column."""
+    (x, values), (w, weights) = f.pair(9, 80, dtype=stored), f.pair(24, 80, dtype=stored)
+    (row_scale, rows), (column_scale, columns) = f.pair(9, 1, dtype="f32"), f.pair(24, 1, dtype="f32")
+    y = (x.cast("f32") * row_scale).cast("f16") @ (column_scale * w.cast("f32")).cast("f16").mT
+    return y, (values * rows) @ (weights * columns).T
+
+
+def scaled_along_the_sum(f):
+    (x, values), (w, weights), (scale, scales) = f.pair(5, 64), f.pair(24, 64, dtype="i8"), f.pair(64)
+    return x @ (w.cast("f16") * scale).mT, values @ (weights * scales).T
+
+
 def requantised(f):
     (y, wanted), (scale, scales) = product(f, 1, 20, 48, 64, "i8"), f.pair(48, dtype="f32", low=1, high=30)
     return (y.cast("f32") * scale * 0.25).cast("i8"), np.clip(np.rint(wanted * scales / 4), -128, 127)
@@ -146,6 +159,7 @@ FUSED = {
     fp8_weights: 1,
     turned_int8_weights: 1,
     int4_weights: 1,
+    scaled_along_the_sum: 1,
     requantised: 1,
     constant_weights: 1,
 }

@@ -63,20 +63,21 @@ class _OperandStream:
                 run = min(VECTOR_BYTES // plan.gemm.output.dtype.size, 8)
                 self.order = ColumnOrder.in_runs(instruction, share, run, spread=operand.is_transposed)
         read = plan.target.transposed_read if turns_on_read else None
-        self.reader = Gemm(instruction, share, tiling.block_k, plan.run, self.waves, transposed_read=read)
+        in_lds = plan.lds_dtypes[side]
+        self.reader = Gemm(instruction, share, tiling.block_k, plan.run, self.waves, (), read, in_lds)
 
         axes = (0, None, INNER, LINE) if operand.is_transposed else (0, None, LINE, INNER)
         shape = (tiling.block_k, lines) if operand.is_transposed else (lines, tiling.block_k)
         turns_on_write, reads = operand.is_transposed and not turns_on_read, self.reader.access
         stored = operand.source.dtype if operand.is_stored else operand.dtype
-        pattern = CopyPattern(*shape, stored, plan.dtype, plan.threads, turns_on_write, self.order, reads.width)
+        pattern = CopyPattern(*shape, stored, in_lds, plan.threads, turns_on_write, self.order, reads.width)
         if not operand.is_stored:
             pattern = replace(pattern, run=min(operand.load_width, shape[1]))
         if tiling.direct_to_lds and plan.target.direct_copy is DirectCopy.BY_WAVE:
             pattern, self._tile = wave_copy_tile(isa, pattern, reads)
         else:
             rows, length = shape[::-1] if turns_on_write else shape
-            self._tile = SharedTile(isa, rows, length * plan.dtype.size, (reads, pattern.access))
+            self._tile = SharedTile(isa, rows, length * in_lds.size, (reads, pattern.access))
         roles = not operand.is_transposed, operand.is_transposed  # Either way, LDS gets zeros past the inner dim.
         if operand.is_stored:
             tensor = frame.tensor(TensorExpr(load(0, stored), (operand.source,)).with_axes(axes).inputs[0])

@@ -80,6 +80,12 @@ def test_zero_points_leave_the_products_in_i8(arch):
     assert [(gemm["type"], gemm["fused"]) for gemm in program.plan.report["gemms"]] == [("i8", ["epilogue"])]
 
 
+@pytest.mark.parametrize("stored", ["i8", "f8E4M3FN"])
+def test_scales_move_to_the_sum_and_leave_products_of_8_bits(arch, stored):
+    program, _ = check(arch, gemm_graphs.both_quantised, stored)
+    assert [(gemm["type"], gemm["fused"]) for gemm in program.plan.report["gemms"]] == [(stored, ["epilogue"])]
+
+
 def test_more_tiles_than_one_group_or_one_round(arch):
     check(arch, product, 2, 1100, 24, 16, config="blockM=64,blockN=16", num_cu=5, num_chiplets=4)
 
@@ -121,7 +127,7 @@ def test_every_size_dynamic(arch):
 
 
 def test_operands_that_would_be_redone_get_a_pass(arch):
-    program, _ = check(arch, gemm_graphs.int8_weights, 520, 72, 120, config="splits=1,blockM=128,blockN=128")
+    program, _ = check(arch, gemm_graphs.int4_weights, 520, 72, 128, config="splits=1,blockM=128,blockN=128")
     assert [kernel.name for kernel in program.kernels] == ["main_operand", "main"]
 
 
@@ -143,6 +149,7 @@ def test_large_constants_stay_out_of_ptx():
 @pytest.mark.parametrize("graph", [gemm_graphs.int8_weights, gemm_graphs.int4_weights], ids=["int8", "int4"])
 def test_quantised_weights_are_read_once_in_wide_loads(graph):
     program, counters = check("gfx942", graph, 4, 64, 256, config="splits=1")
+    assert not sum(counters.lds_bank_conflicts_by_line.values())
     assert dict(counters.load_widths["arg1"]) == {16: math.prod(program.arguments[1].shape)}
 
 
