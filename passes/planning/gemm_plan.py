@@ -250,7 +250,7 @@ class GemmPlan:
     @property
     def run(self) -> int:
         """The neighbours along the inner dim that a lane reads from LDS at once."""
-        return min(self.tiling.block_k // self.instruction.inner_groups, VECTOR_BYTES // self.dtype.size)
+        return min(self.tiling.block_k // self.instruction.inner_groups, VECTOR_BYTES // self.lds_dtypes[1].size)
 
     @property
     def step_words(self) -> int:

@@ -71,7 +71,7 @@ class _OperandStream:
         turns_on_write, reads = operand.is_transposed and not turns_on_read, self.reader.access
         stored = operand.source.dtype if operand.is_stored else operand.dtype
         pattern = CopyPattern(*shape, stored, in_lds, plan.threads, turns_on_write, self.order, reads.width)
-        if not operand.is_stored:
+        if not operand.is_stored or stored.size < in_lds.size:
             pattern = replace(pattern, run=min(operand.load_width, shape[1]))
         if tiling.direct_to_lds and plan.target.direct_copy is DirectCopy.BY_WAVE:
             pattern, self._tile = wave_copy_tile(isa, pattern, reads)

@@ -49,7 +49,8 @@ class Gemm:
 
     @property
     def _read_length(self) -> int:
-        return self.transposed_read.elements if self.transposed_read else self.run
+        read = self.transposed_read
+        return read.elements if read else min(self.run, VECTOR_BYTES // self.lds_dtype.size)
 
     @property
     def _read_words(self) -> int:

@@ -33,7 +33,7 @@ from rockgen.passes.kernel.ir.values import (
 from rockgen.passes.kernel.isa.base import Isa, Words, to_words
 from rockgen.passes.kernel.tiles.page_table import PageTable
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder
-from rockgen.passes.kernel.tiles.shared_tile import Access, Place, SharedTile, Swizzle, panel_width
+from rockgen.passes.kernel.tiles.shared_tile import PANEL_BYTES, Access, Place, SharedTile, Swizzle, panel_width
 from rockgen.passes.planning.kernel_plan import is_key_major, scale_run
 from rockgen.passes.targets.target import DirectCopy
 
@@ -59,7 +59,7 @@ class CopyPattern:
     transposes: bool
     row_order: ColumnOrder
     read_width: int  # A transposing write is no wider, or the swizzle could not keep the reads' banks apart.
-    run: int = field(default=0, kw_only=True)  # The elements of one load, where they are computed.
+    run: int = field(default=0, kw_only=True)  # The elements of one load, where they are widened or computed.
 
     @property
     def unit(self) -> int:
@@ -78,6 +78,10 @@ class CopyPattern:
         """For each bit of the thread number. Threads past these bits have nothing to move."""
         along = [(0, element) for element in powers(power_factor(self.line_length // self.unit), self.unit)]
         across = [(line, 0) for line in powers(power_factor(self.lines // self.patch_lines), self.patch_lines)]
+        if self.run and not self.transposes:  # The lanes that LDS serves together must stay within one panel.
+            inside = min(log2(PANEL_BYTES // (self.unit * self.dtype.size)), len(along))
+            rows = max(CACHE_LINE_BITS - inside, 0)
+            return tuple(along[:inside] + across[:rows] + along[inside:] + across[rows:])[: log2(self.threads)]
         first = CACHE_LINE_BITS if self.transposes else len(along)
         return tuple(along[:first] + across + along[first:])[: log2(self.threads)]
 
