@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from operator import le
 from typing import Any
 
 from rockgen.core.dtypes import F32
@@ -38,7 +39,7 @@ _MEMORY_BYTES_PER_CYCLE = 14
 _LDS_BYTES_PER_CYCLE = 128
 _CACHE_LINE_BYTES, _SHORT_LINE_COST = 128, 1.25  # Of loads that leave the rest of a line to a later tile.
 _LANES_PER_CYCLE = 128
-_LOAD_CYCLES = 1200
+_LOAD_CYCLES = 1800
 _STEP_CYCLES = 60  # What a barrier and the loop cost.
 _TILE_CYCLES = 1500  # To start a tile and to store it.
 _SUM_CYCLES, _SPLIT_CYCLES = 2000, 150  # The kernel that adds the splits, and each of those.
@@ -101,15 +102,16 @@ def _cooperative_tilings(gemm: GemmSpec, target: Target, rows: int, choices: dic
     widths = _sizes_up_to(_planned(gemm.columns), lines)[-4:]
     lengths = (64, 128, 256, 512) if rows <= WARPGROUP_ROWS else (64, 128, 256)
     depths = _sizes_up_to(_planned(gemm.inner), tuple(length // size for length in lengths))
+    smallest = MIN_LINES * max(min(own.columns for own in instructions), 8)  # Of a wave's shares.
     for height, width, depth in product(heights, widths, depths):
         height, width = choices.get("block_m", height), choices.get("block_n", width)
-        for waves in (4, 8) if height * width >= 64 * 64 else (min(height * width // MIN_LINES**2, 4),):
+        for waves in (4, 8) if height * width >= 64 * 64 else (min(height * width // smallest, 4),):
             waves = choices.get("waves", waves)
             # The squarest share reads the least from LDS.
             columns = min((1, 2, 4, 8, 16), key=lambda count: width / count + height * count / waves)
             columns = choices.get("column_waves", min(max(columns, waves * MIN_LINES // height), waves))
-            share = min(height * columns // waves, width // columns)
-            fitting = (own for own in instructions if max(own.rows, own.columns) <= share and own.inner <= depth)
+            share = height * columns // waves, width // columns, depth
+            fitting = (own for own in instructions if all(map(le, (own.rows, own.columns, own.inner), share)))
             yield GemmTiling(height, width, depth, waves, columns, next(fitting, instructions[-1]).name, stages=2)
 
 
@@ -163,10 +165,12 @@ def _cycles(plan: GemmPlan, splits: int, rows: int) -> float:
     loaded = (min(rows, tiling.block_m) * left_size + min(columns, tiling.block_n) * right_size) * tiling.block_k
     sharing = tiling.waves // 4 if tiling.warpgroups else plan.row_waves
     read = (tiling.block_m * tiling.column_waves + tiling.block_n * sharing) * tiling.block_k * plan.dtype.size
+    # One wave on a SIMD would mostly wait for its own results.
+    vector = _operand_cycles(plan) * max(2 * SIMDS / (tiling.waves * together), 1)
     written = 0 if tiling.warpgroups else sum(plan.tile_bytes)
     costs = (
         products,
-        _operand_cycles(plan),
+        vector,
         loaded / _L2_BYTES_PER_CYCLE,
         (read + written) / _LDS_BYTES_PER_CYCLE,
     )

@@ -147,6 +147,9 @@ class Isa(ABC):
     def add_packed(self, total: Val, word: Val, dtype: DType) -> Val:
         raise NotImplementedError
 
+    def bytes_of(self, word: Val) -> list[Val]:
+        return word.bitcast(I8).elements()
+
     def byte_to_f32(self, value: Val) -> Val:
         """Of an i8."""
         return value.to(F32)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from rockgen.core.dtypes import F16, F32, I1, I16, I32, I64, DType
+from rockgen.core.dtypes import F16, F32, I1, I8, I16, I32, I64, DType
 from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import (
     Val,
@@ -102,6 +102,11 @@ class Nvptx(Isa):
         name = {"exp2": "ex2", "log2": "lg2"}.get(function, function)
         flush = "" if function == "tanh" else ".ftz"
         return ptx(f"{name}.approx{flush}.f32 $0, $1;", value, results=[F32], pure=True)[0]
+
+    def bytes_of(self, word: Val) -> list[Val]:
+        """From a vector, LLVM would compute on them in 16-bit registers, and extend them after each step."""
+        (word,) = ptx("mov.b32 $0, $1;", word, results=[I32], pure=True)
+        return [(word >> shift).to(I8) for shift in range(0, 32, 8)]
 
     def byte_to_f32(self, value: Val) -> Val:
         """The conversion runs at an eighth of an addition's rate. Beside 1.5 * 2^23, an f32's last bit counts ones."""

@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 
 from rockgen.core.dtypes import I8
 from rockgen.core.expr import load
+from rockgen.core.extents import lowest
 from rockgen.core.gemm_spec import INNER, LINE
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.passes.bits import LaneMap, log2, powers
 from rockgen.passes.kernel.ir.control import loop
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import Val, constant, lane_index, select, vector
+from rockgen.passes.kernel.ir.values import Val, constant, lane_index, minimum, select, vector
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.matmul.gemm_epilogue import Results
@@ -71,8 +72,7 @@ class _OperandStream:
         turns_on_write, reads = operand.is_transposed and not turns_on_read, self.reader.access
         stored = operand.source.dtype if operand.is_stored else operand.dtype
         pattern = CopyPattern(*shape, stored, in_lds, plan.threads, turns_on_write, self.order, reads.width)
-        if not operand.is_stored or stored.size < in_lds.size:
-            pattern = replace(pattern, run=min(operand.load_width, shape[1]))
+        pattern = replace(pattern, run=min(operand.load_width, shape[1]))
         if tiling.direct_to_lds and plan.target.direct_copy is DirectCopy.BY_WAVE:
             pattern, self._tile = wave_copy_tile(isa, pattern, reads)
         else:
@@ -89,12 +89,18 @@ class _OperandStream:
             self._loader = ComputedLoader(frame, view, expression, leading, pattern, self._tile, roles)
 
     def _span(self, step: Val) -> TileSpan:
-        """Past the last step there is nothing to load."""
-        tile, (_, lines, inner) = self._output_tile, self._operand.shape
-        first_line, first_inner = tile.first_lines[self._side], (tile.first_step + step) * self._plan.tiling.block_k
+        """Past the last step there is nothing to load.
+
+        A computed operand loads its last tile again: behind a branch, even its constant tables would be unknown.
+        """
+        plan, tile, (_, lines, inner) = self._plan, self._output_tile, self._operand.shape
+        number, repeats = tile.first_step + step, not self._operand.is_stored and lowest(inner) > 0
+        number = minimum(number, plan.inner_tiles - 1) if repeats else number
+        first_key, first_element, end = tile.first_lines[self._side], number * plan.tiling.block_k, constant(lines)
         if self._operand.is_transposed:
-            return TileSpan(first_inner, None, select(step < tile.steps, constant(inner), 0), first_line)
-        return TileSpan(first_line, None, select(step < tile.steps, constant(lines), 0), first_inner)
+            first_key, first_element, end = first_element, first_key, constant(inner)
+        end = end if repeats else select(step < tile.steps, end, 0)
+        return TileSpan(first_key, None, end, first_element, is_inside=repeats)
 
     def stage(self, step: Val) -> Pointer:
         stages, sizes = self._plan.tiling.stages, self._plan.tile_bytes

@@ -104,6 +104,8 @@ class ComputedLoader(TileLoader):
         def pieces() -> list[Val]:
             return [piece for coordinates in self._coordinates(span) for piece in self._operand.fetch(coordinates)]
 
+        if span.is_inside:
+            return pieces()
         # These loads give only their types, and are never used.
         nothing = [
             constant(0, piece.dtype, piece.length) for piece in self._operand.fetch(next(self._coordinates(span)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
+from typing import Any
 
 from torch_mlir import ir
 
@@ -92,7 +93,7 @@ class ElementRun:
 
     def _access(self, number: int) -> _Access:
         tensor = self._tensors[number]
-        return _Access(tensor, _along(tensor.operand, self._axis, self._length), self._length)
+        return _Access(self._isa, tensor, _along(tensor.operand, self._axis, self._length), self._length)
 
     def _load(self, number: int, coordinates: Sequence[Val]) -> list[Val]:
         tensor, access = self._tensors[number], self._access(number)
@@ -109,7 +110,9 @@ class ElementRun:
         if all(len(values) == 1 for values in args):
             return [look_up(tensor, [values[0] for values in args], wraps)]
         blocks = [run and run.block_within(common_factor(size)) for run, size in zip(runs, shape, strict=True)]
-        access = _Access(tensor, None if wraps else position_run(tensor.operand.layout, blocks), self._length)
+        access = _Access(
+            self._isa, tensor, None if wraps else position_run(tensor.operand.layout, blocks), self._length
+        )
         if access.run is None:
             return [look_up(tensor, each, wraps) for each in zip(*map(self._for_each, args), strict=True)]
         first = []
@@ -123,14 +126,21 @@ class ElementRun:
 class _Access:
     """The aligned pieces of a tensor that hold a run of positions. With no run, each element is a piece."""
 
-    def __init__(self, tensor: Tensor, run: Run | None, length: int) -> None:
-        self._tensor, self.run, self._length = tensor, run, length
+    def __init__(self, isa: Isa, tensor: Tensor, run: Run | None, length: int) -> None:
+        self._isa, self._tensor, self.run, self._length = isa, tensor, run, length
         self._offsets, self._width, view = (run.offsets if run else (0,)), 1, tensor.operand
         if run is not None:
             widest = power_factor(run.factor, max(min(view.alignment, VECTOR_BYTES) // view.dtype.size, 1))
             # Indices need only their natural alignment, so that they may be a slice.
             widths = [1 << bit for bit in range(widest.bit_length() * (view.dtype not in INDEX_TYPES))] or [1]
             self._width = min(filter(self._is_inside, widths), key=lambda width: (len(self._starts(width)), width))
+
+    @property
+    def _is_in_words(self) -> bool:
+        return self._tensor.dtype == I8 and self._width >= 4
+
+    def _split(self, piece: Val) -> Any:
+        return [byte for word in piece.elements() for byte in self._isa.bytes_of(word)] if self._is_in_words else piece
 
     def _starts(self, width: int) -> list[int]:
         return sorted({offset - offset % width for offset in self._offsets})
@@ -146,13 +156,14 @@ class _Access:
         """`first` has the first element's indices."""
         pointer, dtype = self._tensor.at(*first), _stored_type(self._tensor.dtype)
         distances = [(start - self._offsets[0]) * dtype.size for start in self._starts(self._width)]
-        return [(pointer + distance).load(dtype, self._width) for distance in distances]
+        dtype, length = (I32, self._width // 4) if self._is_in_words else (dtype, self._width)
+        return [(pointer + distance).load(dtype, length) for distance in distances]
 
     def elements(self, pieces: Iterator[Val]) -> list[Val]:
         if self.run is None:
             found = [next(pieces) for _ in range(self._length)]
         else:
-            loaded = {start: next(pieces) for start in self._starts(self._width)}
+            loaded = {start: self._split(next(pieces)) for start in self._starts(self._width)}
             offsets = self._offsets[: 1 if self.run.is_uniform else None]
             found = [loaded[offset - offset % self._width][offset % self._width] for offset in offsets]
         return [~byte.equals(0) for byte in found] if self._tensor.dtype == I1 else found

@@ -39,6 +39,7 @@ from rockgen.passes.targets.target import DirectCopy
 
 Spot = tuple[int, int]  # A line of the tile in memory, and an element along it.
 CACHE_LINE_BITS = 3  # Eight 16-byte loads.
+_PHASE_BITS = 4  # LDS serves up to sixteen 16-byte writes together.
 # A buffer load addresses a tile with 32 bits. Past this span, loads take 64-bit pointers.
 BUFFER_SPAN = 1 << 30
 OUT_OF_RANGE = 3 << 29
@@ -59,7 +60,7 @@ class CopyPattern:
     transposes: bool
     row_order: ColumnOrder
     read_width: int  # A transposing write is no wider, or the swizzle could not keep the reads' banks apart.
-    run: int = field(default=0, kw_only=True)  # The elements of one load, where they are widened or computed.
+    run: int = field(default=0, kw_only=True)  # The elements of one load, where a GEMM sets them.
 
     @property
     def unit(self) -> int:
@@ -80,7 +81,7 @@ class CopyPattern:
         across = [(line, 0) for line in powers(power_factor(self.lines // self.patch_lines), self.patch_lines)]
         if self.run and not self.transposes:  # The lanes that LDS serves together must stay within one panel.
             inside = min(log2(PANEL_BYTES // (self.unit * self.dtype.size)), len(along))
-            rows = max(CACHE_LINE_BITS - inside, 0)
+            rows = _PHASE_BITS - inside
             return tuple(along[:inside] + across[:rows] + along[inside:] + across[rows:])[: log2(self.threads)]
         first = CACHE_LINE_BITS if self.transposes else len(along)
         return tuple(along[:first] + across + along[first:])[: log2(self.threads)]
@@ -164,6 +165,7 @@ class TileSpan:
     first_element: Val  # Along the head dim.
     pages: Sequence[Val] = ()  # What the loader's look_up gave for this tile.
     has_strays: Val = FALSE  # Whether an edge tile's pages may lie outside the pool.
+    is_inside: bool = False  # It starts inside the operand, so loads of the nearest elements need no branch.
 
     def holds(self, key: Val) -> Val:
         """`key` counts from the tile's start."""

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import rockgen
-from rockgen.emulator.census import main_loop
 from rockgen.passes.targets import TARGETS, lookup
 from support import gemm_graphs
 from support.gemm_graphs import FUSED, Exact, product
@@ -163,9 +162,10 @@ def test_amd_defaults_for_a_projection(chip, rows, turned):
     x, w = f.argument(None, "bf16", (1, rows, 4096)), f.argument(None, "bf16", (1, 4096, 4096))
     program = rockgen.compile(f.text(x @ (w if turned else w.mT)), arch=chip)
     assert [kernel["spills"] for kernel in program.report["kernels"]] == [0] * len(program.kernels)
-    loop = main_loop(program.kernels[0].assembly, "main").text
-    after_the_loads = re.split(r"buffer_load.*\n", loop)[-1]
-    assert re.search(r"v_(mfma|wmma|fma|dot)", re.split(r"vmcnt\(0\)|loadcnt 0x0", after_the_loads)[0])
+    products = program.kernels[0].assembly.split("\nmain:")[1].split(".Lfunc_end")[0]
+    after_the_loads = re.split(r"(?:buffer|global)_load.*\n", products)[-1]
+    before_their_wait = re.split(r"vmcnt\(0\)|(?:load|async)cnt 0x0|s_endpgm", after_the_loads)[0]
+    assert re.search(r"v_(mfma|wmma|fma|dot)", before_their_wait)
 
     (tiling,) = program.report["gemms"][0]["tilings"]
     config = ",".join(f"{name}={value}" for name, value in (tiling | {"splits": 1}).items())
