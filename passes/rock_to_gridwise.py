@@ -93,7 +93,7 @@ class RockToGridwise:
 
     def _lower(self, op: Any) -> None:
         plan, config = self._plan(op)
-        added = target_attributes(plan.target) | {"fused": list(plan.attention.fused.given) or None}
+        added: dict[str, Any] = target_attributes(plan.target) | {"fused": list(plan.attention.fused.given) or None}
         if wants_kinds(plan, config):
             kinds, row_limits = choose_kinds(plan, replace(config, choices={}, is_hint=False))
             plan = replace(plan, tiling=without_splits(plan.tiling))

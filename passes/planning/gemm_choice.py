@@ -80,7 +80,7 @@ def _choose(gemm: GemmSpec, target: Target, config: PerfConfig, most_rows: int, 
     least = min(map(excess, plans))
     splits = [choices["splits"]] if "splits" in choices else _SPLITS
     options = [(plan, count) for plan in plans if excess(plan) == least for count in splits]
-    plan, count = min(options, key=lambda option: _cycles(*option, rows))
+    plan, count = min(options, key=lambda option: _cycles(option[0], option[1], rows))
     plan = replace(plan, tiling=replace(plan.tiling, splits=count))
     plan.check()
     return plan

@@ -11,7 +11,7 @@ from typing import Any
 
 from rockgen.core.dtypes import DType
 from rockgen.core.expr import load
-from rockgen.core.extents import Extent, highest
+from rockgen.core.extents import Extent, highest, lowest
 from rockgen.core.gemm_spec import GemmSpec, packed_layout
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import View
@@ -34,7 +34,7 @@ def with_stored_operands(
 ) -> tuple[GemmSpec, list[tuple[GemmOperand, View]]]:
     """The GEMM that reads such operands from new buffers of so many elements, and what each of those must hold."""
     operands, lines = operands_of(gemm), (min(highest(gemm.rows), most_rows), highest(gemm.columns))
-    has_wgmma = target.warpgroups and gemm.dtype in WGMMA_TYPES
+    has_wgmma = target.warpgroups and gemm.dtype in WGMMA_TYPES and lowest(gemm.inner) > 0
     is_large = highest(gemm.batch) * lines[0] * lines[1] * highest(gemm.inner) >= _LEAST_PRODUCTS
 
     def is_costly(operand: GemmOperand) -> bool:

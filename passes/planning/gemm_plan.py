@@ -7,7 +7,7 @@ from functools import cached_property
 from math import prod
 
 from rockgen.core.dtypes import BF16, F8_E5M2, F8_OCP, F16, F32, F64, FLOAT_TYPES, FP8_TYPES, I8, QUANTISED_TYPES, DType
-from rockgen.core.extents import Extent, ceil_div, common_factor, highest, power_factor, round_up, smallest
+from rockgen.core.extents import Extent, ceil_div, common_factor, highest, lowest, power_factor, round_up, smallest
 from rockgen.core.gemm_spec import INNER, LINE, GemmSpec
 from rockgen.core.tensor_expr import TensorExpr, coordinate
 from rockgen.core.views import VECTOR_BYTES, Mode, View
@@ -136,6 +136,8 @@ def why_no_warpgroups(operand: GemmOperand, target: Target) -> str | None:
         return f"{target.name} has no wgmma"
     if operand.dtype not in WGMMA_TYPES:
         return f"its types are {', '.join(map(str, WGMMA_TYPES))}"
+    if lowest(operand.shape[INNER]) == 0:
+        return "the TMA cannot describe an inner dim that may be empty"
     if operand.for_tma is None:
         return "the TMA needs operands that are stored, in lines that start at multiples of 16 bytes"
     if operand.is_transposed and operand.source.dtype.size == 1:

@@ -72,6 +72,31 @@ def shared_weights(f):
     return x @ w.tile(6, 1, 1), values @ weights
 
 
+def gram_matrix(f):
+    x, values = f.pair(2, 20, 24)
+    return x @ x.mT, values @ values.swapaxes(1, 2)
+
+
+def summed_in_f16(f):
+    (x, values), (w, weights), zero = f.pair(1, 6, 40), f.pair(1, 16, 40), f.const([0], "f16")
+    return f.op("tosa.matmul", [x, w.mT, zero, zero], (1, 6, 16), "f16"), values @ weights.swapaxes(1, 2)
+
+
+def masked_by_position(f):
+    y, wanted = product(f, 1, 12, 20, 16)
+    return y.fill(f.arange(20) > f.arange(12).reshape(12, 1), 7), np.where(np.tri(12, 20), wanted, 7)
+
+
+def by_ones(f):
+    x, values = f.pair(3, 5, 24)
+    return x @ f.const(1, "f16", (3, 24, 8)), values @ np.ones((24, 8))
+
+
+def gathered_rows(f):
+    (table, values), (indices, numbers) = f.pair(30, 32), f.pair(11, dtype="i32", low=0, high=30)
+    return linear(f, table.take(indices), values[numbers.astype(int)], 16)
+
+
 def slices(f):
     (x, values), (w, weights) = f.pair(1, 20, 70), f.pair(1, 60, 50)
     return x.slice(2, 3, 41) @ w.slice(1, 8, 41).slice(2, 1, 33), values[..., 3:44] @ weights[:, 8:49, 1:34]
@@ -152,6 +177,11 @@ FUSED = {
     from_heads: 1,
     turned_result: 1,
     shared_weights: 1,
+    gram_matrix: 1,
+    summed_in_f16: 1,
+    masked_by_position: 1,
+    by_ones: 2,
+    gathered_rows: 2,
     slices: 1,
     widened: 1,
     narrowed: 1,

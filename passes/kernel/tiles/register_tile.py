@@ -120,7 +120,8 @@ def with_longer_runs(isa: Isa, tile: RegisterTile, columns: Columns, wanted: int
         distances = {second - first for first, second in zip(starts[::2], starts[1::2], strict=False)}
         if len(starts) % 2 or len(distances) != 1:
             break
-        (distance,), is_upper, rows = distances, (isa.lane & 1 << bit) > 0, []
+        (distance,), is_upper = distances, (isa.lane & 1 << bit) > 0
+        rows: list[list[Val]] = []
         for values in map(columns.ascending, tile.rows):
             rows.append(row := [])
             for at in range(0, len(values), 2 * length):

@@ -113,6 +113,26 @@ def test_each_class_of_dynamic_rows(arch):
         np.testing.assert_array_equal(run(program, x, w, bias)[0], x @ w.T + bias)
 
 
+def test_dynamic_batches_that_share_their_weights(arch):
+    f = Dynamic(described=False)
+    batch, rows = f.length("b"), f.length("s")
+    x, w = f.data(batch, rows, 16, dtype="f16"), f.data(16, 24, dtype="f16")
+    program = rockgen.compile(f.text((x.reshape(batch * rows, 16) @ w).reshape(batch, rows, 24)), arch=arch)
+    random = np.random.default_rng(0)
+    for shape in ((3, 7), (1, 1)):
+        x, w = (random.integers(-2, 3, shape).astype(np.float16) for shape in ((*shape, 16), (16, 24)))
+        np.testing.assert_array_equal(run(program, x, w)[0], x @ w)
+
+
+def test_an_empty_inner_dim_gives_zeros(arch):
+    f = Dynamic()
+    inner = f.length("k")
+    text = f.text(f.data(1, 200, inner, dtype="f16") @ f.data(1, inner, 208, dtype="f16"))
+    text = text.replace("rock.range = [1,", "rock.range = [0,")
+    x, w = np.zeros((1, 200, 0), np.float16), np.zeros((1, 0, 208), np.float16)
+    np.testing.assert_array_equal(run(rockgen.compile(text, arch=arch), x, w)[0], x @ w)
+
+
 def test_every_size_dynamic(arch):
     f = Dynamic()
     batch, rows, columns, inner = f.length("b"), f.length("m", high=64), f.length("n"), f.length("k")
