@@ -16,7 +16,6 @@ from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.verify.harness import run_problem
 from rockgen.verify.problems import check_problem
 from support import embedding, gpu
-from support.oracle import run_oracle
 from support.tosa_text import Dynamic
 
 INVALID_VALUE = 1
@@ -138,6 +137,7 @@ def graph(**options):
 
 
 def test_a_saved_dynamic_graph(embed, tmp_path):
+    oracle = pytest.importorskip("support.oracle")
     rockgen.compile(graph()[0], arch="gfx942").save(tmp_path / "saved")
     program = rockgen.load(tmp_path / "saved")
     built = embed(program)
@@ -147,7 +147,7 @@ def test_a_saved_dynamic_graph(embed, tmp_path):
         sizes, result = sizes_of(program, values), aligned_empty(inputs[0].shape, "f32")
         workspace = aligned_empty((workspace_bytes(built.library, sizes),), "i8")
         assert launch_on_emulator(built, sizes, [*inputs, result, workspace]) == 0
-        np.testing.assert_allclose(result, run_oracle(text, inputs), atol=1e-5)
+        np.testing.assert_allclose(result, oracle.run_oracle(text, inputs), atol=1e-5)
 
 
 def test_a_program_whose_sizes_have_no_limits_is_refused():
