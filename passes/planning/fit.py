@@ -8,7 +8,7 @@ from __future__ import annotations
 from rockgen.core.dtypes import F32, DType
 from rockgen.core.expr import READS
 from rockgen.core.extents import MAX_EXTENT, ceil_div, power_factor
-from rockgen.core.runs import only_moves
+from rockgen.core.runs import only_moves, run_along
 from rockgen.core.spec import HEAD_DIM, KEY, POSITION, by_column_group
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
@@ -157,20 +157,20 @@ def _group_scales(plan: Plan) -> int:
 
 
 def _fused_reads(plan: Plan) -> int:
-    """What an expression for K or V fetches, beyond one tensor like its result, and the f32 values of one load."""
-    count = 0
-    for expression, streamed in zip(
-        (plan.attention.fused.keys, plan.attention.fused.values), _streamed(plan), strict=False
-    ):
-        operand = streamed[0]
-        if expression and not only_moves(expression, operand.dtype, HEAD_DIM):
-            width = _load_width(operand)
-            reads = (node for node in set(expression.value.nodes()) if node.op in READS)
-            lengths = (
-                (node, node.op != "input" or expression.inputs[node.value].varies_along(HEAD_DIM)) for node in reads
-            )
-            words = sum(ceil_div(node.dtype.size * width, 4) if is_run else 1 for node, is_run in lengths)
-            count += _loads(plan, *streamed) * max(words - _load_words(operand), 0) + width
+    """How many more the expressions for K and V fetch than a plain load would, and the f32 values of one load."""
+    count, fused = 0, plan.attention.fused
+    for expression, streamed in zip((fused.keys, fused.values), _streamed(plan), strict=False):
+        operand, loads = streamed[0], _loads(plan, *streamed)
+        if expression is None or only_moves(expression, operand.dtype, HEAD_DIM):
+            continue
+        width, axis = _load_width(operand), POSITION if is_key_major(operand) else HEAD_DIM
+        for node in {node for node in expression.value.nodes() if node.op in READS}:
+            view = expression.inputs[node.value]
+            run = None if node.args else run_along(view, axis, width)
+            words = ceil_div(node.dtype.size * (len(set(run.offsets)) if run else width), 4)
+            # A thread's loads differ in their keys, so they share what does not follow those.
+            count += words * (loads if node.args or view.varies_along(POSITION) else 1)
+        count += width - loads * _load_words(operand)
     return count
 
 

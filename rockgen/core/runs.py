@@ -10,7 +10,7 @@ from rockgen.core.expr import Expr
 from rockgen.core.extents import Extent, common_factor, power_factor
 from rockgen.core.map_spec import REDUCE
 from rockgen.core.tensor_expr import TensorExpr, coordinate
-from rockgen.core.views import VECTOR_BYTES, Layout
+from rockgen.core.views import VECTOR_BYTES, Layout, View
 
 _LARGEST_FACTOR = 2**31
 
@@ -97,6 +97,12 @@ def position_run(layout: Layout, indices: Sequence[Run | None]) -> Run | None:
                 term = digit and digit.times(stride)
                 total = total + term if total and term else None
     return total
+
+
+def run_along(view: View, axis: int, length: int) -> Run | None:
+    """Of the positions of `length` neighbours along an axis."""
+    indices = [Run.of_neighbours(length) if at == axis else Run.uniform(length) for at in range(len(view.shape))]
+    return position_run(view.layout, indices)
 
 
 def runs_of(expression: TensorExpr, axis: int, length: int, sizes: Mapping[int, Extent]) -> dict[Expr, Run | None]:

@@ -96,13 +96,16 @@ def past_and_rotated_new(n):
 
 
 def int4_cache(n):
-    def unpacked():
+    def unpacked(is_signed):
         packed = integers(n.f, -128, 128, n.batch, n.kv_heads, n.keys, n.dim // 2, 1, dtype="i8")
-        high = packed.map("logical_left_shift", n.f.const([4, 0], "i8"))
-        nibbles = high.map("arithmetic_right_shift", 4, attributes="round = false").cast(n.dtype)
-        return nibbles.reshape(*packed.shape[:3], n.dim) * (n.scales(*packed.shape[:3], 1) * 8)
+        if is_signed:
+            high = packed.map("logical_left_shift", n.f.const([4, 0], "i8"))
+            nibbles = high.map("arithmetic_right_shift", 4, attributes="round = false")
+        else:
+            nibbles = packed.map("bitwise_and", 15).concat(packed.map("logical_right_shift", 4)) - 8
+        return nibbles.cast(n.dtype).reshape(*packed.shape[:3], n.dim) * (n.scales(*packed.shape[:3], 1) * 8)
 
-    return [n.attend(k=unpacked(), v=unpacked())]
+    return [n.attend(k=unpacked(True), v=unpacked(False))]
 
 
 def zero_points(n):

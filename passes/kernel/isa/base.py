@@ -151,7 +151,7 @@ class Isa(ABC):
         return word.bitcast(I8).elements()
 
     def byte_to_f32(self, value: Val) -> Val:
-        """Of an i8."""
+        """Of an i32 in the range of an i8."""
         return value.to(F32)
 
     def convert(self, words: Words, source: DType, dtype: DType) -> Words:

@@ -110,7 +110,7 @@ class Nvptx(Isa):
 
     def byte_to_f32(self, value: Val) -> Val:
         """The conversion runs at an eighth of an addition's rate. Beside 1.5 * 2^23, an f32's last bit counts ones."""
-        return (value.to(I32) + 0x4B400000).bitcast(F32) - 1.5 * 2**23
+        return (value + 0x4B400000).bitcast(F32) - 1.5 * 2**23
 
     def _widen_native_fp8(self, word: Val) -> list[Val]:
         halves = word.to(I16), (word >> 16).to(I16)

@@ -11,14 +11,15 @@ from torch_mlir import ir
 from rockgen.core.dtypes import F8_E5M2, F32, FP8_TYPES, I1, I8, I32, INDEX_TYPES, DType
 from rockgen.core.expr import LOOKUPS, Expr
 from rockgen.core.extents import common_factor, power_factor
-from rockgen.core.runs import Run, position_run, runs_of
+from rockgen.core.runs import Run, position_run, run_along, runs_of
 from rockgen.core.tensor_expr import TensorExpr, coordinate
-from rockgen.core.views import VECTOR_BYTES, View
+from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.ir.pointers import SizeTensor, Tensor
 from rockgen.passes.kernel.ir.values import Val, absolute, clamp, constant, select, vector
 from rockgen.passes.kernel.isa.base import Isa, rounded
 from rockgen.passes.kernel.isa.expressions import look_up, operate, unless_empty
 from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.tiles.byte_arithmetic import widened_byte
 
 _E5M2_OVERFLOW = 61440  # Half a step above the largest number.
 # A node's value for each element, or one value where all have the same. fp8 comes as bytes.
@@ -60,9 +61,14 @@ class ElementRun:
                 stack.pop()
             elif missing := [arg for arg in node.args if arg not in known]:
                 stack += reversed(missing)
+            elif node.op == "arith.sitofp" and (node.args[0].dtype, node.dtype) == (I8, F32):
+                known[node] = [self._byte_as_float(node.args[0], known, at) for at in range(len(known[node.args[0]]))]
             else:
                 known[node] = self._compute(node, [known[arg] for arg in node.args], coordinates)
         return self._for_each(known[root])
+
+    def _byte_as_float(self, node: Expr, known: Known, at: int) -> Val:
+        return self._isa.byte_to_f32(widened_byte(node, lambda inner: self._for_each(known[inner])[at]))
 
     def _for_each(self, values: list[Val]) -> list[Val]:
         return values * (self._length // len(values))
@@ -76,8 +82,6 @@ class ElementRun:
             return [value.to(node.dtype) for value in _from_fp8(self._isa, args[0], node.args[0].dtype)]
         if node.op == "arith.truncf" and node.dtype in FP8_TYPES:
             return [_to_fp8(value.to(F32), node.dtype) for value in args[0]]
-        if node.op == "arith.sitofp" and (node.args[0].dtype, node.dtype) == (I8, F32):
-            return list(map(self._isa.byte_to_f32, args[0]))
         if _is_sigmoid(node):  # An exact division would branch for divisors that cannot occur.
             return list(map(self._isa.reciprocal, args[1]))
         if node.op == "index":
@@ -93,7 +97,7 @@ class ElementRun:
 
     def _access(self, number: int) -> _Access:
         tensor = self._tensors[number]
-        return _Access(self._isa, tensor, _along(tensor.operand, self._axis, self._length), self._length)
+        return _Access(self._isa, tensor, run_along(tensor.operand, self._axis, self._length), self._length)
 
     def _load(self, number: int, coordinates: Sequence[Val]) -> list[Val]:
         tensor, access = self._tensors[number], self._access(number)
@@ -171,7 +175,7 @@ class _Access:
 
 def store_run(tensor: Tensor, coordinates: Sequence[Val], axis: int, values: Sequence[Val]) -> None:
     """Writes a run as ElementRun takes it. Floats are rounded to the tensor's type."""
-    store_elements(tensor, coordinates, axis, values, _along(tensor.operand, axis, len(values)))
+    store_elements(tensor, coordinates, axis, values, run_along(tensor.operand, axis, len(values)))
 
 
 def store_elements(
@@ -197,11 +201,6 @@ def _is_sigmoid(node: Expr) -> bool:
         return False
     one, (addend, power) = node.args[0], node.args[1].args
     return one.op == "arith.constant" and one.value == 1 and addend == one and power.op == "math.exp"
-
-
-def _along(view: View, axis: int, length: int) -> Run | None:
-    indices = [Run.of_neighbours(length) if at == axis else Run.uniform(length) for at in range(len(view.shape))]
-    return position_run(view.layout, indices)
 
 
 def _neighbours(coordinates: Sequence[Val], axis: int, length: int) -> Iterator[list[Val]]:
