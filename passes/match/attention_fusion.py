@@ -10,6 +10,7 @@ from typing import Any
 from torch_mlir import ir
 
 from rockgen.core.dtypes import FP8_TYPES
+from rockgen.core.extents import typical
 from rockgen.core.fused_work import OPERANDS
 from rockgen.core.map_spec import MapSpec
 from rockgen.core.polynomials import Undecided, as_extent
@@ -18,6 +19,7 @@ from rockgen.dialect import signature
 from rockgen.dialect.conversion import placed_value, read_view, written_view
 from rockgen.dialect.map_conversion import build_map
 from rockgen.dialect.operations import BUNDLE, producer
+from rockgen.passes.match.elements import Elements
 from rockgen.passes.match.evaluate import elementwise_inputs
 from rockgen.passes.match.graph_ops import Element, dead_ops, is_pure, position_in_user
 from rockgen.passes.match.index import Axis
@@ -32,6 +34,7 @@ from rockgen.passes.match.rewrite import block_order, rewrite
 from rockgen.passes.match.tensors import KERNEL_FLOATS, Graph, Tensor
 
 MOST_FUSED_NODES = 96  # Each is unrolled for all of a lane's elements.
+LONG_CACHE = 2**22  # Elements. Reading them takes about as long as a launch.
 
 
 def join_products(block: ir.Block) -> None:
@@ -67,12 +70,21 @@ def _computed(operand: ir.Value, partition: Partition, is_cache: bool) -> ir.Val
     if found is None or view.dtype in FP8_TYPES or any(own.stride == 0 and own.size != 1 for own in view.layout.modes):
         return operand
     (tensor, position), axes = found
-    node = partition.read(tensor, position)
+    node = Elements(lambda own: partition.is_stored(own) or _is_new_part(own, partition))(tensor, position)
     if node is load(tensor, position) or not partition.is_varying(tensor) or not _is_short(node):
         return operand
     if is_cache:
         node, axes = with_shared_heads(node, axes)
     return _map(node, axes, tensor, {})
+
+
+def _is_new_part(tensor: Tensor, partition: Partition) -> bool:
+    """Whether it is computed, and is joined to a long cache. A small kernel for it spares every other key that work."""
+    for user in partition.users(tensor):
+        whole = partition.graph.tensor(user.result) if user.name == "tosa.concat" else None
+        if whole and typical(as_extent(whole.size)) >= max(LONG_CACHE, 8 * typical(as_extent(tensor.size))):
+            return partition.read(tensor, Axis("all", tensor.size).index).op != "load"
+    return False
 
 
 def fuse_results(block: ir.Block) -> None:

@@ -68,6 +68,11 @@ def test_a_concatenation_keeps_the_copies_that_bypass_the_registers():
     assert attention["tiling"]["directToLds"]
 
 
+def test_work_on_the_new_keys_of_a_long_cache_is_not_done_for_all():
+    (attention,), apart = planned(graphs.past_and_rotated_new, "sm_90a", keys=32768)
+    assert attention["fused"] == ["keys"] and attention["tiling"]["directToLds"] and apart == 1
+
+
 def test_fused_work_has_rows_of_its_own_in_the_tuning_database():
     variants = [
         planned(graph)[0][0]["tuningVariant"] for graph in (graphs.gated, graphs.two_products, lambda n: [n.attend()])
