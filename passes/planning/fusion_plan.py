@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from rockgen.core.extents import typical
-from rockgen.core.runs import only_moves
-from rockgen.core.spec import HEAD_DIM, AttentionSpec
+from rockgen.core.spec import AttentionSpec
 from rockgen.errors import Unsupported
 from rockgen.passes.planning.kernel_plan import Plan
 
@@ -37,9 +36,7 @@ def _less_reloaded_queries(names: list[str], plan: Plan) -> list[str]:
 
 def _cache_pays(attention: AttentionSpec, apart: Plan) -> bool:
     """Hopper's pipelines copy K and V with no register in between, and are worth a pass over them."""
-    work = [
-        (expression, getattr(attention, name)) for name, expression in attention.fused.given.items() if name in CACHE
-    ]
-    is_moved = all(only_moves(expression, view.dtype, HEAD_DIM) for expression, view in work)
     repeats = typical(apart.row_tiles) * apart.value_tiles * apart.head_groups // attention.kv_heads
-    return not apart.tiling.warpgroups and repeats <= (MOST_REPEATED_MOVES if is_moved else MOST_REPEATS)
+    return not apart.tiling.warpgroups and repeats <= (
+        MOST_REPEATS if attention.computes_cache_values else MOST_REPEATED_MOVES
+    )

@@ -334,6 +334,11 @@ def decode_choices(attention: AttentionSpec) -> dict[str, Any]:
     key_bytes = attention.key_bytes
     if row_waves > 2 or attention.values_in_keys or key_bytes > 1024:
         return {}
+    if attention.computes_cache_values or attention.has_group_scales:
+        # Through registers, small workgroups overlap one's loads best with another's arithmetic.
+        tile = {"block_m": 16 * row_waves, "block_n": 32, "waves": 2 * row_waves, "key_waves": 2, "stages": 1}
+        whole = {"block_d": round_up(attention.head_dim, 32), "block_dv": round_up(attention.head_dim_v, 32)}
+        return tile | whole if max(whole.values()) <= 128 else {}
     key_waves = min(power_at_least(1024 // key_bytes), 4 // row_waves)
     # A short range is all latency, so small workgroups that are all resident at once finish first.
     is_short = min(attention.key_count - 1, attention.masks.sliding_window_look_back or SHORT_RANGE) < SHORT_RANGE

@@ -14,6 +14,7 @@ from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, LOOKUPS, ROW_I
 from rockgen.core.extents import Extent, Symbolic, evaluate, highest, largest, one_if_below, plain, symbols_in, typical
 from rockgen.core.fused_work import OPERANDS, FusedWork
 from rockgen.core.masks import Masks, VisibleKeys
+from rockgen.core.runs import only_moves
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import Mode, View
 from rockgen.errors import RockgenError
@@ -325,6 +326,12 @@ class AttentionSpec(Spec):
         """Whether K and V are dense tensors of plain floats: in no pages, not quantised, with no scale per key."""
         is_quantised = self.keys.dtype in FP8_TYPES or self.values.dtype in QUANTISED_TYPES
         return not (self.block_table or is_quantised or self.scales_each_key(self.value_scale) or self.has_group_scales)
+
+    @property
+    def computes_cache_values(self) -> bool:
+        """Whether fused work on K or V does more than to move their elements, so that they need registers."""
+        work = (self.fused.keys, self.keys), (self.fused.values, self.values)
+        return any(expression and not only_moves(expression, view.dtype, HEAD_DIM) for expression, view in work)
 
     @property
     def has_row_factors(self) -> bool:
