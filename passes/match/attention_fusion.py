@@ -39,14 +39,15 @@ LONG_CACHE = 2**22  # Elements. Reading them takes about as long as a launch.
 
 def join_products(block: ir.Block) -> None:
     """Two products with elementwise work between them become an attention with no softmax."""
-    graph, matcher, done = Graph(block), Matcher(set(dead_ops(block))), set()
+    graph, matcher = Graph(block), Matcher(set(dead_ops(block)))
+    done: set[ir.Value] = set()
     for chain in chains(block):
         tensor = graph.tensor(chain.second.result)
-        if done.isdisjoint((chain.first, chain.second)) and (product := tensor and Product.of(tensor)):
+        if done.isdisjoint((chain.first.result, chain.second.result)) and (product := tensor and Product.of(tensor)):
             with suppress(Undecided):
                 if found := matcher.match_chain(product, chain):
                     rewrite(found)
-                    done.add(chain.second)
+                    done.add(chain.second.result)
 
 
 def fuse_operands(block: ir.Block) -> None:

@@ -60,7 +60,7 @@ def _take(op: Any, partition: Partition, evaluate: Evaluator, paged: bool) -> bo
         if (found := element_of(getattr(spec, name), partition.graph)) is None:
             return False
         plain = trace_operand(evaluate, found[0], paged=paged)
-        if (cache := _dequantised(evaluate, found[0], paged) or (plain and _Cache(plain))) is None:
+        if (cache := _dequantised(evaluate, found[0], paged) or (_Cache(plain) if plain else None)) is None:
             return False
         # What is computed on the way, as four bits are unpacked, would take a kernel. A map takes none.
         if not all(map(partial(_is_there, partition), (cache.stored, cache.scale))) and cache.types:
@@ -102,7 +102,8 @@ def _dequantised(
     evaluate: Evaluator, element: Element, paged: bool, pages: Pages | None = None, may_scale: bool = True
 ) -> _Cache | None:
     """Back through views, casts, one factor and one block table, to a tensor of 8 bits."""
-    best, types = None, set()
+    best = None
+    types: set[DType] = set()
     step: Element | None = element
     while step is not None and step[1].nesting <= MAX_NESTING:
         tensor, position = step

@@ -238,7 +238,7 @@ class QoBuffer:
 
     def _fetch_for_output(
         self, work: Work, destination: Destination, panels: Sequence[int]
-    ) -> list[tuple[tuple[Val, ...], list[Val] | None]]:
+    ) -> Sequence[tuple[Sequence[Val], list[Val] | None]]:
         """For each piece, its place in O and what the work on it reads. One past the head dim repeats the last."""
         found, last = [], self._plan.attention.head_dim_v - _UNIT
         for row, lane_element, element, _ in self._pieces(work, panels) if destination.output_work else ():

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -16,21 +17,23 @@ from support.tosa_text import Dynamic
 
 # Without --full, only these are run: each takes other code.
 IN_DECODE = [graphs.biases, graphs.bias_on_transposed_k, graphs.past_and_new, graphs.int4_cache, graphs.paged_int8]
-IN_DECODE += [graphs.int8_in_groups, graphs.gated_by_lse, graphs.fp8_output, graphs.finite_fill, graphs.perceptron]
-IN_PREFILL = [graphs.rope_on_q, graphs.quantised_output, graphs.lse_in_base_2, graphs.causal_sigmoid]
+IN_DECODE += [graphs.gated_by_lse, graphs.finite_fill, graphs.perceptron]
+IN_PREFILL = [graphs.rope_on_q, graphs.quantised_output, graphs.causal_sigmoid]
 _TOLERANCE = {"f16": 4e-3, "bf16": 3e-2, "f32": 3e-5}
 
 
-def oracle(text, inputs):
-    """Kept in the cache, for a machine with a GPU and no compiler."""
+def kept(compute, text, inputs=()):
+    """Arrays that take the compiler to make. They stay in the cache, for a machine with a GPU and no compiler."""
     digest = hashlib.sha256(b"".join([text.encode(), *(array.tobytes() for array in inputs)])).hexdigest()
-    path = Path(os.environ["ROCKGEN_CACHE_DIR"], f"oracle-{digest}.npz")
+    path = Path(os.environ["ROCKGEN_CACHE_DIR"], f"test-{digest}.npz")
     if not path.exists():
-        from rockgen.host import evaluate
-
         path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(path, *evaluate(text, inputs))
+        np.savez(path, *compute())
     return list(np.load(path).values())
+
+
+def oracle(text, inputs):
+    return kept(lambda: import_module("rockgen.host").evaluate(text, inputs), text, inputs)
 
 
 def cases(usual):
@@ -115,7 +118,8 @@ _PLUS_COLUMN = """%mapped = "rock.map"(%0) ({
 def test_a_work_list_applies_the_output_in_its_kernels_and_its_merge(arch):
     starts = np.int32([*range(17), 60])
     sizes = {"g": 17, "num_heads_q": 2, "seq_len_q": 60, "seq_len_k": 700, "head_dim_qk": 32, "head_dim_v": 32}
-    text = driver.emit(Problem(dtype="f16", trans_k=True, cu_seqlens_q=starts.tolist(), **sizes), "rock")
+    problem = Problem(dtype="f16", trans_k=True, cu_seqlens_q=starts.tolist(), **sizes)
+    text = kept(lambda: [driver.emit(problem, "rock")], repr(problem))[0].item()
     program = rockgen.compile(text.replace("return %0", _PLUS_COLUMN), arch=arch)
     names = [kernel.name for kernel in program.kernels]
     assert names[0].endswith("_work") and names[-1].endswith("_merge") and not any("fused" in name for name in names)
