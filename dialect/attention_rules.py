@@ -69,6 +69,7 @@ _ATTRIBUTES = {
     "unfolded": ir.ArrayAttr,
     "perfConfig": ir.StringAttr,
     "alignedRows": ir.UnitAttr,
+    "takesDiagonal": ir.UnitAttr,
     "wrapsPages": ir.UnitAttr,
     "checksPages": ir.UnitAttr,
     "invertsBlockMask": ir.UnitAttr,
@@ -342,7 +343,13 @@ def _verify_blocks(op: Any, batch: Extent, scores: tuple[Extent, ...]) -> None:
 
 
 def _verify_score_region(op: Any, scores: tuple[int, ...]) -> None:
-    arguments = ["i32" if element_name(op.queries) == "i8" else "f32", *["i32"] * 4]
+    arguments = [
+        "i32" if element_name(op.queries) == "i8" else "f32",
+        *["i32"] * (4 + ("takesDiagonal" in op.attributes)),
+    ]
+    require(
+        not ("takesDiagonal" in op.attributes and "alignedRows" in op.attributes), "takesDiagonal excludes alignedRows"
+    )
     taken = [argument.type for block in op.score for argument in block.arguments][len(arguments) :]
     for index, value in enumerate(op.score_inputs):
         if index < len(taken) and isinstance(taken[index], ir.RankedTensorType):
@@ -357,7 +364,8 @@ def _verify_score_region(op: Any, scores: tuple[int, ...]) -> None:
     check_scalar_region(op.score, "score", arguments, "f32", count)
     if op.hiddenScore is not None:
         require(np.isfinite(op.hiddenScore), "hiddenScore must be finite; without it, hidden keys score -inf")
-        require("alignedRows" not in op.attributes, "hiddenScore excludes alignedRows")
+        for name in ("alignedRows", "takesDiagonal"):
+            require(name not in op.attributes, f"hiddenScore excludes {name}")
     reasons = op.attributes.get("unfolded", ())
     require(all(isinstance(reason, ir.StringAttr) for reason in reasons), "unfolded must hold strings")
 

@@ -142,10 +142,15 @@ def _read_bound(value: ir.Value | None) -> Bound | None:
     return Bound.stored_in(view.with_unit_axis(HEAD) if len(view.shape) == 1 else view)
 
 
+def _score_indices(op: Any) -> list[Expr]:
+    """What the score region's arguments after the first stand for."""
+    indices = [DIAGONAL if index == ROW_INDEX and "alignedRows" in op.attributes else index for index in INDICES]
+    return [*indices, DIAGONAL] if "takesDiagonal" in op.attributes else indices
+
+
 def _read_scores(op: Any) -> list[Score | None]:
     first = product(dtype_of(op.score.blocks[0].arguments[0].type))
-    indices = [DIAGONAL if index == ROW_INDEX and "alignedRows" in op.attributes else index for index in INDICES]
-    found = read_region(op.score, [first, *indices], op.score_inputs, Score)
+    found = read_region(op.score, [first, *_score_indices(op)], op.score_inputs, Score)
     # The third is no score but a factor, so it counts even where it is the product.
     return [None if score.value == first and at < 2 else score for at, score in enumerate(found)]
 
@@ -205,9 +210,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
     scores = [spec.score or Score(first), *([spec.hidden.score or Score(first)] if spec.hidden else [])]
     scores += [spec.hidden.weight_factor] if spec.hidden and spec.hidden.weight_factor else []
     inputs, tables = region_inputs(scores)
-    is_aligned = any(score.value.uses(DIAGONAL) for score in scores)
-    if is_aligned and any(score.value.uses(ROW_INDEX) for score in scores):
-        raise Unsupported("a score cannot use both a row's index and its place among the keys")
+    uses_diagonal, uses_row = (any(score.value.uses(index) for score in scores) for index in (DIAGONAL, ROW_INDEX))
     op = AttentionOp.build(
         q,
         k,
@@ -220,7 +223,8 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
             "scale": spec.scale if spec.queries.dtype.is_float else None,
             **{attribute_name(name): value for name, value in masks.given.items() if name not in masks.bounds},
             **{attribute_name(name): getattr(spec, name) for name in (*_SWITCHES, *_NUMBERS)},
-            "alignedRows": is_aligned,
+            "alignedRows": uses_diagonal and not uses_row,
+            "takesDiagonal": uses_diagonal and uses_row,
             "hiddenScore": spec.hidden and spec.hidden.highest_score,
             "headDimV": spec.values.buffer == spec.keys.buffer and spec.head_dim_v,
             "probabilityType": spec.values.dtype in QUANTISED_TYPES and ir.Type.parse(spec.probability_dtype.name),
@@ -230,8 +234,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
         **{name: value_of(operand) for name, operand in operands.items()},
         **{name: bound_value(bound) for name, bound in masks.bounds.items()},
     )
-    indices = [DIAGONAL if index == ROW_INDEX and is_aligned else index for index in INDICES]
-    write_region(op.score, [first, *indices], scores)
+    write_region(op.score, [first, *_score_indices(op)], scores)
     return op
 
 

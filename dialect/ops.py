@@ -256,7 +256,7 @@ class AttentionBase(_AttentionOperands):
         set_attributes(op, attributes)
         score = _i32() if isinstance(queries.type.element_type, ir.IntegerType) else ir.F32Type.get()
         inputs = (value.type if at in tables else value.type.element_type for at, value in enumerate(score_inputs))
-        op.score.blocks.append(score, *[_i32()] * 4, *inputs)
+        op.score.blocks.append(score, *[_i32()] * (4 + ("takesDiagonal" in op.attributes)), *inputs)
         return op
 
     @property
