@@ -41,6 +41,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "flash_attn":
+        return importlib.import_module("rockgen.flash_attn")
     if name not in _HOMES:
         raise AttributeError(f"module 'rockgen' has no attribute '{name}'")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

@@ -50,6 +50,11 @@ def run(function: Callable[..., Any], *tensors: Any, arch: str | None = None, **
     return function(*tensors, **options, arch=arch)
 
 
+def run_or_trace(function: Callable[..., Any], *tensors: Any, **options: Any) -> Any:
+    """`run`, for code that torch.compile may trace. There the function becomes its op, which finds the target."""
+    return function(*tensors, **options) if torch.compiler.is_compiling() else run(function, *tensors, **options)
+
+
 def _on_meta(value: Any, twins: dict[int, Any]) -> Any:
     """The same view of a tensor with no elements. Tensors that share memory still do."""
     if not isinstance(value, torch.Tensor):

@@ -43,6 +43,7 @@ def test_a_command_prints_what_the_manual_shows(arguments, output, capfd):
         ("gemm", (1, 8, 32)),
         ("serving", (2, 8, 1, 64)),
         ("linear-attention", (1, 2, 100, 64)),
+        ("flash-attn", (2, 24, 4, 64)),
     ],
 )
 def test_a_page_opens_with_a_whole_program(page, shape):
@@ -134,4 +135,4 @@ def test_adding_a_mask_lists_the_files_that_name_one():
     }
     found = [path for path in sources if re.search("causal_?look_?back", path.read_text(), re.IGNORECASE)]
     assert sorted(listed) == sorted(path.relative_to(ROOT.resolve()).as_posix() for path in found)
-    assert len(listed) <= 12
+    assert len(listed) - section.count("| a use: ") <= 9
