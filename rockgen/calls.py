@@ -76,10 +76,10 @@ def _is_compiling() -> bool:
 
 
 def is_traced(values: Sequence[Any]) -> bool:
-    """Whether these arguments are PyTorch's stand-ins for tensors, under torch.compile, torch.export or torch.func."""
+    """Whether these arguments are PyTorch's stand-ins for tensors: DTensors, or those of its tracers and transforms."""
     if (torch := sys.modules.get("torch")) is None:
         return False
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() or any(type(value).__name__ == "DTensor" for value in values):
         return True
     if not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
         return False

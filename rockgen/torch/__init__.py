@@ -23,4 +23,5 @@ __all__ = [
 ]
 
 registration.register_backend()
+registration.register_with_dtensors()
 registration.register_with_transformers()

@@ -21,6 +21,13 @@ def register_backend() -> None:
         torch._dynamo.register_backend(compile_graph, name=NAME)
 
 
+def register_with_dtensors() -> None:
+    if torch.distributed.is_available():
+        from rockgen.torch import dtensors
+
+        dtensors.register()
+
+
 def register_with_transformers() -> None:
     """Transformers takes seconds to import, so this waits until somebody else imports it."""
     if _MODELS in sys.modules:
