@@ -38,9 +38,10 @@ def register_with_transformers() -> None:
 
 def _register_attention() -> None:
     try:
-        from rockgen.torch import transformers_attention, transformers_masks, transformers_models
+        from rockgen.torch import transformers_attention, transformers_masks, transformers_models, transformers_paged
 
         sys.modules[_MODELS].AttentionInterface.register(NAME, transformers_attention.attention_forward)
+        sys.modules[_MODELS].AttentionInterface.register(f"paged|{NAME}", transformers_paged.paged_attention_forward)
         transformers_masks.register(NAME)
         transformers_models.register(NAME, sys.modules[_MODELS].PreTrainedModel)
     except (ImportError, AttributeError) as error:
