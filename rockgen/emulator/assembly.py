@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rockgen.emulator.faults import EmulatorError
+from rockgen.emulator.high_registers import with_whole_numbers
 from rockgen.emulator.targets import Target, find_target
 
 _COMMENT = re.compile(r";|//")
@@ -12,8 +13,6 @@ _LABEL = re.compile(r'("[^"]+"|[\w.$]+):$')
 _TARGET = re.compile(r'\.amdgcn_target\s+"[^"]*?(gfx[0-9a-f]+)([^"\n]*)')
 _METADATA_FIELD = re.compile(r"( *)(- )?\.(\w+): *(.*)$")
 _FAR_LABEL = re.compile(r"([\w.$]+)-\.Lpost_(?:getpc|addpc)\d+")
-# gfx1250 takes a register's two high bits from a mode. LLVM prints the whole number in a comment after the low ones.
-_HIGH_REGISTER = re.compile(r"v(?:\d+|\[\d+:\d+\])(?:\.[lh])? /\*(v[^*]+)\*/")
 _DATA_DIRECTIVES = (".long", ".byte", ".short", ".quad", ".inst")
 
 
@@ -82,9 +81,9 @@ def parse_kernels(assembly: str) -> list[KernelText]:
     target = find_target(found[1])
     if "xnack-" in found[2]:
         target = replace(target, may_replay=False)
-    if target.addressable_registers > 256:
-        assembly = _HIGH_REGISTER.sub(r"\1", assembly)
     lines = [_COMMENT.split(line, 1)[0].strip() for line in assembly.split("\n")]
+    if target.addressable_registers > 256:
+        lines = list(with_whole_numbers(lines))
     labels = {line[:-1].strip('"'): index for index, line in enumerate(lines) if _LABEL.match(line)}
     kernels = _read_descriptors(lines, target)
     if not kernels:

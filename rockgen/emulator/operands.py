@@ -249,7 +249,9 @@ class Decoder:
             raise EmulatorError("an integer operand cannot have this modifier")
         if kind in _FROM_BITS:
             high = high or operand.half or 0
-            bits, convert = self.bits(operand, kind, high), _FROM_BITS[kind]
+            # gfx1250 has no bf16 constants: it takes a half of the f32 one (llvm/llvm-project#183487).
+            as_f32 = kind == "bf16" and isinstance(operand.value, float) and self.target.family == "gfx125"
+            bits, convert = self.bits(operand, "f32" if as_f32 else kind, high), _FROM_BITS[kind]
             read = then(bits, (lambda x: convert(x >> 16)) if high else lambda x: convert(x & 0xFFFF))
         elif operand.half is not None or high:
             raise EmulatorError("a 32-bit operand cannot be half a register")

@@ -50,6 +50,8 @@ def f32(value):
         ("gfx942", HALVES + "v_dot2_f32_f16 v2, v3, v4, 0.5\ns_nop 2", f32(11.5)),
         ("gfx942", HALVES + "v_pk_add_f16 v2, v3, v4 op_sel:[1,0] op_sel_hi:[0,1] neg_hi:[1,0]", 0x42004500),
         ("gfx942", HALVES + "v_fma_mix_f32 v2, v3, -v4, 1.0 op_sel:[1,0,0] op_sel_hi:[1,1,0]", f32(-5)),
+        ("gfx1250", "v_fma_mix_f32_bf16 v2, 2.0, 4.0, 1.0 op_sel:[0,1,0] op_sel_hi:[0,1,0]", f32(9)),
+        ("gfx1250", "v_fma_mix_f32_bf16 v2, 2.0, 4.0, 1.0 op_sel_hi:[0,1,0]", f32(1)),
         ("gfx942", HALVES + "v_add_f16_e32 v2, v3, v4", 0x4400),
         ("gfx1100", HALVES + OLD + "v_add_f16_e32 v2.h, v3.h, v4.l", 0x45000063),
         ("gfx942", "v_mul_f32_e64 v2, -4.0, -0.5 div:2", f32(1)),
