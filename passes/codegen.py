@@ -33,7 +33,7 @@ from rockgen.passes.targets import TARGETS, Erratum, Target, lookup
 from rockgen.passes.targets.target import Backend
 from rockgen.passes.workarounds import (
     break_unreplayable_clauses,
-    pad_dual_overwrites,
+    pad_coexecution,
     pad_shorter_paths,
     selects_high_half,
     split_same_parity_pairs,
@@ -120,8 +120,8 @@ def _sound_assembly(generic_text: str, target: str) -> str:
         assembly = _emit_assembly(generic_text.replace(target, unpacked))
     if Erratum.CLAUSE_REPLAY in errata:
         assembly = break_unreplayable_clauses(assembly)
-    if Erratum.DUAL_OVERWRITE in errata:
-        assembly = pad_dual_overwrites(assembly)
+    if Erratum.COEXECUTION in errata:
+        assembly = pad_coexecution(assembly)
     if Erratum.SHORTER_PATH in errata:
         assembly = pad_shorter_paths(assembly)
     return split_same_parity_pairs(assembly) if Erratum.DUAL_SOURCE_PARITY in errata else assembly

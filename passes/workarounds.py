@@ -13,6 +13,9 @@ _HIGH_HALF_OF_SRC1 = re.compile(r"^\s*v_pk_(?:fma|mul|add)_f32 .* op_sel:\[[01],
 _REGISTERS = re.compile(r"\b([vas])(?:(\d+)|\[(\d+):(\d+)\])")
 _MEMORY = re.compile(r"(?P<vector>buffer_|global_|flat_|scratch_)|(?P<scalar>s_load_|s_buffer_load_)")
 _TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos|tanh)_")
+_HIGH_REGISTER = re.compile(r"v(?:\d+|\[\d+:\d+\])(?:\.[lh])? /\*(v[^*]+)\*/")  # The comment has the whole number.
+_JUMP = re.compile(r"(?:s_c?branch\w* |.*?(?=[\w.$]+-\.Lpost_addpc))([\w.$]+)")
+_WMMA_SLOTS = {"fp8": 1, "bf8": 1, "f16": 4, "bf16": 4, "iu8": 8}
 _RETURNS_A_VALUE = re.compile(r"\w+_load_(?!lds_)(?!.* lds\b)|\w+_atomic_.* (glc|sc0)\b")
 
 
@@ -76,21 +79,55 @@ def _registers(text: str) -> set[tuple[str, int]]:
     }
 
 
-def pad_dual_overwrites(assembly: str) -> str:
-    """Puts a v_nop between a transcendental and a v_dual pair that overwrites its source, as gfx1250 needs.
+def pad_coexecution(assembly: str) -> str:
+    """Adds v_nops where gfx1250's vector ALU would touch the registers of a WMMA or a transcendental that still runs.
 
-    LLVM does so before any other vector instruction, but overlooks the results of a pair.
+    LLVM does so too, but overlooks the results of a v_dual pair, and may count along the longer of two paths.
     """
-    lines: list[str] = []
-    pending: set[tuple[str, int]] = set()
-    for line in assembly.split("\n"):
-        code = line.partition(";")[0].strip()
-        if code.startswith("v_dual_") and any(pending & _registers(half.split(",")[0]) for half in code.split(" :: ")):
-            lines.append("\tv_nop")
-        if code.startswith("v_"):
-            pending = _registers(code.partition(",")[2]) if _TRANSCENDENTAL.match(code) else set()
-        lines.append(line)
-    return "\n".join(lines)
+    lines = assembly.split("\n")
+    code = [_HIGH_REGISTER.sub(r"\1", line.partition(";")[0].strip()) for line in lines]
+    labels = {text[:-1]: index for index, text in enumerate(code) if text.endswith(":")}
+    padding: dict[int, int] = defaultdict(int)
+    for first, text in enumerate(code):
+        if not (slots := _busy_slots(text)):
+            continue
+        stack, seen = [(first + 1, 0)], set()
+        while stack:
+            index, between = place = stack.pop()
+            if index == len(code) or between > slots or place in seen:
+                continue
+            seen.add(place)
+            if code[index].startswith("v_"):
+                missing = _slots_needed(text, code[index], slots) - between
+                padding[index], between = max(padding[index], missing), between + 1
+            elif jump := _JUMP.match(code[index]):
+                stack.append((labels[jump[1]], between))
+            if not code[index].startswith(("s_branch", "s_endpgm", "s_add_pc", "s_set_pc")):
+                stack.append((index + 1, between))
+    return "\n".join("\tv_nop\n" * padding[index] + line for index, line in enumerate(lines))
+
+
+def _busy_slots(code: str) -> int:
+    """The vector instructions that can issue before this one has ended."""
+    if code.startswith("v_wmma"):
+        return _WMMA_SLOTS.get(code.split()[0].rpartition("_")[2], 0)
+    return int(bool(_TRANSCENDENTAL.match(code)))
+
+
+def _slots_needed(first: str, second: str, slots: int) -> int:
+    result, *sources = map(_vector_registers, first.split(",")[:3])
+    if second.startswith("v_wmma") and first.startswith("v_wmma"):
+        return slots + 1 if result & _vector_registers(",".join(second.split(",")[1:3])) else 0
+    if _TRANSCENDENTAL.match(first) and _TRANSCENDENTAL.match(second):
+        return 0
+    halves = [half.partition(",") for half in second.split(" :: ")]
+    written, read = (_vector_registers(" ".join(half[part] for half in halves)) for part in (0, 2))
+    used = read | written if first.startswith("v_wmma") else read
+    return slots if result & used or any(source & written for source in sources) else 0
+
+
+def _vector_registers(text: str) -> set[tuple[str, int]]:
+    return {register for register in _registers(text) if register[0] == "v"}
 
 
 def break_unreplayable_clauses(assembly: str) -> str:

@@ -209,7 +209,7 @@ GFX1250 = replace(
     dot_products=(),
     ping_pong=None,
     tall_waves=True,
-    errata=(Erratum.DUAL_OVERWRITE,),
+    errata=(Erratum.COEXECUTION,),
     direct_copy=DirectCopy.BY_LANE,
     transposed_read=TransposedRead(8, ((0, 0, 1), (0, 0, 2), (0, 0, 4))),
 )

@@ -20,7 +20,7 @@ class Erratum(Enum):
     DUAL_SOURCE_PARITY = "a v_dual pair whose sources have the same register parity can read a stale value"
     PACKED_F32_OP_SEL = "v_pk_fma_f32 can drop the low sum where op_sel picks the high half of its second source"
     CLAUSE_REPLAY = "a page fault replays a clause of memory instructions, with any address that it has overwritten"
-    DUAL_OVERWRITE = "a v_dual pair overwrites the source of a transcendental that has yet to read it"
+    COEXECUTION = "a vector instruction touches the registers of a WMMA or a transcendental that still runs"
     SHORTER_PATH = "a result is read too early on the shorter of two paths, as software must count the wait states"
 
 

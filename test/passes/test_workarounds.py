@@ -12,7 +12,7 @@ from rockgen.frontends.flags import parse_problem
 from rockgen.passes import codegen
 from rockgen.passes.workarounds import (
     break_unreplayable_clauses,
-    pad_dual_overwrites,
+    pad_coexecution,
     pad_shorter_paths,
     split_same_parity_pairs,
 )
@@ -178,5 +178,24 @@ def test_kernels_take_no_hidden_arguments_and_are_of_version_5(arch, flags, perf
 def test_a_pair_waits_before_it_overwrites_a_transcendentals_source(result, is_padded):
     body = f"v_exp_f32_e32 v2, v3\ns_nop 0\nv_dual_mov_b32 v4, v6 :: v_dual_mov_b32 {result}, v7"
     text = handwritten.kernel_text(body, "gfx1250")
-    assert bool(decode(text).hazards) == (pad_dual_overwrites(text) != text) == is_padded
-    assert decode(pad_dual_overwrites(text)).hazards == []
+    assert bool(decode(text).hazards) == (pad_coexecution(text) != text) == is_padded
+    assert decode(pad_coexecution(text)).hazards == []
+
+
+@pytest.mark.parametrize(
+    ("second", "nops"),
+    [
+        ("v_mov_b32_e32 v16, 0", 3),
+        ("v_add_f32_e32 v40, v8, v40", 3),
+        ("v_wmma_f32_16x16x32_f16 v[40:47], v[8:15], v[24:31], v[40:47]", 4),
+        ("v_wmma_f32_16x16x32_f16 v[8:15], v[16:23], v[24:31], v[8:15]", 0),
+        ("v_add_f32_e32 v40, v16, v40", 0),
+    ],
+)
+def test_a_wmma_has_ended_by_the_shorter_path_too(second, nops):
+    first = "v_wmma_f32_16x16x32_f16 v[8:15], v[16:23], v[24:31], v[8:15]\nv_mov_b32_e32 v50, 0\n"
+    text = handwritten.kernel_text(
+        first + "s_cbranch_scc1 on\n" + "v_mov_b32_e32 v51, 0\n" * 4 + f"on:\n{second}", "gfx1250"
+    )
+    padded = pad_coexecution(text)
+    assert (bool(decode(text).hazards), padded.count("v_nop"), decode(padded).hazards) == (nops > 0, nops, [])
