@@ -229,6 +229,9 @@ def _ptx_working_set(plan: Plan) -> int:
     staged += PTX_TRANSPOSE_REGISTERS * is_key_major(plan.attention.keys)
     if plan.target.spares_registers and plan.attention.masks.look_backs:
         staged += plan.lane_rows  # Each row's first key. Hopper's defaults have the room.
+    attention = plan.attention
+    if plan.target.spares_registers and (attention.blocks or attention.cu_seqlens_k or attention.scores_follow_keys):
+        staged += 2 * plan.lane_rows  # A walk through listed blocks, a sequence's borders, or each row's place.
     operands = 4 * plan.qk.operand_words
     if plan.target.spares_registers and plan.qk.dtype == F32:
         operands = 3 * operands + _scores(plan)  # They and the weights are split into tf32 parts.

@@ -20,6 +20,7 @@ PAGE_GROUP = 16  # The most neighbouring keys that share one look-up of their pa
 LONG_HEAD_DIM = 256
 MAX_READING_WAVES = 2  # Up to this many waves may each convert or transpose the same part of a tile.
 _EARLY_OUTPUT_ROWS, _EARLY_OUTPUT_WORDS = 32, 36
+TF32_REGISTERS = 80  # For the parts of f32 operands, and for tiles that pass through registers.
 ROW_REGISTERS = 8  # A row's softmax and its bounds.
 WORKING_REGISTERS = 63  # What ptxas needs for addresses, operands and weights.
 
@@ -318,6 +319,7 @@ class Plan:
             return 0
         scores = self.wave_rows * self.wave_keys // self.target.wave_size
         held = self.query_registers + self.accumulator_registers + scores + ROW_REGISTERS * self.lane_rows
+        held += TF32_REGISTERS * (self.qk.dtype == F32)
         excess = max(held + WORKING_REGISTERS - self.target.registers, 0)
         return min(round_up(excess, 4 * self.lane_rows), self.query_registers)
 

@@ -28,6 +28,11 @@ CALLS = {
     "bias": (2048, 128, "-with-attn-bias"),
     "latent": (1, 576, "-head_dim_v 512 -latent_v -num_heads_kv 1 -page_size 64"),
     "f32": (2048, 64, "-t f32"),
+    "paged f32 decode": (1, 128, "-t f32 -page_size 16"),
+    "dynamic f32": (2048, 128, "-t f32 -dynamic"),
+    "packed keys": (2048, 128, "-causal -cu_seqlens 0,100,2048"),
+    "alibi": (2048, 128, "-causal -alibi"),
+    "sparse": (2048, 128, "-block_density 0.3"),
 }
 
 
@@ -58,7 +63,8 @@ def test_it_assembles_with_no_spills_and_fits_shared_memory(arch, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("arch", "name"), [("sm_80", "paged prefill"), ("sm_86", "fp8 decode"), ("sm_89", "fp8 prefill")]
+    ("arch", "name"),
+    [("sm_80", "paged prefill"), ("sm_86", "fp8 decode"), ("sm_89", "fp8 prefill"), ("sm_86", "dynamic f32")],
 )
 def test_hopper_runs_the_older_chips_ptx(arch, name):
     problem = problem_of(name, keys=304)
