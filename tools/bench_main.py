@@ -118,6 +118,8 @@ def _positive(text: str) -> int:
 
 
 def _check_options(options: Namespace) -> None:
+    for mode in _CLASHES:  # Else an unset shell variable would start the whole benchmark.
+        require(getattr(options, mode) != "", f"--{mode} got an empty value")
     for mode in (mode for mode in _CLASHES if getattr(options, mode)):
         for other in _CLASHES[mode]:
             require(not getattr(options, other), f"--{mode} cannot go with --{other.replace('_', '-')}")

@@ -83,7 +83,7 @@ def _find_gpu(vendors: Sequence[str]) -> Device:
         try:
             return current_device(vendor)
         except DeviceError as error:
-            reasons.append(f"{vendor.upper()}: {error}")
+            reasons.append(f"{vendor.upper()}: {error}".rstrip("."))
     raise RockgenError(f"no GPU can be used. {'. '.join(reasons)}")
 
 

@@ -35,6 +35,7 @@ def describe_assembly(text: str, arch: str | None, waves: int | None, workgroups
     sections: list[str] = []
     for kernel in kernels:
         own = waves or ceil(_metadata(kernel, "max_flat_workgroup_size") / kernel.target.lanes)
+        require(own, f"the metadata gives kernel {kernel.name} no threads: give --waves")
         resident = workgroups or (resident_workgroups(kernel, own) if kernel.metadata else 1)
         sections += _describe(kernel, own, resident, profile_loop(kernel, own, resident))
     legend = "\n".join("  ".join(activity.value) for activity in Activity)

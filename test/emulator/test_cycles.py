@@ -154,8 +154,14 @@ def test_the_command_takes_a_listing(tmp_path, capfd):
         (kernel_text(looped(MFMA)), [], ".max_flat_workgroup_size of kernel sample is missing"),
         (kernel_text(looped(MFMA + "mul r1\n")), ["--waves", "4", "--workgroups", "1"], "no AMDGPU instruction"),
         ("int main() {}", [], "no .amdgcn_target"),
+        (
+            kernel_text(looped(MFMA)).replace("    .name", "    .max_flat_workgroup_size: 0\n    .name"),
+            [],
+            "no threads",
+        ),
+        (LISTING, ["--cycles", ""], "--cycles got an empty value"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_the_command_names_what_is_wrong(tmp_path, capfd, text, options, message):
     (tmp_path / "k.s").write_text(text)
