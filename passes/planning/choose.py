@@ -226,14 +226,23 @@ def candidates(attention: AttentionSpec, target: Target, choices: dict[str, Any]
                     direct_to_lds=direct,
                     ping_pong=turns,
                 )
-                if not turns or (key_waves == 1 and _has_a_partner(Plan(attention, target, tiling))):
-                    yield replace(tiling, **choices)
+                chosen = replace(tiling, **choices)
+                # Who asks for the schedule gets it, even with other choices that do not suit it.
+                judged = Plan(attention, target, tiling if "ping_pong" in choices else chosen)
+                if not turns or (key_waves == 1 and _suits_ping_pong(judged)):
+                    yield chosen
 
 
-def _has_a_partner(plan: Plan) -> bool:
-    """Whether LDS leaves room for a second wave on each SIMD."""
-    tiles = plan.tiling.stages * (plan.key_tile_bytes + plan.value_tile_bytes)
-    return plan.tiling.waves > SIMDS or 2 * tiles <= plan.target.lds_pools * plan.target.lds_bytes
+def _suits_ping_pong(plan: Plan) -> bool:
+    """Whether copies have the time to arrive, and LDS leaves room for a second wave on each SIMD."""
+    tiling = plan.tiling
+    # With two stages a copy has less than one phase to arrive in, so the phase must be long.
+    if tiling.direct_to_lds and tiling.stages == 2 and tiling.block_n <= USUAL_TILE_KEYS:
+        return False
+    if tiling.matrix not in (pv.name for _, pv in matrix_pairs(plan.attention, plan.target)):
+        return False
+    tiles = tiling.stages * (plan.key_tile_bytes + plan.value_tile_bytes)
+    return tiling.waves > SIMDS or 2 * tiles <= plan.target.lds_pools * plan.target.lds_bytes
 
 
 def _tall_wave_tilings(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
@@ -303,9 +312,7 @@ def _pipelines(
     if ping_pong:
         lengths = [max(key_unit, size) for size in sizes if size >= SHORTEST_PING_PONG]
         if target.direct_copy is DirectCopy.BY_WAVE:
-            # With two stages a copy has less than one phase to arrive in, so the phase must be long.
-            shapes = product(lengths, (3, 2))
-            yield from ((keys, stages, True, True) for keys, stages in shapes if stages > 2 or keys > USUAL_TILE_KEYS)
+            yield from ((keys, stages, True, True) for keys, stages in product(lengths, (3, 2)))
         yield from ((keys, 2, False, True) for keys in lengths)
     # Vector code has an instruction per element, so a short tile keeps it small.
     for block_n in dict.fromkeys(max(key_unit, size) for size in ((16,) if pv.inner == 1 else sizes)):
@@ -339,14 +346,16 @@ def latent_tilings(attention: AttentionSpec, target: Target) -> Iterator[Tiling]
     padded, has_several = round_up(head_dim, LATENT_PADDING), attention.rows * attention.shared_heads > 2 * rows
     if target.wave_size == 64 and has_several and 8 * padded <= 9 * head_dim:
         head_dim = padded
-    for head_dim_waves in HEAD_DIM_WAVES:
+    # They also wait less in two workgroups to a unit, of waves that each take half of the head dim.
+    halves = (2,) if target.wave_size == 64 and has_several else ()
+    for head_dim_waves in (*halves, *HEAD_DIM_WAVES):
         shapes = [
             (round_up(head_dim, head_dim_waves * max(16, qk.inner)), pv.name) for qk, pv in pairs if pv.rows == rows
         ]
         shapes.sort(key=lambda shape: shape[0])
         for (block_d, matrix), row_waves, pipeline in product(shapes, (2, 1) if is_tall else (1,), pipelines):
             block_n, (stages, direct) = pipeline
-            yield Tiling(
+            tiling = Tiling(
                 block_m=row_waves * rows,
                 block_n=block_n,
                 block_d=block_d,
@@ -358,3 +367,14 @@ def latent_tilings(attention: AttentionSpec, target: Target) -> Iterator[Tiling]
                 packed_heads=attention.shared_heads,
                 direct_to_lds=direct,
             )
+            if head_dim_waves not in halves or _fits_twice(Plan(attention, target, tiling)):
+                yield tiling
+
+
+def _fits_twice(plan: Plan) -> bool:
+    try:
+        check_fit(replace(plan, tiling=replace(plan.tiling, splits=plan.attention.split_count or 1)))
+    except Unsupported:
+        return False
+    registers = register_estimate(plan)
+    return plan.tiling.waves == SIMDS and plan.target.waves_per_simd(SIMDS, registers, plan.lds_bytes) >= 2

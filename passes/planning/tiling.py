@@ -131,6 +131,8 @@ class PerfConfig:
                     f"rocMLIR attn:vN: string; got {text[:200]!r}"
                 )
             choices[name] = value
+        if record is Tiling and choices.keys() >= FIELD_NAMES.keys() - {"pingPong", "splits", "balanced"}:
+            choices.setdefault("pingPong", "0")  # A whole tiling from before that choice names the same kernel.
         return cls(record.to_fields(choices))
 
 

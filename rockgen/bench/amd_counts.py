@@ -105,13 +105,13 @@ def count_loop(target: Target, assembly: str, name: str, threads: int, dynamic_l
         used["scratch_bytes"],
         lds_bytes,
         target.waves_per_simd(threads // target.wave_size, used["registers"], lds_bytes),
-        share_under_way(target, counted.loop, Queue.VECTOR),
+        share_under_way(target, counted.loop, Queue.ASYNC if "_async_" in counted.loop.text else Queue.VECTOR),
     )
 
 
 def share_under_way(target: Target, loop: Loop, queue: Queue) -> float:
     """The share of the loop's matrix instructions that issue while `queue` holds operations not yet waited for."""
-    generation, issuing = find_target(target.name).generation, "vmem" if queue == Queue.VECTOR else "lds"
+    generation, issuing = find_target(target.name).generation, "lds" if queue == Queue.LDS else "vmem"
     outstanding, covered = 0, []
     # The first pass only fills the queue for the second.
     for instruction in loop.instructions * 2:

@@ -7,12 +7,22 @@ from functools import partial
 import pytest
 
 import rockgen
-from rockgen.bench.amd_counts import PREFILL, count_decode, count_prefill, emulate_attention, share_under_way, tiling_of
+from rockgen.bench.amd_counts import (
+    PREFILL,
+    count_decode,
+    count_loop,
+    count_prefill,
+    emulate_attention,
+    share_under_way,
+    tiling_of,
+)
 from rockgen.bench.amd_report import FAMILIES
+from rockgen.bench.cycle_report import resident_workgroups
 from rockgen.bench.shapes import RAGGED, Shape
 from rockgen.emulator.assembly import parse_kernel
 from rockgen.emulator.census import census, main_loop
 from rockgen.emulator.cycles import profile_loop
+from rockgen.emulator.cycles.chip_timings import TIMINGS
 from rockgen.emulator.waits import Queue
 from rockgen.passes.targets import lookup
 from rockgen.tools.bench_main import main
@@ -30,12 +40,32 @@ def test_the_main_loop_is_leaner_than_the_peers(chip):
     assert counts.loop.census <= 0.9 * PEER_CENSUS[chip.name]
     assert (counts.loop.spills, counts.loop.scratch_bytes) == (0, 0)
     assert counts.loop.waves_per_simd >= 2
-    assert counts.loop.overlap >= (0.8 if chip.direct_copy else 1)  # Two stages: a copy ends within its phase.
+    assert counts.loop.overlap == 1 or chip.name == "gfx950"  # Its copies end within a phase: see the next test.
     assert counts.bank_conflicts == 0
     (kernel,) = rockgen.compile(PREFILL, arch=chip.name).kernels
     assert kernel.grid[0] >= chip.compute_units
     assert share_under_way(chip, main_loop(kernel.assembly), Queue.LDS) >= 0.85
     assert "s_cbranch_execnz" not in kernel.assembly
+
+
+@each_family
+def test_no_product_waits_for_loads_that_take_twice_the_models_latency(chip, monkeypatch):
+    program, timing = rockgen.compile(PREFILL, arch=chip.name), TIMINGS[chip.name]
+    kernel = parse_kernel(program.kernels[0].assembly, None)
+
+    def cycles(latency):
+        monkeypatch.setitem(TIMINGS, chip.name, replace(timing, memory_latency=latency))
+        return profile_loop(kernel, tiling_of(program).waves).cycles
+
+    at_once = cycles(0)
+    assert cycles(2 * timing.memory_latency) <= at_once < cycles(2 * at_once)
+
+
+def test_gfx1250s_copies_are_counted_on_their_own_counter():
+    chip = lookup("gfx1250")
+    (kernel,) = rockgen.compile(replace(PREFILL, head_dim_qk=32, head_dim_v=32), arch=chip.name).kernels
+    assert "_async_" in main_loop(kernel.assembly).text
+    assert count_loop(chip, kernel.assembly, kernel.name, kernel.block[0]).overlap == 1
 
 
 @each_family
@@ -86,13 +116,14 @@ def test_decode_at_head_dim_256_meets_no_conflict():
     assert count_decode(lookup("gfx942"), shape).bank_conflicts == 0
 
 
-@pytest.mark.parametrize("name", ["gfx942", "gfx950"])
-def test_a_latent_decode_of_many_heads_gains_by_its_padding(name):
+@pytest.mark.parametrize(("name", "least"), [("gfx942", 0.54), ("gfx950", 0.34)])
+def test_a_latent_decode_of_many_heads_runs_two_padded_workgroups_on_a_unit(name, least):
     problem = Shape.of("latent", (2, 64, 1, 1, 128, 576), "-head_dim_v 512 -latent_v -split_kv 1").problem
-    padded, plain = (rockgen.compile(problem, arch=name, perf_config=config) for config in (None, "blockD=576"))
-    cycles = [profile_loop(parse_kernel(program.kernels[0].assembly, None), 8).cycles for program in (padded, plain)]
-    assert cycles[0] < 0.9 * cycles[1]
-    assert check_problem(problem, partial(run_problem, problem, padded)).passed
+    program = rockgen.compile(problem, arch=name)
+    kernel, tiling = parse_kernel(program.kernels[0].assembly, None), tiling_of(program)
+    assert (tiling.block_d, resident_workgroups(kernel, tiling.waves)) == (640, 2)
+    assert profile_loop(kernel, tiling.waves, 2).busy >= least
+    assert check_problem(problem, partial(run_problem, problem, program)).passed
 
 
 @each_family

@@ -70,6 +70,11 @@ def test_a_prefill_with_a_padded_head_dim(graph, arch):
     assert arch != gpu.ARCH or attention["tiling"].get("warpgroups") or graph is graphs.quantised_q_and_k
 
 
+@pytest.mark.parametrize("graph", [graphs.everything, graphs.past_and_new])
+def test_waves_out_of_phase(graph):
+    check(graph, "gfx90a", "pingPong=1,waves=8,blockN=32", batch=1, heads=1, kv_heads=1, rows=70, keys=136, dim=64)
+
+
 @pytest.mark.full
 def test_a_long_latent_head_dim(arch):
     _, attention = check(graphs.latent, arch, batch=1, heads=16, kv_heads=1, keys=100, dim=576)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rockgen
+from rockgen import driver
 from rockgen.bench.amd_counts import PREFILL, tiling_of
 from rockgen.bench.cycle_report import resident_workgroups
 from rockgen.emulator.assembly import parse_kernel
@@ -76,6 +77,29 @@ def test_the_default_keeps_the_matrix_unit_busy(arch, head_dim, look_back, least
     assert profile.busy >= least
     if arch.startswith("gfx9"):
         assert not [name for name in census(assembly).by_mnemonic if name.startswith(("v_pk_", "v_dot"))]
+
+
+RELEASED = (
+    "rock:v1:blockM=256,blockN=64,blockD=128,blockDv=128,waves=8,keyWaves=1,matrix=32x32x8,stages=2,packedHeads=1,"
+    "splits=1,balanced=0,directToLds=0,warpgroups=0"
+)
+
+
+@pytest.mark.parametrize(
+    ("arch", "config", "is_taken"),
+    [
+        ("gfx942", RELEASED, False),  # A row of an older tuning database.
+        ("gfx942", f"{RELEASED},pingPong=1", True),
+        ("gfx942", "blockN=32", True),
+        ("gfx942", "stages=1", False),
+        ("gfx942", "pingPong=1,waves=4,blockN=64", True),  # Though LDS leaves its waves no partners.
+        ("gfx950", "blockN=64,stages=3", True),
+        ("gfx950", "blockN=64,stages=2,directToLds=1", False),  # Its copies would have no time to arrive.
+    ],
+)
+def test_which_choices_take_it(arch, config, is_taken):
+    planned = driver.emit(PREFILL, "gridwise", arch=arch, perf_config=config)
+    assert ("pingPong" in planned) == is_taken
 
 
 def test_only_chips_that_the_model_knows_have_it():
