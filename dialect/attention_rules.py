@@ -48,6 +48,8 @@ _TENSORS = {
     "full_block_indices": (4, _INDICES),
     "query_scale": (3, _FLOATS),
     "output_scale": (3, _FLOATS),
+    "tree_mask": (3, (I1.name,)),
+    "key_indices": (3, _INDICES),
 }
 TENSOR_OPERANDS = {attribute_name(name): rule for name, rule in _TENSORS.items()}
 OPTIONAL_OPERANDS = (*BOUNDS, *_TENSORS)
@@ -317,6 +319,28 @@ def _verify_operand_shapes(op: Any, batch: Extent, scores: tuple[Extent, ...]) -
             require(element_name(tensor) not in FLOAT_TYPES, f"{name} may have groups of columns only for 8 bits")
             require(isinstance(own[3], int) and columns % own[3] == 0, f"{name}'s groups must divide {columns} columns")
     _verify_blocks(op, batch, scores)
+    if op.tree_mask is not None:
+        shape = shape_of(op.tree_mask, "treeMask")
+        side = shape[2] if "cuSeqlensQ" in operands else scores[2]
+        require(shape[1:] == (side, side), f"treeMask must end in two axes of {side}, got {list(shape)}")
+        check_broadcast(shape[:1], (batch,), "treeMask")
+        require(op.hiddenScore is None, "hiddenScore excludes treeMask")
+    if op.key_indices is not None:
+        _verify_listed_keys(op, scores)
+
+
+def _verify_listed_keys(op: Any, scores: tuple[Extent, ...]) -> None:
+    check_broadcast(shape_of(op.key_indices, "keyIndices")[:2], (scores[0], scores[2]), "keyIndices")
+    given = {*op.attributes, *op.optional_operands}
+    for name in ("treeMask", "blockSize", "hiddenScore", "splitKV", "splitLength", "fused"):
+        require(name not in given, f"keyIndices excludes {name}")
+    indices = [argument for block in op.score for argument in list(block.arguments)[1:5]]
+    uses_indices = any(list(argument.uses) for argument in indices[:1] + indices[2:])
+    require(not (op.score_inputs or uses_indices), "with keyIndices, a score reads only the product and the head")
+    for name in _BOUNDS:
+        bound = getattr(op, name)
+        is_shared = bound is None or str(bound.type) == "i32" or shape_of(bound, name)[1:] in ((), (1,))
+        require(is_shared, f"with keyIndices, {name} must be the same for all heads")
 
 
 def _verify_blocks(op: Any, batch: Extent, scores: tuple[Extent, ...]) -> None:
@@ -330,13 +354,16 @@ def _verify_blocks(op: Any, batch: Extent, scores: tuple[Extent, ...]) -> None:
     if not given:
         return
     require(given in forms, "takes blockMask, or blockCounts and blockIndices, and with those perhaps both full ones")
-    require(not operands.keys() & {"cuSeqlensQ", "cuSeqlensK"}, "sparse blocks cannot be used with packed sequences")
+    is_packed = bool(operands.keys() & {"cuSeqlensQ", "cuSeqlensK"})
+    require(not is_packed or given != forms[-1], "full blocks cannot be used with packed sequences")
     size = list(op.attributes["blockSize"])
     require(
         len(size) == 2 and all(side > 0 and side % SPARSE_UNIT == 0 for side in size),
         f"blockSize must be rows and keys, both multiples of {SPARSE_UNIT}, got {size}",
     )
     grid = (batch, scores[1], *(-(-extent // side) for extent, side in zip(scores[2:], size, strict=True)))
+    if is_packed:  # The first operand says how many blocks a sequence may have.
+        grid = (*grid[:2], *shape_of(operands[given[0]], given[0])[2:])
     for name in given:
         shape = shape_of(operands[name], name)[: 4 if name == "blockMask" else 3]
         check_broadcast(tuple(map(normalised, shape)), tuple(map(normalised, grid[: len(shape)])), name)

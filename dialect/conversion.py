@@ -35,7 +35,7 @@ from rockgen.errors import Unsupported
 
 _SCALES = ("key_scale", "value_scale", "query_scale", "output_scale")
 # The spec's fields that are an operand, or an attribute, of the same name.
-_OPERANDS = ("block_table", "cu_seqlens_q", "cu_seqlens_k", "sinks", *_SCALES)
+_OPERANDS = ("block_table", "cu_seqlens_q", "cu_seqlens_k", "sinks", *_SCALES, "tree_mask", "key_indices")
 _SWITCHES = ("wraps_pages", "checks_pages", "zeroes_nan_rows", "omits_softmax")
 _NUMBERS = ("split_length", "merged_splits")
 _PREDICATES = {"arith.cmpi": arith.CmpIPredicate, "arith.cmpf": arith.CmpFPredicate}

@@ -23,6 +23,8 @@ from torch_mlir import ir
 from rockgen.core.conditions import with_condition_apart
 from rockgen.core.dtypes import F32
 from rockgen.core.extents import Extent, Symbolic, one_if_below
+from rockgen.core.listed_keys import slot_views, with_rows_apart
+from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import StepOp
 from rockgen.dialect.append_conversion import read_append
 from rockgen.dialect.attributes import to_attribute
@@ -34,7 +36,7 @@ from rockgen.dialect.signature import derive, description, enclosing_function, e
 from rockgen.errors import Unsupported
 from rockgen.passes.gemm_launches import gemm_steps
 from rockgen.passes.graph_options import planned_target, target_attributes
-from rockgen.passes.kernel.attention import merge, sparse
+from rockgen.passes.kernel.attention import merge, slot_listing, sparse
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Signature
 from rockgen.passes.kernel.scheduler import work_listing
@@ -150,13 +152,13 @@ class _Splitter:
         return self._launch(op, planned_target(op), signature, merging, {})
 
     def _lower_attention(self, op: Any, name: str) -> dict[Any, ir.Value]:
-        attention = with_condition_apart(read_fused_spec(op))
+        attention, produced = self._list_slots(op, read_fused_spec(op), name)
+        attention = with_condition_apart(attention)
         plan = read_plan(attention, planned_target(op), op.attributes["tiling"], op.splits_at_launch)
         if plan.splits_at_launch is not None and not plan.merges:
             raise Unsupported("splitsAtLaunch needs a tiling with splits of the compiler's own")
         if "tileKinds" in op.attributes:
-            return self._launch_kinds(op, plan, name)
-        produced: dict[Any, ir.Value] = {}
+            return self._launch_kinds(op, plan, name, produced)
         if plan.attention.blocks is not None:
             plan, produced = self._index_blocks(op, plan, name)
         if plan.attention.condition is not None:
@@ -165,7 +167,7 @@ class _Splitter:
             return self._launch_plan(op, plan, name, produced)
         return self._launch_both_passes(op, plan, name, produced)
 
-    def _launch_kinds(self, op: Any, own: Plan, name: str) -> dict[Any, ir.Value]:
+    def _launch_kinds(self, op: Any, own: Plan, name: str, produced: dict[Any, ir.Value]) -> dict[Any, ir.Value]:
         """One kernel lists the work, one for each kind of tile does it, and one merges."""
         attention, target, kinds = own.attention, own.target, _read_kinds(op, own)
         results = Destination.of(attention)
@@ -176,7 +178,7 @@ class _Splitter:
         inputs = _in_argument_order(operand.buffer for operand in attention.inputs)
         tables = [listed.table.buffer for listed in lists]
         signature = Signature(f"{name}_work", inputs, tables, len(kinds), work_listing.THREADS, work_listing.LDS_BYTES)
-        produced = self._launch(op, target, signature, work_listing.ListWork(tuple(kinds), tuple(lists)), {})
+        produced |= self._launch(op, target, signature, work_listing.ListWork(tuple(kinds), tuple(lists)), produced)
         partials, widened = {}, self._widen(op, kinds[0].plan, name, produced, follows_list=True)
         for plan, listed in zip((kind.plan for kind in kinds), lists, strict=True):
             destination = results
@@ -267,6 +269,19 @@ class _Splitter:
             op, plan.target, replace(signature, overlaps_previous=follows_list), widening, produced
         )
         return widening.copy
+
+    def _list_slots(self, op: Any, attention: AttentionSpec, name: str) -> tuple[AttentionSpec, dict[Any, ir.Value]]:
+        """Launches the kernel that finds each row's listed keys, and returns the attention that reads its tables."""
+        if attention.key_indices is None:
+            return attention, {}
+        slots, lasts = (Workspace.of(view.dtype, *view.shape) for view in slot_views(attention))
+        listing = slot_listing.ListSlots(attention, *slot_views(attention, (slots, lasts)))
+        inputs = _in_argument_order(operand.buffer for operand in attention.inputs)
+        sizes = listing.workgroups, slot_listing.THREADS, slot_listing.LDS_BYTES
+        produced = self._launch(
+            op, planned_target(op), Signature(f"{name}_slots", inputs, [slots, lasts], *sizes), listing, {}
+        )
+        return with_rows_apart(attention, (slots, lasts)), produced
 
     def _index_blocks(self, op: Any, plan: Plan, name: str) -> tuple[Plan, dict[Any, ir.Value]]:
         """Launches the kernel that lists the present blocks, and returns the plan that reads its table."""

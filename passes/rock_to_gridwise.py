@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rockgen.core.conditions import with_condition_apart
+from rockgen.core.listed_keys import with_rows_apart
 from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import GridwiseAttentionOp, signature
 from rockgen.dialect.attributes import set_attributes, to_attribute
@@ -85,7 +86,7 @@ class RockToGridwise:
 
         if attention.fused.given:
             attention = read_fused_spec(op, choose_fused(attention, plan_with))
-        attention = with_condition_apart(attention)
+        attention = with_condition_apart(with_rows_apart(attention))
         plan = choose_plan(attention.typical(), target, config)
         if attention.is_dynamic and "splits" not in config.choices:
             return splits_at_launch(replace(plan, attention=attention), config.choices), config

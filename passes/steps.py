@@ -21,7 +21,7 @@ from rockgen.core.views import VECTOR_BYTES, Layout, Mode, View
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import InvalidOp, to_attribute
 from rockgen.errors import Unsupported
-from rockgen.passes.kernel.attention import merge, sparse
+from rockgen.passes.kernel.attention import merge, slot_listing, sparse
 from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap, SpreadNans
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Frame
@@ -64,6 +64,7 @@ class ClearCounter:
 
 KINDS: dict[str, type] = {
     "block_index": sparse.IndexBlocks,
+    "slot_list": slot_listing.ListSlots,
     "counter": ClearCounter,
     "widen": WidenCache,
     "attention": AttentionKernel,

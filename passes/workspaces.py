@@ -101,6 +101,8 @@ def block_table(attention: AttentionSpec, blocks: SparseBlocks) -> View:
     """For each block of rows, lists over the blocks of keys. See kernel/attention/sparse.py."""
     batch, heads = attention.batch if blocks.per_batch else 1, attention.heads if blocks.per_head else 1
     row_blocks, key_blocks = ceil_div(attention.rows, blocks.rows), ceil_div(attention.key_count, blocks.keys)
+    if attention.cu_seqlens_q or attention.cu_seqlens_k:
+        row_blocks, key_blocks, *_ = *blocks.given[0].shape[2:], key_blocks
     return workspace(I32, batch, heads, row_blocks, 2 + blocks.has_full_blocks, key_blocks + 1)
 
 

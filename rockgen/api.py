@@ -53,6 +53,8 @@ def attention(
     q_scale: Any = None,
     out_scale: Any = None,
     out_dtype: Any = None,
+    tree_mask: Any = None,
+    key_indices: Any = None,
     arch: str | None = None,
     perf_config: str | None = None,
 ) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 
 from rockgen.core.conditions import with_condition_apart
 from rockgen.core.extents import ceil_div, round_up
+from rockgen.core.listed_keys import with_rows_apart
 from rockgen.core.spec import AttentionSpec
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import power_at_least
@@ -53,7 +54,7 @@ _SPLIT_CHOICES = {"splits", "balanced"}
 
 
 def choose_plan(attention: AttentionSpec, target: Target, config: PerfConfig, keeps_signature: bool = True) -> Plan:
-    attention, wanted = with_condition_apart(attention), config.choices.get("warpgroups")
+    attention, wanted = with_condition_apart(with_rows_apart(attention)), config.choices.get("warpgroups")
     is_tall = attention.rows * attention.shared_heads >= WARPGROUP_MIN_ROWS
     # TMA would need a constant K or V as a parameter, since the host encodes its address.
     has_constant = any(is_embedded(operand.buffer) for operand in (attention.keys, attention.values))

@@ -46,6 +46,9 @@ def _check_blocks(plan: Plan) -> None:
     if (blocks := plan.attention.blocks) is None:
         return
     tiling = plan.tiling
+    if plan.attention.cu_seqlens_k is not None:
+        is_free = Plan(plan.attention, plan.target, tiling).key_alignment == 1
+        _require(is_free, "the sparse blocks of packed keys need operands that are not loaded in runs of keys")
     _require(blocks.keys % tiling.block_n == 0, f"blockN must divide the {blocks.keys} keys of a sparse block")
     _require(
         plan.attention.most_rows <= blocks.rows or blocks.rows * tiling.packed_heads % tiling.block_m == 0,

@@ -71,7 +71,8 @@ def has_extras(spec: AttentionSpec) -> bool:
     """Whether it has a feature that a static key does not hold."""
     has_plain_scores = spec.score is None or spec.queries.dtype == I8 or any(_score_tensors(spec))
     features = spec.masks.first_valid_kv_index, spec.sinks, spec.blocks, spec.cu_seqlens_q, spec.key_scale
-    has_feature = any((*features, spec.query_scale, spec.output_scale, spec.omits_softmax, spec.fused.given))
+    has_feature = any((*features, spec.tree_mask, spec.key_indices))
+    has_feature |= any((spec.query_scale, spec.output_scale, spec.omits_softmax, spec.fused.given))
     return not (has_plain_scores and spec.has_plain_cache) or spec.values_in_keys or has_feature
 
 
@@ -111,6 +112,8 @@ def _serving_flags(spec: AttentionSpec, biases: list[View]) -> Iterator[tuple[st
         if node.op == "arith.mulf" and [arg.op for arg in node.args] == ["math.tanh", "arith.constant"]:
             yield "softcap", f"{node.args[1].value:g}"
     yield "sinks", spec.sinks is not None
+    yield "tree_mask", spec.tree_mask is not None
+    yield "top_k", spec.key_indices and spec.key_indices.shape[-1]
     if spec.blocks:
         yield "block_density", _BLOCK_DENSITY
         yield "block_size", f"{spec.blocks.rows},{spec.blocks.keys}"

@@ -11,7 +11,8 @@ from typing import Any
 
 from rockgen.core.dtypes import BF16, F16, F32
 from rockgen.core.extents import power_factor, round_up
-from rockgen.core.spec import POSITION, AttentionSpec
+from rockgen.core.spec import HEAD_DIM, POSITION, AttentionSpec
+from rockgen.core.views import VECTOR_BYTES
 from rockgen.errors import Unsupported
 from rockgen.passes.planning.hopper import (
     BARRIER_BYTES,
@@ -20,6 +21,7 @@ from rockgen.passes.planning.hopper import (
     WARPGROUP_ROWS,
     WARPGROUP_WAVES,
     WarpgroupPlan,
+    per_key_scales,
 )
 from rockgen.passes.planning.staged_inputs import StagedInput
 from rockgen.passes.planning.tiling import Tiling
@@ -33,7 +35,7 @@ ROW_NUMBERS = 4  # The most that a lane hands over besides its weights: two for 
 class LatentPlan(WarpgroupPlan):
     @property
     def producer_warps(self) -> int:
-        return 1
+        return 1 if self.uses_tma else WARPGROUP_WAVES
 
     @property
     def tile_columns(self) -> int:
@@ -87,8 +89,8 @@ class LatentPlan(WarpgroupPlan):
             (dtypes in ({F16}, {BF16}), "a latent attention's Q and K must be both f16 or both bf16"),
             (not attention.has_group_scales, "K and V must not have scales per group of columns"),
             (
-                self.uses_tma,
-                "a latent cache needs aligned rows, pages of a multiple of 8 keys and no scale per key",
+                attention.keys.vector_width(HEAD_DIM) * 2 == VECTOR_BYTES and not per_key_scales(attention),
+                "a latent cache needs aligned rows and no scale per key",
             ),
             (self.copies_queries, "a latent attention's Q must have rows of whole, aligned 16-byte pieces"),
             (tiling.key_waves == 1, "keyWaves must be 1"),

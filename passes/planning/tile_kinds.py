@@ -137,10 +137,20 @@ def without_splits(tiling: Tiling) -> Tiling:
 
 
 def can_deal(attention: AttentionSpec) -> bool:
-    """Fixed splits promise the same bits in any batch. A condition's lists and a second pass are for one tiling."""
+    """Fixed splits promise the same bits in any batch. Lists of tiles and a second pass are for one tiling."""
     is_dynamic = isinstance(attention.batch if attention.cu_seqlens_q is None else attention.rows, Symbolic)
-    return is_dynamic and not any(
-        (attention.split_count, attention.merged_splits, attention.condition, attention.hidden, attention.omits_softmax)
+    return (
+        is_dynamic
+        and not attention.blocks
+        and not any(
+            (
+                attention.split_count,
+                attention.merged_splits,
+                attention.condition,
+                attention.hidden,
+                attention.omits_softmax,
+            )
+        )
     )
 
 

@@ -139,7 +139,7 @@ class VisibleKeys:
                 begin = clamp(read("window_start"), 0, keys)
             elif masks.sliding_window_look_back is not None:
                 begin = clamp(last - masks.sliding_window_look_back, 0, keys)
-        offset = widen(end - rows)
+        offset, self._kept_keys, self.first_key = widen(end - rows), end, starts[1]
         if masks.causal and not masks.bottom_right:
             offset = widen(read("prefix_offset") if masks.prefix_offset else zero)
         if masks.first_valid_kv_index:
@@ -157,6 +157,11 @@ class VisibleKeys:
             self.ahead = narrow(clamp(offset + 1, *reach)) + self._shift
             if masks.causal_look_back is not None:
                 self.behind = narrow(clamp(offset - masks.causal_look_back, *reach)) + self._shift
+
+    @property
+    def first_own_key(self) -> Any:
+        """The first of the last keys that P keeps, if those are as many as the rows. It may lie before the first."""
+        return self._kept_keys - self._rows + self.first_key
 
     def row_begin(self, row: Any) -> Any:
         return self.begin if self.behind is None else self._integers.maximum(self.begin, row + self.behind)

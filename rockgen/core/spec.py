@@ -177,6 +177,9 @@ class AttentionSpec(Spec):
     omits_softmax: bool = False  # The scores themselves weigh V, and a hidden key weighs 0.
     fused: FusedWork = FusedWork()
     blocks: SparseBlocks | None = None
+    # [B,T,T]. A sequence of n <= T rows has a tree: row i keeps the j-th of the last n keys where [i,j] holds.
+    tree_mask: View | None = None
+    key_indices: View | None = None  # [B,Sq,n]. A row sees these keys of its sequence alone. See listed_keys.py.
     sinks: View | None = None  # [Hq]
     # Each multiplies what its tensor stores, and has that tensor's first three axes. K's and V's may have a fourth,
     # for equal groups of columns.
@@ -225,7 +228,7 @@ class AttentionSpec(Spec):
         queries, keys, values = (None if getattr(self.fused, name) else getattr(self, name) for name in OPERANDS)
         operands = queries, self.cu_seqlens_q, self.block_table, self.cu_seqlens_k, keys, values
         others = *self.score_inputs, self.key_scale, self.value_scale, *blocks, *bounds, self.sinks
-        others += self.query_scale, self.output_scale
+        others += self.query_scale, self.output_scale, self.tree_mask, self.key_indices
         rest = _parts((self.weight_factor, self.hidden, self.condition, self.tile_lists, self.fused), View)
         return [view for view in (*operands, *others, *rest) if isinstance(view, View)]
 
@@ -387,7 +390,7 @@ class AttentionSpec(Spec):
         return Counter(self.entry(number, lengths) for number in range(self.batch))
 
     def flops(self, lengths: Lengths) -> int:
-        """Of both products, over the visible scores alone. Sparse blocks count as present."""
+        """Of both products, over the visible scores alone. Sparse blocks and listed keys count as present."""
         return 2 * self._score_count(lengths) * (self.head_dim + self.head_dim_v)
 
     def cache_bytes(self, lengths: Lengths) -> int:
@@ -403,6 +406,8 @@ class AttentionSpec(Spec):
         return whole + self.cache_bytes(lengths) + per_score * self._score_count(lengths)
 
     def _score_count(self, lengths: Lengths) -> int:
+        if self.key_indices is not None:
+            return self.heads * self.queries.shape[BATCH] * self.rows * self.key_indices.shape[-1]
         entries = self.sequences(lengths).items()
         return self.heads * sum(count * entry.visible().score_count() for entry, count in entries)
 

@@ -28,7 +28,16 @@ def describe_attention(op: Any) -> dict[str, Any]:
         nodes = list(spec.score.value.nodes())
     masks = {name: getattr(spec.masks, name) for name in RULES}
     sizes = {"batch": spec.batch, "seqLenQ": spec.rows, "seqLenK": spec.key_count}
-    features = ("cu_seqlens_q", "cu_seqlens_k", "sinks", "key_scale", "value_scale", "query_scale", "output_scale")
+    features: tuple[str, ...] = (
+        "cu_seqlens_q",
+        "cu_seqlens_k",
+        "sinks",
+        "key_scale",
+        "value_scale",
+        "query_scale",
+        "output_scale",
+    )
+    features += "tree_mask", "key_indices"
     is_linear = spec.linear_eps is not None
     return {
         **{attribute_name(name): value is not None if name in BOUNDS else value for name, value in masks.items()},

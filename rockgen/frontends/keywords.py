@@ -32,7 +32,6 @@ from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
 from rockgen.core.row_classes import FEW_SEQUENCES, ROW_CLASSES, SHORT_CLASSES, row_class, short_class
 from rockgen.core.spec import (
     BATCH,
-    BLOCK_FORMS,
     BLOCK_OPERANDS,
     HEAD,
     HEAD_DIM,
@@ -40,19 +39,18 @@ from rockgen.core.spec import (
     MAX_LINEAR_HEAD_DIM,
     POSITION,
     ROW,
-    SPARSE_UNIT,
     SPLIT,
     AttentionSpec,
     Formulas,
     MergeSpec,
     Score,
-    SparseBlocks,
     by_column_group,
 )
 from rockgen.core.views import VECTOR_BYTES, View, row_major_strides
 from rockgen.errors import RockgenError, require
 from rockgen.frontends import scores
 from rockgen.frontends.call import Call, is_key_major
+from rockgen.frontends.key_selections import KeySelections
 from rockgen.frontends.keyword_values import (
     ANY_FLOATS,
     WIDE_FLOATS,
@@ -253,6 +251,14 @@ class _Attention(Keywords):
             sinks=self._sinks(),
             merged_splits=self._splits,
         )
+        if has_keys:
+            selections = KeySelections(self, call, call.spec, (self.batch, self.heads, self.rows, self.keys))
+            call.spec = replace(
+                call.spec,
+                key_indices=selections.key_indices(self.k),
+                blocks=selections.blocks(formulas.inverts_blocks, self.is_from_graph),
+                tree_mask=selections.tree_mask(),
+            )
         return call
 
     def _probability_dtype(self, cache: Mapping[str, Any]) -> DType:
@@ -330,6 +336,8 @@ class _Attention(Keywords):
     def _query_extents(self) -> tuple[Extent, Extent]:
         """The batch size and the rows."""
         rows, is_packed = self.rows, self.row_starts is not None
+        if self._lists_keys:  # Each row is then a decode, however many there are.
+            return self._call.extent("sequences", self.batch, ROW_CLASSES[0][1]), self._call.extent("rows", rows, 1)
         # With the splits fixed, the other sequences must not choose a sequence's tile.
         own_rows = rows if not is_packed else 128 if self._splits else ceil_div(rows, self.batch)
         typical_rows, typical_batch = row_class(own_rows)
@@ -348,9 +356,13 @@ class _Attention(Keywords):
         return batch, extent
 
     @property
+    def _lists_keys(self) -> bool:
+        return self.get("key_indices") is not None
+
+    @property
     def _may_be_short(self) -> bool:
         """With the splits fixed, a batch's longest sequence must not choose the tile."""
-        return not (self.row_starts or self.key_starts or self.table or self._splits)
+        return not (self.row_starts or self.key_starts or self.table or self._splits or self._lists_keys)
 
     @property
     def _short_class(self) -> tuple[int, int] | None:
@@ -359,7 +371,7 @@ class _Attention(Keywords):
     @property
     def _may_be_light(self) -> bool:
         """Whether a larger batch could have its work listed: it is packed."""
-        return self.row_starts is not None and not self._splits
+        return self.row_starts is not None and not (self._splits or self._lists_keys)
 
     def _spare_keys(self, batch: Extent, rows: Extent, keys: Extent) -> Extent:
         """How many more keys each sequence could have, for the batch to be light."""
@@ -375,6 +387,9 @@ class _Attention(Keywords):
         # Such loads move the tiles' borders. With fixed splits, the longest sequence must not do that to the others.
         has_runs = any(array.strides[KEY:] == (1,) for array in inputs)
         has_runs = not self._splits and (has_runs or (not self.table and (is_key_major(k) or is_key_major(v))))
+        # The sparse blocks of packed keys start anywhere, as listed keys do.
+        has_blocks = any(self.get(name) is not None for name in BLOCK_OPERANDS)
+        has_runs &= not (self._lists_keys or (has_blocks and self.key_starts is not None))
         key_run = _KEY_RUN if has_runs and self.keys % _KEY_RUN == 0 else 1
         table = None
         entries: Extent
@@ -431,7 +446,6 @@ class _Attention(Keywords):
             "hidden": hidden,
             "key_scale": cache_scale(self, call, "k_scale", k, entries, positions, self.has_flat_keys),
             "value_scale": cache_scale(self, call, "v_scale", v, entries, positions, self.has_flat_keys),
-            "blocks": self._blocks(keys, formulas.inverts_blocks),
         }
 
     def _no_cache(self) -> dict[str, Any]:
@@ -464,36 +478,6 @@ class _Attention(Keywords):
     def _row_scale(self, name: str) -> View | Extent | None:
         extents = 1 if self.row_starts else self._batch, self._rows
         return row_scale(self, self._call, name, self.q, self.k.shape[HEAD], *extents, self.has_flat_rows)
-
-    def _blocks(self, key_count: Extent, is_inverted: bool) -> SparseBlocks | None:
-        given = [name for name in BLOCK_OPERANDS if self.get(name) is not None]
-        if not given:
-            return None
-        require(
-            tuple(given) in BLOCK_FORMS.values(),
-            "give block_mask, or both block_counts and block_indices",
-        )
-        if starts := self.row_starts or self.key_starts:
-            raise RockgenError(f"{given[0]} cannot be combined with {starts.name}")
-        rows, keys = block_sides(self.get("block_size", 128))
-        grid, views = (self.batch, self.heads, ceil_div(self.rows, rows)), []
-        mask_types = KERNEL_TYPES if self.is_from_graph else [I1]
-        for name in given:
-            array = self.read(name, self.get(name), mask_types if name == "block_mask" else INDEX_TYPES, True)
-            last: list[Extent] = []
-            if name == "block_mask":
-                array = array.broadcast((*grid, ceil_div(self.keys, keys)), "[B,Hq,row blocks,key blocks]")
-                last.append(ceil_div(key_count, keys))
-            elif name.endswith("counts"):
-                array = array.broadcast(grid, "[B,Hq,row blocks]")
-            else:
-                array = array.broadcast((*grid, array.padded(1).shape[-1]), "[B,Hq,row blocks,listed blocks]")
-                last.append(
-                    self._call.extent(name.replace("block_indices", "listed"), array.shape[-1], typical=16, low=0)
-                )
-            outer = (size if array.varies_along(axis) else 1 for axis, size in enumerate((self._batch, self.heads)))
-            views.append(self._call.view(array, (*outer, ceil_div(self._rows, rows), *last)))
-        return SparseBlocks(rows, keys, tuple(views), is_inverted)
 
     def _computed(self, bound: Bound | None) -> Bound | None:
         if bound is None:
@@ -548,16 +532,6 @@ def output_dtype(queries: DType, named: Any = None, given: DType | None = None) 
     if given and (given in FP8_TYPES or queries in FP8_TYPES):
         return given
     return BF16 if queries in FP8_TYPES else queries if queries.is_float else F16
-
-
-def block_sides(size: Any) -> tuple[int, int]:
-    """The rows and the keys of a sparse block."""
-    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    require(
-        len(sides) == 2 and all(is_integer(side) and 0 < side <= 2**20 and side % SPARSE_UNIT == 0 for side in sides),
-        f"block_size must be a multiple of {SPARSE_UNIT}, or two of them (rows, keys), got {size!r}",
-    )
-    return int(sides[0]), int(sides[1])
 
 
 def _four_axes(array: Array, starts: Array | None) -> Array:

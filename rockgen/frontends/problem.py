@@ -18,7 +18,7 @@ from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
 from rockgen.core.spec import AttentionSpec, Lengths, Score
 from rockgen.core.views import Layout, View
 from rockgen.errors import RockgenError, require
-from rockgen.frontends import keywords, scores
+from rockgen.frontends import key_selections, keywords, scores
 from rockgen.frontends.call import Call
 from rockgen.frontends.flag_syntax import Flag, boolean, integer, integers, non_negative_number, number, one_of
 from rockgen.runtime.plan import Buffer
@@ -28,6 +28,7 @@ FP8_NAMES = tuple(FLAG_NAMES.values())
 SCALE_KINDS = ("tensor", "head", "token")
 BIAS_AXES = ("batch", "head", "row", "key")
 MAX_SPLITS = 2**16
+TREE_ROWS = 64
 SPARE_PAGES = 3  # In the pool, beside those of the sequences.
 
 _TYPE_NAMES = {"fp16": "f16", "fp32": "f32", "int8": "i8"}
@@ -133,6 +134,8 @@ class Problem:
     block_density: float | None = _flag("block-sparse; a run keeps this share of the blocks, at random", number, "X")
     block_size: Sequence[int] | None = _flag("the rows and keys of a sparse block, 128 by default", integers, "N[,N]")
     block_lists: bool = _flag("the blocks come as counts and indices, not as a mask")
+    tree_mask: bool = _flag(f"the rows are a draft tree, with a mask over their own keys; packed, up to {TREE_ROWS}")
+    top_k: int | None = _flag("each row lists N keys, and sees no others", integer, "N")
     linear: bool = _flag("linear attention, with the feature map elu + 1")
     linear_eps: float | None = _flag("added to linear attention's denominator", non_negative_number, "X")
 
@@ -223,8 +226,16 @@ class Problem:
             add(name, [heads], "f32")
         if self.page_size:
             add("block_table", (batch, pages), "i32")
+        longest = [
+            max(1, *(high - low for low, high in pairwise(starts or (0, total))))
+            for starts, total in ((self.cu_seqlens_q, self.seq_len_q), (self.cu_seqlens_k, keys))
+        ]
+        if self.tree_mask:
+            add("tree_mask", (batch, *[min(longest[0], TREE_ROWS) if packs_rows else longest[0]] * 2), "i1")
+        if self.top_k:
+            add("key_indices", (rows[0], self.seq_len_q, self.top_k), "i32")
         if self.block_density is not None:
-            grid = batch, heads, *map(ceil_div, (self.seq_len_q, keys), self.block_sides)
+            grid = batch, heads, *map(ceil_div, longest, self.block_sides)
             add("block_indices" if self.block_lists else "block_mask", grid, "i32" if self.block_lists else "i1")
             if self.block_lists:
                 add("block_counts", grid[:3], "i32")
@@ -427,12 +438,11 @@ def _check_combinations(problem: Problem) -> None:
         require(name not in given or needed in given, f"-{name} requires -{needed}")
     for name, other in (
         ("page_size", "cu_seqlens_k"),
-        ("block_density", "cu_seqlens_q"),
-        ("block_density", "cu_seqlens_k"),
+        *(("top_k", other) for other in ("with_attn_scale", "with_attn_bias", "alibi", "block_density", "tree_mask")),
         ("bottom_right", "prefix_offset"),
     ):
-        require(name not in given or other not in given, f"-{name} cannot be combined with -{other}")
-    for name in ("linear", "latent_v", "kv_type", "kv_scale", "q_scale"):
+        require(name not in given or other not in given, f"-{name} cannot be combined with -{FLAGS[other].name}")
+    for name in ("linear", "latent_v", "kv_type", "kv_scale", "q_scale", "top_k"):
         require(name not in given or problem.dtype != "i8", f"-{name} cannot be combined with -t i8")
     require(not problem.linear or problem.dtype not in FP8_NAMES, f"-linear cannot be combined with -t {problem.dtype}")
     if (group := problem.kv_scale_group) is not None:
@@ -450,14 +460,14 @@ def _check_combinations(problem: Problem) -> None:
 
 def _check_values(problem: Problem) -> None:
     most_splits = keywords.MAX_MERGED_SPLITS if problem.dynamic else MAX_SPLITS
-    for name, most in (("split_kv", most_splits), ("page_size", MAX_EXTENT)):
+    for name, most in (("split_kv", most_splits), ("page_size", MAX_EXTENT), ("top_k", MAX_EXTENT)):
         value = getattr(problem, name)
         require(value is None or 1 <= value <= most, f"{name} must be from 1 to {most}, got {value}")
     require(problem.splits == 1 or problem.return_lse, "If split-kv > 1 (flash decoding), we need to return LSE")
     require(problem.softcap is None or 1e-38 < problem.softcap < 1e38, "softcap must be a positive 32-bit float")
     require(problem.block_density is None or 0 <= problem.block_density <= 1, "block_density must be from 0 to 1")
     if problem.block_size is not None:
-        keywords.block_sides(problem.block_sides if len(problem.block_size) == 1 else problem.block_size)
+        key_selections.block_sides(problem.block_sides if len(problem.block_size) == 1 else problem.block_size)
     require(
         problem.seq_len_k % (problem.page_size or 1) == 0 or problem.last_valid_kv_index,
         "a last page that is not full needs last_valid_kv_index",

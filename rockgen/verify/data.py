@@ -146,7 +146,13 @@ def draw_factors(arrays: Mapping[str, np.ndarray], random: np.random.Generator) 
 
 
 def choose_keys(problem: Problem, arrays: Mapping[str, np.ndarray], random: np.random.Generator) -> None:
-    """Fills the block table, the sparse blocks and a boolean bias."""
+    """Fills the block table, the sparse blocks, the tree, the lists of keys and a boolean bias."""
+    if problem.tree_mask:
+        arrays["tree_mask"][...] = random.random(arrays["tree_mask"].shape) < 0.5
+    if count := problem.top_k:  # No key comes twice. Some are negative or past the sequence's end.
+        choices = np.arange(-count // 8, max(problem.seq_len_k + 2, count))
+        for row in np.ndindex(arrays["key_indices"].shape[:2]):
+            arrays["key_indices"][row] = random.choice(choices, count, replace=False)
     if problem.bias_type == "bool":
         arrays["bias"][...] = random.random(arrays["bias"].shape) < 0.75
     if page := problem.page_size:

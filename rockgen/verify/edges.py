@@ -89,7 +89,8 @@ def _fill_cache(problem: Problem, arrays: Mapping[str, np.ndarray]) -> None:
         spans = zip(own, bias.shape, strict=True)
         bias[tuple(slice(span.start, span.stop) if size > 1 else slice(None) for span, size in spans)] = 0
         for head in range(k.shape[1]):
-            key = _in_present_blocks(problem, arrays, number, head, np.arange(visible.start, visible.stop))
+            own_keys = np.arange(visible.start, visible.stop) - entry.keys.start
+            key = _in_present_blocks(problem, arrays, number, head, own_keys) + entry.keys.start
             where = np.array(0 if problem.cu_seqlens_k else number), head, key
             if problem.page_size:
                 where = arrays["block_table"][number, key // problem.page_size], head, key % problem.page_size

@@ -155,9 +155,9 @@ class _Head:
         key_owner, keys = tensors.span(spec.cu_seqlens_k, entry, spec.key_count)
         last = self._bound(masks.last_valid_kv_index, len(keys) - 1)
         first = max(self._bound(masks.first_valid_kv_index, 0), last - (masks.sliding_window_look_back or 2**80), 0)
-        self.offset = self._bound(masks.prefix_offset, 0)
-        if not masks.causal or masks.bottom_right:
-            self.offset = min(max(last + 1, 0), len(keys)) - len(self.rows)
+        self.first_own_key = self.offset = min(max(last + 1, 0), len(keys)) - len(self.rows)
+        if masks.causal and not masks.bottom_right:
+            self.offset = self._bound(masks.prefix_offset, 0)
         allowed = keys[first : max(last + 1, 0)]
         self.positions = np.arange(allowed.start, allowed.stop)
         self.key = self.positions - keys.start
@@ -181,6 +181,8 @@ class _Head:
             row = rows[start : start + step, None]
             where = self.row_owner, self.head, row[:, 0] + self.rows.start
             scores, bound = self._scores(row)
+            if self.spec.key_indices is not None:
+                scores = scores + np.log(self._times_listed(row))
             kept = self._kept(row) & (scores != -np.inf)
             scores = np.where(kept, np.where(is_past_pool, np.nan, scores), -np.inf)
             values = np.where(kept.any(axis=0)[:, None], self.values, 0)
@@ -255,12 +257,27 @@ class _Head:
         kept, distance = self.pages >= 0, row + self.offset - self.key
         if masks.causal:
             kept = kept & (distance >= 0) & (masks.causal_look_back is None or distance <= masks.causal_look_back)
+        if (tree := self.spec.tree_mask) is not None and len(self.rows) <= tree.shape[2]:
+            node = self.key - self.first_own_key
+            kept = kept & ((node < 0) | at(tree, self.entry, row, np.maximum(node, 0)))
+        if self.spec.key_indices is not None:
+            kept = kept & (self._times_listed(row) > 0)
         if blocks is None:
             return kept
+        if self.spec.cu_seqlens_q or self.spec.cu_seqlens_k:  # Blocks past the pattern are absent.
+            counts = (*blocks.given[0].shape[2:], np.inf)
+            kept = kept & (row // blocks.rows < counts[0]) & (self.key // blocks.keys < counts[1])
+            row = np.minimum(row, counts[0] * blocks.rows - 1)
         if len(blocks.given) == 1:
-            marks = at(blocks.given[0], self.entry, self.head, row // blocks.rows, self.key // blocks.keys)
+            key_block = np.minimum(self.key // blocks.keys, blocks.given[0].shape[3] - 1)
+            marks = at(blocks.given[0], self.entry, self.head, row // blocks.rows, key_block)
             return kept & ((marks == 0) == blocks.is_inverted)
         return kept & (self._listed(row, 0) | (blocks.has_full_blocks and self._listed(row, 2)))
+
+    def _times_listed(self, row: np.ndarray) -> np.ndarray:
+        lists = self.tensors.at(cast(View, self.spec.key_indices), self.row_owner, row[:, 0] + self.rows.start)
+        inside = (own[np.isin(own, self.key)] - self.key[0] for own in lists)
+        return np.array([np.bincount(own, minlength=len(self.key)) for own in inside])
 
     def _listed(self, row: np.ndarray, first: int) -> np.ndarray:
         """By the counts and the lists that are given from `first` on."""

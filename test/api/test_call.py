@@ -51,7 +51,6 @@ REFUSED = {
     "block_table cannot be combined with cu_seqlens_k": {"block_table": TABLE, "cu_seqlens_k": [0, 1, 2]},
     "with cu_seqlens, q must be": {"cu_seqlens": [0, 1, 3]},
     "cu_seqlens_q must rise from 0": {"q": Q[:1], "cu_seqlens_q": [0, 2, 4]},
-    "block_mask cannot be combined with cu_seqlens_q": {"q": Q[:1], "cu_seqlens_q": [0, 1, 3], "block_mask": [True]},
     "block_size must be a multiple of 16": {"block_mask": [True], "block_size": 24},
     "both block_counts and block_indices": {"block_counts": [1]},
     "gfx1": {"arch": "gfx1"},

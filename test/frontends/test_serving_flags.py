@@ -50,7 +50,7 @@ def command(tmp_path, capsys, monkeypatch):
         ("-softcap 0", "softcap must be a positive"),
         ("-block_density 1.5", "block_density must be from 0 to 1"),
         ("-block_density 0.5 -block_size 24", "block_size must be a multiple of 16"),
-        ("-block_density 0.5 -cu_seqlens_q 0,1,2", "-block_density cannot be combined with -cu_seqlens_q"),
+        ("-block_density 0.5 -top_k 4", "-top_k cannot be combined with -block_density"),
         ("-block_lists", "-block_lists requires -block_density"),
         ("-dynamic -split_kv 5000", "split_kv must be from 1 to 4096"),
         ("-linear -causal", "needs seq_len_q equal to seq_len_k"),

@@ -15,6 +15,7 @@ from rockgen.core.extents import Symbolic
 from rockgen.core.spec import HEAD, KEY, POSITION, ROW, AttentionSpec, Score, by_column_group
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.attention.tile_expression import StagedReads, TileExpression
+from rockgen.passes.kernel.attention.tree_mask import within_tree
 from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import update_if
@@ -145,6 +146,7 @@ class EdgeMask:
     ) -> None:
         self._isa, self._table, self._visibility, self._rows = frame.isa, work.page_table(frame), visibility, rows
         condition = work.plan.attention.condition
+        self._tree = work.plan.attention.tree_mask and partial(within_tree, frame, work, visibility, rows)
         self._hidden_score = 0.0 if work.plan.attention.omits_softmax else -math.inf
         root = condition.value if condition else None
         self._spares_full_blocks = root is not None and root.op == "arith.ori" and root.args[0] == IN_FULL_BLOCK
@@ -166,6 +168,8 @@ class EdgeMask:
                 masked = update_if(isa.any(~is_full), masked, kept)
             else:
                 masked = kept()
+        if self._tree:
+            masked = self._tree(masked, keys, self._hidden_score)
         if table is None:
             return masked
         return update_if(

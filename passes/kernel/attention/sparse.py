@@ -15,7 +15,7 @@ from rockgen.core.extents import Extent, ceil_div
 from rockgen.core.spec import AttentionSpec, SparseBlocks
 from rockgen.core.views import View
 from rockgen.passes.kernel.ir.control import loop, when
-from rockgen.passes.kernel.ir.values import FALSE, Val, clamp, constant, minimum, select
+from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, clamp, constant, minimum, select
 from rockgen.passes.kernel.isa.frame import Frame
 
 COUNTS, BLOCKS, FULL = range(3)
@@ -77,10 +77,17 @@ class IndexBlocks:
 class PresentKeys:
     """Numbers the keys of the blocks that one block of rows has."""
 
-    def __init__(self, frame: Frame, attention: AttentionSpec, batch: Val, head: Val, row: Val) -> None:
+    def __init__(
+        self, frame: Frame, attention: AttentionSpec, batch: Val, head: Val, row: Val, first_key: Val | int = 0
+    ) -> None:
+        """`row` counts within its sequence, which starts at `first_key`."""
         assert attention.blocks is not None
         self._isa, self._table, self._size = frame.isa, frame.tensor(_table(attention.blocks)), attention.blocks.keys
-        self._place = batch, head, row // attention.blocks.rows
+        row_block, self._has_row, self._first_key = row // attention.blocks.rows, TRUE, first_key
+        if attention.cu_seqlens_q or attention.cu_seqlens_k:  # A sequence may be longer than the pattern.
+            last = self._table.operand.shape[2] - 1
+            row_block, self._has_row = minimum(row_block, last), row_block <= last
+        self._place = batch, head, row_block
         self._key_count, self._key_blocks = attention.key_count, self._table.operand.shape[4] - 1
 
     def _read(self, kind: int, entry: Val) -> Val:
@@ -89,13 +96,13 @@ class PresentKeys:
     def count_before(self, key: Val) -> Val:
         if key.known == 0:
             return key
-        key = clamp(key, 0, self._key_count)
+        key = clamp(key - self._first_key, 0, self._key_count)
         before, through = (self._read(COUNTS, key // self._size + step) for step in (0, 1))
-        return before * self._size + (through - before) * (key % self._size)
+        return select(self._has_row, before * self._size + (through - before) * (key % self._size), 0)
 
     def is_full(self, key: Val) -> Val:
         return self._table.read(*self._place, FULL, minimum(key // self._size, self._key_blocks - 1)) > 0
 
     def key_of(self, number: Val) -> Val:
         """Any value, for a number past the last."""
-        return self._read(BLOCKS, number // self._size) * self._size + number % self._size
+        return self._read(BLOCKS, number // self._size) * self._size + number % self._size + self._first_key

@@ -10,10 +10,11 @@ from rockgen.core.dtypes import I32, I64
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX
 from rockgen.core.extents import MAX_EXTENT, Extent
 from rockgen.core.masks import Integers, VisibleKeys
+from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.sparse import PresentKeys
 from rockgen.passes.kernel.ir.control import update_if
-from rockgen.passes.kernel.ir.values import Val, clamp, constant, divide_up, index, maximum, minimum, select
+from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, divide_up, index, maximum, minimum, select
 from rockgen.passes.kernel.isa.expressions import evaluate
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.planning.kernel_plan import Plan
@@ -122,6 +123,33 @@ def whole_sequence(frame: Frame, plan: Plan, number: Val) -> tuple[PackedRows, V
     return rows, Visibility(frame, plan, entry, constant(0), (start, end - 1), sequence=rows)
 
 
+def visible_keys(
+    frame: Frame, attention: AttentionSpec, batch: Val, head: Val, sequence: PackedRows | None, split: Val | None = None
+) -> VisibleKeys:
+    """Of one sequence, whose bounds it reads."""
+
+    def read(name: str) -> Val:
+        bound = attention.masks.bounds[name]
+        if bound.constant is not None:
+            return constant(bound.constant)
+        inputs = [frame.tensor(operand).read(batch, head) for operand in bound.inputs]
+        return evaluate(frame.isa, bound.value, {BATCH_INDEX: batch, HEAD_INDEX: head}, inputs)
+
+    key_start, keys = constant(0), constant(attention.key_count)
+    if attention.cu_seqlens_k is not None:
+        key_start, key_end = packed_range(frame, attention.cu_seqlens_k, batch, attention.key_count)
+        keys = key_end - key_start
+    row_start, row_count = constant(0), constant(attention.rows)
+    if sequence is not None:
+        row_start, row_count = sequence.start, sequence.end - sequence.start
+        keys = select(sequence.is_idle, 0, keys)
+    within = None
+    if split is not None and attention.split_length is not None:
+        within = split.to(I64) * attention.split_length, (split.to(I64) + 1) * attention.split_length
+    starts = row_start, key_start
+    return VisibleKeys(attention.masks, read, row_count, keys, _INTEGERS, within=within, starts=starts)
+
+
 class Visibility:
     def __init__(
         self,
@@ -138,32 +166,21 @@ class Visibility:
         attention = plan.attention
         self._plan, self._listed = plan, listed
 
-        def read(name: str) -> Val:
-            bound = attention.masks.bounds[name]
-            if bound.constant is not None:
-                return constant(bound.constant)
-            inputs = [frame.tensor(operand).read(batch, head) for operand in bound.inputs]
-            return evaluate(frame.isa, bound.value, {BATCH_INDEX: batch, HEAD_INDEX: head}, inputs)
-
-        key_start, keys = constant(0), constant(attention.key_count)
-        if attention.cu_seqlens_k is not None:
-            key_start, key_end = packed_range(frame, attention.cu_seqlens_k, batch, attention.key_count)
-            keys = key_end - key_start
-        row_start, row_count = constant(0), constant(attention.rows)
-        if sequence is not None:
-            row_start, row_count = sequence.start, sequence.end - sequence.start
-            keys = select(sequence.is_idle, 0, keys)
-        within = None
-        if split is not None and attention.split_length is not None:
-            within = split.to(I64) * attention.split_length, (split.to(I64) + 1) * attention.split_length
-        starts = row_start, key_start
-        self._keys = VisibleKeys(attention.masks, read, row_count, keys, _INTEGERS, within=within, starts=starts)
+        self._keys = visible_keys(frame, attention, batch, head, sequence, split)
+        self.first_row = constant(0) if sequence is None else sequence.start
         self.row_begin, self.row_end = self._keys.row_begin, self._keys.row_end
 
         first_row, last_row = rows
         self.begin, self.end = self.row_begin(first_row), self.row_end(last_row)
-        borders = self.begin, self.row_begin(last_row), self.row_end(first_row), self.end
-        self._present = None if attention.blocks is None else PresentKeys(frame, attention, batch, head, first_row)
+        shared_end = self.row_end(first_row)
+        if attention.tree_mask is not None:
+            has_tree = TRUE if sequence is None else sequence.end - sequence.start <= attention.tree_mask.shape[-1]
+            self.tree_start = select(has_tree, self._keys.first_own_key, self.end + plan.tiling.block_n)
+            shared_end = minimum(shared_end, self.tree_start)
+        borders = self.begin, self.row_begin(last_row), shared_end, self.end
+        self._present = attention.blocks and PresentKeys(
+            frame, attention, batch, head, first_row - self.first_row, self._keys.first_key
+        )
         # Counting only the keys of present blocks keeps their order, so the walk is that of a dense range.
         counted: Iterable[Val] = map(self._present.count_before, borders) if self._present else borders
         begin, self._shared_begin, self._shared_end, self._walk_end = counted

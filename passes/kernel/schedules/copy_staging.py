@@ -46,6 +46,13 @@ def produce_by_copies(shared: SharedStorage, scheduler: TileScheduler, warp: Val
     )
 
 
+def produce_latent_by_copies(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -> None:
+    """K's tile serves as V's too."""
+    scheduler.without_spare_warp(warp).for_each(
+        Slot.first(), lambda work, slot: _Producer(shared, work, warp, None).run_for_keys(slot)
+    )
+
+
 def _lane() -> Val:
     """Read at each use. Else all that follows from it would be computed ahead, and the producer has few registers."""
     return ptx("mov.u32 $0, %laneid;", results=[I32])[0]
@@ -77,7 +84,8 @@ class _Producer:
         self._walk = self._visibility.walk(work.split, work.splits)
         self._warp_keys = plan.tiling.block_n // WARPGROUP_WAVES
         self._has_key = TRUE if self._warp_keys == plan.target.wave_size else frame.isa.lane < self._warp_keys
-        self._keys, self._values = (_Stream(shared, work, warp, is_keys) for is_keys in (True, False))
+        self._keys = _Stream(shared, work, warp, is_keys=True)
+        self._values = _Stream(shared, work, warp, is_keys=False) if plan.value_tile_bytes else self._keys
         self._span = widened and widened.span(frame, work.batch)
         self._scales = [frame.tensor(scale) for scale in per_key_scales(plan.attention)]
 
@@ -87,6 +95,19 @@ class _Producer:
     def run(self, slot: Slot) -> Slot:
         first = self._find(constant(0))
         return loop(0, self._walk.count + 2, _State(first, first, slot, slot), self._step).key_slot
+
+    def run_for_keys(self, slot: Slot) -> Slot:
+        """With one stream. The next tile's pages are looked up while this tile's copies run."""
+
+        def key_tile(step: Val, state: tuple[_Key, Slot]) -> tuple[_Key, Slot]:
+            key, slot = state
+            self._start(self._keys, step, slot, key)
+            later = self._find(step + 1)
+            for _ in range(2):  # The second group is the other stream's, which the wait leaves running.
+                self._frame.isa.close_copy_group()
+            return later, self._finish_keys(step, _State(key, key, slot, slot))
+
+        return loop(0, self._walk.count, (self._find(constant(0)), slot), key_tile)[1]
 
     def _step(self, step: Val, state: _State) -> _State:
         """K runs a tile ahead of V, as the consumers use them. Each always closes a group, so the waits can count."""
@@ -185,7 +206,8 @@ class _Stream:
         self._ring = shared.key_ring if is_keys else shared.value_ring
         self._stage = shared.key_stage if is_keys else shared.value_stage
         self._widens = operand.dtype != self._dtype
-        self._landing = shared.landing(is_keys) + isa.thread * VECTOR_BYTES
+        if self._widens:
+            self._landing = shared.landing(is_keys) + isa.thread * VECTOR_BYTES
         self._unit = VECTOR_BYTES // operand.dtype.size
         self._lanes_per_key = lanes_per_key = PANEL_ELEMENTS // self._unit
         self._lane_unit, self._first_element = isa.lane % lanes_per_key, constant(0) if is_keys else work.first_value

@@ -1,6 +1,6 @@
 """Hopper's schedule for latent attention, where V is the start of K and too wide for one warpgroup's registers.
 
-A producer warp copies each key tile once, and it serves both products. Two warpgroups share 64 rows and take half of
+The producer copies each key tile once, and it serves both products. Two warpgroups share 64 rows and take half of
 V's columns each. The leader also computes the scores and their softmax, and hands the weights to the follower.
 """
 
@@ -33,7 +33,8 @@ from rockgen.passes.kernel.isa.warpgroups import (
     start_wgmma,
 )
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
-from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, RingStorage, TmaStream, as_row_operand, fill_rings
+from rockgen.passes.kernel.schedules.copy_staging import produce_latent_by_copies
+from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, TmaStream, as_row_operand, fill_rings
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
 from rockgen.passes.kernel.tiles.tma import TmaTile
 from rockgen.passes.planning.hopper import PANEL_ELEMENTS, PANEL_ROW_BYTES, WARPGROUP_WAVES
@@ -55,12 +56,7 @@ def emit_latent(frame: Frame, plan: LatentPlan, scheduler: TileScheduler, destin
     warp = shared.set_up(scheduler)
     with when(warp < WARPGROUP_WAVES):
         ptx(f"setmaxnreg.dec.sync.aligned.u32 {_PRODUCER_REGISTERS};")
-        with when(warp.equals(0)):
-            stream = TmaStream(
-                shared.tile, frame.tensor_maps[0], shared.ring, shared.stage, has_keys=True, has_values=True
-            )
-            fill_rings(shared, scheduler, [stream])
-        scheduler.run_on_spare_warp(warp)
+        (_produce_by_tma if plan.uses_tma else produce_latent_by_copies)(shared, scheduler, warp)
         ptx("exit;")
     with when(warp < 2 * WARPGROUP_WAVES):
         ptx(f"setmaxnreg.inc.sync.aligned.u32 {_CONSUMER_REGISTERS};")
@@ -73,24 +69,30 @@ def emit_latent(frame: Frame, plan: LatentPlan, scheduler: TileScheduler, destin
     isa.let_next_kernel_start()
 
 
-class _Storage(RingStorage):
+def _produce_by_tma(shared: _Storage, scheduler: TileScheduler, warp: Val) -> None:
+    with when(warp.equals(0)):
+        stream = TmaStream(
+            shared.keys, shared.frame.tensor_maps[0], shared.key_ring, shared.key_stage, has_keys=True, has_values=True
+        )
+        fill_rings(shared, scheduler, [stream])
+    scheduler.run_on_spare_warp(warp)
+
+
+class _Storage(SharedStorage):
     """Shared memory: the stages, Q's buffer, the handover, and the barriers."""
 
     plan: LatentPlan
 
     def __init__(self, frame: Frame, plan: LatentPlan) -> None:
-        self.frame, self.plan, self.tile = frame, plan, latent_tile(plan)
-        self.queries = frame.lds + plan.tiling.stages * self.tile.size
+        self.frame, self.plan, self.keys = frame, plan, latent_tile(plan)
+        self.queries = frame.lds + plan.tiling.stages * self.keys.size
         self.handover = self.queries + plan.qo_buffer_bytes
         self.barriers = self.handover + plan.handover_bytes
-        self.ring = Ring(self.barriers.address(I32), plan.tiling.stages)
-        self.cleaning = MBarrier(self.ring.end)
+        self.key_ring = Ring(self.barriers.address(I32), plan.tiling.stages)
+        self.cleaning = MBarrier(self.key_ring.end)
 
     def initialize_rings(self) -> None:
-        self.ring.initialize(self.plan.tiling.waves)
-
-    def stage(self, stage: Val) -> Pointer:
-        return self.frame.lds + stage * self.tile.size
+        self.key_ring.initialize(self.plan.tiling.waves, self.plan.producer_warps)
 
 
 class _Handover:
@@ -142,11 +144,11 @@ class _Consumer:
     def _add_pv(self, slot: Slot, weights: Words, output: WgmmaAccumulator) -> WgmmaAccumulator:
         """Also frees the stage."""
         shared, keys = self._shared, self._plan.tiling.block_n
-        start = shared.stage(slot.stage) + self._first_column // PANEL_ELEMENTS * keys * PANEL_ROW_BYTES
-        values = shared.tile.as_operand(start.address(I32), sums_over_keys=True)
+        start = shared.key_stage(slot.stage) + self._first_column // PANEL_ELEMENTS * keys * PANEL_ROW_BYTES
+        values = shared.keys.as_operand(start.address(I32), sums_over_keys=True)
         pv = start_wgmma(self._plan.pv.dtype, weights, values, (self._width, keys), output.registers)
         output = WgmmaAccumulator(pv).wait(0)
-        shared.ring.empty(slot.stage).arrive(self._frame.isa.lane.equals(0))
+        shared.key_ring.empty(slot.stage).arrive(self._frame.isa.lane.equals(0))
         return output
 
     def _store(self, work: Work, softmax: OnlineSoftmax, results: list[RowResult]) -> None:
@@ -201,11 +203,11 @@ class _Leader(_Consumer):
     def _qk(self, slot: Slot) -> tuple[RegisterTile, Val]:
         """Also tells whether the tile has a stray page."""
         shared, tiling = self._shared, self._plan.tiling
-        shared.ring.full(slot.stage).wait(slot.parity)
+        shared.key_ring.full(slot.stage).wait(slot.parity)
         has_strays = FALSE
         if self._plan.attention.checks_pages:
             has_strays = self._frame.isa.any(shared.stray_flag(slot.stage).load(I32) > 0)
-        keys = shared.tile.as_operand(shared.stage(slot.stage).address(I32), sums_over_keys=False)
+        keys = shared.keys.as_operand(shared.key_stage(slot.stage).address(I32), sums_over_keys=False)
         qk = start_wgmma(self._plan.qk.dtype, self._qo.as_operand, keys, (tiling.block_n, tiling.block_d))
         return WgmmaAccumulator(qk).wait(0).tile(), has_strays
 
@@ -227,7 +229,7 @@ class _Follower(_Consumer):
 
     def _key_tile(self, step: Val, state: tuple[Slot, WgmmaAccumulator]) -> tuple[Slot, WgmmaAccumulator]:
         slot, output = state
-        self._shared.ring.full(slot.stage).wait(slot.parity)
+        self._shared.key_ring.full(slot.stage).wait(slot.parity)
         weights, corrections = self._handover.receive(self._plan.tiling.block_n // 4, 2)
         rescales = self._frame.isa.any(reduce(or_, (~correction.equals(1) for correction in corrections)))
         output = update_if(rescales, output, partial(output.scale_rows, corrections))

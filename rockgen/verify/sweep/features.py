@@ -284,10 +284,21 @@ def _softcap(dice: Dice, flags: Draft) -> None:
 
 
 def _sparse(dice: Dice, flags: Draft) -> None:
-    if "cu_seqlens_q" not in flags and "cu_seqlens_k" not in flags:
-        flags["block_density"] = dice.choice((0.0, 0.2, 0.5, 0.5, 0.8, 1.0))
-        flags["block_size"] = [dice.choice((16, 32, 48, 64, 128, 128)) for _ in "qk"]
-        flags["block_lists"] = dice.chance(0.5)
+    flags["block_density"] = dice.choice((0.0, 0.2, 0.5, 0.5, 0.8, 1.0))
+    flags["block_size"] = [dice.choice((16, 32, 48, 64, 128, 128)) for _ in "qk"]
+    flags["block_lists"] = dice.chance(0.5)
+
+
+def _top_k(dice: Dice, flags: Draft) -> None:
+    """Each row costs as much as a decode."""
+    decodes = flags["seq_len_q"] * flags["num_heads_kv"] * (1 if "cu_seqlens_q" in flags else flags["g"])
+    if decodes <= 128:
+        for name in [name for name in flags if "bias" in name or name.startswith(("block_", "with_", "alibi", "tree"))]:
+            del flags[name]
+        flags |= {
+            "top_k": dice.between(1, min(flags["seq_len_k"] + 8, 8192 // decodes)),
+            "dtype": flags["dtype"].replace("i8", "f16"),
+        }
 
 
 def _linear(dice: Dice, flags: Draft) -> None:
@@ -334,6 +345,8 @@ FEATURES: Features = (
     (0.18, _softcap, "dynamic"),
     (0.22, switch("sinks"), "dynamic"),
     (0.25, _sparse, "dynamic"),
+    (0.12, switch("tree_mask"), "dynamic"),
+    (0.25, _top_k, "dynamic"),
     (0.08, _linear, "dynamic"),
 )
 # Hopper widens a cache of bytes once only where it is larger than the others, and most of it is visible.

@@ -7,7 +7,7 @@ func.func @misspelt(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf16>, %v: tenso
   %o = "rock.attention"(%q, %k, %v, %p) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {slidingWindowLookback = 3 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {slidingWindowLookback = 3 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>, tensor<2xi32>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -18,7 +18,7 @@ func.func @attribute_of_another_dialect(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x
   %o = "rock.attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {other.tag = 1, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {other.tag = 1, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -30,7 +30,7 @@ func.func @boolean_causal(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf16>, %v:
   %o = "rock.attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {causal = false, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {causal = false, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -42,7 +42,7 @@ func.func @infinite_scale(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf16>, %v:
   %o = "rock.attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {scale = 0x7F800000 : f32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {scale = 0x7F800000 : f32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -54,7 +54,7 @@ func.func @integer_probabilities(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf1
   %o = "rock.attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {probabilityType = i8, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {probabilityType = i8, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -66,7 +66,7 @@ func.func @numbered_reasons(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf16>, %
   %o = "rock.attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {unfolded = [1], operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {unfolded = [1], operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -78,7 +78,7 @@ func.func @no_splits(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf16>, %v: tens
   %o = "rock.attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {splitKV = 0 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {splitKV = 0 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -90,7 +90,7 @@ func.func @splits_without_lse(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf16>,
   %o = "rock.attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {splitKV = 2 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {splitKV = 2 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x2x3x6xf16>
   return
 }
@@ -102,7 +102,7 @@ func.func @short_splits(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf16>, %v: t
   %o, %lse = "rock.attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {splitKV = 2 : i32, splitLength = 7 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 1>}
+  }) {splitKV = 2 : i32, splitLength = 7 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 1>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> (tensor<2x4x2x3x6xf16>, tensor<2x4x2x3xf32>)
   return
 }
@@ -114,7 +114,7 @@ func.func @gridwise_without_arch(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf1
   %o = "rock.gridwise_attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {tiling = {}, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {tiling = {}, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -126,7 +126,7 @@ func.func @gridwise_empty_tile(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8xf16>
   %o = "rock.gridwise_attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {arch = "gfx942", tiling = {blockKeys = 0 : i32}, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {arch = "gfx942", tiling = {blockKeys = 0 : i32}, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -138,7 +138,7 @@ func.func @gridwise_window_too_long(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x8
   %o = "rock.gridwise_attention"(%q, %k, %v, %p) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {arch = "gfx942", tiling = {}, slidingWindowLookBack = 16 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {arch = "gfx942", tiling = {}, slidingWindowLookBack = 16 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>, tensor<2xi32>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -150,7 +150,7 @@ func.func @gridwise_window_without_p(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x
   %o = "rock.gridwise_attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {arch = "gfx942", tiling = {}, slidingWindowLookBack = 3 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {arch = "gfx942", tiling = {}, slidingWindowLookBack = 3 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -163,7 +163,7 @@ func.func @gridwise_constant_p_too_large(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2
   %o = "rock.gridwise_attention"(%q, %k, %v, %p) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {arch = "gfx942", tiling = {}, operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {arch = "gfx942", tiling = {}, operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>, tensor<2xi32>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -175,7 +175,7 @@ func.func @gridwise_without_chiplets(%q: tensor<2x4x3x8xf16>, %k: tensor<2x2x16x
   %o = "rock.gridwise_attention"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {arch = "gfx942", numChiplets = 0 : i32, tiling = {}, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+  }) {arch = "gfx942", numChiplets = 0 : i32, tiling = {}, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
     : (tensor<2x4x3x8xf16>, tensor<2x2x16x8xf16>, tensor<2x2x16x6xf16>) -> tensor<2x4x3x6xf16>
   return
 }
@@ -187,7 +187,7 @@ func.func @no_softmax_has_no_lse(%q: tensor<1x1x8x16xf16>) -> tensor<1x1x8xf32> 
   %o, %lse = "rock.attention"(%q, %q, %q) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {omitsSoftmax, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 1>}
+  }) {omitsSoftmax, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 1>}
     : (tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>) -> (tensor<1x1x8x16xf16>, tensor<1x1x8xf32>)
   return %lse : tensor<1x1x8xf32>
 }

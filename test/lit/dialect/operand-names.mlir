@@ -10,7 +10,7 @@ func.func @two(%x: !t, %prefixOffset: !p, %lastValidKVIndex: tensor<1xf32>) -> !
   %a = "rock.attention"(%x, %x, %x, %prefixOffset, %prefixOffset) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>,
+  }) {operandSegmentSizes = array<i32: 1, 1, 1, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>,
       resultSegmentSizes = array<i32: 1, 0>} : (!t, !t, !t, !p, !p) -> !t
   // CHECK-NOT: lastValidKVIndex
   // CHECK: attention"{{.*}} values = %arg0, prefixOffset = %arg1, sinks = %arg2{{$}}
@@ -18,7 +18,7 @@ func.func @two(%x: !t, %prefixOffset: !p, %lastValidKVIndex: tensor<1xf32>) -> !
   %o = "rock.attention"(%a, %x, %x, %prefixOffset, %lastValidKVIndex) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {causal, operandSegmentSizes = array<i32: 1, 1, 1, 0, 1, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>,
+  }) {causal, operandSegmentSizes = array<i32: 1, 1, 1, 0, 1, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>,
       resultSegmentSizes = array<i32: 1, 0>} : (!t, !t, !t, !p, tensor<1xf32>) -> !t
   return %o : !t
 }

@@ -6,7 +6,7 @@ func.func @unknown_arch(%x: !t) -> !t {
   %o = "rock.gridwise_attention"(%x, %x, %x) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {arch = "gfx803", tiling = {}, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>} : (!t, !t, !t) -> !t
+  }) {arch = "gfx803", tiling = {}, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>} : (!t, !t, !t) -> !t
   return %o : !t
 }
 
@@ -18,7 +18,7 @@ func.func @incomplete_tiling(%x: !t) -> !t {
   %o = "rock.gridwise_attention"(%x, %x, %x) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {arch = "gfx942", tiling = {blockM = 64}, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>} : (!t, !t, !t) -> !t
+  }) {arch = "gfx942", tiling = {blockM = 64}, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>} : (!t, !t, !t) -> !t
   return %o : !t
 }
 
@@ -30,7 +30,7 @@ func.func @instruction_of_another_chip(%x: !t) -> !t {
   %o = "rock.gridwise_attention"(%x, %x, %x) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {arch = "gfx942", operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>,
+  }) {arch = "gfx942", operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>,
       tiling = {blockM = 64, blockN = 64, blockD = 64, blockDv = 64, waves = 4, keyWaves = 1, matrix = "16x16x32",
                 stages = 1, packedHeads = 1}} : (!t, !t, !t) -> !t
   return %o : !t
@@ -44,7 +44,7 @@ func.func @too_much_lds(%x: !t) -> !t {
   %o = "rock.gridwise_attention"(%x, %x, %x) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {arch = "gfx942", operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>,
+  }) {arch = "gfx942", operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>,
       tiling = {blockM = 64, blockN = 256, blockD = 64, blockDv = 64, waves = 4, keyWaves = 1, matrix = "16x16x16",
                 stages = 2, packedHeads = 1}} : (!t, !t, !t) -> !t
   return %o : !t
