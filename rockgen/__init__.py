@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rockgen.driver import compile
     from rockgen.frontends.problem import Problem
     from rockgen.program import Program, load
+    from rockgen.warm_up import precompile
 
 __all__ = [
     "Problem",
@@ -24,6 +25,7 @@ __all__ = [
     "linear_attention",
     "load",
     "merge_attention",
+    "precompile",
 ]
 
 # Imported on first use, so that `import rockgen` costs nothing.
@@ -33,6 +35,7 @@ _HOMES = {
     "compile_attention": "rockgen.api",
     "linear_attention": "rockgen.api",
     "merge_attention": "rockgen.api",
+    "precompile": "rockgen.warm_up",
     "compile": "rockgen.driver",
     "load": "rockgen.program",
     "Problem": "rockgen.frontends.problem",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, wraps
 from inspect import signature
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
@@ -22,7 +24,7 @@ from rockgen.frontends.call import Call
 from rockgen.passes.targets import DEFAULT_TARGET, TARGETS
 from rockgen.program import Program
 from rockgen.runtime import host_arrays
-from rockgen.runtime.device import get_device
+from rockgen.runtime.device import Device, get_device
 from rockgen.runtime.launcher import Launcher, OnTorch
 from rockgen.runtime.loaded import LoadedPlan
 
@@ -30,9 +32,39 @@ _CACHED_PROGRAMS = 1024
 P = ParamSpec("P")
 
 
+class Request(NamedTuple):
+    """A program that a call has asked for."""
+
+    spec: Spec
+    options: Options
+    gpu: tuple[str, int] | None  # The vendor and the index of the one that is to run it.
+
+
+_all_families: list[guards.Families] = []
+_recording: ContextVar[tuple[str | None, dict[Request, None]] | None] = ContextVar("recording", default=None)
+
+
+@contextmanager
+def recording(arch: str | None) -> Iterator[dict[Request, None]]:
+    """Inside, a call only adds its request, and its results hold anything. `arch` is for those that name none."""
+    requests: dict[Request, None] = {}
+    for families in _all_families:  # A replay would launch.
+        families.clear()
+    token = _recording.set((arch, requests))
+    try:
+        yield requests
+    finally:
+        _recording.reset(token)
+
+
+def is_recording() -> bool:
+    return _recording.get() is not None
+
+
 def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
     """Makes a function that describes a call run it. A call like an earlier one only passes that one's guards."""
     families: guards.Families = {}
+    _all_families.append(families)
     name, parameters = describe.__name__.lstrip("_"), list(signature(describe).parameters)
     # Every call asks this, so it is torch's own function where torch came first.
     is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling if sys.modules.get("torch") else _is_compiling
@@ -102,30 +134,43 @@ def _hidden(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def run(call: Call, first: Any, keywords: Mapping[str, Any]) -> tuple[list[Any], LoadedPlan | None]:
     """`first` is the first array as it was given. Returns the results, and what a replay could launch again."""
-    arch, perf_config = keywords.get("arch"), keywords.get("perf_config")
-    # Without an arch, the arrays decide the target.
-    options = resolve(DEFAULT_TARGET.name if arch is None else arch, None, perf_config, None, None)
+    default_arch, requests = _recording.get() or (None, None)
+    options, device = _options_for(call, first, keywords, default_arch)
+    if requests is not None and call.spec is not None:
+        requests[Request(call.spec, _tuned_options(call, options), device and (device.vendor, device.index))] = None
+    is_idle = requests is not None or call.spec is None
     if call.device == HOST:
         results = host_results(call)
-        if call.spec is not None:
+        if not is_idle:
             inputs, outputs = host_views(call, results)
             _program(call, options)(*inputs, out=outputs, **call.scalars)
         if host_arrays.is_torch(first):
             results = [host_arrays.to_torch(result) for result in results]
         return results if call.results[0].source is None else [keywords.get("out"), *results[1:]], None
-    if call.device == "meta" and call.spec is not None:
-        compile_call(call, arch, perf_config)
-    if call.device == "meta" or call.spec is None:
+    if device is None and not is_idle:
+        _compile(call.spec, _tuned_options(call, options))
+    if device is None or is_idle:
         return [_tensor_for(result, call.device) for result in call.results], None
-    device = get_device("amd" if sys.modules["torch"].version.hip else "nvidia", first.device.index)
-    if arch is None:
-        options = resolve(device.arch, None, perf_config, None, None)
-    if device.arch in TARGETS:
-        options = sized_for(device, options)
     launcher = _program(call, options).launcher
     loaded = launcher.load(device.vendor, device.index)
     results = _launch(call, first.device, launcher, loaded)
     return results, None if any(array.is_list for array in call.inputs) else loaded
+
+
+def _options_for(
+    call: Call, first: Any, keywords: Mapping[str, Any], default_arch: str | None
+) -> tuple[Options, Device | None]:
+    """Also the GPU, if one is to run the call. Without an arch, the arrays decide the target."""
+    arch, perf_config = keywords.get("arch"), keywords.get("perf_config")
+    if call.device == "meta":
+        return resolve(default_arch if arch is None else arch, None, perf_config), None
+    options = resolve(default_arch or DEFAULT_TARGET.name if arch is None else arch, None, perf_config)
+    if call.device == HOST or call.spec is None:
+        return options, None
+    device = get_device("amd" if sys.modules["torch"].version.hip else "nvidia", first.device.index)
+    if arch is None:
+        options = resolve(device.arch, None, perf_config)
+    return sized_for(device, options) if device.arch in TARGETS else options, device
 
 
 def compile_call(call: Call, arch: str | None, perf_config: str | None = None) -> Program:

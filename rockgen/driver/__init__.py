@@ -58,6 +58,10 @@ def cached_plan(source: Source, options: Options) -> Plan:
     return plan
 
 
+def is_cached(source: Source, options: Options) -> bool:
+    return cache.fetch(cache.key(source.identity, asdict(options))) is not None
+
+
 @no_fork()
 def emit(
     source: Any,

@@ -70,7 +70,7 @@ MAX_MERGED_SPLITS = 4096
 _TYPICAL_KEYS = 8192
 _LIGHT_WORK = 2**32  # Multiply-adds: about what a GPU does in the time of a few launches.
 _ROWS_PER_READ = 128  # Reading a key takes about as long as its products with so many rows.
-_KEY_RUN = 8  # Operands whose keys are neighbours load this many at once, where the key count is a multiple.
+KEY_RUN = 8  # Operands whose keys are neighbours load this many at once, where the key count is a multiple.
 
 
 def attention_call(keywords: Mapping[str, Any], read: Read, score: Score | Formulas | None = None) -> Call:
@@ -390,7 +390,7 @@ class _Attention(Keywords):
         # The sparse blocks of packed keys start anywhere, as listed keys do.
         has_blocks = any(self.get(name) is not None for name in BLOCK_OPERANDS)
         has_runs &= not (self._lists_keys or (has_blocks and self.key_starts is not None))
-        key_run = _KEY_RUN if has_runs and self.keys % _KEY_RUN == 0 else 1
+        key_run = KEY_RUN if has_runs and self.keys % KEY_RUN == 0 else 1
         table = None
         entries: Extent
         positions: Extent
@@ -405,7 +405,7 @@ class _Attention(Keywords):
             keys = call.extent("keys", self.keys, typical, high=high, factor=key_run)
             entries, positions = 1 if self.key_starts else batch, keys
         if has_runs:
-            call.depends_on(keys % _KEY_RUN, 1)
+            call.depends_on(keys % KEY_RUN, 1)
         if self._may_be_short and self.rows > 1:
             call.depends_on(self._rows, *(border for span, _ in SHORT_CLASSES for border in (span.start, span.stop)))
             call.depends_on(keys, *(most + 1 for span, most in SHORT_CLASSES if self.rows in span))

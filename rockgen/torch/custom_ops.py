@@ -250,7 +250,7 @@ def _flex(
 
 def _run_fake(function: Callable[..., Any], first: Any, *others: Any, **options: Any) -> Any:
     """A plain meta tensor under a named target fills the cache. A fake tensor is being traced, and is not one."""
-    if type(first) is torch.Tensor and (targeting.is_named() or options.get("arch")):
+    if type(first) is torch.Tensor and (targeting.is_named() or calls.is_recording() or options.get("arch")):
         return targeting.run(function, first, *others, **options)
     if function is api.append_kv:
         return None
