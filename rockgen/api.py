@@ -13,7 +13,8 @@ from rockgen.core.dtypes import FLOAT_TYPES
 from rockgen.errors import RockgenError
 from rockgen.frontends.append_call import append_call
 from rockgen.frontends.call import Call
-from rockgen.frontends.keywords import attention_call, linear_attention_call, merge_call
+from rockgen.frontends.keywords import attention_call, linear_attention_call
+from rockgen.frontends.merge_call import merge_call
 from rockgen.program import Program
 from rockgen.runtime import host_arrays
 from rockgen.runtime.readers import read_array

@@ -280,7 +280,7 @@ class _Guards:
         # The program's own arguments come first.
         names = [array.name for array in call.inputs + call.outputs if array.source is not None]
         count, has_out = len(names), call.results[0].source is not None
-        is_updated = plan.buffers[plan.results[0]].is_updated
+        first_out, is_updated = len(plan.arguments), plan.buffers[plan.results[0]].is_updated
         spans_of = sheet.picker([binding.nbytes[index] for index in plan.parameters[:count]] if has_out else [])
         names += [name for name in self._tensors if name not in names]
         has_others = len(names) > count
@@ -344,7 +344,7 @@ class _Guards:
                 return launch(numbers, addresses, layouts)
             if not is_updated and _last_overlaps(addresses, spans_of(values)):
                 return None
-            return [tensors[count - 1], *launch(numbers, addresses, layouts)]
+            return [*tensors[first_out:count], *launch(numbers, addresses, layouts)]
 
         return replay
 

@@ -63,8 +63,15 @@ def test_the_packed_call_mixes_prefill_and_decode():
         "table": np.array([[0, 1], [2, 3]], np.int32),
         "lengths": np.array([10, 5], np.int32),
     }
-    exec(blocks(ROOT / "docs" / "serving.md", "python")[1], names)
+    exec(next(block for block in blocks(ROOT / "docs" / "serving.md", "python") if "k_pool" in block), names)
     assert names["o"][:, 0, 0] == pytest.approx([4, 4.5, 2], abs=0.01)  # The mean index of each row's keys.
+
+
+def test_the_engine_s_calls_follow_on_from_the_first_example():
+    first, *others = blocks(ROOT / "docs" / "serving.md", "python")
+    chosen = [block for block in others if re.search("append_kv|tree_mask|precompile", block)]
+    exec("\n".join([first, *chosen]), names := {})
+    assert names["pools"][0, 7, 0, 4, 0] == 20 and names["o"].shape == (2, 8, 3, 64) and len(names["programs"]) == 2
 
 
 def test_the_emulator_runs_other_assembly():

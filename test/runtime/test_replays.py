@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rockgen
-from rockgen import calls
+from rockgen import api, calls
 from rockgen.core.extents import plain
 from rockgen.driver import lookup
 from rockgen.runtime.device import DeviceError
@@ -62,7 +62,7 @@ def call(monkeypatch):
         )
     yield Calls(torch)
     calls.kept_program.cache_clear()
-    for function in (rockgen.attention, rockgen.linear_attention):
+    for function in (rockgen.attention, rockgen.linear_attention, api._append_kv):
         function.families.clear()
 
 
@@ -109,6 +109,29 @@ def test_pages_and_packed_rows_that_change_at_random(call):
         starts, lasts, q = Tensor(batch + 1, dtype="int32"), Tensor(batch, dtype="int32"), Tensor(batch * 3, 8, 64)
         call(q, pool, pool.but(address=1 << 45), block_table=table, cu_seqlens=starts, last_valid_kv_index=lasts)
     assert call.described <= 6
+
+
+def test_appends_of_any_number_of_tokens(call):
+    k_cache = Tensor(50, 2, 16, 64, strides=(4096, 64, 128, 1))
+    v_cache, options = k_cache.but(address=k_cache.address + 4096), {"k_scale": None, "v_scale": None, "arch": None}
+    for tokens in [*range(40, 0, -1), 0, 7]:
+        given = Tensor(tokens, 2, 64), Tensor(tokens, 2, 64), Tensor(tokens, dtype="int64")
+        assert len(call(k_cache, v_cache, *given, function=api._append_kv, **options)[1]) == (tokens > 0)
+    assert call.described < 6
+    shared = v_cache.but(strides=(64, 64, 128, 1))
+    assert "must not share memory" in call(k_cache, shared, *given, function=api._append_kv, **options)[0]
+
+
+def test_listed_keys_whose_numbers_change(call):
+    dice, pool = random.Random(0), Tensor(50, 1, 16, 64)
+    for _ in range(40):
+        batch, rows, listed = (dice.randint(1, 9) for _ in range(3))
+        indices = {
+            "block_table": Tensor(batch, 5, dtype="int32"),
+            "key_indices": Tensor(batch, rows, listed, dtype="int32"),
+        }
+        assert call(Tensor(batch, 8, rows, 64), pool, pool, **indices)[1]
+    assert call.described < 20
 
 
 @pytest.mark.parametrize("keys", [[512], [500, 512]], ids=["fixed", "growing"])

@@ -103,7 +103,7 @@ class FakeTorch:
 class RecordingDevice(Device):
     vendor, name, arch = "nvidia", "Recorder", "sm_90a"
     compute_units = lookup(arch).compute_units
-    allocate = free = copy = synchronize = order = None
+    allocate = free = copy = synchronize = order = driver_version = None
     context_events = None  # A list, while the thread has no context of its own.
     _upload = staticmethod(len)
 

@@ -31,7 +31,8 @@ def within_tree(
 
     def masked(part: list[list[Val]], offsets: Sequence[int]) -> list[list[Val]]:
         def kept(row: Row, score: Val, node: Val) -> Val:
-            own = clamp(row.position - visibility.first_row, 0, last)
+            # Were it the same in every tile, the row's address would take registers from the main loop.
+            own = clamp(select(first + max(offsets) < 0, 0, row.position) - visibility.first_row, 0, last)
             return select((node < 0) | mask.read(work.batch, own, clamp(node, 0, last)), score, fill)
 
         return [
