@@ -137,7 +137,8 @@ def run(call: Call, first: Any, keywords: Mapping[str, Any]) -> tuple[list[Any],
     default_arch, requests = _recording.get() or (None, None)
     options, device = _options_for(call, first, keywords, default_arch)
     if requests is not None and call.spec is not None:
-        requests[Request(call.spec, _tuned_options(call, options), device and (device.vendor, device.index))] = None
+        gpu = None if device is None else (device.vendor, device.index)
+        requests[Request(call.spec, _tuned_options(call, options), gpu)] = None
     is_idle = requests is not None or call.spec is None
     if call.device == HOST:
         results = host_results(call)

@@ -252,7 +252,8 @@ def _buffer(value: ir.Value, name: str) -> Buffer:
         layout = entry.get("strides"), entry.get("alignment", 16)
         return Buffer(entry.get("name", name), entry["shape"], dtype, *layout, is_updated="updated" in entry)
     # Kernels read indices one at a time, so a slice of a tensor of lengths will do.
-    return Buffer(name, tuple(value.type.shape), dtype, alignment={"i32": 4, "i64": 8}.get(dtype, 16))
+    alignment = {"i32": 4, "i64": 8}.get(dtype, 16)
+    return Buffer(name, tuple(value.type.shape), dtype, alignment=alignment, is_updated="updated" in entry)
 
 
 def _tensor_map(op: ir.Operation, fields: Any, parameters: tuple[int, ...]) -> TensorMap:

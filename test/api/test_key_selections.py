@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rockgen
+from support import gpu
 from support.serving import BF16, OCP, check, ints, paged, qkv, ramp, random
 
 TREE = np.array([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [0, 0, 1, 1]], bool)
@@ -109,3 +110,18 @@ def test_listed_blocks_of_a_mixed_batch_in_pages(arch):
 def test_refusals(options, message):
     with pytest.raises(rockgen.RockgenError, match=message):
         rockgen.attention(*qkv(2, 2, 1, 4, 16), **options)
+
+
+@pytest.mark.gpu
+def test_a_latent_prefill_in_which_a_workgroup_takes_many_rows():
+    q, k = random(0, (300, 16, 576), (1, 1, 200, 576), dtype=BF16)
+    options = {"cu_seqlens_q": ints(0, 290), "causal": "bottom_right", "split_kv": 1}
+    check(q, k, k[..., :512], gpu.ARCH, key_indices=lists(300, 140, keys=200), **options)
+
+
+@pytest.mark.gpu
+def test_trees_among_prompts_in_every_kind_of_tile():
+    (q,), (_, k, v) = random(0, (400, 8, 128)), qkv(18, 8, 2, 1, 512, 128)
+    k, v, table = paged([k, v], 16)
+    options = {"cu_seqlens_q": ints(0, 40, 41, *range(50, 190, 10), 200, 398), "causal": "bottom_right"}
+    check(q, k, v, gpu.ARCH, block_table=table, tree_mask=coins(18, 48, 48), **options)

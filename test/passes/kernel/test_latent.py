@@ -121,3 +121,12 @@ def test_features_over_many_rounds(flags, config):
     assert is_latent(program.report["attentions"][0]["tiling"])
     outcome = check_problem(problem, lambda inputs: run_program(program, inputs))
     assert outcome.passed, outcome.reasons
+
+
+@pytest.mark.gpu
+def test_small_pages_with_strays():
+    q, k = random(0, (3, 128, 1, 576), (3, 1, 300, 576), dtype=BF16)
+    k, table = paged([k], 4)
+    table[0, 20], table[2, 40] = -1, 10**6
+    bounds = {"last_valid_kv_index": ints(299, 70, 250), "first_valid_kv_index": ints(3, 0, 9)}
+    check(q, k, k[..., :512], ARCH, block_table=table, may_be_nan=True, **bounds)
