@@ -62,6 +62,7 @@ def test_listed_keys_in_a_packed_batch_with_stray_pages(chip):
     assert np.isnan(output[5]).all() and not np.isnan(output[:4]).any()
 
 
+@pytest.mark.full
 def test_more_listed_keys_than_one_round_takes(arch):
     q, k, v = qkv(2, 2, 1, 1, 3000)
     scales = {"k_scale": np.float32([[0.5], [2]]), "v_scale": np.exp(random(1, (2, 1, 3000), dtype=np.float32)[0])}
@@ -83,6 +84,7 @@ def test_blocks_count_from_each_sequence_s_start(arch):
     assert_kept(found, [range(16, 21)] * 3 + [range(21, 37)] * 16 + [range(37, 53)] * 16 + [[]] * 3)
 
 
+@pytest.mark.full
 def test_listed_blocks_of_a_mixed_batch_in_pages(arch):
     (q,), (_, k, v) = random(0, (140, 2, 64)), qkv(3, 2, 1, 1, 256, 64)
     k, v, table = paged([k, v], 16)

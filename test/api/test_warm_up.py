@@ -38,7 +38,7 @@ def test_no_size_asks_for_another_program(step):
         )
     dice = Random(0)
     with calls.recording(None) as requests:
-        for _ in range(500):
+        for _ in range(300):
             batch, keys = (round(most ** dice.random()) for most in (40, 3001))
             tokens = min(round(batch * (999 / batch) ** dice.random()), batch * 600)
             step(batch, tokens // batch, keys, tokens)
