@@ -92,7 +92,6 @@ class LatentPlan(WarpgroupPlan):
                 attention.keys.vector_width(HEAD_DIM) * 2 == VECTOR_BYTES and not per_key_scales(attention),
                 "a latent cache needs aligned rows and no scale per key",
             ),
-            (self.uses_tma, "a latent cache needs pages of a multiple of 8 keys"),
             (self.copies_queries, "a latent attention's Q must have rows of whole, aligned 16-byte pieces"),
             (tiling.key_waves == 1, "keyWaves must be 1"),
             (attention.shared_heads % tiling.packed_heads == 0, f"packedHeads must divide {attention.shared_heads}"),

@@ -41,8 +41,8 @@ def is_latent(tiling):
         ("-num_heads_q 128 -kv_scale token", None, False),
         ("-num_heads_q 128 -kv_type e4m3 -kv_scale token -kv_scale_group 64", None, False),
         ("-num_heads_q 128", "blockN=16", False),
-        ("-num_heads_q 128 -page_size 4", None, False),
-        ("-num_heads_q 128 -page_size 64 -top_k 2048", None, False),
+        ("-num_heads_q 128 -page_size 4", None, True),
+        ("-num_heads_q 128 -page_size 64 -top_k 2048", None, True),
         ("-num_heads_q 128 -kv_type e4m3", None, False),
     ],
 )
