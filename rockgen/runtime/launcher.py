@@ -203,8 +203,17 @@ class RoundTrip(OnHost):
         spans = [*map(_span, memory, sizes), np.full(binding.workspace_bytes, -1, np.int8)]
         *copies, workspace = (dlpack.DeviceArray.from_numpy(device, span, "i8", stream) for span in spans)
         loaded.run(binding, [copy.address for copy in copies], workspace.address, stream)
-        for copy, span in zip(copies[count:], spans[count:-1], strict=True):
-            copy.copy_to(span)
+        copy_back(copies[count:], spans[count:-1], any(plan.buffers[index].is_updated for index in plan.results))
+
+
+def copy_back(copies: Sequence[Any], spans: Sequence[np.ndarray], may_interleave: bool) -> None:
+    """Where results lie between each other, each one's copy holds the others' old bytes. So only changes go back."""
+    targets = [np.empty_like(span) for span in spans] if may_interleave else spans
+    for copy, target in zip(copies, targets, strict=True):
+        copy.copy_to(target)
+    if may_interleave:
+        for span, new, changed in zip(spans, targets, list(map(np.not_equal, spans, targets)), strict=True):
+            np.copyto(span, new, where=changed)
 
 
 def _missing(plan: Plan, binding: Binding, arrays: Sequence[Array]) -> list[tuple[tuple[int, ...], str]]:

@@ -1,9 +1,13 @@
 """rockgen.append_kv writes the reference's bits to the named slots, and nothing else."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import rockgen
+from rockgen.runtime.launcher import copy_back
 from rockgen.verify.appends import appended
 from support.serving import BF16, E5M2, FNUZ, OCP, ints, random
 
@@ -54,6 +58,15 @@ def test_attention_reads_what_was_appended(arch):
     found = rockgen.attention(q, *caches, block_table=table, last_valid_kv_index=39, **scales, arch=arch)
     weights = np.exp(np.einsum("hd,khd->hk", q[0, :, 0], k, dtype=float) / 32**0.5)
     np.testing.assert_allclose(found[0, :, 0], np.einsum("hk,khd->hd", weights, v) / weights.sum(1)[:, None], atol=0.02)
+
+
+def test_a_round_trip_to_a_gpu_keeps_the_writes_to_both_of_two_interleaved_pools():
+    memory = np.int8([1, 2, 3, 4, 5, 6])
+    copies = [
+        SimpleNamespace(copy_to=partial(np.copyto, src=np.int8(own))) for own in ([1, 2, 9, 4, 5], [2, 3, 8, 5, 7])
+    ]
+    copy_back(copies, [memory[:5], memory[1:]], may_interleave=True)
+    assert memory.tolist() == [1, 2, 9, 8, 5, 7]
 
 
 def test_no_tokens():
