@@ -3,7 +3,6 @@
 import ctypes
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,12 +55,12 @@ def check_other_sizes(name, program, library, launch):
         needed = workspace_bytes(library, sizes)
         assert needed == measure(program.plan, scalars).workspace_bytes
         assert launch(sizes, [*inputs, *out, aligned_empty((needed,), "i8")]) == 0
-        return tuple(out), None
+        return tuple(out)
 
+    run.plan, run.emulate = program.plan, lambda *inputs, **keywords: (run(*inputs, **keywords), None)
     for flags in others:
         problem = parse_problem(f"{HEADS} {common} {flags}")
-        embedded = SimpleNamespace(plan=program.plan, emulate=run)
-        assert check_problem(problem, partial(run_problem, problem, embedded)).passed, flags
+        assert check_problem(problem, partial(run_problem, problem, run)).passed, flags
 
 
 def compiled(name, arch):
