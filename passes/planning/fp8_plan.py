@@ -58,7 +58,11 @@ class Fp8Plan(WarpgroupPlan):
 
     @property
     def producer_warps(self) -> int:
-        return 3
+        return 3 + self.query_warps
+
+    @property
+    def query_warps(self) -> int:
+        return int(self.prefetches_queries)
 
     def _tile_bytes(self, operand: View, head_dim: int) -> int:
         return round_up(head_dim, PANEL_ROW_BYTES) * TILE_KEYS

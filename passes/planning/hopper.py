@@ -63,7 +63,12 @@ class WarpgroupPlan(Plan):
     @property
     def producer_warps(self) -> int:
         """Those that follow the query tiles."""
-        return 2 if self.uses_tma else WARPGROUP_WAVES
+        return 2 + self.query_warps if self.uses_tma else WARPGROUP_WAVES
+
+    @property
+    def query_warps(self) -> int:
+        """Those of them that bring Q."""
+        return self.prefetches_queries * (2 if self.uses_tma else WARPGROUP_WAVES)
 
     @property
     def residents(self) -> int:

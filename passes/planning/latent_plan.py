@@ -38,6 +38,10 @@ class LatentPlan(WarpgroupPlan):
         return 1 if self.uses_tma else WARPGROUP_WAVES
 
     @property
+    def query_warps(self) -> int:
+        return 0
+
+    @property
     def tile_columns(self) -> int:
         """Of the one tile that serves as K and as V."""
         return max(self.tiling.block_d, self.tiling.block_dv)

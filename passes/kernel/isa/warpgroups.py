@@ -33,6 +33,10 @@ class MBarrier:
     def arrive(self, is_leader: Val) -> None:
         ptx(_if_set("$1", "mbarrier.arrive.shared::cta.b64 _, [$0];"), self.address, is_leader.to(I32, signed=False))
 
+    def arrive_after_copies(self) -> None:
+        """Each thread arrives once its cp.async copies so far have landed."""
+        ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self.address)
+
     def expect(self, size: int) -> None:
         """Arrives, and holds the phase open until `size` bytes have been copied."""
         ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", self.address)

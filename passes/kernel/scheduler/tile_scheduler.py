@@ -18,7 +18,7 @@ from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.visibility import PackedRows, Visibility, packed_range, packed_start
 from rockgen.passes.kernel.attention.work import Work
 from rockgen.passes.kernel.ir.control import loop, repeat, update_if, when
-from rockgen.passes.kernel.ir.values import Val, clamp, constant, emit, maximum, minimum, select
+from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, clamp, constant, emit, maximum, minimum, select
 from rockgen.passes.kernel.isa.frame import Frame, Signature
 from rockgen.passes.kernel.isa.nvptx import ptx
 from rockgen.passes.kernel.isa.warpgroups import Ring, store_if, sync_warp
@@ -28,10 +28,9 @@ from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.splits import resident_workgroups
 
 State = TypeVar("State")
-Prefetch = Callable[[Work], None]
-SPARE_WARP = 2
 SEQUENCES_PER_LANE = 4  # Loaded together, so that their latencies overlap.
-_SHARED_BYTES = 32  # The dynamic scheduler's own, at the end of LDS.
+_SHOWN_TILES = 2  # So that the producers can run a whole short tile ahead.
+_SHARED_BYTES = 64  # The dynamic scheduler's own, at the end of LDS.
 
 
 @dataclass(frozen=True)
@@ -78,8 +77,8 @@ class TileScheduler:
     def work(self, number: Val) -> Work:
         return _locate_work(self._frame, self._plan, number)
 
-    def for_each(self, state: State, body: Callable[[Work, State], State], prefetch: Prefetch | None = None) -> State:
-        """Runs `body` on each of the workgroup's tiles. Before that, `prefetch` gets the next one, if there is one."""
+    def for_each(self, state: State, body: Callable[[Work, State], State]) -> State:
+        """Runs `body` on each of the workgroup's tiles."""
         return body(self.work(self.first), state)
 
     @contextmanager
@@ -93,11 +92,8 @@ class TileScheduler:
     def wait_for_inputs(self) -> None:
         """Every thread calls this before it touches global memory."""
 
-    def run_on_spare_warp(self, warp: Val) -> None:
-        """The warps of the producers' warpgroup call this, with their numbers."""
-
-    def without_spare_warp(self, warp: Val) -> TileScheduler:
-        """For a producers' warpgroup whose warps all load. Its `for_each` must prefetch if the consumers' does."""
+    def led_by(self, is_leader: Val = TRUE) -> TileScheduler:
+        """For the producer warp that runs furthest ahead. It picks each tile for all the others."""
         return self
 
 
@@ -113,23 +109,18 @@ class PersistentScheduler(TileScheduler):
     def workgroups(plan: Plan, source: TileSource) -> Extent:
         return smallest(plan.workgroups, resident_workgroups(plan))
 
-    def for_each(self, state: State, body: Callable[[Work, State], State], prefetch: Prefetch | None = None) -> State:
+    def for_each(self, state: State, body: Callable[[Work, State], State]) -> State:
         def step(carried: tuple[Val, Val, State]) -> tuple[tuple[Val, Val, State], Val]:
-            parity, number, state = carried
-            if prefetch:
-                following = self._following(parity, number)
-                with when(following < self._end):
-                    prefetch(self.work(following))
+            turn, number, state = carried
             state = body(self.work(number), state)
-            if not prefetch:
-                following = self._following(parity, number)
-            return (parity ^ 1, following, state), following < self._end
+            following = self._following(turn, number)
+            return (turn + 1, following, state), following < self._end
 
         return repeat((constant(0), self.first, state), step)[2]
 
-    def _following(self, parity: Val, number: Val) -> Val:
-        """`parity` is that of the number of tiles before this one."""
-        step = 2 * select(parity.equals(0), self._peers - 1 - self._seat, self._seat) + 1
+    def _following(self, turn: Val, number: Val) -> Val:
+        """`turn` counts the workgroup's tiles before this one."""
+        step = 2 * select((turn & 1).equals(0), self._peers - 1 - self._seat, self._seat) + 1
         return number + minimum(step, self._end - number)
 
 
@@ -158,9 +149,10 @@ class HalvingScheduler(PersistentScheduler):
 
 
 class DynamicScheduler(PersistentScheduler):
-    """After two fixed tiles, a workgroup draws the next that is left whenever it is about to need one.
+    """After two fixed tiles, a workgroup draws the next that is left once it has loaded the one before.
 
-    One warp draws, and shows each number in shared memory until the producers and the consumers have all seen it.
+    One warp draws, and shows each number in shared memory until the producers and the consumers have all seen it. An
+    earlier draw would give long tiles to workgroups that turn out to be late.
     """
 
     def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
@@ -172,10 +164,10 @@ class DynamicScheduler(PersistentScheduler):
         frame, plan = self._frame, self._plan
         assert isinstance(plan, WarpgroupPlan)
         self._counter, self._readers = counter, plan.tiling.waves + plan.producer_warps
-        self._also_draws: Val | None = None
+        self._is_leader = FALSE
         self._draws = self._end > FIXED_ROUNDS * units
         self._shown = frame.lds + (plan.lds_bytes - _SHARED_BYTES)
-        self._ring = Ring((self._shown + 8).address(I32), 1)
+        self._ring = Ring((self._shown + _SHOWN_TILES * I32.size).address(I32), _SHOWN_TILES)
 
     def initialize(self) -> None:
         self._ring.initialize(self._readers)
@@ -185,39 +177,33 @@ class DynamicScheduler(PersistentScheduler):
         with when(~self._draws):
             self._frame.isa.wait_for_previous_kernel()
 
-    def _following(self, parity: Val, number: Val) -> Val:
-        isa = self._frame.isa
-        if self._also_draws is not None:
-            with when(self._also_draws):
-                self._show_following(parity, number)
-        self._ring.full(0).wait(parity)
-        number = isa.read_lane(self._shown.load(I32), constant(0))
-        self._ring.empty(0).arrive(isa.lane.equals(0))
-        return number
-
-    def run_on_spare_warp(self, warp: Val) -> None:
-        with when(warp.equals(SPARE_WARP)):
-            self._draw_all()
-
-    def without_spare_warp(self, warp: Val) -> TileScheduler:
+    def led_by(self, is_leader: Val = TRUE) -> TileScheduler:
         scheduler = copy(self)
-        scheduler._also_draws = warp.equals(0)
+        scheduler._is_leader = is_leader
         return scheduler
 
-    def _show_following(self, parity: Val, number: Val) -> None:
-        """One step of `_draw_all`."""
+    def _following(self, turn: Val, number: Val) -> Val:
+        isa, stage, parity = self._frame.isa, turn % _SHOWN_TILES, turn // _SHOWN_TILES & 1
+        shown, is_first_lane = self._shown + stage * I32.size, isa.lane.equals(0)
+        if self._is_leader.known is not False:
+            with when(self._is_leader):
+                following = self._pick(turn)
+                self._ring.empty(stage).wait(parity ^ 1)
+                sync_warp()  # No lane may fall a whole phase behind the first.
+                store_if(is_first_lane, shown.address(I32), following)
+                self._ring.full(stage).arrive(is_first_lane)
+        self._ring.full(stage).wait(parity)
+        number = isa.read_lane(shown.load(I32), constant(0))
+        self._ring.empty(stage).arrive(is_first_lane)
+        return number
 
+    def _pick(self, turn: Val) -> Val:
         def draw() -> Val:
             self._wait_for_counter()
             return self._draw(FIXED_ROUNDS * self._peers)
 
-        self._ring.empty(0).wait(parity ^ 1)
-        is_first = number.equals(self.first)
-        fixed = select(is_first, super()._following(constant(0), self.first), self._end)
-        following, is_leader = update_if(self._draws & ~is_first, fixed, draw), self._frame.isa.lane.equals(0)
-        sync_warp()
-        store_if(is_leader, self._shown.address(I32), following)
-        self._ring.full(0).arrive(is_leader)
+        fixed = select(turn > 0, self._end, super()._following(constant(0), self.first))
+        return update_if(self._draws & (turn > 0), fixed, draw)
 
     def _draw(self, fixed: Val) -> Val:
         """`fixed` is the number of tiles that are not drawn."""
@@ -225,32 +211,8 @@ class DynamicScheduler(PersistentScheduler):
         last = self._end - fixed + self._peers - 1
         return fixed + minimum(self._counter.draw(self._frame, last), self._end - fixed)
 
-    def _draw_all(self) -> None:
-        second, fixed = super()._following(constant(0), self.first), FIXED_ROUNDS * self._peers
-        self._show(second)
-        with when(~self._draws & (second < self._end)):
-            self._ring.empty(0).wait(constant(0))
-            self._show(self._end)
-        with when(self._draws):
-            self._wait_for_counter()
-
-            def draw(parity: Val) -> tuple[Val, Val]:
-                self._ring.empty(0).wait(parity)
-                number = self._draw(fixed)
-                self._show(number)
-                return parity ^ 1, number < self._end
-
-            repeat(constant(0), draw)
-
     def _wait_for_counter(self) -> None:
         self._frame.isa.wait_for_previous_kernel()
-
-    def _show(self, number: Val) -> None:
-        is_leader = self._frame.isa.lane.equals(0)
-        sync_warp()  # No lane may fall a whole phase behind the first.
-        with when(is_leader):
-            self._shown.store(number)
-        self._ring.full(0).arrive(is_leader)
 
 
 class ListScheduler(TileScheduler):

@@ -21,7 +21,7 @@ from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, select, 
 from rockgen.passes.kernel.isa.nvptx import ptx, start_copy
 from rockgen.passes.kernel.isa.warpgroups import WARPGROUP_THREADS, Slot, publish_to_async_units, store_if, sync_warp
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
-from rockgen.passes.kernel.schedules.tma_staging import SharedStorage
+from rockgen.passes.kernel.schedules.tma_staging import SharedStorage, end_queries, start_queries
 from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
 from rockgen.passes.kernel.tiles.register_tile import Columns
 from rockgen.passes.planning.hopper import (
@@ -38,17 +38,20 @@ _SCALES_PER_READ = 4
 
 
 def produce_by_copies(shared: SharedStorage, scheduler: TileScheduler, warp: Val, widened: WidenedCache | None) -> None:
-    scheduler.without_spare_warp(warp).for_each(
-        Slot.first(),
-        lambda work, slot: _Producer(shared, work, warp, widened).run(slot),
-        # The consumers wait for the next tile's number before they start a tile whose Q they prefetch.
-        (lambda _: None) if shared.plan.prefetches_queries else None,
-    )
+    def query_tile(work: Work, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
+        slot, parity = state
+        if shared.plan.prefetches_queries:
+            parity = start_queries(shared, warp, work, parity)
+        return _Producer(shared, work, warp, widened).run(slot), parity
+
+    _, parity = scheduler.led_by(warp.equals(0)).for_each((Slot.first(), constant(0)), query_tile)
+    if shared.plan.prefetches_queries:
+        end_queries(shared, parity)
 
 
 def produce_latent_by_copies(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -> None:
     """K's tile serves as V's too."""
-    scheduler.without_spare_warp(warp).for_each(
+    scheduler.led_by(warp.equals(0)).for_each(
         Slot.first(), lambda work, slot: _Producer(shared, work, warp, None).run_for_keys(slot)
     )
 

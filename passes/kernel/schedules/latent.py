@@ -74,8 +74,7 @@ def _produce_by_tma(shared: _Storage, scheduler: TileScheduler, warp: Val) -> No
         stream = TmaStream(
             shared.keys, shared.frame.tensor_maps[0], shared.key_ring, shared.key_stage, has_keys=True, has_values=True
         )
-        fill_rings(shared, scheduler, [stream])
-    scheduler.run_on_spare_warp(warp)
+        fill_rings(shared, scheduler.led_by(), [stream])
 
 
 class _Storage(SharedStorage):

@@ -8,6 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.fused_work import leaf_of
@@ -65,6 +66,7 @@ class RingStorage(ABC):
     frame: Frame
     plan: WarpgroupPlan
     barriers: Pointer
+    query_ring: Ring
     cleaning: MBarrier  # Tells the producer that a tile with hidden keys has arrived.
 
     @abstractmethod
@@ -77,6 +79,8 @@ class RingStorage(ABC):
         self.frame.function.attributes["nvvm.minctasm"] = int_attribute(self.plan.residents)
         with when(isa.thread.equals(0)):
             self.initialize_rings()
+            if self.plan.query_warps:
+                self.query_ring.initialize(self.plan.tiling.waves, self.plan.query_warps * self.plan.target.wave_size)
             self.cleaning.initialize(1)
             scheduler.initialize()
             publish_to_async_units()
@@ -105,7 +109,8 @@ class SharedStorage(RingStorage):
         self.barriers = frame.lds + self._barriers_start
         self.key_ring = Ring(self.barriers.address(I32), stages)
         self.value_ring = Ring(self.key_ring.end, stages)
-        self.cleaning = MBarrier(self.value_ring.end)
+        self.query_ring = Ring(self.value_ring.end, 1)  # The consumers' buffers, while they hold Q.
+        self.cleaning = MBarrier(self.query_ring.end)
 
     def initialize_rings(self) -> None:
         for ring in (self.key_ring, self.value_ring):
@@ -174,25 +179,32 @@ class QoBuffer:
 
     def fetch_queries(self, work: Work, panels: Sequence[int] | None = None) -> None:
         """All of Q's tile, or the panels that start at these elements."""
-        attention, head_dim = self._plan.attention, self._plan.attention.head_dim
-        packed = 2 // attention.queries.dtype.size
-        head_dim //= packed
-        panels = range(0, self._plan.tiling.block_d // packed, PANEL_ELEMENTS) if panels is None else panels
         sync_warp()
-        if attention.fused.queries:
-            pieces = list(self._pieces(work, panels))
-            places = [(row, lane_element + element) for row, lane_element, element, _ in pieces]
-            computed = computed_queries(self._frame, work, places, _UNIT, PANEL_ELEMENTS)
-            for (*_, place), bits in zip(pieces, computed, strict=True):
-                place.store(bits)
-        for row, lane_element, element, place in () if attention.fused.queries else self._pieces(work, panels):
-            queries = self._frame.tensor(attention.queries)
+        if not self._plan.attention.fused.queries:
+            self.start_queries(work, panels)
+            self._isa.close_copy_group()
+            return
+        pieces = list(self._pieces(work, self._query_panels if panels is None else panels))
+        places = [(row, lane_element + element) for row, lane_element, element, _ in pieces]
+        computed = computed_queries(self._frame, work, places, _UNIT, PANEL_ELEMENTS)
+        for (*_, place), bits in zip(pieces, computed, strict=True):
+            place.store(bits)
+
+    @property
+    def _query_panels(self) -> range:
+        return range(0, self._plan.tiling.block_d * self._plan.attention.queries.dtype.size // 2, PANEL_ELEMENTS)
+
+    def start_queries(self, work: Work, panels: Sequence[int] | None = None) -> None:
+        """Only the copies, which any warp may start for the buffer's own."""
+        queries, head_dim = self._frame.tensor(self._plan.attention.queries), self._plan.attention.head_dim
+        packed = 2 // queries.dtype.size
+        head_dim //= packed
+        for row, lane_element, element, place in self._pieces(work, self._query_panels if panels is None else panels):
             source = queries.at(work.batch, row.head, row.position) + queries.split_offset(
                 HEAD_DIM, lane_element * packed, element * packed
             )
             is_whole = element + PANEL_ELEMENTS <= head_dim
             self._isa.copy_to_shared(place, source, TRUE if is_whole else lane_element + element < head_dim)
-        self._isa.close_copy_group()
 
     def wait_for_queries(self) -> None:
         self._isa.wait_for_copies(0)
@@ -309,8 +321,38 @@ def tma_streams(shared: SharedStorage) -> tuple[TmaStream, TmaStream]:
 def produce_by_tma(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -> None:
     for number, stream in enumerate(tma_streams(shared)):
         with when(warp.equals(number)):
-            fill_rings(shared, scheduler, [stream])
-    scheduler.run_on_spare_warp(warp)
+            fill_rings(shared, scheduler if number else scheduler.led_by(), [stream])
+    if shared.plan.prefetches_queries:
+        with when(warp >= 2):
+            deliver_queries(shared, scheduler, warp - 2)
+
+
+def deliver_queries(shared: SharedStorage, scheduler: TileScheduler, rank: Val) -> None:
+    """For the warps that do nothing else."""
+    end_queries(shared, scheduler.for_each(constant(0), partial(start_queries, shared, rank)))
+
+
+def start_queries(shared: SharedStorage, rank: Val, work: Work, parity: Val) -> Val:
+    """Copies Q to the consumers' buffers, once the O of two tiles before has left them. Returns the next parity.
+
+    `rank` counts among the plan's `query_warps`.
+    """
+    plan = shared.plan
+
+    def fetch(round_: Val, _: None) -> None:
+        QoBuffer(shared.frame, plan, shared.qo_buffer, round_ * plan.query_warps + rank).start_queries(work)
+
+    shared.query_ring.empty(0).wait(parity ^ 1)
+    loop(0, plan.tiling.waves // plan.query_warps, None, fetch)
+    shared.query_ring.full(0).arrive_after_copies()
+    return parity ^ 1
+
+
+def end_queries(shared: SharedStorage, parity: Val) -> None:
+    """The consumers read the next Q before they store O, and before they learn that there is no next tile."""
+    shared.query_ring.empty(0).wait(parity ^ 1)
+    shared.query_ring.full(0).arrive_after_copies()
+    ptx("cp.async.wait_all;")
 
 
 def fill_rings(shared: RingStorage, scheduler: TileScheduler, streams: Sequence[TmaStream]) -> None:

@@ -13,13 +13,13 @@ from rockgen.core.dtypes import I32
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.attention.work import Work
 from rockgen.passes.kernel.ir.control import loop, when
-from rockgen.passes.kernel.ir.values import Val, call, select
+from rockgen.passes.kernel.ir.values import Val, call, constant, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import operand_list, ptx
 from rockgen.passes.kernel.isa.warpgroups import Ring, SharedOperand, Slot, publish_to_async_units, sync_warp
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
-from rockgen.passes.kernel.schedules.tma_staging import SharedStorage, fill_rings, tma_streams
+from rockgen.passes.kernel.schedules.tma_staging import SharedStorage, deliver_queries, fill_rings, tma_streams
 from rockgen.passes.planning.fp8_plan import TILE_KEYS, Fp8Plan
 from rockgen.passes.planning.hopper import PANEL_ROW_BYTES, SWIZZLE_LINES
 
@@ -52,12 +52,14 @@ class TransposingStorage(SharedStorage):
 
 
 def produce_transposed(shared: TransposingStorage, scheduler: TileScheduler, warp: Val) -> None:
-    """The odd warps transpose. The third is the scheduler's."""
+    """The odd warps transpose. The third brings Q."""
     with when(warp.equals(0)):
-        fill_rings(shared, scheduler, tma_streams(shared))
+        fill_rings(shared, scheduler.led_by(), tma_streams(shared))
     with when((warp % 2).equals(1)):
         scheduler.for_each(Slot.first(), partial(_transpose_tiles, shared, warp // 2))
-    scheduler.run_on_spare_warp(warp)
+    if shared.plan.prefetches_queries:
+        with when(warp.equals(2)):
+            deliver_queries(shared, scheduler, constant(0))
 
 
 def _transpose_tiles(shared: TransposingStorage, half: Val, work: Work, slot: Slot) -> Slot:

@@ -23,7 +23,14 @@ from rockgen.passes.kernel.ir.values import FALSE, Val, constant, fma
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
-from rockgen.passes.kernel.isa.warpgroups import SharedOperand, Slot, Turns, publish_to_async_units, start_wgmma
+from rockgen.passes.kernel.isa.warpgroups import (
+    SharedOperand,
+    Slot,
+    Turns,
+    publish_to_async_units,
+    start_wgmma,
+    sync_warp,
+)
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.copy_staging import SharedScales, produce_by_copies
 from rockgen.passes.kernel.schedules.input_staging import InputStaging
@@ -78,18 +85,26 @@ class _Consumer:
         if not plan.prefetches_queries:
             scheduler.for_each(Slot.first(), self._query_tile)
             return
-        self.qo.fetch_queries(scheduler.work(scheduler.first))
-        self.qo.wait_for_queries()
-        scheduler.for_each((Slot.first(), self.qo.read_queries()), self._prefetched_tile, self.qo.fetch_queries)
+        queries = self._read_queries(constant(0))
+        self._free_buffer()
+        scheduler.for_each((Slot.first(), queries, constant(1)), self._prefetched_tile)
 
-    def _prefetched_tile(self, work: Work, state: tuple[Slot, Words]) -> tuple[Slot, Words]:
-        slot, queries = state
+    def _prefetched_tile(self, work: Work, state: tuple[Slot, Words, Val]) -> tuple[Slot, Words, Val]:
+        slot, queries, parity = state
         mainloop = self._mainloop(self, work, queries)
         slot, results = mainloop.attend(slot)
-        self.qo.wait_for_queries()
-        queries = self.qo.read_queries()
+        queries = self._read_queries(parity)
         mainloop.store(results)
-        return slot, queries
+        self._free_buffer()
+        return slot, queries, parity ^ 1
+
+    def _read_queries(self, parity: Val) -> Words:
+        self.shared.query_ring.full(0).wait(parity)
+        return self.qo.read_queries()
+
+    def _free_buffer(self) -> None:
+        sync_warp()
+        self.shared.query_ring.empty(0).arrive(self.shared.frame.isa.lane.equals(0))
 
     def _query_tile(self, work: Work, slot: Slot) -> Slot:
         is_shared = not self.shared.plan.holds_queries
