@@ -54,6 +54,17 @@ def long_splits(plan: Plan) -> Extent:
     return smallest(plan.most_tiles // TILES_PER_LONG_SPLIT, MAX_LONG_SPLITS) if plan.tiling.balanced else 0
 
 
+def streams(plan: Plan) -> bool:
+    """Whether balancing would cut the whole batch's keys into equal stretches, rather than each sequence's."""
+    return plan.target.splits_in_rounds and not isinstance(plan, WarpgroupPlan)
+
+
+def stretches(plan: Plan) -> Extent:
+    """The most of them, for each group of heads. They all run at once, and each needs a slot beside the sequences'."""
+    at_once = max(resident_workgroups(plan) // (plan.head_groups * plan.value_tiles), 1)
+    return smallest(plan.attention.batch * (plan.splits - 1), at_once)
+
+
 def is_light(plan: Plan) -> bool:
     """Whether it is for the class of batches in which a list of the work costs more than it gains."""
     batch = plan.attention.batch
@@ -124,5 +135,5 @@ def _fill_chip(plan: Plan) -> Extent:
         even = largest(resident // workgroups, one_if_below(resident, workgroups) * ceil_div(4 * resident, workgroups))
         even = smallest(even, largest(tiles // STREAMING_TILES_PER_SPLIT, units // workgroups))
     # Each sequence keeps one split of its own, and the rest are dealt out.
-    dealt = _wants_balance(plan) * (1 + ceil_div(2 * resident, workgroups))
+    dealt = _wants_balance(plan) * (1 + ceil_div(resident * (1 if streams(plan) else 2), workgroups))
     return largest(1, smallest(largest(even, dealt), tiles, MAX_SPLITS))

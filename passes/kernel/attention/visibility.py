@@ -161,10 +161,11 @@ class Visibility:
         split: Val | None = None,
         sequence: PackedRows | None = None,
         listed: ListedTiles | None = None,
+        share: tuple[Val, Val] | None = None,
     ) -> None:
         """`rows` are the tile's first and last. With `split`, fixed split borders count as bounds too."""
         attention = plan.attention
-        self._plan, self._listed = plan, listed
+        self._plan, self._listed, self._share = plan, listed, share
 
         self._keys = visible_keys(frame, attention, batch, head, sequence, split)
         self.first_row = constant(0) if sequence is None else sequence.start
@@ -226,7 +227,11 @@ class Visibility:
         tile_keys, splits = self._plan.tiling.block_n, index(splits)
         if self._plan.attention.split_length is not None:
             split, splits = constant(0), constant(1)
-        start, count = _share(self.tiles, split, splits)
+        if self._share is None:
+            start, count = _share(self.tiles, split, splits)
+        else:
+            start, end = (minimum(border, self.tiles) for border in self._share)
+            count = end - start
         origin = self._origin + start * tile_keys
 
         leading = constant(0)

@@ -44,6 +44,7 @@ class Work:
     splits: Val
     slot: Val  # Where the split's partial result goes: its number, or when balanced its number in the whole batch.
     sequence: PackedRows | None = None
+    tiles: tuple[Val, Val] | None = None  # The split's first key tile and its end, where the splits are not equal.
 
     def row(self, offset: Val | int) -> Row:
         plan, packed, exists = self.plan, self.first_row + offset, TRUE
@@ -72,7 +73,9 @@ class Work:
         if self.plan.attention.tile_lists is not None:
             tile = self.first_row // self.plan.tiling.block_m if self.sequence is None else self.sequence.tile
             listed = ListedTiles(frame, self.plan, self.batch, self.first_head // self.plan.tiling.packed_heads, tile)
-        return Visibility(frame, self.plan, self.batch, self.first_head, rows, self.split, self.sequence, listed)
+        return Visibility(
+            frame, self.plan, self.batch, self.first_head, rows, self.split, self.sequence, listed, self.tiles
+        )
 
 
 def locate_key(tensor: Tensor, table: PageTable | None, batch: Val, head: Val, key: Val, entry: Val) -> Pointer:

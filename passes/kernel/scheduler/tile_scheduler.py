@@ -278,14 +278,6 @@ class DynamicListScheduler(ListScheduler, DynamicScheduler):
         """It was cleared with the list."""
 
 
-def scheduler_for(plan: Plan, source: TileSource) -> type[TileScheduler]:
-    if isinstance(source, WorkList):
-        return DynamicListScheduler if isinstance(plan, WarpgroupPlan) else ListScheduler
-    if not isinstance(plan, WarpgroupPlan):
-        return TileScheduler
-    return DynamicScheduler if source else HalvingScheduler if plan.has_uneven_rounds else PersistentScheduler
-
-
 def _locate_work(frame: Frame, plan: Plan, number: Val) -> Work:
     """Workgroups that read the same keys run together, and under a causal mask the longest start first."""
     attention, tiling = plan.attention, plan.tiling

@@ -6,7 +6,16 @@ from dataclasses import replace
 
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.isa.frame import Frame, Signature
-from rockgen.passes.kernel.scheduler.tile_scheduler import TileSource, scheduler_for
+from rockgen.passes.kernel.scheduler.key_stream import StreamScheduler
+from rockgen.passes.kernel.scheduler.tile_scheduler import (
+    DynamicListScheduler,
+    DynamicScheduler,
+    HalvingScheduler,
+    ListScheduler,
+    PersistentScheduler,
+    TileScheduler,
+    TileSource,
+)
 from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop
 from rockgen.passes.kernel.schedules.latent import emit_latent, latent_tile
@@ -17,6 +26,15 @@ from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
 from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.latent_plan import LatentPlan
+from rockgen.passes.planning.splits import streams
+
+
+def scheduler_for(plan: Plan, source: TileSource) -> type[TileScheduler]:
+    if isinstance(source, WorkList):
+        return DynamicListScheduler if isinstance(plan, WarpgroupPlan) else ListScheduler
+    if not isinstance(plan, WarpgroupPlan):
+        return StreamScheduler if plan.tiling.balanced and streams(plan) else TileScheduler
+    return DynamicScheduler if source else HalvingScheduler if plan.has_uneven_rounds else PersistentScheduler
 
 
 def scheduled_signature(plan: Plan, signature: Signature, source: TileSource) -> Signature:

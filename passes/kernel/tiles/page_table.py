@@ -68,7 +68,8 @@ class PageTable:
         """Whether a key of the range is in a stray page. Every wave finds the same."""
         first, last = begin // self._page_size, (end - 1) // self._page_size
         lanes = isa.target.wave_size
-        stride = lanes * _ENTRIES_IN_FLIGHT
+        # Where splits are long and pages small, the first tile would wait for many rounds.
+        stride = lanes * _ENTRIES_IN_FLIGHT * (4 if isa.target.splits_in_rounds and self._page_size < 8 else 1)
 
         def scan(round_: Val, greatest: Val) -> Val:
             start = first + round_ * stride + isa.lane
