@@ -124,6 +124,12 @@ def store_if(condition: Val, address: Val, word: Val, bits: int = 32) -> None:
     ptx(_if_set("$0", f"st.shared.b{bits} [$1], $2;"), condition.to(I32, signed=False), address, word)
 
 
+def store_line_if(condition: Val, destination: Pointer, words: Val) -> None:
+    """Four words to global memory. Under a branch, each store would wait for its own address to be worked out."""
+    store = _if_set("$0", f"st.global.v4.b32 [$1], {operand_list(2, 4)};")
+    ptx(store, condition.to(I32, signed=False), destination.address(I64), *words.elements())
+
+
 @dataclass(frozen=True)
 class PairBarrier:
     """One warpgroup arrives, and another waits for that. What the first did in shared memory is then done."""

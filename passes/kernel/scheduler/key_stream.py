@@ -18,7 +18,7 @@ from rockgen.passes.kernel.scheduler.tile_scheduler import State, TileScheduler,
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.splits import STREAMING_TILES_PER_SPLIT, stretches
 
-_START_TILES = 2  # What it costs to start on a sequence and to store its result. They follow its own tiles.
+_START_TILES = 4  # What it costs to start on a sequence and to store its result. They follow its own tiles.
 
 
 class StreamScheduler(TileScheduler):

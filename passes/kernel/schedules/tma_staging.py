@@ -31,6 +31,7 @@ from rockgen.passes.kernel.isa.warpgroups import (
     SharedOperand,
     Slot,
     publish_to_async_units,
+    store_line_if,
     sync_warp,
 )
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
@@ -281,13 +282,14 @@ class QoBuffer:
                 wanted &= lane_element + element < end
             if head_dim % self._plan.tiling.block_dv:
                 wanted &= work.first_value + lane_element + element < head_dim
-            with when(wanted):
-                if destination.output_work:
+            if destination.output_work:
+                with when(wanted):
                     place, own = fetched[number]
                     destination.store_output(self._frame, place, bits.bitcast(destination.rounded_dtype), None, own)
-                    continue
-                start = output.at(work.batch, row.head, work.slot, row.position)
-                (start + output.split_offset(VALUE_AXIS, work.first_value + lane_element, element)).store(bits)
+                continue
+            start = output.at(work.batch, row.head, work.slot, row.position)
+            start += output.split_offset(VALUE_AXIS, work.first_value + lane_element, element)
+            store_line_if(wanted, start, bits)
 
 
 @dataclass(frozen=True)
