@@ -182,7 +182,8 @@ class WarpgroupPlan(Plan):
 
     @property
     def prefetches_queries(self) -> bool:
-        return self.holds_queries and self.copies_queries
+        """Whether the producers bring the next Q. They have too few registers to compute one."""
+        return self.holds_queries and self.copies_queries and not self.attention.fused.queries
 
     @property
     def speculates(self) -> bool:

@@ -124,6 +124,10 @@ class _Consumer:
 
     def _gather_queries(self, work: Work) -> Words:
         frame, plan = self.shared.frame, self.shared.plan
+        if plan.copies_queries:
+            self.qo.fetch_queries(work)
+            self.qo.wait_for_queries()
+            return self.qo.read_queries()
         gemm = Gemm(plan.qk, plan.tiling.block_n, plan.tiling.block_d, run=2)
         rows = lane_rows(frame.isa, work, plan.qk, self.warp)
         return as_row_operand(load_queries(frame, work, rows, gemm, constant(0)))
