@@ -21,7 +21,6 @@ from rockgen.passes.targets import DEFAULT_TARGET, TARGETS, UnknownTarget, looku
 from rockgen.sheets import is_comment, numbered_lines, read_count, read_number, split_cells
 
 VARIABLE = "ROCKGEN_TUNING_DB"
-SHIPPED = str(Path(__file__).with_name("shipped.tsv"))
 FORMAT = 1
 COLUMNS = ("arch", "numCUs", "numChiplets", "testVector", "perfConfig", "TFlops", "tunedFor")
 HEADER = "# " + "\t".join(COLUMNS)

@@ -7,13 +7,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
 from rockgen.core.extents import evaluate, plain
 from rockgen.core.spec import AttentionSpec, Spec
-from rockgen.driver.database import SHIPPED, SPLIT_CHOICES, Chip, Database, user_path
+from rockgen.driver.database import SPLIT_CHOICES, Chip, Database, user_path
 from rockgen.driver.options import Options
 from rockgen.driver.source import Source
 from rockgen.errors import RockgenError
@@ -26,14 +25,13 @@ _log = logging.getLogger("rockgen")
 
 
 def tuned_config(chip: Chip, key: str, variant: str) -> str | None:
-    """The user's row for this variant, else the shipped one, else the tiles of the user's row for another variant.
+    """The user's row for this variant, else the tiles of the user's row for another variant.
 
     A measured row beats an estimate, and a later row an earlier one.
     """
     user = _user_database()
     rows = [row for _, row in user.matching(chip, key)] if user else []
-    shipped = [row for _, row in _shipped().matching(chip, key) if row.variant == variant]
-    if fitting := shipped + [row for row in rows if row.variant in (None, variant)]:
+    if fitting := [row for row in rows if row.variant in (None, variant)]:
         return max(reversed(fitting), key=lambda row: not row.is_estimate).config
     if rows:
         return SPLIT_CHOICES.sub("", max(reversed(rows), key=lambda row: not row.is_estimate).config).rstrip(",")
@@ -41,10 +39,7 @@ def tuned_config(chip: Chip, key: str, variant: str) -> str | None:
 
 
 def tuned_sizes() -> frozenset[tuple[int, ...]]:
-    """The batch, rows and keys at which a call consults the databases: those of the user's rows.
-
-    The shipped rows were measured with static extents, and would cost a growing cache another kernel.
-    """
+    """The batch, rows and keys at which a call consults the database: those of its rows."""
     return _sizes(_user_database())
 
 
@@ -81,7 +76,7 @@ def tuned_options(source: Source, options: Options) -> Options:
     if (spec := source.spec) is not None:
         config = _config_for(Chip.named(options.arch, options.num_cu, options.num_chiplets), spec, source.scalars)
         return options if config is None else replace(options, tuned=(("", config),))
-    arches = _shipped().arches | (user.arches if (user := _user_database()) else set())
+    arches = user.arches if (user := _user_database()) else set()
     if options.arch is not None and options.arch not in arches:
         return options
     from rockgen.driver.attentions import graph_keys
@@ -119,11 +114,6 @@ def tuned_plan(source: Source, options: Options, plan_for: Callable[[Source, Opt
 def _with_suggestions(options: Options, chip: Chip, keys: Iterable[tuple[str, str]]) -> Options:
     configs = {f"{variant} {key}": tuned_config(chip, key, variant) for key, variant in keys}
     return replace(options, tuned=tuple((name, config) for name, config in configs.items() if config))
-
-
-@cache
-def _shipped() -> Database:
-    return Database(Path(SHIPPED).read_text("utf-8"), SHIPPED)  # A cache hit is spared the detection of encodings.
 
 
 def _user_database() -> Database | None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from rockgen import Problem, RockgenError
-from rockgen.driver.database import HEADER, SHIPPED, VERSION_LINE, Chip, Database, add_row
+from rockgen.driver.database import HEADER, VERSION_LINE, Chip, Database, add_row
 from rockgen.driver.lookup import tuned_config
 from rockgen.files import read_text
 from rockgen.frontends.tuning_keys import parse_key, read_problems
@@ -150,11 +150,6 @@ for g in range(1, 26):
         writer.stdin.close()
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len({line.text for line in Database.read(str(database)).lines if line.row}) == 75
-
-
-def test_the_shipped_rows_are_measured():
-    rows = [line.row for line in Database.read(SHIPPED).lines if line.row]
-    assert rows and all(row.arch == "sm_90a" and row.tflops and row.variant and parse_key(row.vector) for row in rows)
 
 
 FLAGS = [f"-t f16 -transK true -causal false {SIZES} -last_valid_kv_index 5,6", f"-t i8 {SIZES} -perf_priority 2"]

@@ -8,10 +8,9 @@ import pytest
 
 import rockgen
 from rockgen import driver
-from rockgen.driver.database import SHIPPED, Chip, Database, add_row
-from rockgen.driver.lookup import tuned_config, tuned_sizes
+from rockgen.driver.database import Chip, Database, add_row
 from rockgen.frontends.flags import parse_problem
-from rockgen.frontends.tuning_keys import keyed_problem, parse_key, stated_key
+from rockgen.frontends.tuning_keys import keyed_problem, stated_key
 from rockgen.passes.planning.key import tuned_for
 from support.processes import run_python
 
@@ -116,13 +115,3 @@ def test_a_database_of_the_first_release_opens_whole_and_its_rows_apply(database
         assert "blockN = 48" in driver.emit(problem, "gridwise", arch=row.arch)
     tune(database, "rock:v1:", parse_problem(f"{FLAGS} -sinks"))
     assert database.read_text().startswith(text)
-
-
-def test_the_shipped_rows_fit_and_serve_only_their_own_variant(database, caplog):
-    for row in (line.row for line in Database.read(SHIPPED).lines if line.row):
-        chip, key = Chip(row.arch, row.compute_units, row.chiplets), parse_key(row.vector)
-        assert tuned_config(chip, key, row.variant) == row.config
-        assert tuned_config(chip, key, "fixed-split") is None
-        driver.emit(keyed_problem(key, row.variant), "gridwise", arch=row.arch)
-    assert "does not fit" not in caplog.text
-    assert not tuned_sizes()
