@@ -46,14 +46,14 @@ class TileKind:
         return 1 if self.plan.tiling.warpgroups and not isinstance(self.plan, LatentPlan) else 2
 
     @property
-    def prefers_one_round(self) -> bool:
+    def has_costly_splits(self) -> bool:
         """The latent schedule overlaps nothing with the start and the end of a split, whose partial rows are long."""
         return isinstance(self.plan, LatentPlan)
 
     @property
     def tiles_per_split(self) -> int:
         """The fewest."""
-        if self.prefers_one_round:
+        if self.has_costly_splits:
             return 2
         return max(2, KEYS_PER_PARTIAL_ROW * self.plan.tiling.block_m // self.plan.tiling.block_n)
 

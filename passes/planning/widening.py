@@ -8,7 +8,7 @@ from rockgen.passes.planning.hopper import PANEL_ROW_BYTES, WarpgroupPlan, panel
 from rockgen.passes.planning.kernel_plan import Plan
 
 # The rows, of all heads, that must read a key on average. With fewer, writing it out costs more than it saves.
-LEAST_READERS = 2048
+LEAST_READERS = 3072
 LEAST_KEYS = 2048  # Of a sequence. A shorter one does not make up for the launch.
 BLOCK_KEYS = 16  # What one warp widens at a time.
 READ_BYTES = 8

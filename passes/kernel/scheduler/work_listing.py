@@ -10,16 +10,34 @@ from dataclasses import dataclass
 from functools import reduce
 
 from rockgen.core.dtypes import F32, I32
-from rockgen.core.extents import MAX_EXTENT, ceil_div
+from rockgen.core.extents import MAX_EXTENT, ceil_div, largest
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.visibility import whole_sequence
-from rockgen.passes.kernel.ir.control import loop, when
+from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import Val, clamp, constant, divide_up, fma, maximum, minimum, select, vector
+from rockgen.passes.kernel.ir.values import (
+    TRUE,
+    Val,
+    clamp,
+    constant,
+    divide_up,
+    float_maximum,
+    fma,
+    maximum,
+    minimum,
+    select,
+    vector,
+)
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.work_list import LINE_WORDS, Counts, Item, WorkList, load_line, store_line
 from rockgen.passes.planning.hopper import WarpgroupPlan
-from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, PREFILL_TILES_PER_SPLIT, resident_workgroups
+from rockgen.passes.planning.splits import (
+    DECODE_ROWS,
+    MAX_SPLITS,
+    PREFILL_TILES_PER_SPLIT,
+    START_TILES,
+    resident_workgroups,
+)
 from rockgen.passes.planning.tile_kinds import TileKind
 
 THREADS = 256
@@ -29,7 +47,9 @@ _READ_TOGETHER = 8
 # What the matrix units compute while a byte arrives from memory, less a margin. An H200 has about 190, an H100 260.
 _FLOPS_PER_BYTE = 140
 _DECODE_UNITS = 0.6  # The share of the units that keeps memory busy.
-_ONE_ROUND_SLACK = 1.25  # On an H100, a second round of latent splits costs about so much.
+# Measured on an H200, in the time of a key tile: what a latent split takes to start and to store, and to be merged.
+_SPLIT_TILES, _MERGE_TILES = 4.7, 0.04
+_ROUNDING_LOSS = 1.1  # Splits in proportion to each sequence's length still differ in theirs.
 _EXCESS = 1 + 2.0**-10  # Keeps a share that is a whole number from being rounded down.
 
 
@@ -126,7 +146,7 @@ class _Listing:
             *(reduce(add, (wave[at].bitcast(value.dtype) for wave in waves)) for at, (value, add) in enumerate(parts))
         )
 
-    def _splits(self, sequence: _Sequence, totals: _Totals) -> Val:
+    def _splits(self, round_: Val, sequence: _Sequence, totals: _Totals) -> Val:
         """A decode is cut until its kind fills the chip `decode_rounds` times, and a prefill until it does so once."""
         isa, kind, tiles = self._isa, self._kind, sequence.key_tiles
         resident = kind.resident_items * _EXCESS
@@ -134,8 +154,8 @@ class _Listing:
         share = select(sequence.query_tiles > 0, share, 0.0)
         rounds = share * kind.decode_rounds
         decode = minimum(maximum(rounds.to(I32), select(rounds > _EXCESS**2, 2, 1)), tiles // kind.tiles_per_split)
-        if kind.prefers_one_round:
-            decode = self._in_even_rounds(tiles, totals, decode)
+        if kind.has_costly_splits:
+            decode = self._in_even_rounds(round_, sequence, totals, decode)
         prefill = minimum(share.to(I32), tiles // max(PREFILL_TILES_PER_SPLIT, kind.tiles_per_split))
         if self._plan.target.early_launch:
             # It need only end with the decodes, which run on the units that it leaves.
@@ -144,13 +164,33 @@ class _Listing:
         is_decode = (sequence.query_tiles <= 1) | (sequence.end - sequence.start <= DECODE_ROWS)
         return clamp(select(is_decode, decode, prefill), 1, MAX_SPLITS)
 
-    def _in_even_rounds(self, tiles: Val, totals: _Totals, otherwise: Val) -> Val:
-        """Equal splits in as few rounds as the tiles need, if the sequences are so alike that the chip idles little."""
-        resident = max(int(self._kind.resident_items), 1)
-        splits = maximum(constant(resident) // maximum(totals.query_tiles, 1), 1)
-        seats = divide_up(totals.query_tiles, resident).to(F32) * resident
-        is_quick = totals.longest.to(F32) * seats < totals.key_tiles * splits.to(F32) * _ONE_ROUND_SLACK
-        return select(is_quick, minimum(splits, tiles // self._kind.tiles_per_split), otherwise)
+    def _in_even_rounds(self, round_: Val, sequence: _Sequence, totals: _Totals, otherwise: Val) -> Val:
+        """Whole tiles fill as many rounds as they can, and the rest are cut alike. Unless `otherwise` is quicker."""
+        isa, kind, resident = self._isa, self._kind, max(int(self._kind.resident_items), 1)
+        count = maximum(totals.query_tiles, 1)
+        whole_rounds, of_a_sequence = (count - 1) // resident, divide_up(count, largest(self._count - 1, 1))
+        rest = minimum(divide_up(count - whole_rounds * resident, of_a_sequence) * of_a_sequence, count)
+        mean, longest = totals.key_tiles * isa.reciprocal(count.to(F32)), totals.longest.to(F32)
+        before = whole_rounds.to(F32) * (mean + START_TILES)
+        # The shortest tiles come last. Lengths are taken to spread evenly about their mean.
+        last = select(whole_rounds > 0, float_maximum(mean * 2 - longest, mean.like(0)), longest)
+        best, splits = float_maximum(before + last, longest) + START_TILES, constant(1)
+        for rounds in range(1, kind.decode_rounds + 1):
+            cuts = maximum(minimum(constant(rounds * resident) // rest, totals.longest // kind.tiles_per_split), 1)
+            piece = select(whole_rounds > 0, mean, longest) * isa.reciprocal(cuts.to(F32)) + _SPLIT_TILES
+            ends = before + piece * divide_up(rest * cuts, resident).to(F32)
+            time = float_maximum(ends, select(whole_rounds > 0, longest, 0.0)) + (rest * cuts).to(F32) * _MERGE_TILES
+            best, splits = select(time < best, time, best), select(time < best, cuts, splits)
+
+        def is_among_first() -> Val:
+            earlier = self._sort(constant(0), sequence.query_tiles, constant(0), constant(THREADS))[1]
+            isa.barrier()
+            return round_.equals(0) & (earlier + sequence.query_tiles <= rest)
+
+        is_cut = update_if((whole_rounds > 0) & (splits > 1), TRUE, is_among_first)
+        even = select(is_cut, minimum(splits, sequence.key_tiles // kind.tiles_per_split), 1)
+        overhead = kind.decode_rounds * (_SPLIT_TILES + resident * _MERGE_TILES)
+        return select(best < fma(totals.key_tiles, _ROUNDING_LOSS / resident, overhead), even, otherwise)
 
     @property
     def _read_cost(self) -> float:
@@ -168,7 +208,7 @@ class _Listing:
     def _add(self, round_: Val, totals: _Totals, items: Val, slots: Val) -> tuple[Val, Val]:
         """Appends one sequence's items for each thread, and returns the new counts."""
         isa, sequence = self._isa, self._sequence(round_)
-        present, splits = minimum(self._count_left(round_), THREADS), self._splits(sequence, totals)
+        present, splits = minimum(self._count_left(round_), THREADS), self._splits(round_, sequence, totals)
         own_items = sequence.query_tiles * splits
         own_slots = select(splits > 1, own_items, 0)
         length = minimum(select(own_items > 0, sequence.key_tiles // splits, 0), MAX_EXTENT // THREADS)

@@ -229,7 +229,7 @@ def _fp8(dice: Dice, flags: Draft) -> None:
 def _much_read_keys(dice: Dice, flags: Draft) -> None:
     heads, depth = dice.choice((7, 8, 16)), dice.choice((32, 64, 80, 128))
     flags |= {"g": dice.choice((1, 1, 2)), "num_heads_q": heads, "num_heads_kv": 1, "dynamic": True, "trans_k": True}
-    flags |= {"seq_len_q": dice.between(2300 // heads, 2600 // heads), "seq_len_k": dice.between(2048, 2600)}
+    flags |= {"seq_len_q": dice.between(3300 // heads, 3700 // heads), "seq_len_k": dice.between(2048, 2600)}
     flags |= {"head_dim_qk": depth, "head_dim_v": depth, "dtype": dice.choice(("f16", "bf16"))}
 
 

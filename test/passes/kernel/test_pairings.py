@@ -88,8 +88,8 @@ def test_a_packed_latent_batch(heads, sequences):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "rows", "keys"),
-    [(16, 8, [700, 0, *range(1, 300, 2)]), (128, 1, [512] * 4), (16, 8, [130] * 100), (48, 3, [1500, 3, 700])],
-    ids=["drawn", "one round", "two rounds", "cut tiles"],
+    [(8, 16, [700, 0, *range(1, 300, 2)]), (128, 1, [512] * 4), (8, 16, [1100] * 69), (48, 3, [1500, 3, 700])],
+    ids=["drawn", "one round", "a round and a rest", "cut tiles"],
 )
 def test_a_ragged_latent_decode(heads, rows, keys):
     q, k, _, options = ragged(keys, heads, rows, 576, 64)
@@ -103,7 +103,7 @@ def test_the_list_of_a_batch_that_is_not_packed(monkeypatch, tmp_path):
 
     monkeypatch.setenv("ROCKGEN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tile_kinds, "_gains_from_a_list", lambda plan: True)
-    monkeypatch.setattr(tile_kinds.TileKind, "prefers_one_round", True)
+    monkeypatch.setattr(tile_kinds.TileKind, "has_costly_splits", True)
 
     def busy_workgroups(keys):
         q, k, v, options = ragged(keys, 5, 3, 48, 16)
