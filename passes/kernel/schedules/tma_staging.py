@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rockgen.core.dtypes import F32, I32
+from rockgen.core.dtypes import F32, I32, I64
 from rockgen.core.fused_work import leaf_of
 from rockgen.core.spec import HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES
@@ -344,10 +344,21 @@ def start_queries(shared: SharedStorage, rank: Val, work: Work, parity: Val) -> 
     def fetch(round_: Val, _: None) -> None:
         QoBuffer(shared.frame, plan, shared.qo_buffer, round_ * plan.query_warps + rank).start_queries(work)
 
+    _prefetch_queries(shared, rank, work)
     shared.query_ring.empty(0).wait(parity ^ 1)
     loop(0, plan.tiling.waves // plan.query_warps, None, fetch)
     shared.query_ring.full(0).arrive_after_copies()
     return parity ^ 1
+
+
+def _prefetch_queries(shared: SharedStorage, rank: Val, work: Work) -> None:
+    """As far as L2. In a short tile, the copies have too little time to reach memory."""
+    plan, lanes = shared.plan, shared.plan.target.wave_size
+    queries = shared.frame.tensor(plan.attention.queries)
+    for first in range(0, plan.tiling.block_m, plan.query_warps * lanes):
+        row = work.row(minimum(rank * lanes + shared.frame.isa.lane + first, plan.tiling.block_m - 1))
+        for byte in range(0, plan.attention.head_dim * queries.dtype.size, PANEL_ROW_BYTES):
+            ptx("prefetch.global.L2 [$0];", (queries.at(work.batch, row.head, row.position) + byte).address(I64))
 
 
 def end_queries(shared: SharedStorage, parity: Val) -> None:
