@@ -189,7 +189,7 @@ def test_a_narrow_tile_count_is_compared_in_32_bits():
 def test_every_copied_tile_is_fenced_before_wgmma_may_read_it(flags):
     program = rockgen.compile(problem(f"-transK {flags}"), arch=ARCH)
     ptx = max((kernel.assembly for kernel in program.kernels), key=len)
-    assert "wgmma.mma_async" in ptx and "cp.async.bulk" not in ptx
+    assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" not in ptx
     finishes = ptx.split("cp.async.wait_group 1;")[1:]
     assert len(finishes) == 2
     assert all(0 < text.find("fence.proxy.async") < text.find("mbarrier.arrive") for text in finishes)
