@@ -126,7 +126,7 @@ class WidenCache:
         """Hidden keys and stray pages are not read, and become zeros."""
         isa, attention = frame.isa, self.plan.attention
         pages, unit = attention.block_table, isa.lane % _LANES_PER_LINE
-        table = pages and PageTable(attention, frame.tensor(pages), sequence.number)
+        table = None if pages is None else PageTable(attention, frame.tensor(pages), sequence.number)
         starts = range(0, BLOCK_KEYS, self.plan.target.wave_size // _LANES_PER_LINE)
         lines = [first + start + isa.lane // _LANES_PER_LINE for start in starts]
         # Each load is of some visible key, so that none needs a branch and all are in flight together.
