@@ -55,6 +55,14 @@ class Isa(ABC):
         self.thread = self._thread_id()
         self.lane = self.thread % target.wave_size
 
+    def reread_thread(self, threads: int) -> None:
+        """In a loop around a whole tile, so that nothing that follows from the number is hoisted, and then spilled.
+
+        What comes after the loop cannot use the number.
+        """
+        self.thread = self.pinned(self.thread) % threads
+        self.lane = self.thread % self.target.wave_size
+
     @abstractmethod
     def _thread_id(self) -> Val: ...
 

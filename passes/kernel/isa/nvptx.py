@@ -98,6 +98,9 @@ class Nvptx(Isa):
             return value
         return ptx("mov.b32 $0, $1;", value, results=[I32], pure=True)[0]
 
+    def pinned(self, value: Val) -> Val:
+        return ptx("", updates=[value])[0]
+
     def approximate(self, function: str, value: Val) -> Val:
         name = {"exp2": "ex2", "log2": "lg2"}.get(function, function)
         flush = "" if function == "tanh" else ".ftz"

@@ -40,6 +40,7 @@ class StreamScheduler(TileScheduler):
 
         def take(carried: tuple[Val, Val, State]) -> tuple[tuple[Val, Val, State], Val]:
             sequence, before, state = carried
+            isa.reread_thread(plan.threads)
             tiles = isa.uniform(self._tiles(sequence))
             earliest, latest = before // length, (before + tiles - 1) // length
             # The last one also takes whatever `_tiles` has not counted.
