@@ -56,7 +56,7 @@ def long_splits(plan: Plan) -> Extent:
 
 def streams(plan: Plan) -> bool:
     """Whether balancing would cut the whole batch's keys into equal stretches, rather than each sequence's."""
-    return plan.target.splits_in_rounds and not isinstance(plan, WarpgroupPlan)
+    return plan.target.splits_in_rounds and not isinstance(plan, WarpgroupPlan) and plan.direct
 
 
 def stretches(plan: Plan) -> Extent:
