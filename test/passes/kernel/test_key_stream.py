@@ -1,4 +1,4 @@
-"""On Hopper, a ragged decode cuts the keys of its whole batch into equal stretches."""
+"""On NVIDIA, a ragged decode cuts the keys of its whole batch into equal stretches."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def ragged(lengths, heads, kv_heads, rows, depth, dtype=np.float16):
 
 @pytest.fixture
 def streaming_emulator(monkeypatch, tmp_path):
-    """Only Hopper streams by itself, so here the emulator's kernels are made to."""
+    """Only NVIDIA chips stream by themselves, so here the emulator's kernels are made to."""
     from rockgen.passes.kernel import schedules
 
     monkeypatch.setenv("ROCKGEN_CACHE_DIR", str(tmp_path))
