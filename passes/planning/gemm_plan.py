@@ -281,6 +281,7 @@ class GemmPlan:
         lines = self.wave_rows // instruction.rows * len(instruction.lane_rows)
         lines += self.wave_columns // instruction.columns
         loads = sum(map(self._load_registers, self.operands, self.tile_lines))
+        loads += loads // 2 * any(not operand.is_stored for operand in self.operands)  # Then two tiles are held.
         copies = 4 if instruction.op.startswith("f32.tf32") else 2  # Two steps, and a step's two tf32 parts.
         return sums + copies * lines * self.step_words + loads + _BOOKKEEPING_REGISTERS
 

@@ -148,9 +148,14 @@ class CooperativeGemm:
     def _through_registers(self, start: _Products) -> _Products:
         def advance(step: Val, loaded: list[list[Val]]) -> list[list[Val]]:
             """Writes the step's tiles, and starts to load the next."""
+            # To compute an operand takes longer than its products, so the loads must be in flight during that too.
+            is_early = not all(operand.is_stored for operand in self._plan.operands)
+            early = [stream.fetch(step + 1) for stream in self._streams if is_early]
+            if is_early:
+                self._isa.fence_schedule()
             for stream, own in zip(self._streams, loaded, strict=True):
                 stream.commit(own, step)
-            return [stream.fetch(step + 1) for stream in self._streams]
+            return early or [stream.fetch(step + 1) for stream in self._streams]
 
         def inner_tile(step: Val, state: tuple[_Products, list[list[Val]]]) -> tuple[_Products, list[list[Val]]]:
             products = self._begin(step, state[0])
