@@ -53,6 +53,18 @@ def test_an_f16_sum_erases_the_scores_of_an_empty_sequence(arch, fill):
     np.testing.assert_allclose(found, g.f.inputs[2].mean(2, keepdims=True).repeat(8, 2), atol=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fill", "folds"), [("f16", -65504, True), ("f16", -1e4, False), ("f32", -65504, False)]
+)
+def test_f16s_lowest_value_hides_scores_that_were_widened_and_rounds_none(dtype, fill, folds):
+    g = Graph(dtype=dtype)
+    weights = (g.scores.cast("f32") + (g.j >= g.number(0)).cast("f32") * fill).softmax()
+    if folds:
+        g.check("gfx942", weights.cast(dtype), P=True)
+    else:
+        assert not only_attention(g.f.text(weights.cast(dtype) @ g.v)).masks
+
+
 def test_large_scores_outweigh_an_added_constant(arch):
     g = Graph(size=32)
     attention, found = g.check(arch, (g.scores + g.f.const(~TRIL, "i1").cast("f32") * -1e4).softmax())
