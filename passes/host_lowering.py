@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from math import prod
+from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
-from rockgen.core.dtypes import ROUNDED_FROM
+from rockgen.core.dtypes import DTYPES, ROUNDED_FROM
 from rockgen.dialect.operations import all_ops, run_pipeline
 from rockgen.dialect.parsing import describe_location
 from rockgen.errors import RockgenError
@@ -127,12 +128,13 @@ def _inline_resource(constant: ir.Operation) -> None:
         constant.attributes["value"] = ir.DenseElementsAttr.get(values.reshape(constant.result.type.shape))
 
 
-def widen(module: ir.Module, wide: ir.FloatType, keep_casts: bool) -> None:
+def widen(module: ir.Module, wide: ir.FloatType, keep_casts: bool, quantises: bool = False) -> None:
     """Moves a function on linalg to wider floats, and to signless integers, which is all that the later passes take.
 
     Upstream sums in the element type, where a bf16 sum of ones stops at 256. So host ops compute in at least f32, and
     round only where the graph casts and where a result leaves. The reference computes in f64. Both round a 16-bit
-    elementwise sum or cast that is as low as a masked score, as kernels do.
+    elementwise sum or cast that is as low as a masked score, as kernels do. With `quantises`, the reference
+    also rounds where the graph casts to fp8.
     """
     ops = all_ops(module)
     cast_to = [op.result.type if op.name in _FLOAT_CASTS + _INTEGER_TO_FLOAT else None for op in ops]
@@ -153,7 +155,8 @@ def widen(module: ir.Module, wide: ir.FloatType, keep_casts: bool) -> None:
             elif op.name == "arith.constant":
                 _widen_constant(op)
             elif original is not None:
-                _rebuild_cast(op, original if keep_casts else op.results[0].type)
+                rounds = keep_casts or (quantises and _width(original) == 8)
+                _rebuild_cast(op, original if rounds else op.results[0].type)
 
 
 def _may_add_mask(op: ir.Operation) -> bool:
@@ -207,10 +210,22 @@ def _rebuild_cast(op: ir.Operation, rounded_to: ir.Type) -> None:
     if op.name in _INTEGER_TO_FLOAT:
         value = _create(op.name, wanted, value)
     if op.name != "arith.extf" and rounded_to != wanted:
-        if _width(rounded_to) < 16:
+        if _width(rounded_to) >= 16:
+            value = _convert(_convert(value, wanted), rounded_to)
+        elif (dtype := DTYPES.get(str(rounded_to))) is not None:
+            value = _rounded_to_fp8(_convert(value, ir.F64Type.get()), dtype.limits)
+        else:
             raise RockgenError(f"{describe_location(op.location)}a cast to {rounded_to} cannot be run on the host")
-        value = _convert(_convert(value, wanted), rounded_to)
     _replace(op, _convert(value, wanted))
+
+
+def _rounded_to_fp8(value: ir.Value, limits: Any) -> ir.Value:
+    """Of an f64 in range. Upstream has no such cast, so this adds a number whose last bit is the fp8's last."""
+    i64, f64 = ir.IntegerType.get_signless(64), value.type
+    power = arith.bitcast(f64, arith.andi(arith.bitcast(i64, value), arith.constant(i64, 0x7FF << 52)))
+    power = arith.maximumf(power, arith.constant(f64, float(limits.smallest_normal)))
+    large = arith.mulf(power, arith.constant(f64, 1.5 * 2.0 ** (52 - limits.nmant)))
+    return arith.subf(arith.addf(value, large), large)
 
 
 def _width(type_: ir.Type) -> int:

@@ -24,11 +24,11 @@ _SAVED = "<host step>"
 class HostFunction:
     """Takes and returns NumPy arrays. Results have the function's types, or float64 for floats with `in_float64`."""
 
-    def __init__(self, module: ir.Module, in_float64: bool = False) -> None:
-        """Consumes `module`, which holds one function."""
+    def __init__(self, module: ir.Module, in_float64: bool = False, quantises: bool = False) -> None:
+        """Consumes `module`, which holds one function. `quantises` is as in `widen`."""
         (function,) = (op for op in module.body.operations if op.operation.name == "func.func" and not op.is_external)
         declared = _array_types(function.type.results)
-        widen(module, ir.F64Type.get() if in_float64 else ir.F32Type.get(), keep_casts=not in_float64)
+        widen(module, ir.F64Type.get() if in_float64 else ir.F32Type.get(), not in_float64, quantises)
         self._arguments, self._results = _array_types(function.type.inputs), _array_types(function.type.results)
         self._returned = [
             computed if in_float64 and computed.kind == "f" else dtype

@@ -85,8 +85,17 @@ class GraphReference:
             infer_shapes(modules.keep_only(module, self._function))
             if guarded:
                 _guard_softmaxes(module)
+            quantises = _only_quantises_to_fp8(module)
             to_linalg(module)
-            return HostFunction(module, in_float64=True)
+            return HostFunction(module, in_float64=True, quantises=quantises)
+
+
+def _only_quantises_to_fp8(module: ir.Module) -> bool:
+    """Whether kernels round to fp8 just as the graph does: each such cast saturates, and none is of probabilities."""
+    ops = all_ops(module)
+    casts = [op for op in ops if op.name == "tosa.cast" and str(op.result.type.element_type).startswith("f8")]
+    sources = {getattr(op.operands[0].owner, "name", None) for op in casts}
+    return sources <= {"tosa.minimum", "tosa.maximum", "tosa.clamp"} and all(op.name != "tosa.exp" for op in ops)
 
 
 def _tensors(op: ir.Operation) -> list[ir.Value]:

@@ -5,6 +5,11 @@ import numpy as np
 import pytest
 
 import rockgen
+from rockgen import driver
+from rockgen.core.dtypes import DTYPES
+from rockgen.driver import modules
+from rockgen.passes.host_lowering import to_linalg
+from rockgen.runtime.host_function import HostFunction
 from rockgen.runtime.plan import HostStep
 from support import small_kernels
 from support.oracle import run_oracle
@@ -139,3 +144,18 @@ def test_an_op_that_upstream_cannot_lower_is_named():
     custom = 'tosa.custom %x {domain_name = "d", implementation_attrs = "", operator_name = "o"}'
     with pytest.raises(rockgen.RockgenError, match=r"<input>:2:6: .*tosa\.custom"):
         compiled(function("2xf32", "2xf32", f"%r = {custom} : (tensor<2xf32>) -> tensor<2xf32>"))
+
+
+@pytest.mark.parametrize("name", ["f8E4M3FN", "f8E5M2FNUZ"])
+def test_the_host_rounds_to_fp8(name):
+    values = np.float32([2.0**power * step / 32 for power in (-16, -9, -7, 0, 5) for step in range(-64, 64)])
+    wide, narrow = (f"tensor<{values.size}x{own}>" for own in ("f32", name))
+    text = f"""func.func @f(%x: {wide}) -> {wide} {{
+      %0 = tosa.cast %x : ({wide}) -> {narrow}
+      %1 = tosa.cast %0 : ({narrow}) -> {wide}
+      return %1 : {wide}
+    }}"""
+    with modules.opened(driver.read_source(text)) as module:
+        to_linalg(module)
+        (found,) = HostFunction(module)([values])
+    np.testing.assert_array_equal(found, values.astype(DTYPES[name].numpy).astype("f4"))

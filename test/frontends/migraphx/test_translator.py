@@ -14,6 +14,7 @@ from rockgen.frontends.graph_formats import parse_graph
 from rockgen.frontends.migraphx.op_rules import RULES
 from rockgen.frontends.migraphx.translator import to_tosa
 from rockgen.tools import aot_main, opt_main, rockgen_main, tune_main
+from rockgen.verify.harness import run_program
 from support import fuzzing
 from support.migraphx_text import DECODE, function
 
@@ -59,6 +60,30 @@ def test_the_flags_of_a_run_line(path, capfd):
     assert capfd.readouterr().out.endswith("input arg3, shape 2x1:\n[3,  3]\n[1 1 1]\n")
     assert rockgen_main.main([str(path), *RUN_LINE.replace("--verifier clone", "-pv").split()]) == 1
     assert capfd.readouterr().out == "[1 1 0]\n"
+
+
+def test_the_clone_verifier_fails_a_wrong_f16_result(path, capfd, monkeypatch):
+    def off_in_one_place(program, inputs):
+        (result,) = run_program(program, inputs)
+        result.flat[5] += 0.03
+        return [result]
+
+    monkeypatch.setattr("rockgen.verify.graphs.run_program", off_in_one_place)
+    assert rockgen_main.main([str(path), *RUN_LINE.split()]) == 1
+    assert capfd.readouterr().out.endswith(" 0]\n")
+
+
+@pytest.mark.parametrize("fp8", ["f8E4M3FN", "f8E5M2FNUZ"])
+def test_the_reference_quantises_to_fp8(fp8, tmp_path):
+    wide, narrow = "<16x16xf32, 16x1>", f"<16x16x{fp8}, 16x1>"
+    lines = [
+        f"%0 = migraphx.mul %a0, %a0 : {wide}, {wide} -> {wide}",
+        f"%1 = migraphx.quantizelinear %0, %a1 : {wide}, {wide} -> {narrow}",
+        f"%2 = migraphx.dot %a0, %a1 : {wide}, {wide} -> {wide}",
+        f"%3 = migraphx.dequantizelinear %1, %2 : {narrow}, {wide} -> {wide}",
+    ]
+    (tmp_path / "f.mlir").write_text(function([wide] * 2, lines, {"%3": wide}))
+    assert rockgen_main.main([str(tmp_path / "f.mlir"), "-arch", "gfx942", "-pv", "-relDiff_threshold", "1e-5"]) == 0
 
 
 def test_the_other_commands(path, tmp_path, capfd):
