@@ -190,20 +190,6 @@ def cast(value: Value, dtype: DType) -> Value:
     return Value("tosa.cast", value.shape, dtype, (value,))
 
 
-def convert(value: Value, dtype: DType) -> Value:
-    """As `cast`, but a float loses its fraction, as in C."""
-    if value.type.is_float and not dtype.is_float and dtype != I1 and not _is_whole(value):
-        below, above = elementwise("floor", value), elementwise("ceil", value)
-        value = elementwise("select", elementwise("greater", value, 0), below, above)
-    return cast(value, dtype)
-
-
-def _is_whole(value: Value) -> bool:
-    while value.op in ("tosa.reshape", "tosa.tile", "tosa.transpose", "tosa.slice"):
-        value = value.operands[0]
-    return value.op == "tosa.cast" and not value.operands[0].type.is_float
-
-
 def _reinterpreted(value: Value, dtype: DType) -> Value:
     return Value("tosa.identity", value.shape, dtype, (value,))
 

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from math import prod
 from typing import Any
 
-from rockgen.core.dtypes import F32, I1, I8, I64
+from rockgen.core.dtypes import DTYPES, F32, I1, I8, I64
 from rockgen.errors import RockgenError, require
 from rockgen.frontends import tensor_ops as ops
 from rockgen.frontends.migraphx.literals import elements_of
@@ -16,6 +16,7 @@ from rockgen.frontends.migraphx.shaped_types import Shaped
 from rockgen.frontends.migraphx.syntax import Dense
 from rockgen.frontends.quantisation import dequantize, quantize, unpack
 from rockgen.frontends.tensor_ops import Value, checked_axis, elementwise, fits, require_alike, require_floats
+from rockgen.frontends.whole_numbers import convert, rounded
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,13 @@ def _literal(use: Use) -> Value:
     require(is_alike, f"its elements are {elements.dtype}, but its result's are {use.result.dtype}")
     require(elements.shape in ((), shape), f"its elements have the shape {list(elements.shape)}, not its result's")
     return ops.expand(ops.constant(elements, use.result.dtype), shape)
+
+
+def _unpack(use: Use, packed: Value) -> Value:
+    """Before the dialect had unsigned types, an attribute said so."""
+    if use.attributes.get("isUnsigned") == "true" and packed.type == I8:
+        packed = ops.cast(packed, DTYPES["ui8"])
+    return ops.cast(unpack(packed, use.axis(packed.rank)), use.result.dtype)
 
 
 def _reshape(use: Use, value: Value) -> Value:
@@ -182,9 +190,10 @@ def _quant_dot(use: Use, *operands: Value) -> Value:
     return _dot(use, *scaled)
 
 
-_FLOAT_FUNCTIONS = ("ceil", "erf", "exp", "floor", "log", "rsqrt", "sigmoid", "tanh")
+_FLOAT_FUNCTIONS = ("erf", "exp", "log", "rsqrt", "sigmoid", "tanh")
 RULES: dict[str, Rule] = {
     **{name: _arithmetic(name, 1, floats_only=True) for name in _FLOAT_FUNCTIONS},
+    **{name: _arithmetic(partial(rounded, name), 1, floats_only=True) for name in ("ceil", "floor")},
     **{name: _arithmetic(name, 2) for name in ("add", "sub", "mul", "equal", "greater")},
     **{f"reduce_{name}": Rule(partial(_reduce, name)) for name in ("max", "min", "sum")},
     "abs": _arithmetic("abs", 1),
@@ -201,10 +210,10 @@ RULES: dict[str, Rule] = {
     "less": _arithmetic(lambda left, right: elementwise("greater", right, left), 2),
     "clip": _arithmetic(ops.clip, 3),
     "where": _pointwise(_where, 3),
-    "convert": _pointwise(lambda use, value: ops.convert(value, use.result.dtype), 1),
+    "convert": _pointwise(lambda use, value: convert(value, use.result.dtype), 1),
     "dequantizelinear": _pointwise(lambda use, *operands: dequantize(use.result.dtype, *operands), 2, 3),
     "quantizelinear": _pointwise(lambda use, *operands: quantize(use.result.dtype, *operands), 2, 3),
-    "unpack": Rule(lambda use, packed: ops.cast(unpack(packed, use.axis(packed.rank)), use.result.dtype)),
+    "unpack": Rule(_unpack),
     "literal": Rule(_literal, (0,)),
     "reshape": Rule(_reshape),
     "flatten": Rule(_reshape),

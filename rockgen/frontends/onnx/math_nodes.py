@@ -15,12 +15,16 @@ from rockgen.frontends.onnx.known_values import size_value
 from rockgen.frontends.onnx.node_rules import CONTRIB, Node, indices, rule, swapped
 from rockgen.frontends.onnx.stored_tensors import element_type
 from rockgen.frontends.tensor_ops import Value, checked_axis, elementwise, require_alike, require_floats
+from rockgen.frontends.whole_numbers import convert, rounded, to_nearest
 
 _FLOAT_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     **{
         name: partial(elementwise, name.lower())
-        for name in ("Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Reciprocal", "Sigmoid", "Sin", "Tanh")
+        for name in ("Cos", "Erf", "Exp", "Log", "Reciprocal", "Sigmoid", "Sin", "Tanh")
     },
+    "Ceil": partial(rounded, "ceil"),
+    "Floor": partial(rounded, "floor"),
+    "Round": to_nearest,
     "Sqrt": ops.square_root,
     "IsNaN": lambda value: elementwise("logical_not", elementwise("equal", value, value)),
 }
@@ -28,6 +32,12 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "Abs": partial(elementwise, "abs"),
     "Neg": partial(elementwise, "negate"),
     "Relu": lambda value: elementwise("maximum", value, 0),
+    "Sign": lambda value: elementwise(
+        "select",
+        elementwise("greater", value, 0),
+        1,
+        elementwise("select", elementwise("greater", 0, value), -1, value),
+    ),
 }
 _ARITHMETIC: dict[str, Callable[[Value, Value], Value]] = {
     **{name: partial(elementwise, name.lower()) for name in ("Add", "Sub", "Mul", "Greater")},
@@ -119,7 +129,7 @@ def _pow(node: Node, base: Value, exponent: Value) -> Value:
         return reduce(partial(elementwise, "mul"), [base] * int(known.item()))
     dtype = widened(base).type if base.type.is_float else F64
     power = elementwise("pow", ops.cast(base, dtype), ops.cast(exponent, dtype))
-    return ops.convert(power, base.type)
+    return convert(power, base.type)
 
 
 @rule("Clip")
@@ -134,7 +144,7 @@ def _converted(value: Value, dtype: DType, saturate: int) -> Value:
     if dtype.is_float and dtype.size == 1 and value.type != dtype:
         value = ops.cast(value, F32)
         value = ops.clip(value, float(dtype.limits.min), float(dtype.limits.max)) if saturate else value
-    return ops.convert(value, dtype)
+    return convert(value, dtype)
 
 
 @rule("Cast")

@@ -1,4 +1,4 @@
-"""Layer and RMS norms, and ONNX Runtime's fusions of them. All compute in at least f32."""
+"""Layer, instance and RMS norms, and ONNX Runtime's fusions of them. All compute in at least f32."""
 
 from __future__ import annotations
 
@@ -47,6 +47,13 @@ def _rms_norm(
     node: Node, data: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
     return normalised(node, data, scale, None, epsilon, False, axis)[::2]
+
+
+@rule("InstanceNormalization")
+def _instance_norm(node: Node, data: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    channels = [data.shape[ops.checked_axis(2, data.rank) - 1], *[1] * (data.rank - 2)]
+    scale, bias = (node.reshaped(item, "the scale or the bias", channels) for item in (scale, bias))
+    return normalised(node, data, scale, bias, epsilon, True, 2)[0]
 
 
 def _sum(node: Node, first: Value, *others: Value | None) -> Value:

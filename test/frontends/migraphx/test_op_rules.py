@@ -100,6 +100,7 @@ CONVERSIONS = [
     ("quantizelinear", [FRACTIONS * 1e10, HALF], np.array([-(2**31)] * 3 + [2**31 - 1] * 5, "i4")),
     ("quantizelinear", [FRACTIONS * 200, HALF * 2], np.clip(FRACTIONS * 200, -65504, 65504).astype("f2")),
     *((f"unpack {{axis = {axis}}}", [a], halves(a, axis)) for a in (A8, A8.view("u1")) for axis in (1, 2)),
+    ("unpack {axis = 2, isUnsigned = true}", [A8], halves(A8.view("u1"), 2).astype("i1")),
 ]
 SHAPES_AND_PRODUCTS = [
     ("reshape {dims = [4, -1]}", [X], X.reshape(4, 6)),

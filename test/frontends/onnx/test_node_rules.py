@@ -120,10 +120,11 @@ def _with_constant_sizes(case):
 # The host computes in f64, so it rounds neither to fp8 nor at a tie that only f32 has.
 _ELSEWHERE = {"attention", "rotaryembedding", "tensorscatter", "cast", "castlike", "dynamicquantizelinear"}
 _BY_THEIR_BODIES = {"elu", "softplus", "hardswish", "mish", "leakyrelu", "groupnormalization", "reducel2", "if"}
+_BY_OTHER_NAMES = {"instancenorm"}
 MODULES = [
     item.name
     for item in pkgutil.iter_modules(cases.__path__)
-    if item.name.replace("_", "") in {*map(str.lower, RULES), *_BY_THEIR_BODIES} - _ELSEWHERE
+    if item.name.replace("_", "") in {*map(str.lower, RULES), *_BY_THEIR_BODIES, *_BY_OTHER_NAMES} - _ELSEWHERE
 ]
 
 
