@@ -83,7 +83,7 @@ def _check_plan(plan: Plan) -> None:
 
 def _parameters(plan: Plan) -> list[Parameter]:
     indices = plan.parameters
-    names = [plan.buffers[index].name for index in indices]
+    names = [plan.buffers[index].name.replace(".", "_") for index in indices]  # As in past_key_values.0.key.
     if not are_identifiers(names, _OWN_NAMES.split()) or not all(map(str.islower, names)):
         names = [f"arg{place}" for place in range(len(plan.arguments))]
         names += [f"result{place}" for place in range(len(plan.results))]

@@ -57,8 +57,16 @@ def test_the_other_commands(path, tmp_path, capfd):
     assert "lastValidKVIndex" in capfd.readouterr().out
     assert aot_main.main([path, *FIXED, "-arch", "gfx90a", "-name", "step", "-o", str(tmp_path)]) == 0
     assert "void *new_k" in (tmp_path / "step.h").read_text()
+    assert aot_main.main([path, "-arch", "gfx90a", "-name", "any", "-o", str(tmp_path)]) == 0
+    assert "int64_t rows;" in (tmp_path / "any.h").read_text()
     assert rockgen_main.main([path, *FIXED, "--emit-tuning-key"]) == 0
     assert "-seq_len_k 48" in capfd.readouterr().out
+
+
+def test_c_parameters_keep_dotted_names(tmp_path):
+    onnx.save(model([node("Neg", "past.0.key")], {"past.0.key": normal(4)}), path := tmp_path / "m.onnx")
+    assert aot_main.main([str(path), "-arch", "gfx90a", "-name", "step", "-o", str(tmp_path)]) == 0
+    assert "void *past_0_key" in (tmp_path / "step.h").read_text()
 
 
 def test_a_dynamic_model_goes_on_from_its_printed_tosa(path, capfd):
