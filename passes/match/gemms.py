@@ -18,6 +18,8 @@ from rockgen.dialect.attributes import set_attributes
 from rockgen.dialect.conversion import placed_value
 from rockgen.dialect.gemm_conversion import build_gemm
 from rockgen.dialect.operations import NOT_TAKEN
+from rockgen.dialect.parsing import describe_location
+from rockgen.errors import RockgenError
 from rockgen.passes.match.constants import MAX_FOLDED_ELEMENTS
 from rockgen.passes.match.graph_ops import REDUCTIONS, VIEWS, Element, position_in_user, source_of
 from rockgen.passes.match.index import Axis, Index, flatten
@@ -61,6 +63,11 @@ class _GemmMatcher:
         if any(operand.dtype not in _OPERAND_TYPES for operand in product.operands):
             return
         axes, position, operands = self._operands(product)
+        if not position.is_strided:
+            raise RockgenError(
+                f"{describe_location(op.location)}this product's sizes {list(product.result.shape)} are not surely "
+                "positive; give the dynamic sizes in them a higher least value, or fix them"
+            )
         batch, rows, columns, inner = axes
         nodes, scales = zip(*(_without_scale(node, inner) for node in operands), strict=True)
         dtype = _product_type(product, *nodes)

@@ -58,6 +58,7 @@ class KnownValues:
     def __init__(self) -> None:
         self._arrays: dict[Value, np.ndarray | None] = {}
         self.widened: set[Value] = set()  # The constants that the model stores in 4 bits.
+        self.lengths: set[Size] = set()  # Of axes. A call that would make one negative is refused.
 
     def of(self, value: Value) -> np.ndarray | None:
         if value.op == "tosa.const":
@@ -121,7 +122,13 @@ class KnownValues:
             return None
         if function in _ROUNDING and value.operands[0].type.is_float:
             arrays = [array.astype(value.operands[0].type.numpy).astype(float) for array in arrays]
+        if function == "equal" and first.dtype == object:
+            return np.frompyfunc(self._equal, 2, 1)(*arrays)
         return _applied(function, arrays[: {"mul": 2, "negate": 1}.get(function)])
+
+    def _equal(self, left: Size, right: Size) -> bool:
+        """PyTorch's exporter compares the shape of each Expand with -1."""
+        return not (left in self.lengths and polynomials.highest(right) < 0) and _ON_SIZES["equal"](left, right)
 
 
 def _is_small(value: Value) -> bool:

@@ -56,6 +56,7 @@ def _dropout(
 
 @rule("Shape")
 def _shape(node: Node, data: Value, *, start: int = 0, end: int | None = None) -> Value:
+    node.known.lengths.update(data.shape)
     sizes = [ops.reshape(size_value(size), [1]) for size in data.shape[start:end]]
     return ops.concat(sizes, 0) if sizes else ops.constant([], I64)
 

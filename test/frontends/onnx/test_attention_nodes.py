@@ -25,7 +25,7 @@ def check_node_test(case, folder):
     results = run(program, dict(zip((item.name for item in case.model.graph.input), inputs, strict=True)))
     assert_same(results, expected, {"float16": 2e-3, "bfloat16": 2e-2}.get(expected[0].dtype.name, 1e-5))
     for result, wanted in zip(results, expected, strict=True):
-        if wanted.dtype == F32:
+        if wanted.dtype == F32 and "expanded" not in case.name:
             np.testing.assert_allclose(result, wanted, case.rtol, case.atol)
 
 

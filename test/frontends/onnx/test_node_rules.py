@@ -47,6 +47,28 @@ def test_shape_arithmetic_follows_the_sizes_of_each_call():
     check(nodes, {"x": (F32, ["batch", "rows", 8])}, stored, {"x": normal(2, 5, 8)}, {"x": normal(3, 1, 8)})
 
 
+def test_the_length_of_a_shortened_axis_is_never_minus_one():
+    nodes = [
+        node("Shape", "z", "start"),
+        node("Slice", "x start end", "tail"),
+        node("Shape", "tail", "shape"),
+        node("Equal", "shape minus_one", "is_kept"),
+        node("Where", "is_kept three shape", "sizes"),
+        node("Expand", "three sizes", "y"),
+    ]
+    inputs, stored = {"x": (F32, ["total"]), "z": (F32, ["past"])}, {"three": [3], "end": [2**62], "minus_one": [-1]}
+    check(nodes, inputs, stored, {"x": normal(7), "z": normal(2)})
+
+
+def test_an_attention_over_a_shortened_axis_needs_its_length():
+    nodes = [node("Slice", "x three end axis", "tail"), node("Attention", "tail tail tail")]
+    stored = {"three": [3], "end": [2**62], "axis": [2]}
+    source = model(nodes, {"x": (F32, ["batch", 2, "length", 8])}, stored=stored)
+    with pytest.raises(rockgen.RockgenError, match=r"node 1 .* a higher least value"):
+        rockgen.compile(source, arch="gfx942")
+    assert len(agreeing(source, {"x": normal(2, 2, 9, 8)}, dims={"length": (4, 99)}).report["attentions"]) == 1
+
+
 def test_onnx_runtimes_fused_ops():
     nodes = [
         node("ms.SkipLayerNormalization", "x skip gamma beta beta", "y0 _ _ y1"),
