@@ -168,7 +168,7 @@ def divides(divisor: Size, size: Size) -> bool:
 
 
 def common_divisor(left: Size, right: Size) -> Size:
-    """The greatest, unless both are products of several sums and neither divides the other."""
+    """The greatest, unless both are products of several sums and neither divides the other. `right` is positive."""
     if type(left) is type(right) is int:
         return math.gcd(left, right)
     if not left or not right:
@@ -178,7 +178,9 @@ def common_divisor(left: Size, right: Size) -> Size:
     shared = _collected([(tuple((Counter(own) & Counter(other)).elements()), math.gcd(number, other_number))], facts)
     left, right = left // _collected([(own, number)], facts), right // _collected([(other, other_number)], facts)
     common = left if divides(left, right) else right if divides(right, left) else 1
-    return shared * (-common if _terms(common)[0][1] < 0 else common)
+    # A length such as n - min(n, 3) is positive, though neither its range nor its first term shows that.
+    is_negative = highest(common) <= 0 or (lowest(common) < 0 and highest(right // common) < 0)
+    return shared * (-common if is_negative else common)
 
 
 def magnitude(size: Size) -> int:

@@ -69,6 +69,13 @@ def test_an_attention_over_a_shortened_axis_needs_its_length():
     assert len(agreeing(source, {"x": normal(2, 2, 9, 8)}, dims={"length": (4, 99)}).report["attentions"]) == 1
 
 
+def test_the_tail_of_a_dynamic_axis():
+    nodes = [node("Slice", "x three end axis", "tail"), node("Neg", "tail", "y0"), node("Softmax", "tail", "y1")]
+    nodes += [node("Shape", "z", "start"), node("Slice", "x start end axis", "rest"), node("Neg", "rest", "y2")]
+    inputs, stored = {"x": (F32, ["b", 2, "n", 8]), "z": (F32, ["m"])}, {"three": [3], "end": [2**62], "axis": [2]}
+    check(nodes, inputs, stored, {"x": normal(2, 2, 9, 8), "z": normal(4)})
+
+
 def test_onnx_runtimes_fused_ops():
     nodes = [
         node("ms.SkipLayerNormalization", "x skip gamma beta beta", "y0 _ _ y1"),
