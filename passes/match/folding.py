@@ -68,6 +68,10 @@ class Folded:
     reasons: list[str] = field(default_factory=list)
 
     @property
+    def skips_tiles(self) -> bool:
+        return bool(self.last_valid or self.offsets or self.first_valid or self.blocks)
+
+    @property
     def region(self) -> list[Node]:
         """The values of the score region."""
         hidden = self.hidden

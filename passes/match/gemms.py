@@ -9,7 +9,7 @@ from typing import Any
 from torch_mlir import ir
 
 from rockgen.core import expr
-from rockgen.core.dtypes import BF16, DTYPES, F16, F32, FLOAT_TYPES, I8, I32, QUANTISED_TYPES, DType
+from rockgen.core.dtypes import BF16, DTYPES, F16, F32, F64, FLOAT_TYPES, I8, I32, QUANTISED_TYPES, DType
 from rockgen.core.gemm_spec import COLUMN, GemmSpec
 from rockgen.core.polynomials import as_extent, highest
 from rockgen.core.tensor_expr import TensorExpr
@@ -127,7 +127,7 @@ class _GemmMatcher:
             is_turned = element[1].layout(axes).axes[COLUMN][-1].stride not in (0, 1)
             is_returned = any(op.name == "func.return" for op in self._partition.users(tensor))
             is_needed = is_returned or self._partition.is_stored(tensor)
-            if is_needed or not (tensor.producer in VIEWS or is_widened or is_turned):
+            if tensor.dtype != F64 and (is_needed or not (tensor.producer in VIEWS or is_widened or is_turned)):
                 yield element, node
 
     def _followed(self, element: Element, end: Tensor) -> Element:

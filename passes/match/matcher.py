@@ -19,7 +19,7 @@ from rockgen.passes.match.lookups import with_lookups
 from rockgen.passes.match.nodes import Node, const, load, operation, postorder
 from rockgen.passes.match.outputs import Copies, EarlyUsers, Results
 from rockgen.passes.match.pages import Pages
-from rockgen.passes.match.product_chains import LONGEST_HEAD_DIM, Chain
+from rockgen.passes.match.product_chains import LONGEST_HEAD_DIM, Chain, one_kernel_pays
 from rockgen.passes.match.products import Operand, Product, trace_operand
 from rockgen.passes.match.roundings import with_roundings
 from rockgen.passes.match.simplify import apply, rebuild, substitute
@@ -120,7 +120,11 @@ class Matcher:
                 operands, scores = [queries, keys, values], Scores(score, omits_softmax=True)
                 found = _Found(product, operands, None, scores, depth, column, output, None)
                 origin = next(iter(self._evaluate.origins[weight]), None)
-                return self._best_reading(found, Readings([outer, inner, key, depth], operands, score, origin, Index()))
+                best = self._best_reading(found, Readings([outer, inner, key, depth], operands, score, origin, Index()))
+                batch = outer.extent if outer in keys.position.axes | values.position.axes else 1
+                rows = outer.extent * inner.extent if batch == 1 else inner.extent
+                pays = one_kernel_pays(batch, rows, key.extent, (depth.extent, column.extent))
+                return best if best and (pays or best.masks.skips_tiles) else None
         return None
 
     def _attempts(self, product: Product, weights: int, paged: bool) -> Iterator[Attention | Refusal]:

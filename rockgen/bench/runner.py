@@ -99,7 +99,7 @@ class Runner:
             self._measure_peer(case, measurement)
             return
         program = trial.compile(self.arch)
-        measurement.tiling = next((item["tiling"] for item in program.plan.report["attentions"]), None)
+        measurement.tiling = next((item["tiling"] for item in program.plan.attention_entries), None)
         if host_ops := program.plan.report["host_ops"]:
             raise RockgenError(f"ops were left on the host: {', '.join(host_ops)}")
         calls = case.our_calls(program, _HOST_WARM_UPS + _HOST_CALLS, arch=self.arch, perf_config=trial.perf_config)

@@ -93,7 +93,7 @@ def tuned_plan(source: Source, options: Options, plan_for: Callable[[Source, Opt
         tuned = tuned_options(source, options)
     else:
         default = plan_for(source, options)
-        attentions = default.report.get("attentions") or [{}]
+        attentions = default.attention_entries or [{}]
         chip = Chip.named(default.arch, attentions[0].get("numCU"), attentions[0].get("numChiplets"))
         keys = [(item["tuningKey"], item["tuningVariant"]) for item in attentions if "tuningKey" in item]
         tuned = _with_suggestions(options, chip, keys)

@@ -140,16 +140,12 @@ def _compile_plan(source: Source, options: Options) -> tuple[Plan, list[codegen.
         modules.require_static_tensors(function)
         options = replace(options, arch=_target(module, options))
         _advance(module, source, options, "gridwise")
-        attentions = [report.describe_attention(op) for op in _function_ops(module, "rock.gridwise_attention")]
-        attentions += [report.describe_attention(op) for op in _function_ops(module, "rock.linear_attention")]
-        fused = [report.describe_fused(op) for op in _function_ops(module) if op.operation.name in MAP_OPS]
-        gemms = [report.describe_gemm(op) for op in _function_ops(module, "rock.gemm")]
-        more = {"gemms": gemms, "fused": fused, "not_taken": report.not_taken(module)}
+        described = report.describe_ops(_function_ops(module)) | {"not_taken": report.not_taken(module)}
         _advance(module, source, options, "llvm")
         problem = source.content if isinstance(source.content, Problem) else None
         kernels = codegen.generate(module)
         plan, host_ops = schedule(modules.functions(module)[0], kernels, str(options.arch), problem)
-    return replace(plan, report=report.describe(plan, attentions, host_ops, notes) | more), kernels
+    return replace(plan, report=report.describe(plan, described, host_ops, notes)), kernels
 
 
 def _emit(source: Source, stage: str, options: Options) -> tuple[str | bytes, list[codegen.GeneratedKernel]]:

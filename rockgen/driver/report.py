@@ -2,22 +2,43 @@
 
 from __future__ import annotations
 
+import json
+from math import prod
 from typing import Any
 
 from torch_mlir import ir
 
 from rockgen.core.expr import DIAGONAL
+from rockgen.core.extents import plain
 from rockgen.core.masks import BOUNDS, RULES, attribute_name
 from rockgen.core.spec import POSITION
-from rockgen.dialect.fused_maps import fusable_names, read_fused_spec
+from rockgen.dialect.fused_maps import fusable_names, fused_maps, read_fused_spec
 from rockgen.dialect.gemm_conversion import read_gemm
 from rockgen.dialect.map_conversion import read_map
-from rockgen.dialect.operations import NOT_TAKEN, all_ops
+from rockgen.dialect.operations import MAP_OPS, NOT_TAKEN, all_ops
 from rockgen.dialect.parsing import describe_location
 from rockgen.dialect.signature import enclosing_function
 from rockgen.passes.planning.key import tuned_for, tuning_key
 from rockgen.program.resources import amd_resources
-from rockgen.runtime.plan import Launch, Plan
+from rockgen.runtime.plan import ATTENTION_LISTS, Launch, Plan
+
+
+def describe_ops(ops: list[Any]) -> dict[str, list[dict[str, Any]]]:
+    """The report's lists of a function's planned ops."""
+
+    def named(*names: str) -> list[Any]:
+        return [op for op in ops if op.operation.name in names]
+
+    planned = named("rock.gridwise_attention")
+    pairs = [op for op in planned if op.has("omitsSoftmax")]
+    attentions = [op for op in planned if not op.has("omitsSoftmax")] + named("rock.linear_attention")
+    taken = {fused.result for op in planned for fused in fused_maps(op)}
+    return {
+        "attentions": list(map(describe_attention, attentions)),
+        "gemm_pairs": list(map(describe_attention, pairs)),
+        "gemms": list(map(describe_gemm, named("rock.gemm"))),
+        "fused": [describe_fused(op) for op in named(*MAP_OPS) if op.result not in taken],
+    }
 
 
 def describe_attention(op: Any) -> dict[str, Any]:
@@ -52,7 +73,6 @@ def describe_attention(op: Any) -> dict[str, Any]:
         "scoreInputs": len(spec.score_inputs),
         "pageSize": spec.keys.shape[POSITION] if spec.block_table else None,
         "linear": is_linear,
-        "softmax": not (is_linear or spec.omits_softmax),
         "latent": spec.values_in_keys,
         "typeK": spec.keys.dtype.name,
         "typeV": spec.values.dtype.name,
@@ -79,13 +99,14 @@ def describe_fused(op: Any) -> dict[str, Any]:
 
 
 def describe_gemm(op: Any) -> dict[str, Any]:
-    """A dynamic extent is None."""
+    """A dynamic extent is None, and makes an expression of the multiply-adds."""
     spec = read_gemm(op)
     sizes = {"batch": spec.batch, "rows": spec.rows, "columns": spec.columns, "inner": spec.inner}
     parts = {"left": spec.left, "right": spec.right, "epilogue": spec.epilogue}
     return {
         "function": enclosing_function(op.output).attributes["sym_name"].value,
         **{name: size if isinstance(size, int) else None for name, size in sizes.items()},
+        "multiplyAdds": json.loads(json.dumps(plain(prod(sizes.values())))),
         "type": spec.dtype.name,
         "fused": [name for name, part in parts.items() if part.value.args],
         **{name: plain_value(op.attributes[name]) for name in ("tilings", "rowLimits") if op.has(name)},
@@ -111,10 +132,11 @@ def plain_value(attribute: ir.Attribute) -> Any:
     return True if isinstance(attribute, ir.UnitAttr) else str(attribute)
 
 
-def describe(plan: Plan, attentions: list[dict[str, Any]], host_ops: list[str], notes: list[str]) -> dict[str, Any]:
+def describe(plan: Plan, described: dict[str, Any], host_ops: list[str], notes: list[str]) -> dict[str, Any]:
     return {
         "arch": plan.arch,
-        "attentions": [{"function": plan.name, **attention} for attention in attentions],
+        **described,
+        **{name: [{"function": plan.name, **item} for item in described[name]] for name in ATTENTION_LISTS},
         "kernels": [_describe_kernel(plan, launch) for launch in plan.launches],
         "host_ops": host_ops,
         "notes": notes,

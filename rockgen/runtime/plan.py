@@ -16,6 +16,8 @@ from rockgen.core.extents import Plain
 SCALAR_FORMATS = {"i32": "i", "i64": "q", "f32": "f"}
 TENSOR_MAP_BYTES = 128
 
+ATTENTION_LISTS = ("attentions", "gemm_pairs")  # Of a report.
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -179,6 +181,11 @@ class Plan:
                 found[step.destination] = step.source
             read.update(step.inputs)
         return found
+
+    @property
+    def attention_entries(self) -> list[Any]:
+        """The report's, of all that an attention's kernels compute."""
+        return [entry for name in ATTENTION_LISTS for entry in self.report.get(name, ())]
 
     @property
     def vendor(self) -> str:

@@ -39,7 +39,8 @@ def require_little_work(plan: Plan, binding: Binding, arrays: Mapping[str, np.nd
             raise RockgenError(f"too large for the emulator: a launch of {threads:,} threads, over 2^28; {_ADVICE}")
     given = {name: np.asarray(value) for name, value in binding.scalars.items()} | dict(arrays)
     try:
-        work = sum(_multiply_adds(attention, given) for attention in plan.report.get("attentions", ()))
+        work = sum(_multiply_adds(attention, given) for attention in plan.attention_entries)
+        work += sum(evaluate(frozen(gemm["multiplyAdds"]), binding.scalars) for gemm in plan.report.get("gemms", ()))
         shapes = [frozen(fused["shape"]) for fused in plan.report.get("fused", ())]
         elements = sum(prod(evaluate(size, binding.scalars) for size in shape) for shape in shapes)
     except (LookupError, TypeError, AttributeError, ValueError):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rockgen
+from support.tosa_text import Dynamic
 
 
 def test_the_emulators_limit_counts_only_the_keys_that_a_call_sees():
@@ -13,3 +14,11 @@ def test_the_emulators_limit_counts_only_the_keys_that_a_call_sees():
         assert (rockgen.attention(q, k, k, last_valid_kv_index=last, arch="gfx942") == 1).all()
     with pytest.raises(rockgen.RockgenError, match="too large for the emulator"):
         rockgen.attention(q, k, k, last_valid_kv_index=[2**24 - 1], arch="gfx942")
+
+
+def test_it_counts_a_gemm_at_the_sizes_of_the_call():
+    f = Dynamic()
+    text = f.text(f.data(f.length("rows"), 8192, dtype="f16") @ f.data(8192, 8192, dtype="f16"))
+    x, weights = np.zeros((16384, 8192), np.float16), np.zeros((8192, 8192), np.float16)
+    with pytest.raises(rockgen.RockgenError, match=r"too large for the emulator: about 1\.1e\+12"):
+        rockgen.compile(text, arch="gfx942")(x, weights)

@@ -14,7 +14,7 @@ SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_atten
 
 def softmaxes(program):
     assert program.report["not_taken"] == []
-    return [attention for attention in program.report["attentions"] if attention["softmax"]]
+    return program.report["attentions"]
 
 
 def test_minilm_gives_onnx_runtimes_embeddings():

@@ -54,7 +54,7 @@ def check(graph, arch, perf_config=None, **sizes):
     results = graph(layer := Layer(**sizes))
     program = rockgen.compile(layer.f.text(*results), arch=arch, perf_config=perf_config)
     compare(program, layer, results)
-    return [kernel.name for kernel in program.kernels], program.plan.report["attentions"][0]
+    return [kernel.name for kernel in program.kernels], program.plan.attention_entries[0]
 
 
 @pytest.mark.parametrize("graph", cases(IN_DECODE))

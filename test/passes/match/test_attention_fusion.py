@@ -11,6 +11,7 @@ from rockgen.driver.report import describe_attention
 from support import fused_attentions as graphs
 from support.fused_attentions import FUSED, Layer
 from support.matching import check_values
+from support.tosa_text import Dynamic, Inputs
 
 
 def planned(graph, arch="gfx942", perf_config=None, **sizes):
@@ -38,7 +39,7 @@ def test_a_decode_takes_all_of_it(graph):
         (graphs.int8_in_groups, {"typeK": "i8", "keyScale": True, "valueScale": True}),
         (graphs.fp8_per_head, {"typeK": "f8E4M3FN", "typeV": "f8E4M3FN", "valueScale": True}),
         (graphs.paged_int8, {"typeK": "i8", "pageSize": 8, "keyScale": True, "valueScale": True}),
-        (graphs.causal_sigmoid, {"softmax": False, "causal": True}),
+        (graphs.causal_sigmoid, {"causal": True}),
     ],
 )
 def test_it_reaches_the_kernels_own_features(graph, wanted):
@@ -174,6 +175,45 @@ def wide_perceptron(n):
 )
 def test_products_that_one_kernel_would_not_spare_stay_apart(graph):
     assert not planned(graph)[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "hidden", "is_joined"),
+    [
+        (128, 384, 1536, False),
+        (16384, 384, 1536, False),
+        (None, 384, 1536, False),
+        (2048, 256, 1024, False),
+        (16384, 256, 1024, True),
+        (1, 384, 1536, True),
+        (200, 64, 256, True),
+        (1024, 64, 4096, True),
+    ],
+)
+def test_a_perceptron_is_one_kernel_only_where_that_keeps_the_chip_busy(rows, width, hidden, is_joined):
+    f = Dynamic()
+    x, up, down = (f.data(*shape) for shape in ((rows or f.length("rows"), width), (width, hidden), (hidden, width)))
+    text = driver.emit(f.text((x @ up).map("tanh") @ down), "rock", arch="sm_90a")
+    assert ("rock.attention" in text, "rock.gemm" in text) == (is_joined, not is_joined)
+
+
+def test_a_mask_that_skips_tiles_pays_for_one_kernel():
+    sizes = {"batch": 1, "heads": 1, "kv_heads": 1, "rows": 1024, "keys": 1024, "dim": 128}
+    assert planned(graphs.causal_sigmoid, **sizes)[0] and not planned(graphs.two_products, **sizes)[0]
+
+
+def test_work_in_f64_between_two_products_keeps_its_digits():
+    f = Inputs()
+    hidden = (f.data(5, 3) @ f.data(3, 8)).cast("f64") + 1e9 - f.argument([1e9], "f64")
+    text = f.text(hidden.cast("f32") @ f.data(8, 4), (f.data(5, 3) @ f.data(3, 8)).cast("f64"))
+    check_values(text, f.inputs, "float32")
+
+
+def test_the_report_lists_each_kernels_work_once():
+    n = Layer(keys=8, dim=8)
+    report = rockgen.compile(n.f.text(*graphs.gated(n), *graphs.perceptron(n)), arch="gfx942").report
+    assert [len(report[name]) for name in ("attentions", "gemm_pairs", "gemms", "fused")] == [1, 1, 0, 0]
+    assert report["attentions"][0]["fused"] == report["gemm_pairs"][0]["fused"] == ["output"]
 
 
 def weights_on_the_right(n):
