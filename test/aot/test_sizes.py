@@ -15,6 +15,7 @@ from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.verify.harness import run_problem
 from rockgen.verify.problems import check_problem
 from support import embedding, gpu
+from support.fused_work import rms_norm, rotated
 from support.tosa_text import Dynamic
 
 INVALID_VALUE = 1
@@ -147,6 +148,35 @@ def test_a_saved_dynamic_graph(embed, tmp_path):
         workspace = aligned_empty((workspace_bytes(built.library, sizes),), "i8")
         assert launch_on_emulator(built, sizes, [*inputs, result, workspace]) == 0
         np.testing.assert_allclose(result, oracle.run_oracle(text, inputs), atol=1e-5)
+
+
+def decoder_layer(**options):
+    f = Dynamic(**options)
+    batch, rows, keys = f.length("batch"), f.length("rows"), f.length("keys")
+    x, cache, cos, sin = f.data(batch, rows, 8), f.data(batch, keys, 8), f.data(rows, 8), f.data(rows, 8)
+
+    def projected(x):
+        return (x.reshape(batch * rows, 8) @ f.data(8, 8)).reshape(batch, rows, 8)
+
+    normed = rms_norm(x, f.data(8))
+    cache = cache.scatter(f.integers(range(rows) if f.at else 0, batch, rows), projected(normed))
+    attended = (rotated(projected(normed), cos, sin) @ cache.mT).softmax() @ cache
+    return f.text(x + projected(attended), cache), f.inputs
+
+
+def test_a_dynamic_layer_updates_its_cache_in_place(embed):
+    oracle = pytest.importorskip("support.oracle")
+    program = rockgen.compile(decoder_layer()[0], arch="gfx942")
+    built = embed(program)
+    assert built.call("load") == 0
+    for values in ({"batch": 1, "rows": 1, "keys": 1}, {"batch": 3, "rows": 7, "keys": 40}):
+        text, inputs = decoder_layer(at=values)
+        wanted, cache = oracle.run_oracle(text, inputs), inputs[1]
+        sizes, result = sizes_of(program, values), aligned_empty(inputs[0].shape, "f32")
+        workspace = aligned_empty((workspace_bytes(built.library, sizes),), "i8")
+        assert launch_on_emulator(built, sizes, [*inputs, result, cache, workspace]) == 0
+        for found, right in zip((result, cache), wanted, strict=True):
+            np.testing.assert_allclose(found, right, atol=1e-4)
 
 
 def test_a_program_whose_sizes_have_no_limits_is_refused():
