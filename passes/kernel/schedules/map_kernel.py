@@ -10,7 +10,7 @@ from operator import and_
 
 from rockgen.core.dtypes import I1, I32, DType
 from rockgen.core.expr import Expr, load
-from rockgen.core.extents import common_factor, highest, power_factor
+from rockgen.core.extents import common_factor, highest, lowest, power_factor
 from rockgen.core.runs import position_run
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.passes.bits import powers
@@ -114,7 +114,8 @@ class _Thread:
         plan, root, count = self._plan, self._spec.value.value, self._plan.column_count
         sharers, sharer = plan.sharers * plan.parts, self._part * plan.sharers + self._sharer
         rounds = divide_up(constant(count), sharers)
-        is_held = highest(count) <= plan.held_runs * sharers
+        # Held runs past the row's end repeat its last, which an empty row lacks.
+        is_held = lowest(count) > 0 and highest(count) <= plan.held_runs * sharers
         held: list[Known] = [{} for _ in range(-(-highest(count) // sharers) if is_held else 0)]
         totals: Known = {}
 

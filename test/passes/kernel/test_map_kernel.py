@@ -228,6 +228,17 @@ def test_an_update_is_not_in_place_while_the_old_contents_are_needed():
         program(*inputs, out=[inputs[0], np.empty_like(inputs[0])])
 
 
+def test_a_row_with_no_elements_reads_nothing():
+    f = Dynamic()
+    x = f.data(8, f.length("n", high=999))
+    text = f.text(x.reduce("sum") + 1, x.softmax()).replace("rock.range = [1,", "rock.range = [0,")
+    program = rockgen.compile(text, arch="gfx942")
+    for count in (0, 5):
+        sums, weights = program(np.ones((8, count), np.float32))
+        assert (sums == count + 1).all()
+        np.testing.assert_allclose(weights * count, np.ones((8, count)), rtol=1e-6)
+
+
 def test_indices_outside_reach_no_other_memory():
     def build(f):
         table, slots = f.data(1, 4, 8), f.argument([[-1, 4, 2**30, 1]], "i32")
