@@ -125,7 +125,7 @@ def _fill_chip(plan: Plan) -> Extent:
     if isinstance(plan, LatentPlan) and _is_decode(plan):
         return _quickest_splits(plan)
     units, tiles = plan.target.compute_units, plan.most_tiles
-    workgroups = plan.busy_query_tiles * (plan.head_groups * plan.value_tiles)
+    workgroups = largest(plan.busy_query_tiles * (plan.head_groups * plan.value_tiles), 1)
     if not _is_decode(plan):
         return largest(1, smallest(units // workgroups, tiles // PREFILL_TILES_PER_SPLIT))
     resident = resident_workgroups(plan)

@@ -164,7 +164,7 @@ def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: li
 class Epilogue:
     def __init__(self, frame: Frame, work: Work, softmax: OnlineSoftmax, destination: Destination) -> None:
         self._frame, self._work, self._softmax, self._destination = frame, work, softmax, destination
-        self._fetched: dict[tuple[Val, Val, int], list[Val] | None] = {}  # By a row's head and position, and a column.
+        self._fetched: dict[tuple[int, int], list[Val] | None] = {}  # By a row's number in the lane, and a column.
 
     def finished(self, rows: Sequence[Row], results: Sequence[RowResult]) -> list[RowResult]:
         """With the scales of V and O, and the sinks. `store` does this itself."""
@@ -212,11 +212,11 @@ class Epilogue:
         if final.output_work is None or self._fetched:
             return
         length, runs = columns.runs(final.output.vector_width(VALUE_AXIS))
-        for row in (row for row in rows if not row.is_padding):
-            for offset in runs:
+        for at, row in enumerate(rows):
+            for offset in () if row.is_padding else runs:
                 column = minimum(columns.first + offset, work.plan.attention.head_dim_v - length)
                 place = work.batch, row.head, work.slot, row.position, column
-                self._fetched[row.head, row.position, offset] = final.fetch_for_output(self._frame, place, length)
+                self._fetched[at, offset] = final.fetch_for_output(self._frame, place, length)
 
     def store(self, rows: Sequence[Row], results: Sequence[RowResult], columns: Columns) -> None:
         """`columns` count from the start of V's head dim."""
@@ -235,9 +235,9 @@ class Epilogue:
         return epilogue
 
     def _store(self, rows: Sequence[Row], results: Sequence[RowResult], columns: Columns) -> None:
-        for row, result in zip(rows, results, strict=True):
+        for at, (row, result) in enumerate(zip(rows, results, strict=True)):
             with when(row.exists):
-                self._store_values(row, result, columns)
+                self._store_values(at, row, result, columns)
                 self.store_lse(row, result, columns)
         self.store_share()
 
@@ -248,7 +248,7 @@ class Epilogue:
             return tensor.at(0, work.first_head // heads, work.slot, in_tile)
         return tensor.at(work.batch, row.head, work.slot, row.position)
 
-    def _store_values(self, row: Row, result: RowResult, columns: Columns) -> None:
+    def _store_values(self, at: int, row: Row, result: RowResult, columns: Columns) -> None:
         work, destination, values = self._work, self._destination, self.normalized(result)
         plan, output = work.plan, self._frame.tensor(destination.output)
         lse = self._lse(result) if leaf_of(destination.output_work, "lse") else None
@@ -262,8 +262,7 @@ class Epilogue:
                 run = vector(ascending[number * length :][:length])
                 if destination.output_work:
                     place = work.batch, row.head, work.slot, row.position, columns.first + offset
-                    fetched = self._fetched[row.head, row.position, offset]
-                    destination.store_output(self._frame, place, run, lse, fetched)
+                    destination.store_output(self._frame, place, run, lse, self._fetched[at, offset])
                 else:
                     run = rounded(run, output.dtype)
                     (start + output.split_offset(VALUE_AXIS, columns.first, offset)).store(run)

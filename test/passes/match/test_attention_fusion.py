@@ -81,6 +81,22 @@ def test_fused_work_has_rows_of_its_own_in_the_tuning_database():
     assert variants == ["auto-split+extras", "auto-split+extras", "auto-split"]
 
 
+def test_a_chip_that_computes_its_rows_again_finds_the_gate_that_it_fetched():
+    results = graphs.gated(n := Layer(keys=16))
+    program = rockgen.compile(n.f.text(*results), arch="sm_80")
+    assert len(program.kernels) == 1 and program.plan.report["attentions"][0]["fused"] == ["output"]
+
+
+def test_a_batch_may_be_empty():
+    f = Dynamic()
+    q, k = (f.data(f.length("batch"), length, 8) for length in (1, 300))
+    text = f.text((q @ k.mT).softmax() @ k + 1).replace("rock.range = [1,", "rock.range = [0,")
+    program = rockgen.compile(text, arch="gfx942")
+    for batch in (0, 2):
+        found = program(*(np.ones((batch, length, 8), np.float32) for length in (1, 300)))
+        np.testing.assert_allclose(found, np.full((batch, 1, 8), 2), rtol=1e-5)
+
+
 def output_used_twice(n):
     output = n.attend()
     return [output * 2, output]
