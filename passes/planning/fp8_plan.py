@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise, product
 from typing import Any
 
 from rockgen.core.dtypes import F8_OCP
@@ -13,12 +14,13 @@ from rockgen.core.spec import HEAD_DIM, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.planning.hopper import (
-    BARRIER_BYTES,
     MAX_COLUMNS,
     PANEL_ROW_BYTES,
     SWIZZLE_LINES,
     WARPGROUP_ROWS,
+    WARPGROUP_WAVES,
     WarpgroupPlan,
+    third_consumer_pays,
 )
 from rockgen.passes.planning.kernel_plan import page_group
 from rockgen.passes.planning.staged_inputs import StagedInput
@@ -27,12 +29,13 @@ from rockgen.passes.targets import MatrixInstruction, Target
 from rockgen.passes.targets.matrix_instructions import mma
 
 INSTRUCTION = mma("f32.e4m3.e4m3.f32", F8_OCP, 32)  # A warp's share of the wgmma.
-TILE_KEYS = PANEL_ROW_BYTES  # They fill one line of V's transposed tile.
-PIECE_COLUMNS = 64  # Of one PV product. Two such are in flight.
-STORED_COLUMNS = 128  # Of O, that pass through shared memory at once.
+PART_KEYS = PANEL_ROW_BYTES  # They fill one line of V's transposed tile.
+# O's columns come from one PV product if they are at most so many. Else from narrow ones, two at a time.
+WIDE_PIECE, NARROW_PIECE = 128, 64
 MAX_STAGES = 4
-_SWIZZLE_BYTES = SWIZZLE_LINES * PANEL_ROW_BYTES
-_REGISTER_SHARES = {1: (248, 56), 2: (232, 40)}
+SMALL_HEAD_DIM = 64  # Up to here a third consumer gains more than a long tile.
+LONG_RANGE = 2048  # Keys, from which a masked attention gains by tiles of two parts.
+_REGISTER_SHARES = {1: (248, 56), 2: (232, 40), 3: (160, 32)}
 _BOOKKEEPING_REGISTERS = 20
 
 
@@ -58,57 +61,68 @@ class Fp8Plan(WarpgroupPlan):
 
     @property
     def producer_warps(self) -> int:
-        return 3 + self.query_warps
+        return WARPGROUP_WAVES
+
+    @cached_property
+    def parts(self) -> list[range]:
+        """A tile's keys. The first part's PV product runs under the second's softmax."""
+        keys = self.tiling.block_n
+        return [range(first, min(first + PART_KEYS, keys)) for first in range(0, keys, PART_KEYS)]
 
     @property
-    def query_warps(self) -> int:
-        return int(self.prefetches_queries)
+    def summing_columns(self) -> int:
+        """Constant ones after V's, by which the PV product sums the weights. An LSE needs them before rounding."""
+        return 0 if self.attention.lse else SWIZZLE_LINES
+
+    @cached_property
+    def pieces(self) -> list[range]:
+        """The columns of each PV product."""
+        columns = self.tiling.block_dv
+        starts = range(0, columns, WIDE_PIECE if columns <= WIDE_PIECE else NARROW_PIECE)
+        return [range(*ends) for ends in pairwise([*starts, columns + self.summing_columns])]
 
     def _tile_bytes(self, operand: View, head_dim: int) -> int:
-        return round_up(head_dim, PANEL_ROW_BYTES) * TILE_KEYS
+        return round_up(head_dim, PANEL_ROW_BYTES) * self.tiling.block_n
 
     @property
     def qo_buffer_bytes(self) -> int:
-        line = max(self.tiling.block_d, 2 * min(self.tiling.block_dv, STORED_COLUMNS))
-        return round_up(line, PANEL_ROW_BYTES) * WARPGROUP_ROWS
+        """Only Q passes through it."""
+        return round_up(self.tiling.block_d, PANEL_ROW_BYTES) * WARPGROUP_ROWS
 
     @cached_property
     def staged_inputs(self) -> list[StagedInput]:
         return []
 
     @property
-    def transposed_start(self) -> int:
-        return round_up(super().lds_bytes, _SWIZZLE_BYTES)
-
-    @property
-    def transposed_bytes(self) -> int:
-        return self.tiling.block_dv * TILE_KEYS
+    def transposed_panel_bytes(self) -> int:
+        """Each part of a tile has a panel."""
+        return (self.tiling.block_dv + self.summing_columns) * PANEL_ROW_BYTES
 
     @property
     def lds_bytes(self) -> int:
-        return self.transposed_start + self.tiling.stages * self.transposed_bytes + BARRIER_BYTES
+        return super().lds_bytes + self.tiling.stages * len(self.parts) * self.transposed_panel_bytes
+
+    def _left_beside(self, registers: int) -> int:
+        return self.register_shares[0] - self.tiling.block_dv // 2 - registers - _BOOKKEEPING_REGISTERS
 
     @property
     def spare_registers(self) -> int:
-        """Beside O, a tile's weights, and either its scores or the two pieces of PV, which take as many."""
-        attention = self.attention
+        """Beside O and the more of: a tile's scores; a part's weights, the PV products and the next part's scores."""
+        attention, keys = self.attention, self.tiling.block_n
         region = 0 if attention.score is None else 16 + 16 * len(attention.score_inputs)
         region = max(region, 16 * bool(attention.condition))
-        used = self.tiling.block_dv // 2 + TILE_KEYS // 8 + TILE_KEYS // 2 + region + _BOOKKEEPING_REGISTERS
-        return self.register_shares[0] - used
+        products = len(self.parts[0]) // 8 + (sum(map(len, self.pieces[-2:])) + keys - len(self.parts[0])) // 2
+        return self._left_beside(max(keys // 2 + region, products))
 
     @property
     def overlaps_products(self) -> bool:
-        """Whether QK can start while the last piece of PV still has its registers."""
-        return self.spare_registers >= PIECE_COLUMNS // 2
+        """Whether the next tile's QK can start while the last piece of PV still has its registers."""
+        keys = len(self.parts[-1])
+        return self._left_beside(keys // 8 + (keys + len(self.pieces[-1])) // 2) >= 0
 
     @property
     def holds_queries(self) -> bool:
-        return self.spare_registers - PIECE_COLUMNS // 2 >= self.tiling.block_d // 8
-
-    @property
-    def copies_queries(self) -> bool:
-        return True
+        return False
 
     def check(self) -> None:
         tiling, attention = self.tiling, self.attention
@@ -116,15 +130,15 @@ class Fp8Plan(WarpgroupPlan):
             raise Unsupported(f"warpgroups cannot be used: {reason}")
         for holds, reason in (
             (self.target.warpgroups, f"{self.target.name} has none"),
-            (tiling.waves in (4, 8), "waves must be 4 or 8"),
+            (tiling.waves in (4, 8, 12), "waves must be 4, 8 or 12"),
             (tiling.block_m == 16 * tiling.waves, "blockM must be 16 times waves"),
             (tiling.key_waves == 1, "keyWaves must be 1"),
             (attention.shared_heads % tiling.packed_heads == 0, f"packedHeads must divide {attention.shared_heads}"),
             (tiling.matrix == INSTRUCTION.name and not tiling.direct_to_lds, "matrix and directToLds cannot be chosen"),
-            (tiling.block_n == TILE_KEYS, f"blockN must be {TILE_KEYS}"),
+            (tiling.block_n % 32 == 0, "blockN must be a multiple of 32"),
             (tiling.block_d % 32 == tiling.block_dv % 32 == 0, "blockD and blockDv must be multiples of 32"),
             (self.head_dim_chunks == 1, "blockD must cover the head dim"),
-            (max(tiling.block_d, tiling.block_dv) <= MAX_COLUMNS, "no block may exceed 256"),
+            (max(tiling.block_n, tiling.block_d, tiling.block_dv) <= MAX_COLUMNS, "no block may exceed 256"),
             (2 <= tiling.stages <= MAX_STAGES, f"stages must be from 2 to {MAX_STAGES}"),
             (self.lds_bytes <= self.target.lds_bytes, f"{self.lds_bytes} bytes of shared memory are too many"),
         ):
@@ -142,6 +156,8 @@ def has_fp8_products(attention: AttentionSpec) -> bool:
 def why_no_fp8_warpgroups(attention: AttentionSpec) -> str | None:
     if attention.fused.computes_cache:
         return "K and V must lie in memory"
+    if attention.omits_softmax:
+        return "in fp8, the weights must come from a softmax"
     if any(map(attention.scales_each_key, (attention.key_scale, attention.value_scale))):
         return "in fp8, K and V must not have a scale per key"
     if 0 < page_group(attention) < SWIZZLE_LINES:
@@ -156,16 +172,37 @@ def why_no_fp8_warpgroups(attention: AttentionSpec) -> str | None:
     return None
 
 
+def _key_tiles(attention: AttentionSpec, waves: int) -> Iterator[int]:
+    """Best first. A long tile has less work per score, and wastes more on the diagonal."""
+    # With the splits fixed, the longest sequence of a batch must not choose the others' tile.
+    if not (attention.split_count or attention.merged_splits or attention.blocks or attention.condition):
+        masks = attention.masks
+        keys = max(masks.most_keys(attention.key_count, attention.rows), 1)
+        has_edges = bool(masks.given or attention.cu_seqlens_k)
+        if waves == 2 * WARPGROUP_WAVES and attention.score is None and (keys >= LONG_RANGE or not has_edges):
+            yield MAX_COLUMNS if has_edges else _fitted(keys, MAX_COLUMNS)
+        if not has_edges:
+            yield _fitted(keys, PART_KEYS)
+    yield from (PART_KEYS, PART_KEYS // 2)
+
+
+def _fitted(keys: int, longest: int) -> int:
+    """The shortest tile that covers the keys in as many steps."""
+    return round_up(ceil_div(keys, ceil_div(keys, longest)), INSTRUCTION.inner)
+
+
 def fp8_tilings(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
     """Best first."""
     packed = choices.get("packed_heads", attention.shared_heads)
-    waves = choices.get("waves", choices.get("block_m", 0) // 16)
-    waves = waves or (8 if attention.rows * packed > WARPGROUP_ROWS else 4)
-    for columns in (MAX_COLUMNS, MAX_COLUMNS // 2):
-        for stages in (3, 2):
+    rows, is_small = attention.rows * packed, max(attention.head_dim, attention.head_dim_v) <= SMALL_HEAD_DIM
+    is_tall = is_small and rows > 2 * WARPGROUP_ROWS and third_consumer_pays(attention, target, choices)
+    usual = (12, 8, 4) if is_tall else (8, 4) if rows > WARPGROUP_ROWS else (4,)
+    given = choices.get("waves", choices.get("block_m", 0) // 16)
+    for waves, columns in product((given,) if given else usual, (MAX_COLUMNS, MAX_COLUMNS // 2)):
+        for block_n, stages in product(_key_tiles(attention, waves), (3, 2)):
             yield Tiling(
                 block_m=16 * waves,
-                block_n=TILE_KEYS,
+                block_n=block_n,
                 block_d=round_up(attention.head_dim, 32),
                 block_dv=round_up(ceil_div(attention.head_dim_v, ceil_div(attention.head_dim_v, columns)), 32),
                 waves=waves,

@@ -276,7 +276,7 @@ def _suits_tma(operand: View) -> bool:
     return is_plain and operand.vector_width(along) * 2 == VECTOR_BYTES and bool(operand.stride(across))
 
 
-def _third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> bool:
+def third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> bool:
     packed = choices.get("packed_heads", attention.shared_heads)
 
     def busiest_rows(consumers: int) -> int:
@@ -307,7 +307,7 @@ def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[st
     block_d = round_up(attention.head_dim, 16)
     block_dv = round_up(ceil_div(attention.head_dim_v, ceil_div(attention.head_dim_v, MAX_COLUMNS)), 16)
     is_small = max(block_d, block_dv) <= 64
-    is_tall = rows > 128 and (is_small or not attention.is_typical) and _third_consumer_pays(attention, target, choices)
+    is_tall = rows > 128 and (is_small or not attention.is_typical) and third_consumer_pays(attention, target, choices)
     # With the splits fixed, the longest sequence of a batch must not choose the others' tile.
     fits_keys = _tma_serves(attention) and not (attention.split_count or attention.merged_splits)
     wave_counts = (12, 8, 4) if is_tall else (8, 4, 12) if rows > WARPGROUP_ROWS else (4, 8, 12)

@@ -1,13 +1,14 @@
 """An fp8 Q, scales per group of columns, and an fp8 result. The wanted values come from arrays dequantised here."""
 
 import re
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import rockgen
-from support.gpu import ARCH, arch_param
+from support.gpu import ARCH, arch_param, require
 from support.serving import BF16, E5M2, FNUZ, OCP, ints, paged, qkv, random, reference
 
 NATIVE = {"gfx942": FNUZ, "gfx950": OCP, "gfx1201": OCP, ARCH: OCP}
@@ -109,6 +110,71 @@ def test_wgmma_on_pages(page, depth, value_depth):
     )
     program = rockgen.compile_attention(q, k, v, block_table=table, arch=ARCH, **masks)
     assert program.report["attentions"][0]["tiling"]["warpgroups"]
+
+
+def hopper_case(q, k, v, tiling, copies=1, **options):
+    """Each head is there `copies` times. O is in f32, so the error that comes back is that of the weights alone."""
+    copied = partial(np.tile, reps=(1, copies, 1, 1))
+    arrays, keywords = list(map(copied, (q, k, v))), {"out_dtype": np.float32, "perf_config": tiling, "arch": ARCH}
+    assert rockgen.compile_attention(*arrays, **keywords, **options).report["attentions"][0]["tiling"]["warpgroups"]
+    require()
+    result = rockgen.attention(*arrays, **keywords, **options)
+    wanted, wanted_lse, magnitude = reference(*map(dequantised, (q, k, v)), **options)
+    wanted, wanted_lse, magnitude = copied(wanted), np.tile(wanted_lse, (1, copies, 1)), copied(magnitude)
+    output, lse = result if options.get("return_lse") else (result, wanted_lse)
+    assert_within(output, wanted, (2**-4 + 2**-7) * magnitude)
+    np.testing.assert_allclose(lse, wanted_lse, atol=2**-7, rtol=2**-10)
+    return np.linalg.norm(output - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("depths", "tiling", "options"),
+    [
+        ((128, 128), "blockN=256,stages=2", {"causal": "bottom_right"}),
+        ((128, 128), "blockN=224,stages=2", {"return_lse": True, "split_kv": 3}),
+        ((128, 128), "blockN=96,stages=4", {"last_valid_kv_index": ints(-1, 1099, 0), "softcap": 4.0}),
+        ((64, 64), "blockN=160,waves=12", {"causal": True, "return_lse": True}),
+        ((96, 80), "waves=4", {"causal_look_back": 100, "causal": "bottom_right"}),
+        ((192, 128), "warpgroups=1", {}),
+        ((256, 256), "warpgroups=1", {"causal": "bottom_right", "return_lse": True}),
+    ],
+)
+def test_wgmma_tiles(depths, tiling, options):
+    """There are more query tiles than multiprocessors."""
+    assert hopper_case(*qkv(3, 2, 1, 150, 1100, *depths, dtype=OCP), tiling, copies=32, **options) < 0.026
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slope", [-60, -8, 8, 60])
+def test_wgmma_on_negative_scores_that_rise_or_fall_along_the_keys(slope):
+    """Q and K are whole numbers, of which the QK product's short sums lose nothing."""
+    q, k, v = qkv(1, 1, 1, 130, 2048, 128, dtype=OCP)
+    q[..., :2], k[..., 0], k[..., 1] = 8, -96, np.linspace(-slope, slope, 2048)
+    q, k = (dequantised(array).round().astype(OCP) for array in (q, k))
+    assert hopper_case(q, k, v, "warpgroups=1,splits=1") < 0.03
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [128, 256])
+def test_wgmma_keeps_the_mean_of_many_values(depth):
+    q, k, v = qkv(1, 1, 1, 70, 16384, depth, dtype=OCP)
+    assert hopper_case(q, k, (dequantised(v) + 20).astype(OCP), "warpgroups=1,splits=1") < 2**-8
+
+
+@pytest.mark.parametrize(
+    ("keys", "depth", "options", "tile"),
+    [
+        (4096, 128, {"causal": True}, (128, 256)),
+        (512, 128, {"causal": True}, (128, 128)),
+        (4096, 256, {}, (128, 128)),
+        (3072, 64, {}, (192, 128)),
+    ],
+)
+def test_the_wgmma_tile_follows_the_head_dim_and_the_range(keys, depth, options, tile):
+    arrays = [np.zeros((1, 66, keys, depth), OCP)] * 3
+    tiling = rockgen.compile_attention(*arrays, arch=ARCH, **options).report["attentions"][0]["tiling"]
+    assert (tiling["blockM"], tiling["blockN"], tiling["blockDv"]) == (*tile, depth)
 
 
 @pytest.mark.parametrize(

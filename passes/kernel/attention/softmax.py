@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
@@ -23,6 +23,7 @@ HEADROOM = 8
 # What a lane's weights in one tile may add up to in the speculative softmax. Each must fit f16. bf16 has
 # the range for peaked scores, whose maximum often leaps further than that.
 _SPECULATIVE_SUM, _SPECULATIVE_BF16_SUM = 2.0**15, 2.0**24
+_DEEPEST_TILE = 16  # In powers of two below the true maximum.
 # From here on, rounding row_max * factor could move an exponent by more than 1.
 _COARSE_EXPONENT = 2.0**24
 # Under a strong sink, most of a row's weights are f16 denormals. Where those would be truncated or flushed, and not
@@ -119,9 +120,27 @@ class OnlineSoftmax:
 
     def update_max(self, states: Sequence[RowState], tile_max: Sequence[Val]) -> tuple[list[RowState], list[Val]]:
         """Raises row_max to the true maximum. Also returns what the accumulator must be multiplied by."""
+        pairs = zip(states, tile_max, strict=True)
+        return self._move(states, (float_maximum(state.row_max, self._row_wide(own)) for state, own in pairs))
+
+    def follow_tile(
+        self, states: Sequence[RowState], peaks: Sequence[Val], tile_max: Sequence[Val]
+    ) -> tuple[list[RowState], list[Val], list[Val]]:
+        """Like update_max, but row_max becomes the tile's own, so the largest weight of every tile is exact.
+
+        `peaks` are the true maxima, and come back second. A tile far below them takes those, lest O overflow.
+        """
+        rows = list(zip(map(self._row_wide, tile_max), peaks, self._slopes, strict=True))
+        maxima = (select((peak - own) * slope.factor > _DEEPEST_TILE, peak, own) for own, peak, slope in rows)
+        followed, corrections = self._move(states, maxima)
+        return followed, [float_maximum(peak, own) for own, peak, _ in rows], corrections
+
+    def _row_wide(self, lane_max: Val) -> Val:
+        return self._isa.reduce_lanes(lane_max, self._row_mates, float_maximum)
+
+    def _move(self, states: Sequence[RowState], maxima: Iterable[Val]) -> tuple[list[RowState], list[Val]]:
         followed, corrections = [], []
-        for state, own, slope in zip(states, tile_max, self._slopes, strict=True):
-            row_max = float_maximum(state.row_max, self._isa.reduce_lanes(own, self._row_mates, float_maximum))
+        for state, row_max, slope in zip(states, maxima, self._slopes, strict=True):
             correction, base = self.weight(state.row_max, row_max, slope.factor), finite_or_zero(row_max)
             # A power of two multiplies exactly, and scores this large are too coarse for the difference to show.
             is_coarse = slope.is_coarse(base)

@@ -105,7 +105,7 @@ class SharedStorage(RingStorage):
         self._landing_start = self._buffers_start + plan.consumers * plan.qo_buffer_bytes
         self._inputs_start = self._landing_start + sum(plan.landing_bytes)
         # The barriers' block comes last, since the tile scheduler has the end of shared memory.
-        self._barriers_start = self._inputs_start + plan.tiling.waves * plan.staged_bytes + plan.scale_bytes
+        self._barriers_start = plan.lds_bytes - BARRIER_BYTES
         assert (self.keys.size, self.values.size) == (plan.key_tile_bytes, plan.value_tile_bytes)
         self.barriers = frame.lds + self._barriers_start
         self.key_ring = Ring(self.barriers.address(I32), stages)
@@ -116,6 +116,14 @@ class SharedStorage(RingStorage):
     def initialize_rings(self) -> None:
         for ring in (self.key_ring, self.value_ring):
             ring.initialize(self.plan.tiling.waves, 1 if self.plan.uses_tma else WARPGROUP_WAVES)
+
+    def wait_for_keys(self, slot: Slot) -> Val:
+        """For a consumer. Returns whether the tile has a stray page."""
+        self.key_ring.full(slot.stage).wait(slot.parity)
+        if not self.plan.attention.checks_pages:
+            return FALSE
+        # After the vote all lanes have read the flag, so their leader may free the stage.
+        return self.frame.isa.any(self.stray_flag(slot.stage).load(I32) > 0)
 
     def landing(self, is_keys: bool) -> Pointer:
         """Where a tile of bytes waits to be widened."""
@@ -305,7 +313,7 @@ class TmaStream:
 
 
 @dataclass(frozen=True)
-class _Tile:
+class KeyTile:
     work: Work
     visibility: Visibility
     first_key: Val
@@ -377,9 +385,9 @@ def fill_rings(shared: RingStorage, scheduler: TileScheduler, streams: Sequence[
 
         def key_tile(step: Val, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
             slot, cleaning_parity = state
-            tile = _Tile(work, visibility, walk.first_key(step), slot)
+            tile = KeyTile(work, visibility, walk.first_key(step), slot)
             for stream in streams:
-                cleaning_parity = _load(shared, stream, tile, cleaning_parity)
+                cleaning_parity = load_tile(shared, stream, tile, cleaning_parity)
             # No lane may fall a whole phase behind the first.
             sync_warp()
             return slot.next(shared.plan.tiling.stages), cleaning_parity
@@ -389,7 +397,7 @@ def fill_rings(shared: RingStorage, scheduler: TileScheduler, streams: Sequence[
     scheduler.for_each((Slot.first(), constant(0)), query_tile)
 
 
-def _piece(shared: RingStorage, tile: _Tile, keys: int) -> tuple[Piece, Val]:
+def _piece(shared: RingStorage, tile: KeyTile, keys: int) -> tuple[Piece, Val]:
     """In a paged cache, a lane's piece has so many keys. Also tells whether it is in a stray page."""
     plan, lane, table = shared.plan, shared.frame.isa.lane, tile.work.page_table(shared.frame)
     if table is None:
@@ -403,7 +411,7 @@ def _piece(shared: RingStorage, tile: _Tile, keys: int) -> tuple[Piece, Val]:
     return Piece(lane, table.page(entry), select(is_visible & ~is_stray, key % page_size, page_size)), is_stray
 
 
-def _load(shared: RingStorage, stream: TmaStream, tile: _Tile, cleaning_parity: Val) -> Val:
+def load_tile(shared: RingStorage, stream: TmaStream, tile: KeyTile, cleaning_parity: Val) -> Val:
     """TMA brings hidden keys too, whose NaN in V would survive a weight of zero. So it is cleared first.
 
     Returns the next parity of the cleaning barrier.

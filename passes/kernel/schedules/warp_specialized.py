@@ -1,7 +1,7 @@
 """Hopper's schedule: producer warps load K and V, and consumer warpgroups take 64 query rows each.
 
 A key tile's QK product is issued together with the previous tile's PV. Its softmax runs under the products of the
-other consumers. Products in fp8 have a main loop of their own.
+other consumers. Products in fp8 have consumers of their own, in fp8_consumer.py.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, Value
 from rockgen.passes.kernel.attention.softmax import RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
 from rockgen.passes.kernel.ir.control import loop, update_if, when
-from rockgen.passes.kernel.ir.values import FALSE, Val, constant, fma
+from rockgen.passes.kernel.ir.values import Val, constant
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
@@ -33,13 +33,14 @@ from rockgen.passes.kernel.isa.warpgroups import (
 )
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.copy_staging import SharedScales, produce_by_copies
+from rockgen.passes.kernel.schedules.fp8_consumer import consume_in_fp8
 from rockgen.passes.kernel.schedules.input_staging import InputStaging
 from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, as_row_operand, produce_by_tma
 from rockgen.passes.kernel.schedules.transposing_staging import TransposingStorage, produce_transposed
 from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
 from rockgen.passes.kernel.tiles.gemm import Gemm
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
-from rockgen.passes.planning.fp8_plan import PIECE_COLUMNS, Fp8Plan
+from rockgen.passes.planning.fp8_plan import Fp8Plan
 from rockgen.passes.planning.hopper import WARPGROUP_WAVES, WarpgroupPlan, per_key_scales
 
 
@@ -66,7 +67,10 @@ def emit_warp_specialized(
     with when(warp >= WARPGROUP_WAVES):
         if hands_over:
             ptx(f"setmaxnreg.inc.sync.aligned.u32 {consumer_registers};")
-        _Consumer(shared, warp - WARPGROUP_WAVES, destination).emit(scheduler)
+        if isinstance(shared, TransposingStorage):
+            consume_in_fp8(shared, scheduler, warp - WARPGROUP_WAVES, destination)
+        else:
+            _Consumer(shared, warp - WARPGROUP_WAVES, destination).emit(scheduler)
         isa.let_next_kernel_start()
 
 
@@ -77,7 +81,6 @@ class _Consumer:
         self.shared, self.warp, self.destination = shared, warp, destination
         self.qo = QoBuffer(shared.frame, shared.plan, shared.qo_buffer, warp)
         self.turns = Turns(warp // WARPGROUP_WAVES, shared.plan.consumers)
-        self._mainloop = _Fp8Mainloop if isinstance(shared, TransposingStorage) else _Mainloop
 
     def emit(self, scheduler: TileScheduler) -> None:
         plan = self.shared.plan
@@ -91,7 +94,7 @@ class _Consumer:
 
     def _prefetched_tile(self, work: Work, state: tuple[Slot, Words, Val]) -> tuple[Slot, Words, Val]:
         slot, queries, parity = state
-        mainloop = self._mainloop(self, work, queries)
+        mainloop = _Mainloop(self, work, queries)
         slot, results = mainloop.attend(slot)
         queries = self._read_queries(parity)
         mainloop.store(results)
@@ -108,7 +111,7 @@ class _Consumer:
 
     def _query_tile(self, work: Work, slot: Slot) -> Slot:
         is_shared = not self.shared.plan.holds_queries
-        mainloop = self._mainloop(self, work, self._shared_queries(work) if is_shared else self._gather_queries(work))
+        mainloop = _Mainloop(self, work, self._shared_queries(work) if is_shared else self._gather_queries(work))
         slot, results = mainloop.attend(slot)
         if is_shared:
             self.turns.gather()
@@ -175,7 +178,7 @@ class _Mainloop:
         step = constant(0)
         self._inputs.prefetch(step)
         inputs = self._inputs.start(step)
-        has_strays = self._wait_for_keys(slot)
+        has_strays = self._shared.wait_for_keys(slot)
         qk = self._start_qk(slot)
         self._inputs.finish(step, inputs)
         scores = self._scores(step, slot, qk.wait(0), has_strays)
@@ -186,7 +189,7 @@ class _Mainloop:
     def _key_tile(self, step: Val, state: _State) -> _State:
         turns, slot = self._consumer.turns, state.slot.next(self._plan.tiling.stages)
         inputs = self._inputs.start(step)
-        has_strays = self._wait_for_keys(slot)
+        has_strays = self._shared.wait_for_keys(slot)
         turns.take()
         qk = self._start_qk(slot)
         pv = self._start_pv(state)
@@ -245,14 +248,6 @@ class _Mainloop:
     def _pack(self, weights: RegisterTile) -> Words:
         return as_row_operand(self._softmax.pack(weights, self._keys))
 
-    def _wait_for_keys(self, slot: Slot) -> Val:
-        """Returns whether the tile has a stray page."""
-        self._shared.key_ring.full(slot.stage).wait(slot.parity)
-        if not self._plan.attention.checks_pages:
-            return FALSE
-        # After the vote all lanes have read the flag, so their leader may free the stage.
-        return self._frame.isa.any(self._shared.stray_flag(slot.stage).load(I32) > 0)
-
     def _start_qk(self, slot: Slot) -> WgmmaAccumulator:
         shared, tiling = self._shared, self._plan.tiling
         keys = shared.keys.as_operand(shared.key_stage(slot.stage).address(I32), sums_over_keys=False)
@@ -284,87 +279,3 @@ class _Mainloop:
     def store(self, results: list[RowResult]) -> None:
         store = partial(self._consumer.qo.store_results, self._work, self._softmax, self._rows, results)
         self._consumer.destination.select(self._work, store)
-
-
-@dataclass(frozen=True)
-class _Fp8State:
-    slot: Slot  # Of the tile whose weights these are.
-    rows: list[RowState]
-    weights: Words
-    corrections: list[Val]  # What `output`, which is of the tiles before, has yet to be multiplied by.
-    output: WgmmaAccumulator
-
-
-class _Fp8Mainloop(_Mainloop):
-    """An fp8 wgmma truncates its sums to about 14 bits, which over many keys would lose the later ones.
-
-    So each tile's PV starts from zero, a few columns at a time, and is added to O in f32. That addition also rescales
-    O, so row_max follows every tile at no cost.
-    """
-
-    _shared: TransposingStorage
-    _plan: Fp8Plan
-
-    def attend(self, slot: Slot) -> tuple[Slot, list[RowResult]]:
-        zeros, start = WgmmaAccumulator([constant(0, F32)] * (self._plan.tiling.block_dv // 2)), self._softmax.start(2)
-
-        def all_tiles() -> tuple[Slot, list[RowState], WgmmaAccumulator]:
-            has_strays = self._wait_for_keys(slot)
-            scores = self._scores(constant(0), slot, self._start_qk(slot).wait(0), has_strays)
-            state = loop(1, self._walk.count, self._weighed(slot, start, scores, zeros), self._next_tile)
-            output = self._add_last_piece(state, *self._start_pieces(state), products_left=0)
-            return state.slot.next(self._plan.tiling.stages), state.rows, output
-
-        slot, rows, output = update_if(self._walk.count > 0, (slot, start, zeros), all_tiles)
-        return slot, self._softmax.finish(rows, output.tile())
-
-    def _next_tile(self, step: Val, state: _Fp8State) -> _Fp8State:
-        turns, slot = self._consumer.turns, state.slot.next(self._plan.tiling.stages)
-        turns.take()
-        sums, last = self._start_pieces(state)
-        output = None if self._plan.overlaps_products else self._add_last_piece(state, sums, last, products_left=0)
-        has_strays = self._wait_for_keys(slot)
-        qk = self._start_qk(slot)
-        turns.hand_over()
-        output = output or self._add_last_piece(state, sums, last, products_left=1)
-        return self._weighed(slot, state.rows, self._scores(step, slot, qk.wait(0), has_strays), output)
-
-    def _weighed(self, slot: Slot, rows: list[RowState], scores: RegisterTile, output: WgmmaAccumulator) -> _Fp8State:
-        rows, corrections = self._softmax.update_max(rows, scores.row_max())
-        weights = self._softmax.exp2(rows, scores)
-        return _Fp8State(slot, self._softmax.add_row_sum(rows, weights), self._pack(weights), corrections, output)
-
-    def _start_pieces(self, state: _Fp8State) -> tuple[list[Val], WgmmaAccumulator]:
-        """Returns O's new registers but for the last piece, and that piece, which still runs."""
-        tiling, slot = self._plan.tiling, state.slot
-        sums: list[Val] = []
-        running = None
-        self._shared.transposed_ring.full(slot.stage).wait(slot.parity)
-        for first in range(0, tiling.block_dv, PIECE_COLUMNS):
-            values = self._shared.transposed_operand(slot.stage, first)
-            shape = min(PIECE_COLUMNS, tiling.block_dv - first), tiling.block_n
-            earlier, running = running, WgmmaAccumulator(start_wgmma(self._plan.pv.dtype, state.weights, values, shape))
-            if earlier:
-                sums = self._with_piece(state, sums, earlier.wait(1))
-        assert running is not None
-        return sums, running
-
-    def _add_last_piece(
-        self, state: _Fp8State, sums: list[Val], piece: WgmmaAccumulator, products_left: int
-    ) -> WgmmaAccumulator:
-        """Also frees V's stage."""
-        piece = piece.wait(products_left)
-        self._shared.transposed_ring.empty(state.slot.stage).arrive(self._is_leader)
-        return WgmmaAccumulator(self._with_piece(state, sums, piece))
-
-    def _with_piece(self, state: _Fp8State, sums: list[Val], piece: WgmmaAccumulator) -> list[Val]:
-        earlier = state.output.registers[len(sums) :][: len(piece.registers)]
-
-        def added() -> list[Val]:
-            pairs = enumerate(zip(earlier, piece.registers, strict=True))
-            return [fma(old, state.corrections[at // 2 % 2], new) for at, (old, new) in pairs]
-
-        # ptxas would put the additions off until after the next product starts, and spill for want of the piece's
-        # registers. It moves nothing out of a branch, and cannot tell that this one is always taken.
-        always = ptx("", updates=[state.slot.stage])[0] < self._plan.tiling.stages
-        return sums + update_if(always, earlier, lambda: ptx("", updates=added()))

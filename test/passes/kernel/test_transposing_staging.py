@@ -23,7 +23,7 @@ def trace(monkeypatch, first_key, lane, columns):
 
     monkeypatch.setattr(transposing_staging, "ptx", ptx)
     monkeypatch.setattr(transposing_staging, "call", lambda name, dtype, low, high, picks: (low, high, picks.known))
-    transposing_staging._transpose(*map(constant, (SOURCE, DESTINATION, first_key, lane)), columns)
+    transposing_staging._transpose(*map(constant, (SOURCE, DESTINATION, first_key, lane)), (128, columns))
     return accesses
 
 
@@ -44,9 +44,10 @@ def run_warp(memory, lanes):
 def test_each_lane_meets_the_keys_whose_scores_it_holds(monkeypatch, columns):
     memory, (key, column) = np.full(2 * DESTINATION, -1), np.indices((128, columns))
     memory[SOURCE + column // 128 * 128**2 + swizzled(key, column % 128)] = key * 1000 + column
-    for first_key in (0, 64):
+    for first_key in range(0, 128, 32):
         run_warp(memory, [trace(monkeypatch, first_key, lane, columns) for lane in range(32)])
     # Lane t of a quad has the scores of keys 2t and 2t + 1 of every 8, and supplies bytes 4t to 4t + 3 of every 16.
     byte = key // 16 * 16 + key % 8 // 2 * 4 + key % 16 // 8 * 2 + key % 2
-    np.testing.assert_array_equal(memory[DESTINATION + swizzled(column, byte)], key * 1000 + column)
+    line = np.vectorize(transposing_staging.OUTPUT_ORDER.position)(column)
+    np.testing.assert_array_equal(memory[DESTINATION + swizzled(line, byte)], key * 1000 + column)
     assert np.count_nonzero(memory[DESTINATION:] >= 0) == key.size
