@@ -166,7 +166,7 @@ def test_wgmma_keeps_the_mean_of_many_values(depth):
     ("keys", "depth", "options", "tile"),
     [
         (4096, 128, {"causal": True}, (128, 256)),
-        (512, 128, {"causal": True}, (128, 128)),
+        (4096, 128, {"causal": True, "causal_look_back": 512}, (128, 128)),
         (4096, 256, {}, (128, 128)),
         (3072, 64, {}, (192, 128)),
     ],
