@@ -167,13 +167,16 @@ def test_wgmma_keeps_the_mean_of_many_values(depth):
     [
         (4096, 128, {"causal": True}, (128, 256)),
         (4096, 128, {"causal": True, "causal_look_back": 512}, (128, 128)),
+        (4096, 128, {}, (128, 256)),
         (4096, 256, {}, (128, 128)),
         (3072, 64, {}, (192, 128)),
     ],
 )
 def test_the_wgmma_tile_follows_the_head_dim_and_the_range(keys, depth, options, tile):
     arrays = [np.zeros((1, 66, keys, depth), OCP)] * 3
-    tiling = rockgen.compile_attention(*arrays, arch=ARCH, **options).report["attentions"][0]["tiling"]
+    report = rockgen.compile_attention(*arrays, arch=ARCH, **options).report
+    tiling = report["attentions"][0]["tiling"]
+    assert all((kernel["spills"] or 0) <= 16 for kernel in report["kernels"])
     assert (tiling["blockM"], tiling["blockN"], tiling["blockDv"]) == (*tile, depth)
 
 

@@ -64,9 +64,17 @@ class _Mainloop:
         self._keys = self._columns(plan.tiling.block_n)
         self._score_mod = ScoreMod(frame, work, self._rows, self._keys)
         self._mask = EdgeMask(frame, work, visibility, self._rows)
-        self._softmax = OnlineSoftmax(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
+        self._softmax = OnlineSoftmax(frame.isa, plan, exact_sum=True, row_factors=self._row_factors())
         self._queries = QoBuffer(frame, plan, shared.qo_buffer, warp).as_operand
         self._is_leader = frame.isa.lane.equals(0)
+
+    def _row_factors(self) -> list[Val] | None:
+        """A long tile fills the registers. ptxas places it without spills only if it cannot see these to be equal."""
+        factors = self._score_mod.deferred_factors
+        if len(self._plan.parts) == 1:
+            return factors
+        thread, factors = ptx("", updates=[self._frame.isa.thread])[0], factors or [constant(1, F32)] * 2
+        return [select(thread < self._plan.threads + row, factor, 0.0) for row, factor in enumerate(factors)]
 
     def _columns(self, keys: int) -> Columns:
         return Columns.of(self._plan.qk, keys, ColumnOrder(), self._frame.isa.thread)
