@@ -3,7 +3,7 @@
 #   rockgen_add_program(<target> ARCH <arch> [GRAPH <file>] [FLAGS <flag>...] [NAME <identifier>])
 #
 # It adds a static library that holds the program's kernels, and whose users include <rockgen/NAME.h>.
-# ARCH defaults to ROCKGEN_ARCH, and NAME to the target's name. GRAPH is MLIR or a saved program.
+# ARCH defaults to ROCKGEN_ARCH, and NAME to the target's name. GRAPH is MLIR, ONNX or a saved program.
 
 if(CMAKE_VERSION VERSION_LESS 3.20)
   set(rockgen_FOUND FALSE)
