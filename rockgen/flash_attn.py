@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -180,11 +181,10 @@ def flash_attn_with_kvcache(
     """
     _check(4, q=q, k_cache=k_cache, v_cache=v_cache)
     batch, window, lengths = q.shape[0], _window(causal, window_size), cache_seqlens
-    if isinstance(lengths, int):
-        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
-    for name, value in (("cache_seqlens", lengths), ("cache_batch_idx", cache_batch_idx)):
-        if value is not None and getattr(value, "shape", None) != (batch,):
-            raise RockgenError(f"{name} must be a tensor of shape [B] = [{batch}], got {_described(value)}")
+    if isinstance(cache_seqlens, Integral):
+        lengths = torch.full((batch,), int(cache_seqlens), dtype=torch.int32, device=q.device)
+    _check_per_sequence(q, cache_seqlens=lengths, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad)
+    options = _scores(softmax_scale, softcap, alibi_slopes)
     if cache_batch_idx is not None:
         require(block_table is None, "cache_batch_idx cannot be combined with block_table")
         block_table = cache_batch_idx[:, None]  # Each entry of the cache is one page.
@@ -192,6 +192,7 @@ def flash_attn_with_kvcache(
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     else:
         _check(2, block_table=block_table)
+        _check_indices(q, "block_table", block_table)
     if (entries := (k_cache if block_table is None else block_table).shape[0]) != batch:
         holder = "k_cache" if block_table is None else "block_table"
         raise RockgenError(f"q has batch size {batch}, but {holder} has {entries}")
@@ -203,6 +204,9 @@ def flash_attn_with_kvcache(
         if k.shape[0] != batch or k.shape[:2] != v.shape[:2]:
             raise RockgenError(f"k and v must be [B,n,Hkv,D] with B = {batch}, got {list(k.shape)} and {list(v.shape)}")
         capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+        taken = int(cache_seqlens) if isinstance(cache_seqlens, Integral) else 0
+        if not 0 <= taken <= capacity - k.shape[1]:
+            raise RockgenError(f"the cache holds {capacity} tokens, so {k.shape[1]} more do not fit after {taken}")
         starts = lengths[:, None].long()
         places = starts + torch.arange(k.shape[1], device=q.device)
         if is_rotary:
@@ -217,7 +221,7 @@ def flash_attn_with_kvcache(
     else:
         require(not is_rotary, "rotary_cos and rotary_sin need the new k and v")
 
-    options = _scores(softmax_scale, softcap, alibi_slopes) | {
+    options = options | {
         "block_table": block_table,
         "last_valid_kv_index": None if lengths is None else lengths - 1,
         "first_valid_kv_index": cache_leftpad,
@@ -241,6 +245,20 @@ def _check(axes: int, dropout_p: float = 0.0, **tensors: Any) -> None:
             raise RockgenError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
 
 
+def _check_per_sequence(q: Any, **tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            if not isinstance(tensor, torch.Tensor) or tensor.shape != q.shape[:1]:
+                raise RockgenError(f"{name} must be a tensor of shape [B] = [{q.shape[0]}], got {_described(tensor)}")
+            _check_indices(q, name, tensor)
+
+
+def _check_indices(q: Any, name: str, tensor: Any) -> None:
+    """The attention would refuse these too, but by another name and after the cache has changed."""
+    if tensor.dtype not in (torch.int32, torch.int64) or tensor.device != q.device:
+        raise RockgenError(f"{name} must be int32 or int64 on {q.device}, got {tensor.dtype} on {tensor.device}")
+
+
 def _unpacked(name: str, packed: Any, axes: int) -> Any:
     """`name` has a letter for each part."""
     _check(axes, **{name: packed})
@@ -250,13 +268,13 @@ def _unpacked(name: str, packed: Any, axes: int) -> Any:
 
 
 def _window(causal: bool, sides: Sequence[int]) -> tuple[int, int]:
-    if not isinstance(sides, (tuple, list)) or len(sides) != 2 or not all(isinstance(side, int) for side in sides):
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2 or not all(isinstance(side, Integral) for side in sides):
         raise RockgenError(f"window_size must be two integers (left, right), got {sides!r}")
-    return sides[0], 0 if causal else sides[1]
+    return int(sides[0]), 0 if causal else int(sides[1])
 
 
-def _scores(scale: float | None, softcap: float, slopes: Any) -> dict[str, Any]:
-    return {"scale": scale, "softcap": softcap if softcap > 0 else None, "alibi_slopes": slopes}
+def _scores(scale: float | None, softcap: float | None, slopes: Any) -> dict[str, Any]:
+    return {"scale": scale, "softcap": softcap if softcap and softcap > 0 else None, "alibi_slopes": slopes}
 
 
 def _attend(q: Any, k: Any, v: Any, window: tuple[int, int], has_lse: bool, options: dict[str, Any]) -> tuple[Any, Any]:

@@ -4,6 +4,7 @@ import runpy
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -64,7 +65,7 @@ def cases(*always):
     return [*always, *(pytest.param(name, marks=pytest.mark.full) for name in OPTIONS if name not in always)]
 
 
-@pytest.mark.parametrize("name", cases("causal-window", "left"))
+@pytest.mark.parametrize("name", cases("causal-window"))
 def test_dense(name, device, calls):
     options = options_for(name, device)
     for rows, keys in ((7, 13), (13, 7)):
@@ -83,7 +84,7 @@ def test_alibi_with_a_window_over_enough_keys_to_skip_tiles(device):
     assert_matches(out[0], lse[0], q[0], k[0], v[0], **options)
 
 
-@pytest.mark.parametrize("is_paged", [False, True])
+@pytest.mark.parametrize("is_paged", [False, *with_full(True)])
 @pytest.mark.parametrize("name", cases("alibi-window"))
 def test_varlen(name, is_paged, device, calls):
     options, rows, keys = options_for(name, device), (0, 9, 9, 10, 16), (0, 20, 23, 23, 27)
@@ -106,7 +107,7 @@ def test_varlen(name, is_paged, device, calls):
 
 def test_the_packed_forms_take_the_same_positional_arguments(device, calls):
     qkv, starts = draw(device, 1, 9, 3, KV_HEADS), ints(device, 0, 9)
-    others = 0.0, 0.3, True, (3, -1), 1.5, None, False, True
+    others = 0.0, 0.3, True, (np.int64(3), -1), 1.5, None, False, True
     q, kv = qkv[:, :, 0], qkv[:, :, 1:]
     dense = fa.flash_attn_qkvpacked_func(qkv, *others), fa.flash_attn_kvpacked_func(q, kv, *others)
     for out, lse, _ in (
@@ -197,6 +198,11 @@ X, TABLE = torch.zeros(1, 4, 2, DIM), torch.zeros(1, 1, dtype=torch.int32)
         (lambda: fa.flash_attn_qkvpacked_func(X[None]), r"qkv must be \[...,3,heads,D\]"),
         (lambda: fa.flash_attn_with_kvcache(X, X, X, X, X), "need cache_seqlens"),
         (lambda: fa.flash_attn_with_kvcache(X, X, X, X, cache_seqlens=0), "v must be a 4D tensor"),
+        (lambda: fa.flash_attn_with_kvcache(X, X, X, X, X, cache_seqlens=1), "4 more do not fit after 1"),
+        (lambda: fa.flash_attn_with_kvcache(X, X, X, X, X, None, None, 0, block_table=TABLE[:, :0]), "holds 0 tokens"),
+        (lambda: fa.flash_attn_with_kvcache(X, X, X, X, X, cache_seqlens=torch.ones(1)), "cache_seqlens must be int32"),
+        (lambda: fa.flash_attn_with_kvcache(X, X, X, cache_seqlens=TABLE[0].numpy()), "cache_seqlens must be a tensor"),
+        (lambda: fa.flash_attn_with_kvcache(X, X, X, cache_leftpad=TABLE), "cache_leftpad must be a tensor of shape"),
         (lambda: fa.flash_attn_with_kvcache(X, X, X, rotary_cos=X), "need the new k and v"),
         (lambda: fa.flash_attn_with_kvcache(X, X, X, X, X, TABLE, TABLE, 0), "the cache's 4 positions"),
         (lambda: fa.flash_attn_with_kvcache(X, X, X, cache_batch_idx=TABLE[0], block_table=TABLE), "cache_batch_idx"),
