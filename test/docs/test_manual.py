@@ -142,4 +142,7 @@ def test_adding_a_mask_lists_the_files_that_name_one():
     }
     found = [path for path in sources if re.search("causal_?look_?back", path.read_text(), re.IGNORECASE)]
     assert sorted(listed) == sorted(path.relative_to(ROOT.resolve()).as_posix() for path in found)
-    assert len(listed) - section.count("| a use: ") <= 9
+    uses = re.findall(r"^\| `(.*?)` \| a use: ", section, re.MULTILINE)
+    assert len(listed) - len(uses) <= 9
+    # The label must not excuse a file that every mask would have to change.
+    assert [path for path in uses if not re.match("rockgen/(torch|bench)/|passes/linear_attention", path)] == []
