@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import rockgen
+from rockgen import calls
 
 ENGINE = {"enable_chunked_prefill": True, "enable_prefix_caching": True, "max_num_batched_tokens": 24}
 ENGINE |= {"dtype": "float32", "block_size": 32, "max_num_seqs": 4, "max_model_len": 64, "kv_cache_memory_bytes": 2**26}
@@ -33,7 +35,8 @@ def _generate(model, rounds, backend, tokens, options):
 
     def counted(function):
         def call(*arrays, **keywords):
-            ran[function.__name__].append(len(arrays[0 if function.__name__ == "attention" else 2]))
+            if not calls.is_recording():
+                ran[function.__name__].append(len(arrays[0 if function.__name__ == "attention" else 2]))
             return function(*arrays, **keywords)
 
         return call
@@ -41,4 +44,8 @@ def _generate(model, rounds, backend, tokens, options):
     rockgen.attention, rockgen.append_kv = counted(rockgen.attention), counted(rockgen.append_kv)
     engine = vllm.LLM(model, attention_backend=backend, **ENGINE | options)
     sampling = vllm.SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
-    return [result for prompts in rounds for result in engine.generate(prompts, sampling, use_tqdm=False)], ran
+    ready = calls.kept_program.cache_info().misses
+    run = engine.embed if options.get("runner") == "pooling" else partial(engine.generate, sampling_params=sampling)
+    results = [result for prompts in rounds for result in run(prompts, use_tqdm=False)]
+    assert calls.kept_program.cache_info().misses == ready, "a request has waited for the compiler"
+    return results, ran

@@ -1,11 +1,15 @@
 """The calls of vLLM's back end, without vLLM."""
 
+from functools import partial
 from itertools import accumulate
+from unittest import mock
 
 import pytest
 import torch
 
-from rockgen.vllm.paged_layer import PagedLayer, Step
+import rockgen
+from rockgen.calls import recording
+from rockgen.vllm.paged_layer import PagedLayer, StandIns, Step
 from support.compiling import with_full
 
 PAGE, PAGES, SEQUENCES, TOKENS, HEADS = 16, 3, 4, 24, 4
@@ -71,3 +75,27 @@ def test_one_step_follows_changing_batches(kind, device, calls):
             wanted = expected(layer, drawn[own, :HEADS], keys, keys[..., :32] if is_latent else values)
             torch.testing.assert_close(out[own].cpu(), wanted, atol=4e-3, rtol=4e-3)
     assert len(calls) == (2 if device == "cuda" else len(BATCHES))
+
+
+@pytest.mark.parametrize("kind", ["fp8", "latent", "encoder"])
+def test_a_rehearsal_asks_for_the_programs_of_real_steps(kind):
+    """Their tensors have other strides: q, k and v are parts of one projection, and the cache has its heads inside."""
+    options = {"window": 9, "sinks": torch.ones(HEADS), "alibi_slopes": torch.ones(HEADS)} | KINDS.get(kind, {})
+    layer, kv_heads, scale = PagedLayer(64, 0.2, **options), 1 if kind == "latent" else 2, torch.tensor(0.5)
+    stored, page = torch.uint8 if layer.fp8_dtype else torch.half, None if kind == "encoder" else PAGE
+    like = StandIns("cpu", torch.half, HEADS, kv_heads, layer.latent_dim or 64, page, stored, (((), scale.dtype),) * 2)
+    limits = {"max_batch": SEQUENCES, "max_rows": TOKENS, "max_tokens": TOKENS, "max_keys": PAGES * PAGE}
+    with mock.patch("rockgen.calls.kept_program", side_effect=lambda spec, _: spec):
+        ready = rockgen.precompile(partial(layer.rehearse, like), **limits, jobs=1, progress=False)
+    cache = torch.empty(9, PAGE, kv_heads, 64 if layer.latent_dim else 128, dtype=stored).transpose(1, 2)
+    with recording(None) as requests:
+        for batch, tokens in ((1, 1), (1, 23), (3, 3), (4, 9), (2, 17)):
+            q, k, v = torch.empty(tokens, HEADS + 2 * kv_heads, 64).half().split([HEADS, kv_heads, kv_heads], 1)
+            indices = (torch.zeros(shape, dtype=torch.int32) for shape in (batch + 1, batch, (batch, PAGES)))
+            step, out = Step(tokens, *indices, torch.arange(tokens)), q.new_empty(tokens, HEADS, like.value_dim)
+            if page is None:
+                layer.encode(step, q, k, v, out)
+            else:
+                layer.append(cache, k, None if layer.latent_dim else v, step.slot_mapping, scale, scale)
+                layer.attend(step, q, cache, out, scale, scale)
+    assert len(requests) >= 4 and {request.spec for request in requests} <= set(ready)

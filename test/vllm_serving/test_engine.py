@@ -26,13 +26,13 @@ def assert_like_stock(model, rounds, backend="ROCKGEN", **options):
         assert found.outputs[0].cumulative_logprob == pytest.approx(wanted.outputs[0].cumulative_logprob, abs=1e-3)
 
 
-def saved(folder, name, **sizes):
+def saved(folder, name, kind="AutoModelForCausalLM", **sizes):
     import torch
     import transformers
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **TINY | sizes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    getattr(transformers, kind).from_config(config).save_pretrained(folder)
     return folder
 
 
@@ -48,8 +48,30 @@ def test_a_window_and_a_soft_cap(tmp_path):
     assert_like_stock(model, PROMPTS, skip_tokenizer_init=True)
 
 
+def test_alibi(tmp_path):
+    assert_like_stock(saved(tmp_path, "bloom", hidden_size=128), PROMPTS, skip_tokenizer_init=True)
+
+
+def test_an_encoder(tmp_path):
+    import torch
+    import transformers
+
+    model, prompts = (
+        saved(tmp_path, "bert", "AutoModel", hidden_size=128),
+        [[at * at % 5 for at in range(19)], [2, 1, 3]],
+    )
+    transformers.BertTokenizer().save_pretrained(model)  # vLLM's pooling needs one, even for prompts of tokens.
+    options = {"enable_chunked_prefill": False, "enable_prefix_caching": False, "max_num_batched_tokens": 64}
+    results, ran = generate(model, [prompts], "ROCKGEN", runner="pooling", **options)
+    assert ran["attention"] and not ran["append_kv"]
+    reference = transformers.AutoModel.from_pretrained(model)
+    for result, prompt in zip(results, prompts, strict=True):
+        first = reference(torch.tensor([prompt])).last_hidden_state[0, 0]
+        assert result.outputs.embedding == pytest.approx((first / first.norm()).tolist(), abs=1e-4)
+
+
 def test_speculation_on_an_fp8_cache(tmp_path):
-    """Against Transformers with K and V rounded to fp8, which says more exactly than another kernel what is right."""
+    """Against Transformers with K and V rounded to fp8, as the stock CPU back end truncates them."""
     import torch
     import transformers
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
