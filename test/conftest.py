@@ -96,7 +96,7 @@ def pytest_make_collect_report(collector):
     """On a machine with a GPU and no compiler, the compiler's own tests cannot even be imported."""
     report = yield
     missing = report.failed and re.search(
-        r"NotFoundError: .*?\b(torch_mlir|flydsl|lit|rocm|onnx)\b", str(report.longrepr)
+        r"NotFoundError: .*?\b(torch_mlir|flydsl|lit|rocm|onnx|lark)\b", str(report.longrepr)
     )
     if missing and importlib.util.find_spec("torch_mlir") is None:
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {missing[1]}")
