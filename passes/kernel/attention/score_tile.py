@@ -300,8 +300,9 @@ def add_partial_scores(frame: Frame, plan: Plan, scores: RegisterTile) -> Regist
         return scores
     isa, wave_size = frame.isa, plan.target.wave_size
     own = scores.elements()
-    length = min(len(own), VECTOR_BYTES // F32.size)
-    pieces, piece_bytes = len(own) // length, length * F32.size
+    dtype = plan.qk.result_dtype
+    length = min(len(own), VECTOR_BYTES // dtype.size)
+    pieces, piece_bytes = len(own) // length, length * dtype.size
     wave = isa.thread // wave_size
     start = frame.lds + plan.tiling.stages * (plan.key_tile_bytes + plan.value_tile_bytes)
 
@@ -315,7 +316,7 @@ def add_partial_scores(frame: Frame, plan: Plan, scores: RegisterTile) -> Regist
     sums: list[Val] = []
     for piece in range(pieces):
         parts = (
-            place(wave & -plan.head_dim_waves, later, piece).load(F32, length) for later in range(plan.head_dim_waves)
+            place(wave & -plan.head_dim_waves, later, piece).load(dtype, length) for later in range(plan.head_dim_waves)
         )
         sums += reduce(Val.__add__, parts).elements()
     columns = len(scores.rows[0])
