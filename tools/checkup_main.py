@@ -14,7 +14,7 @@ from rockgen.bench.device_trial import compile_shape, in_native_type, time_shape
 from rockgen.bench.shapes import SHAPES, Shape, select
 from rockgen.driver.options import Options, resolve, sized_for
 from rockgen.errors import RockgenError, require
-from rockgen.frontends.flag_syntax import Flag, describe, integer, parse, positive_integer
+from rockgen.frontends.flag_syntax import Flag, describe, integer, parse, positive_integer, require_only_flags
 from rockgen.passes.targets import TARGETS, Target, lookup
 from rockgen.runtime.device import Device, DeviceError, current_device
 from rockgen.tools.console import HELP_FLAGS, note, print_help_or_version, run_command, write_output
@@ -49,8 +49,7 @@ def _run(arguments: Sequence[str]) -> int:
     values = line.values
     if print_help_or_version("rockgen-checkup", values, lambda: _USAGE + describe({"Flags": _FLAGS})):
         return 0
-    if line.positional:
-        raise RockgenError(f"{line.positional[0]!r} is neither a flag nor a flag's value")
+    require_only_flags(line)
     names = select((shape.name for shape in SHAPES), values.get("shapes", "*"), "shape")
     shapes = [shape for shape in SHAPES if shape.name in names]
     named = lookup(values["arch"]) if "arch" in values else None

@@ -13,7 +13,7 @@ from typing import Any
 
 from rockgen import cache
 from rockgen.errors import RockgenError
-from rockgen.frontends.flag_syntax import Flag, describe, integer, parse, positive_integer
+from rockgen.frontends.flag_syntax import Flag, describe, integer, parse, positive_integer, require_only_flags
 from rockgen.passes.targets import TARGETS, Target, lookup
 from rockgen.runtime.device import find_device
 from rockgen.tools.console import HELP_FLAGS, note, print_help_or_version, run_command, write_output
@@ -63,8 +63,7 @@ def _run(arguments: Sequence[str]) -> int:
     values = line.values
     if print_help_or_version("rockgen-sweep", values, lambda: _USAGE + describe({"Flags": _FLAGS})):
         return 0
-    if line.positional:
-        raise RockgenError(f"{line.positional[0]!r} is neither a flag nor a flag's value")
+    require_only_flags(line)
     numbers = values.get("range", range(values.get("samples", 60)))
     if numbers.stop > values.get("samples", numbers.stop):
         raise RockgenError(f"-range ends at {numbers.stop}, past the {values['samples']} of -samples")

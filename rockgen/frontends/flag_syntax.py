@@ -132,9 +132,13 @@ def parse(
 
 def parse_only_flags(words: Iterable[str], flags: Sequence[Flag]) -> CommandLine:
     line = parse(words, flags)
+    require_only_flags(line)
+    return line
+
+
+def require_only_flags(line: CommandLine) -> None:
     if line.positional:
         raise RockgenError(f"{line.positional[0][:80]!r} is neither a flag nor a flag's value")
-    return line
 
 
 def unknown_flag(name: str, names: Iterable[str]) -> RockgenError:
