@@ -391,7 +391,7 @@ class AttentionSpec(Spec):
 
     def flops(self, lengths: Lengths) -> int:
         """Of both products, over the visible scores alone. Sparse blocks and listed keys count as present."""
-        return 2 * self._score_count(lengths) * (self.head_dim + self.head_dim_v)
+        return 2 * self.score_count(lengths) * (self.head_dim + self.head_dim_v)
 
     def cache_bytes(self, lengths: Lengths) -> int:
         """What is visible of K and V, each byte once."""
@@ -403,9 +403,9 @@ class AttentionSpec(Spec):
         """Q, the results, and what is visible of K, V and the tensors that have a value per score, each once."""
         whole = sum(prod(view.shape) * view.dtype.size for view in (self.queries, *self.results))
         per_score = sum(view.dtype.size for view in self.broadcast_inputs if view.varies_along(KEY))
-        return whole + self.cache_bytes(lengths) + per_score * self._score_count(lengths)
+        return whole + self.cache_bytes(lengths) + per_score * self.score_count(lengths)
 
-    def _score_count(self, lengths: Lengths) -> int:
+    def score_count(self, lengths: Lengths) -> int:
         if self.key_indices is not None:
             return self.heads * self.queries.shape[BATCH] * self.rows * self.key_indices.shape[-1]
         entries = self.sequences(lengths).items()

@@ -1,0 +1,1 @@
+"""The backward pass: its parts, and its main loops."""
