@@ -63,6 +63,7 @@ _ATTRIBUTES = {
     **{name: ir.UnitAttr if rule.kind is bool else ir.IntegerAttr for name, rule in MASK_ATTRIBUTES.items()},
     "scale": ir.FloatAttr,
     "hiddenScore": ir.FloatAttr,
+    "weightFactor": ir.UnitAttr,
     "zeroesNanRows": ir.UnitAttr,
     "omitsSoftmax": ir.UnitAttr,
     "splitKV": ir.IntegerAttr,
@@ -387,14 +388,28 @@ def _verify_score_region(op: Any, scores: tuple[int, ...]) -> None:
             check_broadcast(shape_of(value, f"score input {index}", [4]), scores, f"score input {index}")
             arguments.append(element_name(value))
     ends = [step for block in op.score for step in block if step.operation.name == "rock.yield"]
-    count = 1 if op.hiddenScore is None else 3 if ends and len(ends[-1].operands) > 2 else 2
-    check_scalar_region(op.score, "score", arguments, "f32", count)
+    has_factor = "weightFactor" in op.attributes
+    count = 1 if op.hiddenScore is None else 3 if ends and len(ends[-1].operands) > 2 + has_factor else 2
+    check_scalar_region(op.score, "score", arguments, "f32", count + has_factor)
+    if has_factor:
+        _verify_weight_factor(op, ends[-1].operands[-1])
     if op.hiddenScore is not None:
         require(np.isfinite(op.hiddenScore), "hiddenScore must be finite; without it, hidden keys score -inf")
         for name in ("alignedRows", "takesDiagonal"):
             require(name not in op.attributes, f"hiddenScore excludes {name}")
     reasons = op.attributes.get("unfolded", ())
     require(all(isinstance(reason, ir.StringAttr) for reason in reasons), "unfolded must hold strings")
+
+
+def _verify_weight_factor(op: Any, factor: ir.Value) -> None:
+    for name in ("omitsSoftmax", "keyIndices"):
+        require(name not in {*op.attributes, *op.optional_operands}, f"weightFactor excludes {name}")
+    require(element_name(op.queries) in FLOAT_TYPES, "weightFactor excludes a Q of 8 bits")
+    following = {op.score.blocks[0].arguments[0]}
+    for step in op.score.blocks[0]:
+        if following.intersection(step.operands):
+            following.update(step.results)
+    require(factor not in following, "the weight factor must not follow the product")
 
 
 def _constant_values(value: ir.Value) -> list[int]:

@@ -60,6 +60,7 @@ def read_spec(op: Any) -> AttentionSpec:
     if (head_dim_v := op.option("headDimV")) and values.stride(-1) is None:
         raise Unsupported("headDimV needs a V whose head dim has one stride")
     score, *of_any_key = _read_scores(op)
+    factor = of_any_key.pop() if "weightFactor" in op.attributes else None
     hidden = None
     if of_any_key:
         hidden = HiddenKeys(op.option("hiddenScore"), of_any_key[0], of_any_key[1] if len(of_any_key) > 1 else None)
@@ -81,6 +82,7 @@ def read_spec(op: Any) -> AttentionSpec:
         score=score,
         masks=Masks(**{name: _read_rule(op, name) for name in RULES}, window_start=_read_bound(op.window_start)),
         hidden=hidden,
+        weight_factor=factor,
         blocks=blocks,
         split_count=op.option("splitKV"),
         **named,
@@ -209,6 +211,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
     first = product() if spec.queries.dtype.is_float else product(DTYPES["i32"])
     scores = [spec.score or Score(first), *([spec.hidden.score or Score(first)] if spec.hidden else [])]
     scores += [spec.hidden.weight_factor] if spec.hidden and spec.hidden.weight_factor else []
+    scores += [spec.weight_factor] if spec.weight_factor else []
     inputs, tables = region_inputs(scores)
     uses_diagonal, uses_row = (any(score.value.uses(index) for score in scores) for index in (DIAGONAL, ROW_INDEX))
     op = AttentionOp.build(
@@ -226,6 +229,7 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
             "alignedRows": uses_diagonal and not uses_row,
             "takesDiagonal": uses_diagonal and uses_row,
             "hiddenScore": spec.hidden and spec.hidden.highest_score,
+            "weightFactor": spec.weight_factor is not None,
             "headDimV": spec.values.buffer == spec.keys.buffer and spec.head_dim_v,
             "probabilityType": spec.values.dtype in QUANTISED_TYPES and ir.Type.parse(spec.probability_dtype.name),
             "blockSize": blocks and ir.DenseI64ArrayAttr.get([blocks.rows, blocks.keys]),

@@ -46,7 +46,7 @@ def _i32() -> ir.Type:
 class YieldOp(RockOp, name="yield", traits=[Pure, ir.IsTerminatorTrait]):
     """Ends a score or bound region with its value. With hiddenScore, any key's score follows, and perhaps a factor.
 
-    Read its values from `operands`.
+    With weightFactor, that comes last. Read its values from `operands`.
     """
 
     value: Operand[Any]

@@ -58,6 +58,8 @@ def attention(
     key_indices: Any = None,
     arch: str | None = None,
     perf_config: str | None = None,
+    dropout_p: float | None = None,
+    dropout_seed: Any = None,
 ) -> Any:
     """softmax(scale * q @ k^T) @ v, for q [B,Hq,Sq,D], k [B,Hkv,Sk,D] and v [B,Hkv,Sk,Dv] with any strides.
 

@@ -274,7 +274,7 @@ def _amd_working_set(plan: Plan) -> int:
         (8, is_wide and has_narrow_loads),
         (32, has_inputs and holds_queries and plan.pv.dtype == F32),
         (12, tiling.key_waves > 1),
-        (_scores(plan) // 2, bool(attention.score or attention.condition)),
+        (_scores(plan) // 2, bool(attention.score or attention.condition or attention.weight_factor)),
         # Q is loaded within the loop, and its narrow loads take a register each before they are packed.
         (20 + (query_loads if query_width * qk.dtype.size < 4 else 0), not holds_queries),
         # In vector code, LLVM reads a whole row of V's tile ahead.

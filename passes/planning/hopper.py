@@ -167,7 +167,7 @@ class WarpgroupPlan(Plan):
     def _used_registers(self) -> int:
         """A consumer's, for O, one tile's scores and the previous tile's weights."""
         tiling, attention = self.tiling, self.attention
-        region = max(self._score_registers, 16 * bool(attention.condition))
+        region = max(self._score_registers, 16 * bool(attention.condition or attention.weight_factor))
         region += 24 * bool(per_key_scales(attention))
         return tiling.block_dv // 2 + tiling.block_n * 3 // 4 + region + _BOOKKEEPING_REGISTERS
 

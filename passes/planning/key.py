@@ -71,7 +71,7 @@ def has_extras(spec: AttentionSpec) -> bool:
     """Whether it has a feature that a static key does not hold."""
     has_plain_scores = spec.score is None or spec.queries.dtype == I8 or any(_score_tensors(spec))
     features = spec.masks.first_valid_kv_index, spec.sinks, spec.blocks, spec.cu_seqlens_q, spec.key_scale
-    has_feature = any((*features, spec.tree_mask, spec.key_indices))
+    has_feature = any((*features, spec.tree_mask, spec.key_indices, spec.weight_factor))
     has_feature |= any((spec.query_scale, spec.output_scale, spec.omits_softmax, spec.fused.given))
     return not (has_plain_scores and spec.has_plain_cache) or spec.values_in_keys or has_feature
 

@@ -91,6 +91,7 @@ class LatentPlan(WarpgroupPlan):
             (self.target.warpgroups, f"{self.target.name} has none"),
             (attention.values_in_keys, "blockM must be 16 times waves, unless V is the start of K"),
             (dtypes in ({F16}, {BF16}), "a latent attention's Q and K must be both f16 or both bf16"),
+            (not attention.weight_factor, "a latent attention's weights must have no factor"),
             (not attention.has_group_scales, "K and V must not have scales per group of columns"),
             (
                 attention.keys.vector_width(HEAD_DIM) * 2 == VECTOR_BYTES and not per_key_scales(attention),

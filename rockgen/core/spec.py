@@ -49,6 +49,10 @@ class Score(TensorExpr):
     def follows_heads(self) -> Extent:
         return self._follows(HEAD, HEAD_INDEX)
 
+    def times(self, other: Score) -> Score:
+        moved = other.value.renumbered({at: at + len(self.inputs) for at in range(len(other.inputs))})
+        return Score(self.value * moved, (*self.inputs, *other.inputs))
+
     def _follows(self, axis: int, index: Expr) -> Extent:
         strides = (mode.stride for view in self.broadcast_inputs.values() for mode in view.layout.axes[axis])
         return largest(int(self.value.uses(index)), *(one_if_below(0, stride) for stride in strides))
@@ -218,6 +222,7 @@ class AttentionSpec(Spec):
         """The same attention with no bounds and no blocks: its score does all the masking."""
         assert self.hidden is not None
         score, factor = self.hidden.score, self.hidden.weight_factor
+        factor = factor.times(self.weight_factor) if factor and self.weight_factor else factor or self.weight_factor
         spec = replace(self, score=score, weight_factor=factor, hidden=None, condition=None, tile_lists=None)
         return spec if self.hidden.keeps_masks else replace(spec, masks=Masks(), blocks=None)
 

@@ -49,6 +49,7 @@ from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import RockgenError, require
 from rockgen.frontends import scores
 from rockgen.frontends.call import Call, is_key_major
+from rockgen.frontends.dropout import checked_dropout
 from rockgen.frontends.key_selections import KeySelections
 from rockgen.frontends.keyword_values import (
     ANY_FLOATS,
@@ -166,8 +167,11 @@ class _Attention(Operands):
             masks=Masks(**rules | self._bounds(rules)),
             zeroes_nan_rows=formulas.zeroes_nan_rows,
             sinks=self._sinks(),
+            weight_factor=checked_dropout(self, call),
             merged_splits=self._splits,
         )
+        is_fp8 = DTYPES[q.dtype] in FP8_TYPES
+        require(not (is_fp8 and call.spec.weight_factor), "an fp8 q cannot be combined with dropout_p")
         if has_keys:
             selections = KeySelections(self, call, call.spec, (self.batch, self.heads, self.rows, self.keys))
             call.spec = replace(

@@ -25,7 +25,7 @@ from rockgen.core.expr import (
     product,
 )
 from rockgen.core.masks import Bound
-from rockgen.core.spec import AttentionSpec, SparseBlocks
+from rockgen.core.spec import AttentionSpec, Score, SparseBlocks
 from rockgen.core.views import View
 from rockgen.verify.floats import largest, largest_denormals, least_result, smallest_normal, underflow_of
 
@@ -52,6 +52,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "andi": operator.and_,
     "ori": operator.or_,
     "xori": operator.xor,
+    "shli": np.left_shift,
     "select": np.where,
 }
 
@@ -193,16 +194,18 @@ class _Head:
             total = weights.sum(axis=1, keepdims=True) + np.exp(sink - top)
             weights /= np.where(total == 0, 1, total)
             result.lse[where] = (top + np.log(total))[:, 0]
-            result.output[where], result.magnitude[where] = weights @ values, weights @ np.abs(values)
+            factors = self._of_scores(self.spec.weight_factor, row, {})[0] if self.spec.weight_factor else 1
+            applied = weights * factors
+            result.output[where], result.magnitude[where] = applied @ values, np.abs(applied) @ np.abs(values)
             result.kept_keys[where], result.largest_value[where] = kept.sum(axis=1), np.abs(values).max(initial=0)
             result.score_bound[where] = np.broadcast_to(bound, kept.shape).max(axis=1, where=kept, initial=0)
             result.sees_past_pool[where] = (kept & is_past_pool).any(axis=1)
             relative = np.where(kept, np.exp(scores - row_max), 0)
-            lost = underflow_of(relative, weight_type) * weights.max(axis=1, keepdims=True)
+            lost = underflow_of(relative, weight_type) * weights.max(axis=1, keepdims=True) * np.abs(factors)
             # A sink can be the largest score too. The keys are weighed against it in f32.
             result.underflow[where] = np.maximum(lost, underflow_of(weights, "f32")).sum(axis=1)
             if self.spec.probability_dtype not in FP8_TYPES:  # No chip flushes those.
-                result.denormal_values[where] = weights @ largest_denormals(values, weight_type)
+                result.denormal_values[where] = np.abs(applied) @ largest_denormals(values, weight_type)
             divisor = self._row_scale(self.spec.output_scale, where[2])
             result.output[where] /= divisor
             result.magnitude[where] /= np.abs(divisor)
@@ -228,16 +231,20 @@ class _Head:
         bound = abs(spec.scale) * np.abs(queries) @ np.abs(self.keys).T if spec.queries.dtype.is_float else abs(scores)
         if spec.score is None:
             return scores, bound
+        products = {node: (scores, bound) for node in spec.score.value.nodes() if node == product(node.dtype)}
+        return self._of_scores(spec.score, row, products)
+
+    def _of_scores(self, score: Score, row: np.ndarray, products: dict[Expr, Any]) -> tuple[Any, Any]:
+        spec, position = self.spec, row + self.rows.start
         diagonal = row + self.offset + (self.positions - self.key)[0]
         indices = {ROW_INDEX: position, KEY_INDEX: self.positions, DIAGONAL: diagonal}
         if spec.blocks and spec.blocks.has_full_blocks:
             indices[IN_FULL_BLOCK] = self._listed(row, 2)
         leaves = {leaf: (index, np.abs(index)) for leaf, index in indices.items()}
-        leaves |= {node: (scores, bound) for node in spec.score.value.nodes() if node == product(node.dtype)}
-        inputs: list[Any] = list(spec.score_inputs)
-        for number, view in spec.score.broadcast_inputs.items():
+        inputs: list[Any] = list(score.inputs)
+        for number, view in score.broadcast_inputs.items():
             inputs[number] = self.tensors.at(view, self.entry, self.head, position, self.positions)
-        return self._evaluate(spec.score.value, leaves, inputs)
+        return self._evaluate(score.value, leaves | products, inputs)
 
     def _evaluate(self, expression: Expr, leaves: dict[Expr, Any], inputs: list[Any]) -> tuple[Any, Any]:
         given: dict[Expr, Any] = {BATCH_INDEX: np.int64(self.entry), HEAD_INDEX: np.int64(self.head)}
@@ -299,14 +306,15 @@ def _compute(node: Expr, args: list[tuple[Any, Any]]) -> tuple[Any, Any]:
         value = node.value
     elif name in ("extui", "uitofp"):
         value = np.asarray(values[0]).astype(f"uint{max(node.args[0].dtype.bits, 8)}")
+    elif name == "shrui":
+        value = (np.asarray(values[0]).astype(f"uint{node.dtype.bits}") >> np.uint8(values[1])).astype(np.int64)
     elif name.startswith("cmp"):
         value = getattr(operator, node.value[-2:])(*values)
     else:
         value = _FUNCTIONS[name](*values)
-    # An integer is exact, and only a cast narrows it.
-    value = (
-        _widened(value, node) if node.dtype.is_float or name == "trunci" or node.dtype.bits == 1 else np.int64(value)
-    )
+    # An integer is exact. Only a cast narrows it, and a multiplication, which a hash lets overflow.
+    is_typed = node.dtype.is_float or name in ("trunci", "muli") or node.dtype.bits == 1
+    value = _widened(value, node) if is_typed else np.int64(value)
     if name in ("addf", "subf", "mulf", "select"):
         return value, np.where(values[0], *sizes[1:]) if name == "select" else _FUNCTIONS[name.replace("sub", "add")](
             *sizes

@@ -13,7 +13,7 @@ from rockgen.core.fused_work import leaf_of
 from rockgen.core.spec import BATCH, HEAD_DIM, SPLIT, AttentionSpec, by_column_group
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import View
-from rockgen.passes.kernel.attention.score_tile import Scale, deferred_scale, row_scales
+from rockgen.passes.kernel.attention.score_tile import Scale, deferred_scale, row_scales, weight_gain
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, inverse_or_zero
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import when
@@ -172,6 +172,8 @@ class Epilogue:
         scale, factors = attention.value_scale, [constant(1, F32)] * len(rows)
         if scale and not (attention.scales_each_key(scale) or by_column_group(scale)):
             factors = [Scale(self._frame, self._work, scale).of_head] * len(rows)
+        if attention.weight_factor:
+            factors = [factor * weight_gain(attention)[1] for factor in factors]
         if attention.output_scale:
             divisors = row_scales(self._frame, self._work, attention.output_scale, rows)
             factors = [factor * self._frame.isa.reciprocal(own) for factor, own in zip(factors, divisors, strict=True)]

@@ -209,11 +209,27 @@ class EdgeMask:
         return RegisterTile(rows)
 
 
+def weight_gain(attention: AttentionSpec) -> tuple[Score | None, float]:
+    """The weight factor less its constant, and that. It multiplies O instead, as 16-bit weights have no room for it."""
+
+    def split(node: Expr) -> tuple[Expr, float]:
+        rest, gain = _factored(node)
+        if rest is not node or node.op != "arith.mulf":
+            return rest, gain
+        (left, left_gain), (right, right_gain) = map(split, node.args)
+        return left * right, left_gain * right_gain
+
+    if attention.weight_factor is None:
+        return None, 1.0
+    value, gain = split(attention.weight_factor.value)
+    return replace(attention.weight_factor, value=value), gain
+
+
 class WeightFactors:
-    """For graphs that set the probabilities of hidden keys to 0, after those have counted in the sum."""
+    """What multiplies the weights after they have counted in their row's sum, such as dropout. Less `weight_gain`."""
 
     def __init__(self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns) -> None:
-        attention = replace(work.plan.attention, score=work.plan.attention.weight_factor)
+        attention = replace(work.plan.attention, score=weight_gain(work.plan.attention)[0])
         self._factors = ScoreMod(frame, work, rows, keys, attention) if attention.score else None
 
     def applied(self, weights: RegisterTile, qk: RegisterTile, first_key: Val, is_edge: bool) -> RegisterTile:

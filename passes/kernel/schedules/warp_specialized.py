@@ -15,7 +15,7 @@ from rockgen.core.extents import Symbolic
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.attention.plain_weights import weights_for
-from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, ValueScales
+from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, ValueScales, WeightFactors
 from rockgen.passes.kernel.attention.softmax import RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
 from rockgen.passes.kernel.ir.control import loop, update_if, when
@@ -158,6 +158,7 @@ class _Mainloop:
         self._inputs = InputStaging(shared, work, self._walk, consumer.warp, self._rows, self._keys)
         self._score_mod = ScoreMod(frame, work, self._rows, self._keys, staged=self._inputs.reads)
         self._mask = EdgeMask(frame, work, visibility, self._rows, self._inputs.reads)
+        self._factors = WeightFactors(frame, work, self._rows, self._keys)
         self._softmax = weights_for(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
         self._is_leader = frame.isa.lane.equals(0)
 
@@ -184,7 +185,7 @@ class _Mainloop:
         scores = self._scores(step, slot, qk.wait(0), has_strays)
         self._inputs.prefetch(step + 1)
         rows, _ = self._softmax.update_max(self._softmax.start(2), self._tile_max(slot, scores))
-        return _State(slot, *self._weigh(slot, rows, scores), zeros)
+        return _State(slot, *self._weigh(step, slot, rows, scores), zeros)
 
     def _key_tile(self, step: Val, state: _State) -> _State:
         turns, slot = self._consumer.turns, state.slot.next(self._plan.tiling.stages)
@@ -199,24 +200,28 @@ class _Mainloop:
         scores = self._scores(step, slot, qk.wait(1), has_strays)
         self._inputs.prefetch(step + 1)
         softmax = self._speculative_softmax if self._plan.speculates else self._online_softmax
-        return softmax(replace(state, slot=slot), scores, partial(self._finish_pv, state.slot, pv))
+        return softmax(step, replace(state, slot=slot), scores, partial(self._finish_pv, state.slot, pv))
 
-    def _speculative_softmax(self, state: _State, scores: RegisterTile, pv: Callable[[], WgmmaAccumulator]) -> _State:
+    def _speculative_softmax(
+        self, step: Val, state: _State, scores: RegisterTile, pv: Callable[[], WgmmaAccumulator]
+    ) -> _State:
         """Looks for no maximum, and starts again in the rare tile whose weights turn out too large."""
         softmax, output = self._softmax, pv()
         weights = softmax.exp2(state.rows, scores)
         scaled = self._value_scales(state.slot).applied(weights)
         rows, must_redo = softmax.speculate(state.rows, weights, scaled)
         # Were the packing moved past the branch, the weights would need registers beside the scores.
-        packed = ptx("", updates=self._pack(scaled))
+        packed = ptx("", updates=self._pack(step, scaled))
 
         def redo() -> _State:
             rows, corrections = softmax.update_max(state.rows, self._tile_max(state.slot, scores))
-            return _State(state.slot, *self._weigh(state.slot, rows, scores), output.scale_rows(corrections))
+            return _State(state.slot, *self._weigh(step, state.slot, rows, scores), output.scale_rows(corrections))
 
         return update_if(must_redo, _State(state.slot, rows, packed, output), redo)
 
-    def _online_softmax(self, state: _State, scores: RegisterTile, pv: Callable[[], WgmmaAccumulator]) -> _State:
+    def _online_softmax(
+        self, step: Val, state: _State, scores: RegisterTile, pv: Callable[[], WgmmaAccumulator]
+    ) -> _State:
         """Finds the maxima first, under this consumer's own PV product."""
         softmax, tile_max = self._softmax, self._tile_max(state.slot, scores)
         rescales = softmax.needs_rescale(state.rows, tile_max)
@@ -225,7 +230,7 @@ class _Mainloop:
         weights = softmax.exp2(rows, scores)
         rows, output = softmax.add_row_sum(rows, weights), pv()
         output = update_if(rescales, output, partial(output.scale_rows, corrections))
-        return _State(state.slot, rows, self._pack(self._value_scales(state.slot).applied(weights)), output)
+        return _State(state.slot, rows, self._pack(step, self._value_scales(state.slot).applied(weights)), output)
 
     def _scales(self, slot: Slot, scale: View | Symbolic | None) -> list[Val] | None:
         """The tile's, if each key has its own."""
@@ -241,11 +246,13 @@ class _Mainloop:
     def _tile_max(self, slot: Slot, scores: RegisterTile) -> list[Val]:
         return self._value_scales(slot).raised(scores).row_max()
 
-    def _weigh(self, slot: Slot, rows: list[RowState], scores: RegisterTile) -> tuple[list[RowState], Words]:
+    def _weigh(self, step: Val, slot: Slot, rows: list[RowState], scores: RegisterTile) -> tuple[list[RowState], Words]:
         weights = self._softmax.exp2(rows, scores)
-        return self._softmax.add_row_sum(rows, weights), self._pack(self._value_scales(slot).applied(weights))
+        return self._softmax.add_row_sum(rows, weights), self._pack(step, self._value_scales(slot).applied(weights))
 
-    def _pack(self, weights: RegisterTile) -> Words:
+    def _pack(self, step: Val, weights: RegisterTile) -> Words:
+        # Only a second pass has a factor that follows the product.
+        weights = self._factors.applied(weights, weights, self._walk.first_key(step), is_edge=True)
         return as_row_operand(self._softmax.pack(weights, self._keys))
 
     def _start_qk(self, slot: Slot) -> WgmmaAccumulator:
