@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
-from functools import partial, reduce
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +16,21 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rockgen.core.conditions import FEWEST_ROWS
-from rockgen.core.dtypes import BY_ARRAY_NAME, F32, F64, FP8_TYPES, I1, I32, I64, KERNEL_TYPES, DType
+from rockgen.core.dtypes import F32, I1, I64, DType
 from rockgen.frontends import tensor_ops as tosa
 from rockgen.frontends.tensor_ops import Value, elementwise
+from rockgen.torch.capture.aten_op import (
+    AtenOp,
+    NoTranslation,
+    converted,
+    kernel_dtype,
+    need,
+    settled,
+)
+from rockgen.torch.capture.aten_rules import RULES, TRANSCENDENTAL, unrolled
 from rockgen.torch.capture.graph_nodes import (
     STORED,
     Kind,
-    arguments_of,
     data_inputs,
     example,
     is_tensor,
@@ -38,27 +45,9 @@ from rockgen.torch.fallback import Declined
 
 MAX_CONSTANT_ELEMENTS = 1 << 16
 _HIDING = -(2.0**25)
-_RESHAPES = "view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias detach clone"
-_TRANSCENDENTAL = ("exp", "log", "tanh", "sin", "cos", "erf", "rsqrt", "sigmoid", "reciprocal")
 # A kernel computes these to within rounding, which an op that jumps can turn into a whole step.
-_INEXACT = (*_TRANSCENDENTAL, "div", "pow", "sqrt", "exp2", "log2", "log1p", "silu", "elu", "softplus")
+_INEXACT = (*TRANSCENDENTAL, "div", "pow", "sqrt", "exp2", "log2", "log1p", "silu", "elu", "softplus")
 _JUMPING = ("floor", "ceil", "trunc", "eq", "ne", "lt", "le", "gt", "ge")
-
-
-class NoTranslation(Exception):
-    pass
-
-
-def _need(condition: Any) -> None:
-    if not condition:
-        raise NoTranslation
-
-
-def _dtype(dtype: Any) -> DType:
-    found = BY_ARRAY_NAME.get(str(dtype).removeprefix("torch."))
-    if found not in KERNEL_TYPES or found in FP8_TYPES:
-        raise NoTranslation
-    return found
 
 
 class Translation:
@@ -77,7 +66,7 @@ class Translation:
                 self.rounded.update(data_inputs(node))
         for node in filter(is_tensor, members):
             try:
-                _need(node not in core or not _needs_f64(node, core))
+                need(node not in core or not _needs_f64(node, core))
                 self._values[node] = self._translated(node, node in core)
             except NoTranslation:
                 if node in core:
@@ -99,7 +88,7 @@ class Translation:
         if node not in self._values:
             known = value_of(node)
             if is_tensor(node):
-                value = tosa.argument(self.shape(node), _dtype(known.dtype))
+                value = tosa.argument(self.shape(node), kernel_dtype(known.dtype))
             else:
                 value = tosa.argument([], {torch.SymFloat: F32, torch.SymBool: I1}.get(type(known), I64))
             self._values[node], self._sources[value] = value, node
@@ -107,15 +96,15 @@ class Translation:
 
     def operand(self, given: Any, dtype: DType) -> Value:
         """A tensor or a number, in this type."""
-        known = _settled(given)
+        known = settled(given)
         if isinstance(known, bool | int | float):
             limit = 1 << dtype.bits - 1
-            _need(dtype.is_float or dtype == I1 or (math.isfinite(known) and -limit <= known < limit))
+            need(dtype.is_float or dtype == I1 or (math.isfinite(known) and -limit <= known < limit))
             return tosa.constant(known, dtype)
         if self.symbols.is_plain(known):
-            return _converted(tosa.reshape(tosa.size(known.node.expr), []), dtype)
-        _need(isinstance(given, Node))
-        return _converted(self.value(given), dtype)
+            return converted(tosa.reshape(tosa.size(known.node.expr), []), dtype)
+        need(isinstance(given, Node))
+        return converted(self.value(given), dtype)
 
     def added(self, given: Any, dtype: DType) -> Value:
         """A term or a factor of the scores. A stored mask's values are spelled out as selects, to skip tiles by.
@@ -135,18 +124,18 @@ class Translation:
 
     def _translated(self, node: Node, is_core: bool) -> Value:
         name, inputs = name_of(node), data_inputs(node)
-        _need(name in _RULES and not statically_known_true(value_of(node).numel() == 0))
-        _need(is_core or name != "cumsum")
+        need(name in RULES and not statically_known_true(value_of(node).numel() == 0))
+        need(is_core or name != "cumsum")
         if not is_core and kind_of(node) not in (Kind.VIEW, Kind.GATHER, Kind.FACTORY):
             # A kernel's floats are f32, so it cannot stand in for a mask's f64 arithmetic.
             tensors = [item for item in (node, *inputs) if is_tensor(item) and name != "where"]
-            _need(all(value_of(item).dtype != torch.float64 or self._is_number(item) for item in tensors))
+            need(all(value_of(item).dtype != torch.float64 or self._is_number(item) for item in tensors))
         is_rounded = any(item in self._inexact for item in inputs) or is_inexact(node)
-        _need(is_core or not (is_rounded and jumps(node)))
-        op = _Op(self, node.args[0] if node.target is operator.getitem else node, node)
+        need(is_core or not (is_rounded and jumps(node)))
+        op = AtenOp(self, node.args[0] if node.target is operator.getitem else node, node)
         axis = None if is_core else short_axis(node)
-        found = _RULES[name](op) if axis is None else _unrolled(op, axis)
-        value = tosa.expand(_converted(found, op.dtype), op.shape)
+        found = RULES[name](op) if axis is None else unrolled(op, axis)
+        value = tosa.expand(converted(found, op.dtype), op.shape)
         if is_rounded and op.dtype.is_float:
             self._inexact.add(node)
         return tosa.reshape(value, op.shape)
@@ -157,7 +146,7 @@ class Translation:
     def _precomputed(self, node: Node, members: Sequence[Node]) -> Value | None:
         """A small tensor that depends on no input, such as the cumulative sum of a range."""
         try:
-            dtype = _dtype(value_of(node).dtype)
+            dtype = kernel_dtype(value_of(node).dtype)
             with unset_fake_temporarily():
                 elements = self._computed(node, set(members))
                 elements = elements.double() if dtype.is_float else elements
@@ -166,27 +155,20 @@ class Translation:
             return None
 
     def _computed(self, node: Node, members: set[Node]) -> Any:
-        known = _settled(node)
+        known = settled(node)
         if isinstance(known, bool | int | float):
             return known
         if node not in self._elements:
-            _need(node in members and is_tensor(node) and not symbols_in(node))
-            _need(0 < known.numel() <= MAX_CONSTANT_ELEMENTS)
+            need(node in members and is_tensor(node) and not symbols_in(node))
+            need(0 < known.numel() <= MAX_CONSTANT_ELEMENTS)
             if name_of(node) == "lift_fresh_copy":
                 found = operator.attrgetter(node.args[0].target)(node.graph.owning_module)
-                _need(type(found) is torch.Tensor and not found.is_meta)
+                need(type(found) is torch.Tensor and not found.is_meta)
             else:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda item: self._computed(item, members))
                 found = node.target(*args, **{name: item for name, item in kwargs.items() if name != "device"})
             self._elements[node] = found.cpu()
         return self._elements[node]
-
-
-def _settled(given: Any) -> Any:
-    """A symbolic number that is the same in every call, as a plain one."""
-    known = value_of(given)
-    kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(known))
-    return kind(known) if kind and not known.node.expr.free_symbols else known
 
 
 def is_inexact(node: Node) -> bool:
@@ -202,479 +184,13 @@ def _needs_f64(node: Node, core: Collection[Node]) -> bool:
     if value_of(node).dtype != torch.float64 or name_of(node) not in ("add", "sub", "rsub", "where", "masked_fill"):
         return False
     given = [
-        _settled(item) for item in node.args if item not in core and getattr(value_of(item), "dtype", 0) != torch.bool
+        settled(item) for item in node.args if item not in core and getattr(value_of(item), "dtype", 0) != torch.bool
     ]
     return not all(isinstance(item, int | float) and (abs(item) <= 16 or item == -math.inf) for item in given)
 
 
 def _halves(node: Node) -> bool:
     """Whether a division is exact: of integers, or by a power of two."""
-    divisor = _settled(node.args[1]) if name_of(node) == "div" else None
+    divisor = settled(node.args[1]) if name_of(node) == "div" else None
     is_power = isinstance(divisor, int | float) and abs(math.frexp(divisor)[0]) == 0.5
     return name_of(node) == "div" and (is_power or not value_of(node).is_floating_point())
-
-
-def _converted(value: Value, dtype: DType) -> Value:
-    """As PyTorch converts. TOSA would round a float to the nearest integer."""
-    if dtype == I1 and value.dtype != I1:
-        return elementwise("logical_not", elementwise("equal", value, 0))
-    return tosa.cast(_truncated(value) if value.type.is_float and not dtype.is_float else value, dtype)
-
-
-def _truncated(value: Value) -> Value:
-    return elementwise(
-        "select", elementwise("greater", 0, value), elementwise("ceil", value), elementwise("floor", value)
-    )
-
-
-class _Op:
-    """One node, as its rule sees it."""
-
-    def __init__(self, translation: Translation, node: Node, result: Node) -> None:
-        self.translation, self.node, self.name, self.given = translation, node, name_of(node), arguments_of(node)
-        self.dtype, self.shape = _dtype(value_of(result).dtype), translation.shape(result)
-
-    def __getitem__(self, name: str) -> Value:
-        """An argument in the result's type."""
-        return self.translation.operand(self.given[name], self.dtype)
-
-    def at(self, position: int, dtype: DType | None = None) -> Value:
-        return self.translation.operand(list(self.given.values())[position], dtype or self.dtype)
-
-    @property
-    def input(self) -> Value:
-        return self.translation.value(self.node.args[0])
-
-    def widened(self, value: Value) -> Value:
-        """An operand of arithmetic whose result is then rounded to the node's type."""
-        is_rounded = self.node in self.translation.rounded and self.dtype.is_float
-        return tosa.cast(value, _wide(self)) if is_rounded else value
-
-    def axis(self, name: str = "dim") -> int:
-        _need(self.input.rank)
-        return self.given[name] % self.input.rank
-
-    def number(self, name: str) -> Any:
-        known = _settled(self.given[name])
-        _need(known is None or isinstance(known, bool | int | float))
-        return known
-
-    def extent(self, size: Any) -> Any:
-        size = _settled(size)
-        _need(isinstance(size, int) or self.translation.symbols.is_plain(size))
-        return self.translation.symbols.expression(size)
-
-    def start(self, name: str) -> Any:
-        """Of a slice. The comparisons become guards."""
-        start, whole = _settled(self.given[name]) or 0, value_of(self.node.args[0]).shape[self.axis()]
-        self.extent(start)
-        return self.extent(start if start >= 0 else start + whole if start + whole >= 0 else 0)
-
-
-# Views
-
-
-def _swap(op: _Op) -> Value:
-    order = list(range(op.input.rank))
-    if len(order) > 1:
-        first, second = op.given.get("dim0", 0), op.given.get("dim1", 1)
-        order[first], order[second] = order[second], order[first]
-    return tosa.transpose(op.input, order)
-
-
-def _scatter(op: _Op) -> Value:
-    whole, part, axis = op.input, op["src"], op.axis()
-    if op.name == "select_scatter":
-        part = tosa.reshape(part, [*whole.shape[:axis], 1, *whole.shape[axis + 1 :]])
-    _need(op.given.get("step", 1) == 1)
-    start = op.start("index" if op.name == "select_scatter" else "start")
-    end = start + part.shape[axis]
-    if not (tosa.is_static(start) and tosa.is_static(whole.shape[axis] - end)):
-        _need(_is_uniform(op.given["src"]))
-        places = tosa.reshape(tosa.iota(whole.shape[axis]), [whole.shape[axis], *[1] * (whole.rank - 1 - axis)])
-        inside = elementwise("greater_equal", places, _number(start)), elementwise("greater", _number(end), places)
-        return elementwise("select", elementwise("logical_and", *inside), tosa.narrow(part, axis, 0, 1), whole)
-    before, after = tosa.narrow(whole, axis, 0, start), tosa.narrow(whole, axis, end, whole.shape[axis] - end)
-    return tosa.concat([before, part, after], axis)
-
-
-def _is_uniform(node: Node) -> bool:
-    if name_of(node) == "copy":
-        return value_of(node.args[1]).dim() == 0
-    return name_of(node).removeprefix("new_").removesuffix("_like") in ("fill", "full", "ones", "zeros")
-
-
-def _cat(op: _Op) -> Value:
-    parts = [item for item in op.given["tensors"] if not statically_known_true(value_of(item).numel() == 0)]
-    return tosa.concat([op.translation.operand(item, op.dtype) for item in parts], op.given["dim"] % len(op.shape))
-
-
-def _pad(op: _Op) -> Value:
-    value, pads = op.input, list(map(_settled, op.given["pad"]))
-    _need(all(isinstance(pad, int) and pad >= 0 for pad in pads))
-    for axis, sides in zip(reversed(range(value.rank)), zip(pads[::2], pads[1::2], strict=True), strict=False):
-        before, after = (tosa.expand(op["value"], [*value.shape[:axis], n, *value.shape[axis + 1 :]]) for n in sides)
-        value = tosa.concat([before, value, after], axis)
-    return value
-
-
-# Gathers
-
-
-def _position(op: _Op, index: Node) -> Value:
-    _need(value_of(index).dtype in (torch.int32, torch.int64))
-    return op.translation.operand(index, I64)
-
-
-def _selected(value: Value, axis: int, index: Value) -> Value:
-    return _gathered(value, [axis], [index], axis)
-
-
-def _gathered(value: Value, axes: Sequence[int], indices: Sequence[Value], place: int) -> Value:
-    """The axes of the broadcast indices come after `place` of the others."""
-    others = [axis for axis in range(value.rank) if axis not in axes]
-    flat = indices[0]
-    for axis, index in zip(axes[1:], indices[1:], strict=True):
-        flat = elementwise("add", elementwise("mul", flat, _number(value.shape[axis])), index)
-    shape = [math.prod(value.shape[axis] for axis in axes), *(value.shape[axis] for axis in others)]
-    found = tosa.gather(tosa.reshape(tosa.transpose(value, [*axes, *others]), shape), flat)
-    rest = list(range(flat.rank, found.rank))
-    return tosa.transpose(found, [*rest[:place], *range(flat.rank), *rest[place:]])
-
-
-def _number(extent: Any) -> Value:
-    return tosa.constant(int(extent), I64) if tosa.is_static(extent) else tosa.reshape(tosa.size(extent), [])
-
-
-def _index(op: _Op) -> Value:
-    axes, indices = [axis for axis, index in enumerate(op.given["indices"]) if index is not None], []
-    for axis in axes:
-        index = _position(op, op.given["indices"][axis])
-        from_end = elementwise("add", index, _number(op.input.shape[axis]))
-        indices.append(elementwise("select", elementwise("greater", 0, index), from_end, index))
-    return _gathered(op.input, axes, indices, axes[0] if axes[-1] - axes[0] < len(axes) else 0)
-
-
-def _gather(op: _Op) -> Value:
-    index, axes = _position(op, op.given["index"]), range(op.input.rank)
-    ranges = [tosa.reshape(tosa.iota(op.shape[axis]), [op.shape[axis], *[1] * (len(axes) - 1 - axis)]) for axis in axes]
-    ranges[op.axis()] = index
-    return _gathered(op.input, axes, ranges, 0)
-
-
-# Factories
-
-
-def _arange(op: _Op) -> Value:
-    start, step = op.given.get("start", 0), op.given.get("step", 1)
-    _need(not any(isinstance(value_of(item), float | torch.SymFloat) for item in (start, step)))
-    value = tosa.iota(op.shape[0])
-    for name, given, neutral in (("mul", step, 1), ("add", start, 0)):
-        if not (isinstance(given, int) and given == neutral):
-            value = elementwise(name, value, op.translation.operand(given, I64))
-    return value
-
-
-def _diagonals(rows: Any, columns: Any) -> tuple[Value, Value]:
-    return tosa.reshape(tosa.iota(rows), [rows, 1]), tosa.iota(columns)
-
-
-def _triangle(op: _Op) -> Value:
-    rows, columns = _diagonals(*op.shape[-2:])
-    if not (isinstance(op.given["diagonal"], int) and op.given["diagonal"] == 0):
-        rows = elementwise("add", rows, op.translation.operand(op.given["diagonal"], I64))
-    keeps = elementwise("greater_equal", *((rows, columns) if op.name == "tril" else (columns, rows)))
-    return elementwise("select", keeps, op.input, 0)
-
-
-# Elementwise ops
-
-
-def _wide(op: _Op) -> DType:
-    """PyTorch does not round a number to a 16-bit type before it multiplies by it."""
-    return F32 if op.dtype.is_float and op.dtype != F64 else op.dtype
-
-
-def _add(op: _Op) -> Value:
-    left, right = (op.widened(op.translation.added(op.given[name], op.dtype)) for name in ("self", "other"))
-    left, right = (right, left) if op.name == "rsub" else (left, right)
-    if op.number("alpha") != 1:
-        right = elementwise("mul", right, op.widened(op["alpha"]))
-    return elementwise("logical_or" if op.dtype == I1 else "add" if op.name == "add" else "sub", left, right)
-
-
-def _mul(op: _Op) -> Value:
-    has_number = any(not is_tensor(item) or value_of(item).dim() == 0 for item in op.node.args)
-    dtype = _wide(op) if has_number else op.dtype
-    factors = (op.widened(op.translation.added(op.given[name], dtype)) for name in ("self", "other"))
-    return elementwise("logical_and" if dtype == I1 else "mul", *factors)
-
-
-def _div(op: _Op) -> Value:
-    mode = "floor" if op.name == "floor_divide" else op.given.get("rounding_mode")
-    if mode is not None:
-        return _quotient(op, floors=mode == "floor")
-    divisor, dtype = _settled(op.given["other"]), _wide(op)
-    if isinstance(divisor, int | float) and divisor:
-        return elementwise("mul", op.at(0, dtype), 1 / divisor)
-    return elementwise("mul", op.at(0, dtype), elementwise("reciprocal", op.at(1, dtype)))
-
-
-def _quotient(op: _Op, *, floors: bool) -> Value:
-    divisor = _settled(op.given["other"])
-    _need(op.dtype in (I32, I64) and isinstance(divisor, int | torch.SymInt) and statically_known_true(divisor > 0))
-    left, right = op.at(0), op.at(1)
-    towards_zero = elementwise("intdiv", left, right)
-    below = elementwise("sub", elementwise("intdiv", elementwise("add", left, 1), right), 1)
-    return elementwise("select", elementwise("greater", 0, left), below, towards_zero) if floors else towards_zero
-
-
-def _remainder(op: _Op) -> Value:
-    return elementwise("sub", op.at(0), elementwise("mul", _quotient(op, floors=op.name == "remainder"), op.at(1)))
-
-
-def _pow(op: _Op) -> Value:
-    exponent = _settled(op.given["exponent"])
-    if isinstance(exponent, int | float) and exponent in (1, 2, 3):
-        return reduce(partial(elementwise, "mul"), [op.widened(op.at(0))] * int(exponent))
-    _need(op.dtype.is_float)
-    return elementwise("pow", op.at(0), op.at(1))
-
-
-def _compare(op: _Op) -> Value:
-    known = [_settled(item) for item in op.node.args[:2]]
-    stand_ins = [{torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(item), item) for item in known]
-    dtype = _dtype(torch.result_type(*stand_ins))
-    left, right = (tosa.cast(op.at(position, dtype), I32 if dtype == I1 else dtype) for position in (0, 1))
-    left, right = (right, left) if op.name in ("lt", "le") else (left, right)
-    found = elementwise({"t": "greater", "q": "equal"}.get(op.name[1], "greater_equal"), left, right)
-    return elementwise("logical_not", elementwise("equal", left, right)) if op.name == "ne" else found
-
-
-def _logical(op: _Op) -> Value:
-    name = op.name.strip("_").rpartition("_")[2]
-    dtype = I1 if op.name.startswith("logical") else op.dtype
-    operands = [op.at(position, dtype) for position in range(1 if name == "not" else 2)]
-    return elementwise(f"{'logical' if dtype == I1 else 'bitwise'}_{name}", *operands)
-
-
-def _extreme(name: str, left: Value, right: Value | float) -> Value:
-    return elementwise(
-        {"maximum": "logical_or", "minimum": "logical_and"}[name] if left.dtype == I1 else name, left, right
-    )
-
-
-def _clamp(op: _Op) -> Value:
-    value = op.at(0)
-    for name, limit in (("maximum", "min"), ("minimum", "max"), ("maximum", "min_val"), ("minimum", "max_val")):
-        value = value if op.given.get(limit) is None else _extreme(name, value, op[limit])
-    return value
-
-
-def _is_nan(value: Value) -> Value:
-    return elementwise("logical_not", elementwise("equal", value, value))
-
-
-def _nan_to_num(op: _Op) -> Value:
-    _need(op.dtype.is_float)
-    value, most = op.input, torch.finfo(getattr(torch, op.dtype.array_name)).max
-    found = elementwise("select", _is_nan(value), op.number("nan") or 0, value)
-    for name, sign in (("posinf", 1), ("neginf", -1)):
-        limit = sign * most if op.given[name] is None else op.number(name)
-        found = elementwise("select", elementwise("equal", value, sign * math.inf), limit, found)
-    return found
-
-
-def _float_test(test: Callable[[Value], Value]) -> Callable[[_Op], Value]:
-    return lambda op: test(op.input) if op.input.type.is_float else tosa.constant(False, I1)
-
-
-def _rounded(op: _Op) -> Value:
-    if not op.dtype.is_float:
-        return op.input
-    return _truncated(op.input) if op.name == "trunc" else elementwise(op.name, op.input)
-
-
-def _sign(op: _Op) -> Value:
-    signs = elementwise("greater", op.input, 0), elementwise("greater", 0, op.input)
-    _need(op.dtype != I1)
-    return elementwise("sub", *(tosa.cast(sign, op.dtype) for sign in signs))
-
-
-def _elu(op: _Op) -> Value:
-    _need(all(op.number(name) == 1 for name in ("alpha", "scale", "input_scale")))
-    below = elementwise("sub", elementwise("exp", op.input), 1)
-    return elementwise("select", elementwise("greater", op.input, 0), op.input, below)
-
-
-def _leaky_relu(op: _Op) -> Value:
-    below = _scaled(op.input, op.number("negative_slope"))
-    return elementwise("select", elementwise("greater", op.input, 0), op.input, below)
-
-
-def _softplus(op: _Op) -> Value:
-    beta = op.number("beta")
-    _need(beta)
-    scaled = elementwise("mul", op.at(0, F32), beta)
-    smooth = _scaled(elementwise("log", elementwise("add", elementwise("exp", scaled), 1)), 1 / beta)
-    return elementwise("select", elementwise("greater", scaled, op.number("threshold")), op.at(0, F32), smooth)
-
-
-# Reductions and products
-
-
-def _axes(op: _Op) -> list[int]:
-    given, rank = op.given.get("dim"), op.input.rank
-    _need(rank)
-    return sorted(axis % rank for axis in ([given] if isinstance(given, int) else given or range(rank)))
-
-
-def _reduction(name: str, op: _Op) -> Value:
-    if "other" in op.given:
-        return _extreme(f"{name}imum", op.at(0), op.at(1))
-    name = {"max": "any", "min": "all"}.get(name, name) if op.dtype == I1 else name
-    return tosa.reshape(reduce(partial(tosa.reduce_axis, name), _axes(op), op.at(0)), op.shape)
-
-
-def _unrolled(op: _Op, axis: int) -> Value:
-    """A short reduction as elementwise ops. Floats would be added in another order or width than PyTorch's."""
-    whole = op.at(0)
-    _need(op.name != "sum" or not op.dtype.is_float or whole.shape[axis] <= 2)
-    step = partial(_extreme, "minimum" if op.name in ("min", "amin", "all") else "maximum")
-    parts = [tosa.narrow(whole, axis, at, 1) for at in range(whole.shape[axis])]
-    is_sum = op.name == "sum" and op.dtype != I1
-    return tosa.reshape(reduce(partial(elementwise, "add") if is_sum else step, parts), op.shape)
-
-
-def _running_sum(op: _Op) -> Value:
-    """As the sum over a triangle, in which the matcher sees a causal linear attention."""
-    value, axis = op.at(0), op.axis()
-    before, length, after = value.shape[:axis], value.shape[axis], value.shape[axis + 1 :]
-    keeps = tosa.reshape(elementwise("greater_equal", *_diagonals(length, length)), [length, length, *[1] * len(after)])
-    terms = elementwise("select", keeps, tosa.reshape(value, [*before, 1, length, *after]), 0)
-    return tosa.reshape(tosa.reduce_axis("sum", terms, axis + 1), op.shape)
-
-
-def _exponentials(scores: Value, axis: int) -> tuple[Value, Value, Value]:
-    """The row's maximum, the exponentials against it, and their sum."""
-    row_max = tosa.reduce_axis("max", scores, axis)
-    weights = elementwise("exp", elementwise("sub", scores, row_max))
-    return row_max, weights, tosa.reduce_axis("sum", weights, axis)
-
-
-def _softmax(scores: Value, axis: int) -> Value:
-    """A kernel gives 0 for a row with no key, so this stands for _safe_softmax too."""
-    _, weights, total = _exponentials(scores, axis)
-    return elementwise("mul", weights, elementwise("reciprocal", total))
-
-
-def _lse(op: _Op) -> Value:
-    _need(len(axes := _axes(op)) == 1)
-    row_max, _, total = _exponentials(op.at(0), axes[0])
-    return elementwise("add", elementwise("log", total), row_max)
-
-
-def _scaled(value: Value, factor: float) -> Value:
-    return value if factor == 1 else tosa.cast(elementwise("mul", tosa.cast(value, F32), factor), value.type)
-
-
-def _product(op: _Op) -> Value:
-    _need(op.dtype.is_float and op.dtype != F64)
-    if op.name != "baddbmm":
-        return tosa.matmul(op.at(0), op.at(1))
-    product = _scaled(tosa.matmul(op["batch1"], op["batch2"]), op.number("alpha"))
-    if not (beta := op.number("beta")):
-        return product
-    return elementwise("add", product, _scaled(op.translation.added(op.given["self"], op.dtype), beta))
-
-
-def _repeated_heads(value: Value, heads: Any) -> Value:
-    *batch, own, length, head_dim = value.shape
-    repeated = tosa.expand(tosa.reshape(value, [*batch, own, 1, length, head_dim]), [*batch, own, heads // own, 1, 1])
-    return tosa.reshape(repeated, [*batch, heads, length, head_dim])
-
-
-def _sdpa(op: _Op) -> Value:
-    q, k, v = op["query"], op["key"], op["value"]
-    if op.given["enable_gqa"]:
-        k, v = _repeated_heads(k, q.shape[-3]), _repeated_heads(v, q.shape[-3])
-    scale = op.number("scale")
-    scores = tosa.cast(tosa.matmul(q, tosa.transpose(k, [*range(k.rank - 2), k.rank - 1, k.rank - 2])), F32)
-    scores = elementwise("mul", scores, int(q.shape[-1]) ** -0.5 if scale is None else scale)
-    if op.given["attn_mask"] is not None:
-        is_boolean = value_of(op.given["attn_mask"]).dtype == torch.bool
-        mask = op.translation.added(op.given["attn_mask"], I1 if is_boolean else F32)
-        scores = elementwise("select", mask, scores, -math.inf) if is_boolean else elementwise("add", scores, mask)
-    if op.given["is_causal"]:
-        scores = elementwise("select", elementwise("greater_equal", *_diagonals(*scores.shape[-2:])), scores, -math.inf)
-    return tosa.matmul(tosa.cast(_softmax(scores, scores.rank - 1), op.dtype), v)
-
-
-# Each result is then converted to the node's type, and broadcast to its shape.
-_GROUPS: dict[str, Callable[[_Op], Value]] = {
-    _RESHAPES: lambda op: tosa.reshape(op.input, op.shape),
-    "expand _to_copy": lambda op: op.input,
-    "copy": lambda op: op["src"],
-    "repeat": lambda op: tosa.tile(op.input, list(map(op.extent, op.given["repeats"]))),
-    "permute": lambda op: tosa.transpose(op.input, [axis % op.input.rank for axis in op.given["dims"]]),
-    "transpose t": _swap,
-    "flip": lambda op: reduce(tosa.reverse, [axis % op.input.rank for axis in op.given["dims"]], op.input),
-    "slice": lambda op: tosa.narrow(op.input, op.axis(), op.start("start"), op.shape[op.axis()], op.number("step")),
-    "select": lambda op: tosa.reshape(tosa.narrow(op.input, op.axis(), op.start("index"), 1), op.shape),
-    "slice_scatter select_scatter": _scatter,
-    "cat": _cat,
-    "constant_pad_nd": _pad,
-    "index _unsafe_index": _index,
-    "index_select": lambda op: tosa.reshape(_selected(op.input, op.axis(), _position(op, op.given["index"])), op.shape),
-    "embedding": lambda op: _selected(op.input, 0, _position(op, op.given["indices"])),
-    "gather": _gather,
-    "arange": _arange,
-    "ones ones_like new_ones": lambda op: tosa.constant(1, op.dtype),
-    "zeros zeros_like new_zeros": lambda op: tosa.constant(0, op.dtype),
-    "full full_like new_full": lambda op: op["fill_value"],
-    "fill": lambda op: op["value"],
-    "scalar_tensor": lambda op: op.at(0),
-    "eye": lambda op: elementwise("equal", *_diagonals(*op.shape)),
-    "tril triu": _triangle,
-    "add sub rsub": _add,
-    "mul": _mul,
-    "div floor_divide": _div,
-    "remainder fmod": _remainder,
-    "pow": _pow,
-    " ".join(_TRANSCENDENTAL) + " abs": lambda op: elementwise(op.name, op.at(0)),
-    "neg": lambda op: elementwise("negate", op.input),
-    "sign": _sign,
-    "sqrt": lambda op: elementwise("reciprocal", elementwise("rsqrt", op.at(0))),
-    "exp2": lambda op: elementwise("pow", 2, op.at(0)),
-    "log2": lambda op: _scaled(elementwise("log", op.at(0)), 1 / math.log(2)),
-    "log1p": lambda op: elementwise("log", elementwise("add", op.at(0), 1)),
-    "floor ceil trunc": _rounded,
-    "eq ne lt le gt ge": _compare,
-    "logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not": _logical,
-    "maximum minimum": lambda op: _extreme(op.name, op.at(0), op.at(1)),
-    "clamp clamp_min clamp_max hardtanh": _clamp,
-    "relu": lambda op: _extreme("maximum", op.input, 0),
-    "silu": lambda op: elementwise("mul", op.input, elementwise("sigmoid", op.input)),
-    "elu": _elu,
-    "leaky_relu": _leaky_relu,
-    "softplus": _softplus,
-    "where": lambda op: elementwise("select", op.at(0, I1), op.at(1), op.at(2)),
-    "masked_fill": lambda op: elementwise("select", op.at(1, I1), op["value"], op.input),
-    "nan_to_num": _nan_to_num,
-    "isnan": _float_test(_is_nan),
-    "isinf": _float_test(lambda value: elementwise("equal", elementwise("abs", value), math.inf)),
-    "isneginf": _float_test(lambda value: elementwise("equal", value, -math.inf)),
-    "isposinf": _float_test(lambda value: elementwise("equal", value, math.inf)),
-    "max amax": partial(_reduction, "max"),
-    "min amin": partial(_reduction, "min"),
-    "sum": partial(_reduction, "sum"),
-    "cumsum": _running_sum,
-    "any": partial(_reduction, "any"),
-    "all": partial(_reduction, "all"),
-    "_softmax _safe_softmax": lambda op: _softmax(op.at(0), op.axis()),
-    "_log_softmax": lambda op: elementwise("sub", op.at(0), _lse(op)),
-    "logsumexp": lambda op: tosa.reshape(_lse(op), op.shape),
-    "mm bmm baddbmm": _product,
-    "scaled_dot_product_attention": _sdpa,
-}
-_RULES = {name: rule for names, rule in _GROUPS.items() for name in names.split()}
