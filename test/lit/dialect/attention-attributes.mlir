@@ -191,3 +191,29 @@ func.func @no_softmax_has_no_lse(%q: tensor<1x1x8x16xf16>) -> tensor<1x1x8xf32> 
     : (tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>) -> (tensor<1x1x8x16xf16>, tensor<1x1x8xf32>)
   return %lse : tensor<1x1x8xf32>
 }
+
+// -----
+
+func.func @factor_of_the_product(%q: tensor<1x1x8x16xf16>) -> tensor<1x1x8x16xf16> {
+  // expected-error @below {{the weight factor must not follow the product}}
+  %o = "rock.attention"(%q, %q, %q) ({
+  ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
+    %factor = arith.negf %s : f32
+    "rock.yield"(%s, %factor) : (f32, f32) -> ()
+  }) {weightFactor, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+    : (tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>) -> tensor<1x1x8x16xf16>
+  return %o : tensor<1x1x8x16xf16>
+}
+
+// -----
+
+func.func @factor_with_no_softmax(%q: tensor<1x1x8x16xf16>) -> tensor<1x1x8x16xf16> {
+  // expected-error @below {{weightFactor excludes omitsSoftmax}}
+  %o = "rock.attention"(%q, %q, %q) ({
+  ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
+    %factor = arith.sitofp %j : i32 to f32
+    "rock.yield"(%s, %factor) : (f32, f32) -> ()
+  }) {weightFactor, omitsSoftmax, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>, resultSegmentSizes = array<i32: 1, 0>}
+    : (tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>) -> tensor<1x1x8x16xf16>
+  return %o : tensor<1x1x8x16xf16>
+}
