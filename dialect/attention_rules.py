@@ -59,7 +59,7 @@ MASK_ATTRIBUTES = {attribute_name(name): rule for name, rule in RULES.items() if
 _CACHE_SCALES = ("keyScale", "valueScale")
 _BOUNDS = tuple(map(attribute_name, BOUNDS))
 
-_ATTRIBUTES = {
+ATTRIBUTES = {
     **{name: ir.UnitAttr if rule.kind is bool else ir.IntegerAttr for name, rule in MASK_ATTRIBUTES.items()},
     "scale": ir.FloatAttr,
     "hiddenScore": ir.FloatAttr,
@@ -94,13 +94,13 @@ _GRIDWISE_ATTRIBUTES = {
 
 def verify_attention(op: Any) -> None:
     _verify_format(op)
-    check_attributes(op, _ATTRIBUTES)
-    _verify_semantics(op)
+    check_attributes(op, ATTRIBUTES)
+    verify_semantics(op)
 
 
 def verify_gridwise_attention(op: Any) -> None:
     _verify_format(op)
-    check_attributes(op, _ATTRIBUTES | _GRIDWISE_ATTRIBUTES, required=["arch", "tiling"])
+    check_attributes(op, ATTRIBUTES | _GRIDWISE_ATTRIBUTES, required=["arch", "tiling"])
     for name in ("numChiplets", "numCU"):
         require(op.option(name, 1) > 0, f"{name} must be positive")
     names = [field.name for field in fields(FusedWork)]
@@ -110,7 +110,7 @@ def verify_gridwise_attention(op: Any) -> None:
         require(lowest(op.splits_at_launch) > 0, "splitsAtLaunch must be positive")
     if "tileKinds" in op.attributes or "kindRows" in op.attributes:
         _verify_kinds(op)
-    _verify_semantics(op)
+    verify_semantics(op)
     for choice in op.attributes["tiling"]:
         if isinstance(choice.attr, ir.IntegerAttr):
             require(choice.attr.value > 0, f"the tiling's {choice.name} must be positive, got {choice.attr.value}")
@@ -145,7 +145,7 @@ def _verify_format(op: Any) -> None:
     )
 
 
-def _verify_semantics(op: Any) -> None:
+def verify_semantics(op: Any) -> None:
     check_segments(op, "operandSegmentSizes", op._ODS_OPERAND_SEGMENTS, len(op.operands))
     check_segments(op, "resultSegmentSizes", op._ODS_RESULT_SEGMENTS, len(op.results))
     _verify_operand_types(op)

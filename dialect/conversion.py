@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,7 +30,17 @@ from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect import signature
 from rockgen.dialect.attributes import set_attributes
 from rockgen.dialect.operations import integer_literal, producer
-from rockgen.dialect.ops import AttentionOp, BoundOp, LinearAttentionOp, MergeSplitsOp, PlaceOp, SizeOp, ViewOp, YieldOp
+from rockgen.dialect.ops import (
+    AttentionOp,
+    BackwardOp,
+    BoundOp,
+    LinearAttentionOp,
+    MergeSplitsOp,
+    PlaceOp,
+    SizeOp,
+    ViewOp,
+    YieldOp,
+)
 from rockgen.errors import Unsupported
 
 _SCALES = ("key_scale", "value_scale", "query_scale", "output_scale")
@@ -42,7 +52,7 @@ _PREDICATES = {"arith.cmpi": arith.CmpIPredicate, "arith.cmpf": arith.CmpFPredic
 
 
 def read_spec(op: Any) -> AttentionSpec:
-    """Of an attention op of any stage, or a linear one. Its buffers are ir.Values."""
+    """Of an attention op of any stage, a linear one or a backward pass. Its buffers are ir.Values."""
     queries, keys, values = map(read_view, (op.queries, op.keys, op.values))
     if op.operation.name == LinearAttentionOp.OPERATION_NAME:
         epsilon = op.option("epsilon", 0.0)
@@ -50,7 +60,8 @@ def read_spec(op: Any) -> AttentionSpec:
         return AttentionSpec(queries, keys, values, output, None, values.dtype, masks=masks, linear_eps=epsilon)
 
     def result(value: ir.Value) -> View:
-        return written_view(value).with_unit_axis(SPLIT) if op.splitKV == 1 else written_view(value)
+        view = read_view(value) if isinstance(op, BackwardOp) else written_view(value)
+        return view.with_unit_axis(SPLIT) if op.splitKV == 1 else view
 
     operands: dict[str, Any] = {
         name: signature.scalar(value) if isinstance(value.type, ir.F32Type) else read_view(value)
@@ -183,19 +194,25 @@ def read_region(
 
 def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Type]) -> Any:
     """At the insertion point. Each view is the whole of its buffer; `values` has those, and the symbols, by name."""
-
-    def value_of(operand: Any) -> ir.Value:
-        return values[operand.buffer if isinstance(operand, View) else operand.value.name]
-
+    value_of = partial(_value_in, values)
     if isinstance(spec, MergeSpec):
         return MergeSplitsOp(*map(value_of, spec.inputs), *results)
     assert isinstance(spec, AttentionSpec)
-    masks = spec.masks
-    q, k, v = map(value_of, (spec.queries, spec.keys, spec.values))
     if spec.linear_eps is not None:
-        op = LinearAttentionOp(q, k, v, *results)
-        set_attributes(op, {"causal": masks.causal, "epsilon": spec.linear_eps or None})
+        op = LinearAttentionOp(*map(value_of, (spec.queries, spec.keys, spec.values)), *results)
+        set_attributes(op, {"causal": spec.masks.causal, "epsilon": spec.linear_eps or None})
         return op
+    types = {"output_type": results[0].element_type, "lse_type": results[1].element_type if spec.lse else None}
+    return build_attention(spec, values, partial(AttentionOp.build, **types))
+
+
+def _value_in(values: Mapping[str, ir.Value], operand: Any) -> ir.Value:
+    return values[operand.buffer if isinstance(operand, View) else operand.value.name]
+
+
+def build_attention(spec: AttentionSpec, values: Mapping[str, ir.Value], create: Callable[..., Any]) -> Any:
+    """`create` makes the op from the spec's operands and attributes, which it takes as AttentionOp.build does."""
+    value_of, masks = partial(_value_in, values), spec.masks
 
     def bound_value(bound: Bound) -> ir.Value:
         inputs = list(map(value_of, bound.inputs))
@@ -214,12 +231,8 @@ def build_op(spec: Spec, values: Mapping[str, ir.Value], results: Sequence[ir.Ty
     scores += [spec.weight_factor] if spec.weight_factor else []
     inputs, tables = region_inputs(scores)
     uses_diagonal, uses_row = (any(score.value.uses(index) for score in scores) for index in (DIAGONAL, ROW_INDEX))
-    op = AttentionOp.build(
-        q,
-        k,
-        v,
-        output_type=results[0].element_type,
-        lse_type=results[1].element_type if spec.lse else None,
+    op = create(
+        *map(value_of, (spec.queries, spec.keys, spec.values)),
         score_inputs=list(map(value_of, inputs)),
         tables=tables,
         attributes={

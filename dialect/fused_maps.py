@@ -57,7 +57,7 @@ def _names(op: Any, fusable: Iterable[str]) -> list[str]:
 
 
 def _fusable(op: Any) -> dict[str, tuple[Any, TensorExpr]]:
-    if op.operation.name == "rock.linear_attention":
+    if op.operation.name in ("rock.linear_attention", "rock.attention_backward"):
         return {}
     found = {}
     is_plain_cache = not (op.block_table or op.key_scale or op.value_scale or op.has("headDimV"))

@@ -71,6 +71,17 @@ def bundle(values: Sequence[ir.Value]) -> list[ir.Value]:
     return [ir.Operation.create(BUNDLE, [ir.TupleType.get_tuple(types)], list(values)).result]
 
 
+def bundled_types(types: Sequence[ir.Type]) -> list[ir.Type]:
+    """Of an op's variadic results."""
+    return [ir.TupleType.get_tuple(list(types))] if len(set(types)) > 1 else list(types)
+
+
+def unbundle_last_result(op: ir.OpView, types: Sequence[ir.Type]) -> None:
+    """At the insertion point, if these types needed a bundle."""
+    if len(set(types)) > 1:
+        ir.Operation.create(BUNDLE, list(types), [op.results[-1]])
+
+
 def is_bundle(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TupleType) and producer(value, BUNDLE) is not None
 

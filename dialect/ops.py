@@ -16,10 +16,10 @@ from rockgen.core.dtypes import DType
 from rockgen.core.extents import Extent, Symbolic
 from rockgen.core.masks import BOUNDS, attribute_name
 from rockgen.core.views import Layout
-from rockgen.dialect import append_rules, attention_rules, gemm_rules, map_rules, signature, verifiers
+from rockgen.dialect import append_rules, attention_rules, backward_rules, gemm_rules, map_rules, signature, verifiers
 from rockgen.dialect.attention_rules import MASK_ATTRIBUTES, OPTIONAL_OPERANDS
 from rockgen.dialect.attributes import layout_attributes, set_attributes
-from rockgen.dialect.operations import BUNDLE, bundle, unbundle, unbundled_results
+from rockgen.dialect.operations import bundle, bundled_types, unbundle, unbundle_last_result, unbundled_results
 from rockgen.dialect.verifiers import run_verifier
 
 
@@ -212,7 +212,40 @@ def _declare_operands(members: dict[str, Any]) -> None:
 _AttentionOperands: Any = new_class("_AttentionOperands", (RockOp,), exec_body=_declare_operands)
 
 
-class AttentionBase(_AttentionOperands):
+class ScoredOp(_AttentionOperands):
+    """What an attention shares with its backward pass: its operands, its attributes and its score region."""
+
+    def _add_score_block(self, tables: Container[int]) -> None:
+        score = _i32() if isinstance(self.queries.type.element_type, ir.IntegerType) else ir.F32Type.get()
+        inputs = (value.type if at in tables else value.type.element_type for at, value in enumerate(self.score_inputs))
+        self.score.blocks.append(score, *[_i32()] * (4 + ("takesDiagonal" in self.attributes)), *inputs)
+
+    @property
+    def optional_operands(self) -> dict[str, ir.Value]:
+        """Those that it has, by the names that the IR gives them."""
+        sizes = list(self.attributes["operandSegmentSizes"])[3 : 3 + len(OPTIONAL_OPERANDS)]
+        names = [attribute_name(name) for name, size in zip(OPTIONAL_OPERANDS, sizes, strict=True) if size]
+        return dict(zip(names, self.operands[3:], strict=False))
+
+    @property
+    def score_inputs(self) -> list[ir.Value]:
+        return unbundle(self.bundled_score_inputs)
+
+    @property
+    def hiddenScore(self) -> float | None:
+        return self.option("hiddenScore")
+
+    @property
+    def splitKV(self) -> int:
+        return self.option("splitKV", 1)
+
+    @property
+    def unfolded(self) -> list[str]:
+        """Why each mask in the score region stayed there."""
+        return [reason.value for reason in self.attributes.get("unfolded", ())]
+
+
+class AttentionBase(ScoredOp):
     """What rock.attention and rock.gridwise_attention share."""
 
     bundled_score_inputs: Sequence[Operand[Any]]
@@ -254,34 +287,8 @@ class AttentionBase(_AttentionOperands):
             lse=None if lse_type is None else ir.RankedTensorType.get(leading, lse_type),
         )
         set_attributes(op, attributes)
-        score = _i32() if isinstance(queries.type.element_type, ir.IntegerType) else ir.F32Type.get()
-        inputs = (value.type if at in tables else value.type.element_type for at, value in enumerate(score_inputs))
-        op.score.blocks.append(score, *[_i32()] * (4 + ("takesDiagonal" in op.attributes)), *inputs)
+        op._add_score_block(tables)
         return op
-
-    @property
-    def optional_operands(self) -> dict[str, ir.Value]:
-        """Those that it has, by the names that the IR gives them."""
-        sizes = list(self.attributes["operandSegmentSizes"])[3:-1]
-        names = [attribute_name(name) for name, size in zip(OPTIONAL_OPERANDS, sizes, strict=True) if size]
-        return dict(zip(names, self.operands[3:], strict=False))
-
-    @property
-    def score_inputs(self) -> list[ir.Value]:
-        return unbundle(self.bundled_score_inputs)
-
-    @property
-    def hiddenScore(self) -> float | None:
-        return self.option("hiddenScore")
-
-    @property
-    def splitKV(self) -> int:
-        return self.option("splitKV", 1)
-
-    @property
-    def unfolded(self) -> list[str]:
-        """Why each mask in the score region stayed there."""
-        return [reason.value for reason in self.attributes.get("unfolded", ())]
 
 
 class AttentionOp(AttentionBase, name="attention", traits=_ISOLATED):
@@ -302,6 +309,51 @@ class GridwiseAttentionOp(AttentionBase, name="gridwise_attention", traits=_ISOL
         return signature.resolve(expression, signature.enclosing_function(self.output))
 
     verify_invariants = partialmethod(run_verifier, attention_rules.verify_gridwise_attention)
+
+
+class BackwardOp(ScoredOp, name="attention_backward", traits=_ISOLATED):
+    """The gradients of an attention, from its O and LSE and theirs. rock-to-gridwise adds its target and tiling."""
+
+    output: Operand[Any]
+    lse: Operand[Any]
+    output_gradient: Operand[Any]
+    lse_gradient: Operand[Any] | None
+    bundled_score_inputs: Sequence[Operand[Any]]
+    query_gradient: Result[Any]
+    key_gradient: Result[Any]
+    value_gradient: Result[Any]
+    sink_gradient: Result[Any] | None
+    bundled_input_gradients: Sequence[Result[Any]]
+    score: Region
+
+    @classmethod
+    def build(
+        cls,
+        *operands: ir.Value,
+        results: Sequence[ir.Type | None],
+        score_inputs: Sequence[ir.Value] = (),
+        tables: Container[int] = (),
+        attributes: Mapping[str, object],
+        **named: ir.Value | None,
+    ) -> Self:
+        """As an attention's. `results` are the types of dQ, dK, dV, the sinks' gradient or None, and the others."""
+        names, others = ("query_gradient", "key_gradient", "value_gradient", "sink_gradient"), results[4:]
+        op = cls(
+            *operands,
+            **dict.fromkeys(OPTIONAL_OPERANDS) | named | dict(zip(names, results, strict=False)),
+            bundled_score_inputs=bundle(score_inputs),
+            bundled_input_gradients=bundled_types(others),
+        )
+        unbundle_last_result(op, others)
+        set_attributes(op, attributes)
+        op._add_score_block(tables)
+        return op
+
+    @property
+    def input_gradients(self) -> list[ir.Value]:
+        return unbundled_results(self.bundled_input_gradients)
+
+    verify_invariants = partialmethod(run_verifier, backward_rules.verify_backward)
 
 
 class LinearAttentionOp(RockOp, name="linear_attention", traits=[Pure]):
@@ -376,10 +428,8 @@ class KernelOp(RockOp):
     @classmethod
     def build(cls, inputs: Sequence[ir.Value], results: Sequence[ir.Type], attributes: Mapping[str, object]) -> Self:
         first, second, others = *[*results, None, None][:2], list(results[2:])
-        is_mixed = len(set(others)) > 1
-        op = cls(bundle(inputs), first, second, [ir.TupleType.get_tuple(others)] if is_mixed else others)
-        if is_mixed:
-            ir.Operation.create(BUNDLE, others, [op.results[-1]])
+        op = cls(bundle(inputs), first, second, bundled_types(others))
+        unbundle_last_result(op, others)
         set_attributes(op, attributes)
         return op
 

@@ -31,9 +31,10 @@ from rockgen.dialect.attributes import to_attribute
 from rockgen.dialect.conversion import read_view, written_view
 from rockgen.dialect.fused_maps import fused_maps, read_fused_spec
 from rockgen.dialect.map_conversion import read_map
-from rockgen.dialect.operations import MAP_OPS, erase_with_bundles, find_ops, rewrite_each
+from rockgen.dialect.operations import BUNDLE, MAP_OPS, erase_with_bundles, find_ops, producer, rewrite_each
 from rockgen.dialect.signature import derive, description, enclosing_function, extents_of, resolve
 from rockgen.errors import Unsupported
+from rockgen.passes.backward_launches import backward_steps
 from rockgen.passes.gemm_launches import gemm_steps
 from rockgen.passes.graph_options import planned_target, target_attributes
 from rockgen.passes.kernel.attention import merge, slot_listing, sparse
@@ -68,7 +69,14 @@ from rockgen.passes.workspaces import (
     workspace,
 )
 
-PLANNED_OPS = ("rock.gridwise_attention", "rock.merge_splits", "rock.linear_attention", "rock.gemm", "rock.append_kv")
+PLANNED_OPS = (
+    "rock.gridwise_attention",
+    "rock.merge_splits",
+    "rock.linear_attention",
+    "rock.gemm",
+    "rock.append_kv",
+    "rock.attention_backward",
+)
 _ADDRESSING_OPS = ("rock.bound", "rock.view", "rock.place")
 
 
@@ -100,7 +108,7 @@ class _Splitter:
         maps = fused_maps(op) if op.has("fused") else []
         self._arguments[name] = whole_arguments(op, maps)
         kinds = self._lower_attention, self._lower_merge, self._lower_linear, self._lower_gemm, self._lower_append
-        lowerings = dict(zip(PLANNED_OPS, kinds, strict=True))
+        lowerings = dict(zip(PLANNED_OPS, (*kinds, self._lower_backward), strict=True))
         _replace(op, lowerings[op.operation.name](op, name), maps)
 
     def lower_map(self, op: Any) -> None:
@@ -136,6 +144,12 @@ class _Splitter:
         for signature, work in gemm_steps(op, name):
             values |= self._launch(op, planned_target(op), signature, work, values)
         return {(output := written_view(op.output).buffer): values[output]}
+
+    def _lower_backward(self, op: Any, name: str) -> dict[Any, ir.Value]:
+        values: dict[Any, ir.Value] = {}
+        for signature, work in backward_steps(op, name):
+            values |= self._launch(op, planned_target(op), signature, work, values)
+        return {buffer: value for buffer, value in values.items() if not isinstance(buffer, Workspace)}
 
     def _lower_append(self, op: Any, name: str) -> dict[Any, ir.Value]:
         target, kernel = planned_target(op), append_kernel.AppendKernel(spec := read_append(op))
@@ -312,9 +326,10 @@ class _Splitter:
         signature = arranged(op, signature, self._arguments.pop(signature.name, []), values)
         grid = [signature.workgroups, 1, 1]
         updated = [values[buffer] for buffer in signature.outputs if buffer in values]
-        sizes = [buffer.size for buffer in signature.outputs if isinstance(buffer, Workspace) and buffer.size]
+        fresh = [buffer for buffer in signature.outputs if buffer not in values]
+        sizes = [buffer.size for buffer in fresh if isinstance(buffer, Workspace) and buffer.size]
         if any(map(_is_dynamic_intermediate, signature.outputs)):
-            sizes = [_element_count(buffer) for buffer in signature.outputs if buffer not in values]
+            sizes = [_element_count(buffer) for buffer in fresh]
         attributes = {
             "name": self._names.claim(op, signature.name),
             "grid": grid if isinstance(signature.workgroups, Symbolic) else ir.DenseI64ArrayAttr.get(grid),
@@ -385,7 +400,7 @@ def _replace(op: Any, produced: dict[Any, ir.Value], maps: Sequence[Any] = ()) -
     after = [fused for fused in maps if fused not in before]
     for buffer, value in produced.items():
         buffer.replace_all_uses_with(value)
-        if buffer.owner not in (op, *after):
+        if buffer.owner not in (op, *after) and not producer(buffer, BUNDLE):
             buffer.owner.erase()
     for replaced in (*after, op, *before):
         erase_with_bundles(replaced)

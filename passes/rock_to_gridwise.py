@@ -20,11 +20,13 @@ from rockgen.core.listed_keys import with_rows_apart
 from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import GridwiseAttentionOp, signature
 from rockgen.dialect.attributes import set_attributes, to_attribute
+from rockgen.dialect.backward_conversion import read_backward
 from rockgen.dialect.fused_maps import read_fused_spec
 from rockgen.dialect.gemm_conversion import read_gemm
 from rockgen.dialect.operations import MAP_OPS, find_ops, replace_op, rewrite_each
 from rockgen.errors import Unsupported
 from rockgen.passes.graph_options import perf_config_for, target_attributes, target_for
+from rockgen.passes.planning.backward_plan import choose_backward
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.fusion_plan import choose_fused
 from rockgen.passes.planning.gemm_choice import choose_gemm_plans
@@ -48,9 +50,19 @@ class RockToGridwise:
     def __call__(self, module: Any, pass_: Any) -> None:
         rewrite_each(find_ops(module, "rock.attention"), pass_, self._lower)
         rewrite_each(find_ops(module, "rock.linear_attention"), pass_, self._give_target)
+        rewrite_each(find_ops(module, "rock.attention_backward"), pass_, self._plan_backward)
         maps = [op for op in find_ops(module, *MAP_OPS) if "arch" not in op.attributes]
         rewrite_each(maps, pass_, lambda op: set_attributes(op, target_attributes(self.target(op))))
         rewrite_each(find_ops(module, "rock.gemm"), pass_, self._plan_gemm)
+
+    def _plan_backward(self, op: Any) -> None:
+        if "arch" not in op.attributes:
+            target = self.target(op)
+            config = (not self._configures_gemms and self.perf_config) or perf_config_for(op, target)
+            tiling = choose_backward(read_backward(op), target, config, self.spare_registers)
+            if "perfConfig" in op.attributes:
+                del op.attributes["perfConfig"]
+            set_attributes(op, {**target_attributes(target), "tiling": tiling.to_choices()})
 
     def _plan_gemm(self, op: Any) -> None:
         if "arch" not in op.attributes:

@@ -24,6 +24,8 @@ from rockgen.errors import Unsupported
 from rockgen.passes.kernel.attention import merge, slot_listing, sparse
 from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap, SpreadNans
 from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.backward.lost_sums import LostSums
+from rockgen.passes.kernel.backward.row_terms import RowTermsKernel
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.matmul.gemm_kernel import GemmKernel
 from rockgen.passes.kernel.scheduler.slot_merge import MergeSlots
@@ -38,7 +40,7 @@ from rockgen.passes.kernel.schedules.tile_listing import ListTiles
 from rockgen.passes.kernel.schedules.widened_cache import WidenCache, WidenedCache
 from rockgen.passes.planning.choose import checked_plan
 from rockgen.passes.planning.kernel_plan import Plan
-from rockgen.passes.planning.tiling import GemmTiling, Tiling
+from rockgen.passes.planning.tiling import Choices, Tiling
 from rockgen.passes.targets import Target
 
 
@@ -79,6 +81,8 @@ KINDS: dict[str, type] = {
     "append": AppendKernel,
     "map": MapKernel,
     "gemm": GemmKernel,
+    "row_terms": RowTermsKernel,
+    "lost_sums": LostSums,
 }
 _field_types = cache(get_type_hints)
 
@@ -102,7 +106,7 @@ def _written(value: Any, numbers: dict[Any, int]) -> ir.Attribute:
                 "tiling": value.tiling.to_choices(),
                 "splitsAtLaunch": value.splits_at_launch,
             }
-        case GemmTiling():
+        case Choices():
             return to_attribute(value.to_choices())
         case Symbolic():
             value = plain(value)
@@ -147,10 +151,12 @@ class _Reader:
     def read(self, attribute: ir.Attribute, hint: Any = Any) -> Any:
         if isinstance(attribute, ir.TypeAttr):
             return DTYPES[str(attribute.value)]
-        if hint is GemmTiling:
-            return GemmTiling.from_choices(read_choices(attribute))
+        if isinstance(hint, type) and issubclass(hint, Choices):
+            return hint.from_choices(read_choices(attribute))
         if get_origin(hint) is tuple:
             return tuple(self.read(item, get_args(hint)[0]) for item in attribute)
+        if hint is str:
+            return attribute.value
         if not isinstance(attribute, ir.DictAttr):
             return evaluate(signature.plain(attribute), self._symbols)
         given = {item.name: item.attr for item in attribute}

@@ -7,7 +7,14 @@ from rockgen.errors import RockgenError
 from rockgen.version import __version__
 
 if TYPE_CHECKING:
-    from rockgen.api import append_kv, attention, compile_attention, linear_attention, merge_attention
+    from rockgen.api import (
+        append_kv,
+        attention,
+        attention_backward,
+        compile_attention,
+        linear_attention,
+        merge_attention,
+    )
     from rockgen.driver import compile
     from rockgen.frontends.problem import Problem
     from rockgen.program import Program, load
@@ -20,6 +27,7 @@ __all__ = [
     "__version__",
     "append_kv",
     "attention",
+    "attention_backward",
     "compile",
     "compile_attention",
     "linear_attention",
@@ -32,6 +40,7 @@ __all__ = [
 _HOMES = {
     "append_kv": "rockgen.api",
     "attention": "rockgen.api",
+    "attention_backward": "rockgen.api",
     "compile_attention": "rockgen.api",
     "linear_attention": "rockgen.api",
     "merge_attention": "rockgen.api",

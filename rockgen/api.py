@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from inspect import signature
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from rockgen import calls
 from rockgen.core.dtypes import FLOAT_TYPES
 from rockgen.errors import RockgenError
 from rockgen.frontends.append_call import append_call
+from rockgen.frontends.backward_call import backward_call
 from rockgen.frontends.call import Call
 from rockgen.frontends.keywords import attention_call, linear_attention_call
 from rockgen.frontends.merge_call import merge_call
@@ -67,6 +69,36 @@ def attention(
     With `block_table` [B,pages], k and v are [pool,Hkv,page,D]. Returns o, or (o, lse [B,Hq,Sq] in f32).
     """
     return attention_call(locals(), read_array)
+
+
+@calls.launching
+def attention_backward(
+    d_out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    *,
+    d_lse: Any = None,
+    gradients_of: Sequence[str] = (),
+    dq: Any = None,
+    dk: Any = None,
+    dv: Any = None,
+    deterministic: bool = False,
+    arch: str | None = None,
+    perf_config: str | None = None,
+    **keywords: Any,
+) -> Any:
+    """(dq, dk, dv) of `out, lse = attention(q, k, v, return_lse=True, **keywords)`, from the gradients of those two.
+
+    `gradients_of` names further keywords, such as "bias" and "sinks", whose gradients then follow, in f32.
+    docs/training.md describes the call.
+    """
+    given = locals()
+    if unknown := keywords.keys() - signature(attention).parameters.keys():
+        raise TypeError(f"attention_backward() got an unexpected keyword argument '{min(unknown)}'")
+    return backward_call({**given, **keywords}, read_array)
 
 
 def compile_attention(

@@ -147,15 +147,16 @@ def run(call: Call, first: Any, keywords: Mapping[str, Any]) -> tuple[list[Any],
             _program(call, options)(*inputs, out=outputs, **call.scalars)
         if host_arrays.is_torch(first):
             results = [host_arrays.to_torch(result) for result in results]
-        return results if call.results[0].source is None else [keywords.get("out"), *results[1:]], None
+        pairs = zip(results, call.results, strict=True)
+        return [made if result.source is None else keywords.get(result.name) for made, result in pairs], None
     if device is None and not is_idle:
         _compile(call.spec, _tuned_options(call, options))
     if device is None or is_idle:
-        return [_tensor_for(result, call.device) for result in call.results], None
+        return _tensors_for(call, call.device), None
     launcher = _program(call, options).launcher
     loaded = launcher.load(device.vendor, device.index)
     results = _launch(call, first.device, launcher, loaded)
-    return results, None if any(array.is_list for array in call.inputs) else loaded
+    return results, loaded if guards.can_replay(call) else None
 
 
 def _options_for(
@@ -202,6 +203,13 @@ def _tuned_options(call: Call, options: Options) -> Options:
     return lookup.tuned_options(driver.Source(call.spec, scalars=call.scalars), options)
 
 
+def _tensors_for(call: Call, device: Any) -> list[Any]:
+    tensors = [_tensor_for(result, device) for result in call.results]
+    return [
+        own.zero_() if result.name in call.zeros else own for own, result in zip(tensors, call.results, strict=True)
+    ]
+
+
 def _tensor_for(result: Array, device: Any) -> Any:
     if result.source is not None:
         return result.source
@@ -215,17 +223,21 @@ def _launch(call: Call, place: Any, launcher: Launcher, loaded: LoadedPlan) -> l
     if lists and torch.cuda.is_current_stream_capturing():
         raise RockgenError(f"{lists[0]} is a list, which a captured graph cannot copy: pass a tensor on the GPU")
     inputs = [torch.from_numpy(array.source).to(place) if array.is_list else array.source for array in call.inputs]
-    results = [_tensor_for(result, place) for result in call.results]
-    pairs = zip(call.inputs + call.outputs, inputs + results, strict=True)
+    results = _tensors_for(call, place)
+    pairs = zip(call.inputs + call.outputs, inputs + call.written(results), strict=True)
     launcher.run(OnTorch(loaded), [array._replace(address=tensor.data_ptr()) for array, tensor in pairs], call.scalars)
     return results
 
 
 def host_results(call: Call) -> list[np.ndarray]:
-    return [
+    arrays = [
         host_arrays.aligned_empty(result.shape, result.dtype) if result.source is None else result.source
         for result in call.results
     ]
+    for array, result in zip(arrays, call.results, strict=True):
+        if result.name in call.zeros:
+            array[...] = 0
+    return arrays
 
 
 def host_views(call: Call, results: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -234,4 +246,4 @@ def host_views(call: Call, results: Sequence[np.ndarray]) -> tuple[list[np.ndarr
     def viewed(array: np.ndarray, view: Array) -> np.ndarray:
         return Layout.strided(view.shape, view.strides).read(array)
 
-    return [viewed(view.source, view) for view in call.inputs], list(map(viewed, results, call.outputs))
+    return [viewed(view.source, view) for view in call.inputs], list(map(viewed, call.written(results), call.outputs))

@@ -75,6 +75,12 @@ def group_of(families: Families, key: Hashable, values: tuple[Any, ...]) -> Grou
     return groups.setdefault(options(values), Group())
 
 
+def can_replay(call: Call) -> bool:
+    """A replay copies no list and clears no result, and the results that it is given come before those it makes."""
+    is_made = [result.source is None for result in call.results]
+    return not (call.zeros or any(array.is_list for array in call.inputs)) and is_made == sorted(is_made)
+
+
 def _is_immutable(value: object) -> bool:
     return isinstance(value, _IMMUTABLE) or type(value).__name__ == "dtype"  # torch's.
 
@@ -342,7 +348,7 @@ class _Guards:
                 del addresses[count:]
             if not has_out:
                 return launch(numbers, addresses, layouts)
-            if not is_updated and _last_overlaps(addresses, spans_of(values)):
+            if not is_updated and _results_overlap(addresses, spans_of(values), first_out):
                 return None
             return [*tensors[first_out:count], *launch(numbers, addresses, layouts)]
 
@@ -357,6 +363,9 @@ class _Guards:
         ]
 
 
-def _last_overlaps(addresses: Sequence[int], spans: Sequence[int]) -> bool:
-    start, end = addresses[-1], addresses[-1] + spans[-1]
-    return any(other < end and start < other + span for other, span in zip(addresses[:-1], spans, strict=False))
+def _results_overlap(addresses: Sequence[int], spans: Sequence[int], first: int) -> bool:
+    for at in range(first, len(addresses)):
+        start, end = addresses[at], addresses[at] + spans[at]
+        if any(other < end and start < other + span for other, span in zip(addresses[:at], spans, strict=False)):
+            return True
+    return False

@@ -80,8 +80,12 @@ def choose_plan(attention: AttentionSpec, target: Target, config: PerfConfig, ke
 
 
 def second_pass_plan(attention: AttentionSpec, target: Target) -> Plan:
-    """Over all keys, for the few rows that need the hidden ones. It is never planned again, so it must not spill."""
-    attention = attention.over_all_keys()
+    """Over all keys, for the few rows that need the hidden ones."""
+    return unsplit_plan(attention.over_all_keys(), target)
+
+
+def unsplit_plan(attention: AttentionSpec, target: Target) -> Plan:
+    """Cooperative, for a kernel that few rows need. It is never planned again, so it must not spill."""
     choices = {"splits": attention.split_count or 1, "ping_pong": False}
     config = PerfConfig(choices, spare_registers=SECOND_PASS_SPARE_REGISTERS)
     return replace(_choose_cooperative(attention.typical(), target, config), attention=attention)

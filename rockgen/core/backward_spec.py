@@ -29,6 +29,7 @@ class BackwardSpec(Spec):
     sink_gradient: View | None = None  # [Hq], in f32.
     input_gradients: tuple[InputGradient, ...] = ()
     is_deterministic: bool = False  # Every run must give the same bits.
+    sink_place: int = 0  # So many input gradients come before that of the sinks, among a program's results.
 
     @property
     def inputs(self) -> list[View]:
@@ -37,8 +38,10 @@ class BackwardSpec(Spec):
 
     @property
     def results(self) -> list[View]:
-        others = self.sink_gradient, *(gradient.view for gradient in self.input_gradients)
-        return [self.query_gradient, self.key_gradient, self.value_gradient, *(view for view in others if view)]
+        others = [gradient.view for gradient in self.input_gradients]
+        if self.sink_gradient:
+            others.insert(self.sink_place, self.sink_gradient)
+        return [self.query_gradient, self.key_gradient, self.value_gradient, *others]
 
     @property
     def operation(self) -> str:

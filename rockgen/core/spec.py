@@ -129,7 +129,7 @@ class Spec:
     @cached_property
     def symbols(self) -> list[Symbolic]:
         """The scalars that a launch must give."""
-        return symbols_in(*_parts(self, Symbolic))
+        return symbols_in(*parts_of(self, Symbolic))
 
     @cached_property
     def key(self) -> str:
@@ -234,7 +234,7 @@ class AttentionSpec(Spec):
         operands = queries, self.cu_seqlens_q, self.block_table, self.cu_seqlens_k, keys, values
         others = *self.score_inputs, self.key_scale, self.value_scale, *blocks, *bounds, self.sinks
         others += self.query_scale, self.output_scale, self.tree_mask, self.key_indices
-        rest = _parts((self.weight_factor, self.hidden, self.condition, self.tile_lists, self.fused), View)
+        rest = parts_of((self.weight_factor, self.hidden, self.condition, self.tile_lists, self.fused), View)
         return [view for view in (*operands, *others, *rest) if isinstance(view, View)]
 
     @property
@@ -436,12 +436,13 @@ def by_column_group(scale: View | Symbolic | None) -> View | None:
     return scale if isinstance(scale, View) and len(scale.shape) > HEAD_DIM else None
 
 
-def _parts(value: Any, kind: type) -> Iterator[Any]:
+def parts_of(value: Any, kind: type) -> Iterator[Any]:
+    """A record's parts of this kind, however deep they lie."""
     if isinstance(value, kind):
         yield value
     elif isinstance(value, tuple) or is_dataclass(value):
         for item in value if isinstance(value, tuple) else (getattr(value, field.name) for field in fields(value)):
-            yield from _parts(item, kind)
+            yield from parts_of(item, kind)
 
 
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:

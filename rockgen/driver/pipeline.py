@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _OPS_WITH_ARCH = (
     "rock.gridwise_attention",
+    "rock.attention_backward",
     "rock.merge_splits",
     "rock.append_kv",
     "rock.linear_attention",

@@ -32,6 +32,7 @@ def describe_ops(ops: list[Any]) -> dict[str, list[dict[str, Any]]]:
     planned = named("rock.gridwise_attention")
     pairs = [op for op in planned if op.has("omitsSoftmax")]
     attentions = [op for op in planned if not op.has("omitsSoftmax")] + named("rock.linear_attention")
+    attentions += named("rock.attention_backward")
     taken = {fused.result for op in planned for fused in fused_maps(op)}
     return {
         "attentions": list(map(describe_attention, attentions)),
@@ -43,6 +44,7 @@ def describe_ops(ops: list[Any]) -> dict[str, list[dict[str, Any]]]:
 
 def describe_attention(op: Any) -> dict[str, Any]:
     """A dynamic extent is None."""
+    is_backward = op.operation.name == "rock.attention_backward"
     spec, nodes = read_fused_spec(op), []
     tuned = read_fused_spec(op, fusable_names(op))  # What is fused may follow the tuned row.
     if spec.score is not None:
@@ -60,6 +62,7 @@ def describe_attention(op: Any) -> dict[str, Any]:
     )
     features += "tree_mask", "key_indices"
     is_linear = spec.linear_eps is not None
+    is_tunable = not (is_linear or is_backward or spec.is_dynamic)
     return {
         **{attribute_name(name): value is not None if name in BOUNDS else value for name, value in masks.items()},
         **{name: size if isinstance(size, int) else None for name, size in sizes.items()},
@@ -83,11 +86,12 @@ def describe_attention(op: Any) -> dict[str, Any]:
         "fused": list(spec.fused.given),
         "hiddenScore": spec.hidden and spec.hidden.highest_score,
         "unfolded": [] if is_linear else op.unfolded,
+        **({"backward": True} if is_backward else {}),
         "tiling": plain_value(op.attributes["tiling"]) if "tiling" in op.attributes else {},
         **{name: plain_value(op.attributes[name]) for name in ("tileKinds", "kindRows") if name in op.attributes},
         **{name: op.attributes[name].value for name in ("numCU", "numChiplets") if name in op.attributes},
         # From these, a cached graph's rows in the tuning database are found without MLIR.
-        **({} if is_linear or spec.is_dynamic else {"tuningKey": tuning_key(tuned), "tuningVariant": tuned_for(tuned)}),
+        **({"tuningKey": tuning_key(tuned), "tuningVariant": tuned_for(tuned)} if is_tunable else {}),
     }
 
 

@@ -32,6 +32,7 @@ class Call:
     seen: list[tuple[Array, Sequence[Extent], Sequence[Extent]]] = field(default_factory=list)  # Sizes and strides.
     borders: list[tuple[Extent, Sequence[int]]] = field(default_factory=list)
     is_unique: bool = False  # The borders do not tell which other sizes and strides would give this spec.
+    zeros: Collection[str] = ()  # The results that no kernel writes, and that hold zeros.
 
     @property
     def inputs(self) -> list[Array]:
@@ -41,6 +42,10 @@ class Call:
     @property
     def outputs(self) -> list[Array]:
         return [self.arrays[view.buffer] for view in self.spec.results]
+
+    def written(self, results: Sequence[Any]) -> list[Any]:
+        """Takes an item for each of `results`, and gives one for each of `outputs`."""
+        return [item for item, result in zip(results, self.results, strict=True) if result.name not in self.zeros]
 
     def depends_on(self, extent: Extent, *borders: int) -> None:
         """The spec, or whether there is an error, depends on which of these numbers the extent reaches."""

@@ -78,7 +78,7 @@ def attention_call(keywords: Mapping[str, Any], read: Read, score: Score | Formu
 
     Formulas come from a graph, whose P may have any value and whose block mask any type.
     """
-    given = _Attention(keywords, read)
+    given = AttentionKeywords(keywords, read)
     given.is_from_graph = isinstance(score, Formulas)
     return given.call(score if isinstance(score, Formulas) else Formulas(score, checks_pages=True))
 
@@ -130,7 +130,7 @@ def linear_attention_call(keywords: Mapping[str, Any], read: Read) -> Call:
     return call
 
 
-class _Attention(Operands):
+class AttentionKeywords(Operands):
     is_from_graph = False
 
     def call(self, formulas: Formulas) -> Call:
@@ -155,7 +155,7 @@ class _Attention(Operands):
         has_keys = self.keys > 0 and self.k.shape[BATCH] > 0
         cache = self._cache(formulas, row_starts) if has_keys else self._no_cache()
         call.spec = AttentionSpec(
-            queries=call.rows(q, *leading),
+            queries=self._queries(q, *leading),
             output=call.rows(output, *leading).with_unit_axis(SPLIT),
             lse=call.view(lse[0], leading).with_unit_axis(SPLIT) if lse else None,
             probability_dtype=self._probability_dtype(cache),
@@ -181,6 +181,9 @@ class _Attention(Operands):
                 tree_mask=selections.tree_mask(),
             )
         return call
+
+    def _queries(self, q: Array, entries: Extent, heads: int, rows: Extent) -> View:
+        return self._call.rows(q, entries, heads, rows)
 
     def _probability_dtype(self, cache: Mapping[str, Any]) -> DType:
         q, k, v = (DTYPES[array.dtype] for array in (self.q, self.k, self.v))

@@ -8,20 +8,24 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 from rockgen.core.append_spec import AppendSpec
+from rockgen.core.backward_spec import BackwardSpec
 from rockgen.core.spec import SPLIT, MergeSpec, Spec
 from rockgen.core.views import View
 from rockgen.dialect.append_conversion import build_append
 from rockgen.dialect.attributes import to_attribute
+from rockgen.dialect.backward_conversion import build_backward
 from rockgen.dialect.conversion import build_op
 from rockgen.dialect.signature import scalar_entry, tensor_type
 
 
 def build(spec: Spec, arch: str) -> ir.Module:
     """In the current context. Only a merge and an append need `arch`, as they have no stage before their target."""
+    forward = spec.attention if isinstance(spec, BackwardSpec) else spec
+    unsplit = {} if isinstance(spec, AppendSpec) else {view: view.without_axis(SPLIT) for view in forward.results}
     tensors: dict[str, View] = {}
     for view in spec.inputs:
-        tensors.setdefault(view.buffer, view)
-    results = [view if isinstance(spec, AppendSpec) else view.without_axis(SPLIT) for view in spec.results]
+        tensors.setdefault(view.buffer, unsplit.get(view, view))
+    results = [unsplit.get(view, view) for view in spec.results]
     inputs = [*map(_type_of, tensors.values()), *(ir.Type.parse(symbol.dtype.name) for symbol in spec.symbols)]
     module = ir.Module.create()
     with ir.InsertionPoint(module.body):
@@ -32,6 +36,9 @@ def build(spec: Spec, arch: str) -> ir.Module:
     with ir.InsertionPoint(function.add_entry_block()):
         names = [*tensors, *(symbol.value.name for symbol in spec.symbols)]
         given = dict(zip(names, function.arguments, strict=True)), function.type.results
+        if isinstance(spec, BackwardSpec):
+            func.ReturnOp(build_backward(spec, *given))
+            return module
         op = build_append(spec, *given) if isinstance(spec, AppendSpec) else build_op(spec, *given)
         if isinstance(spec, MergeSpec | AppendSpec):
             op.attributes["arch"] = to_attribute(arch)

@@ -1,0 +1,71 @@
+"""The kernel that sums a row's weights again, where its LSE is too large to have kept the logarithm of their sum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from rockgen.core.extents import ceil_div
+from rockgen.passes.kernel.attention.epilogue import Destination, join_key_waves
+from rockgen.passes.kernel.attention.score_tile import deferred_scale
+from rockgen.passes.kernel.attention.work import Row, Work
+from rockgen.passes.kernel.backward.row_terms import RowTerms
+from rockgen.passes.kernel.ir.control import when
+from rockgen.passes.kernel.ir.values import FALSE, Val, absolute, minimum
+from rockgen.passes.kernel.isa.frame import Frame
+from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
+from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop, Sums
+from rockgen.passes.planning.kernel_plan import Plan
+
+_LARGE_LSE = 256  # Below this, rounding an LSE moves a weight by less than 1e-5.
+
+
+@dataclass(frozen=True)
+class LostSums:
+    """The forward pass, whose workgroups leave at once unless they have such a row. It gets its maximum for an LSE."""
+
+    plan: Plan  # Cooperative, with no splits.
+    terms: RowTerms
+
+    def emit(self, frame: Frame) -> None:
+        TileScheduler(frame, self.plan).for_each(None, lambda work, _: self._emit_tile(frame, work))
+
+    def _emit_tile(self, frame: Frame, work: Work) -> None:
+        isa, block, wave_size = frame.isa, self.plan.tiling.block_m, self.plan.target.wave_size
+
+        def if_lost(row: Row) -> Row:
+            return replace(row, exists=row.exists & self._is_lost(frame, work, row))
+
+        # Each wave looks at all of the tile's rows, so the waves agree with no barrier.
+        any_lost = FALSE
+        for round_ in range(ceil_div(block, wave_size)):
+            any_lost |= if_lost(work.row(minimum(isa.lane + round_ * wave_size, block - 1))).exists
+        with when(isa.any(any_lost) & work.first_value.equals(0)):
+            _SummingMainloop(frame, work, self.terms).emit(if_lost)
+
+    def _is_lost(self, frame: Frame, work: Work, row: Row) -> Val:
+        assert self.plan.attention.lse is not None
+        lse = frame.tensor(self.plan.attention.lse).read(work.batch, row.head, 0, row.position)
+        return (absolute(lse) >= _LARGE_LSE) & (absolute(lse) < math.inf)
+
+
+class _SummingMainloop(CooperativeMainloop):
+    """It stores no O, so LLVM drops the second product."""
+
+    def __init__(self, frame: Frame, work: Work, terms: RowTerms) -> None:
+        super().__init__(frame, work, Destination.of(work.plan.attention))
+        self._terms = terms
+
+    def _store(self, sums: Sums, to_store: Callable[[Row], Row]) -> None:
+        frame, work, softmax, terms = self._frame, self._work, self._softmax, self._terms
+        assert terms.log_sum is not None
+        results = join_key_waves(frame, work, softmax, softmax.finish(sums.rows, sums.output.tile()))
+        is_first = (self._wave % self._plan.tiling.key_waves).equals(0) & self._staging.values.columns.first.equals(0)
+        totals = self._epilogue.finished(self._rows, results)
+        for row, keys, total in zip(map(to_store, self._rows), results, totals, strict=True):
+            # A row with a large sink and no key stays empty.
+            with when(is_first & row.exists & (keys.row_sum > 0)):
+                place = work.batch, row.head, row.position
+                frame.tensor(terms.lse).at(*place).store(total.row_max * deferred_scale(self._plan.attention))
+                frame.tensor(terms.log_sum).at(*place).store(self._isa.log2(total.row_sum) * math.log(2))
