@@ -24,8 +24,10 @@ from rockgen.errors import Unsupported
 from rockgen.passes.kernel.attention import merge, slot_listing, sparse
 from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap, SpreadNans
 from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.backward.exact_sums import RoundSums
 from rockgen.passes.kernel.backward.lost_sums import LostSums
 from rockgen.passes.kernel.backward.row_terms import RowTermsKernel
+from rockgen.passes.kernel.backward.walk_listing import ListWalks
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.matmul.gemm_kernel import GemmKernel
 from rockgen.passes.kernel.scheduler.slot_merge import MergeSlots
@@ -83,6 +85,8 @@ KINDS: dict[str, type] = {
     "gemm": GemmKernel,
     "row_terms": RowTermsKernel,
     "lost_sums": LostSums,
+    "walk_list": ListWalks,
+    "round_sums": RoundSums,
 }
 _field_types = cache(get_type_hints)
 

@@ -15,6 +15,7 @@ from rockgen.core.spec import HEAD, HEAD_DIM, AttentionSpec, SparseBlocks
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect.signature import tensor_type
 from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.attention.sparse import table_shape
 from rockgen.passes.kernel.attention.visibility import FIRST_ENTRY
 from rockgen.passes.kernel.ir.values import ir_type
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
@@ -99,11 +100,7 @@ def _moved(operand: View, buffer: Workspace, start: Extent) -> View:
 
 def block_table(attention: AttentionSpec, blocks: SparseBlocks) -> View:
     """For each block of rows, lists over the blocks of keys. See kernel/attention/sparse.py."""
-    batch, heads = attention.batch if blocks.per_batch else 1, attention.heads if blocks.per_head else 1
-    row_blocks, key_blocks = ceil_div(attention.rows, blocks.rows), ceil_div(attention.key_count, blocks.keys)
-    if attention.cu_seqlens_q or attention.cu_seqlens_k:
-        row_blocks, key_blocks, *_ = *blocks.given[0].shape[2:], key_blocks
-    return workspace(I32, batch, heads, row_blocks, 2 + blocks.has_full_blocks, key_blocks + 1)
+    return workspace(I32, *table_shape(attention, blocks))
 
 
 def tile_lists(plan: Plan) -> View:

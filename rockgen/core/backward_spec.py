@@ -14,6 +14,7 @@ class InputGradient:
 
     number: int  # Among the score's inputs.
     view: View  # In f32, and indexed as that input is. Scores that share an element of it add up there.
+    sums: View | None = None  # For the kernels alone: where they add up instead, if the order must not matter.
 
 
 @dataclass(frozen=True)

@@ -104,13 +104,37 @@ class Integers(NamedTuple):
     widen: Callable[[Any], Any] = int  # To 64 bits.
     narrow: Callable[[Any], Any] = int
     zero: Any = 0
+    select: Callable[[Any, Any, Any], Any] = lambda holds, chosen, other: chosen if holds else other
 
     def clamp(self, value: Any, low: Any, high: Any) -> Any:
         return self.minimum(self.maximum(value, low), high)
 
 
+class Reach(NamedTuple):
+    """The keys that some row of a tile sees, and those that all do. Or likewise the rows, for a tile of keys.
+
+    Either range is empty where its end is not past its start.
+    """
+
+    begin: Any
+    end: Any
+    whole_begin: Any
+    whole_end: Any
+
+    def in_tiles(self, start: Any, size: int, integers: Integers = Integers()) -> Reach:  # noqa: B008
+        """As numbers of tiles, the first of which is at `start`. The second range then lies within the first."""
+
+        def tile(position: Any, rounding: int = 0) -> Any:
+            return (integers.maximum(position - start, 0) + rounding) // size
+
+        begin = tile(self.begin)
+        end = integers.select(self.end > self.begin, tile(self.end, size - 1), begin)
+        whole_begin = integers.clamp(tile(self.whole_begin, size - 1), begin, end)
+        return Reach(begin, end, whole_begin, integers.clamp(tile(self.whole_end), whole_begin, end))
+
+
 class VisibleKeys:
-    """The keys that each row of one sequence sees: the one place where the masks are interpreted.
+    """The keys that each row of one sequence sees, and the inverse: the one place where the masks are interpreted.
 
     Bounds may have any value. Each is clamped, without changing what it keeps, before any sum.
     """
@@ -130,7 +154,7 @@ class VisibleKeys:
 
         `starts` are the sequence's first row and key in their tensors. All rows and keys below count as those do.
         """
-        minimum, maximum, widen, narrow, zero = self._integers = integers
+        minimum, maximum, widen, narrow, zero, _ = self._integers = integers
         clamp, begin, end = integers.clamp, zero, keys
         if masks.last_valid_kv_index:
             last = maximum(read("last_valid_kv_index"), -1)
@@ -168,6 +192,29 @@ class VisibleKeys:
 
     def row_end(self, row: Any) -> Any:
         return self.end if self.ahead is None else self._integers.minimum(self.end, row + self.ahead)
+
+    def keys_of(self, first_row: Any, size: int) -> Reach:
+        """Of a tile that starts at one of the sequence's rows. No key is seen by a row past the last."""
+        end_row = self._first_row + self._rows
+        last_row = self._integers.minimum(first_row + size, end_row) - 1
+        whole_end = self._integers.select(first_row + size <= end_row, self.row_end(first_row), 0)
+        return Reach(self.row_begin(first_row), self.row_end(last_row), self.row_begin(last_row), whole_end)
+
+    def rows_of(self, first_key: Any, size: int) -> Reach:
+        """The rows that see a tile which starts at one of the sequence's keys."""
+        minimum, maximum, select = self._integers.minimum, self._integers.maximum, self._integers.select
+        low, high = maximum(first_key, self.begin), minimum(first_key + size, self.end)
+        end = select(high > low, self._key_end(high - 1), 0)
+        whole_end = select(high - low >= size, self._key_end(low), 0)
+        return Reach(self._key_begin(low), end, self._key_begin(high - 1), whole_end)
+
+    def _key_begin(self, key: Any) -> Any:
+        """The first row that sees a key between `begin` and `end`."""
+        return self._first_row if self.ahead is None else self._integers.maximum(key - self.ahead + 1, self._first_row)
+
+    def _key_end(self, key: Any) -> Any:
+        end = self._first_row + self._rows
+        return end if self.behind is None else self._integers.minimum(key - self.behind + 1, end)
 
     def diagonal(self, row: Any) -> Any:
         """A row's place among the keys, in 64 bits. With no causal rule, the last row is at the last key."""

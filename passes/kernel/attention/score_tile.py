@@ -14,7 +14,7 @@ from rockgen.core.expr import IN_FULL_BLOCK, Expr
 from rockgen.core.extents import Symbolic
 from rockgen.core.spec import HEAD, KEY, POSITION, ROW, AttentionSpec, Score, by_column_group
 from rockgen.core.views import VECTOR_BYTES, View
-from rockgen.passes.kernel.attention.tile_expression import StagedReads, TileExpression
+from rockgen.passes.kernel.attention.tile_expression import Scope, StagedReads, TileExpression
 from rockgen.passes.kernel.attention.tree_mask import within_tree
 from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
@@ -55,7 +55,7 @@ def _last_factor(attention: AttentionSpec, score: Score) -> tuple[Expr, float]:
     return (score.value, 1.0) if attention.may_yield_fill or attention.omits_softmax else _factored(score.value)
 
 
-def _before_softmax(attention: AttentionSpec, score: Score) -> Score:
+def before_softmax(attention: AttentionSpec, score: Score) -> Score:
     """The score less its deferred scale. It scales a float product itself, together with its own first factor."""
     scale = attention.scale
 
@@ -84,8 +84,9 @@ class ScoreMod:
         key_scale = None if by_column_group(attention.key_scale) else attention.key_scale
         self._key_scale = key_scale and Scale(frame, work, key_scale)
         self.deferred_scale = deferred_scale(attention)
-        score = attention.score and _before_softmax(attention, attention.score)
-        self._score = TileExpression(frame, work, rows, score, staged, self.deferred_scale) if score else None
+        score = attention.score and before_softmax(attention, attention.score)
+        scope = Scope.of(frame, work)
+        self._score = TileExpression(frame, scope, rows, score, staged, self.deferred_scale) if score else None
         self.deferred_factors: list[Val] | None = None  # The softmax must multiply each row's scores by these too.
         self._row_factors, self._needs_factors = row_scales(frame, work, attention.query_scale, rows), FALSE
         # Under wgmma the softmax is what the products wait for, so there K's scale alone is worth deferring.
@@ -152,7 +153,7 @@ class EdgeMask:
         self._spares_full_blocks = root is not None and root.op == "arith.ori" and root.args[0] == IN_FULL_BLOCK
         if condition and self._spares_full_blocks:
             condition = replace(condition, value=condition.value.args[1])
-        self._condition = TileExpression(frame, work, rows, condition, staged) if condition else None
+        self._condition = TileExpression(frame, Scope.of(frame, work), rows, condition, staged) if condition else None
         self._reads_rows = any(view.varies_along(ROW) for view in work.plan.attention.condition_inputs)
 
     def __call__(self, scores: RegisterTile, keys: Columns, has_strays: Val) -> RegisterTile:

@@ -21,6 +21,14 @@ from rockgen.passes.kernel.isa.frame import Frame
 COUNTS, BLOCKS, FULL = range(3)
 
 
+def table_shape(attention: AttentionSpec, blocks: SparseBlocks) -> tuple[Extent, ...]:
+    batch, heads = attention.batch if blocks.per_batch else 1, attention.heads if blocks.per_head else 1
+    row_blocks, key_blocks = ceil_div(attention.rows, blocks.rows), ceil_div(attention.key_count, blocks.keys)
+    if attention.cu_seqlens_q or attention.cu_seqlens_k:
+        row_blocks, key_blocks, *_ = *blocks.given[0].shape[2:], key_blocks
+    return batch, heads, row_blocks, 2 + blocks.has_full_blocks, key_blocks + 1
+
+
 def _table(blocks: SparseBlocks | None) -> View:
     assert blocks is not None and blocks.table is not None
     return blocks.table

@@ -16,8 +16,8 @@ from rockgen.core.expr import Expr
 from rockgen.core.extents import ceil_div, highest
 from rockgen.core.narrowing import limits
 from rockgen.core.spec import Score
-from rockgen.passes.kernel.attention.tile_expression import Follows, TileExpression
-from rockgen.passes.kernel.attention.work import Row, Work
+from rockgen.passes.kernel.attention.tile_expression import Follows, Scope, TileExpression
+from rockgen.passes.kernel.attention.work import Row
 from rockgen.passes.kernel.ir.control import repeat, update_if
 from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, clamp, constant, emit, maximum, minimum, select
 from rockgen.passes.kernel.isa.frame import Frame
@@ -54,17 +54,26 @@ class Interval:
 class TileCondition:
     """Of one query tile. All lanes of a wave use it together."""
 
-    def __init__(self, frame: Frame, work: Work, condition: Score) -> None:
-        self._isa, self._work, tiling = frame.isa, work, work.plan.tiling
-        self._expression = expression = TileExpression(frame, work, [], condition)
+    def __init__(
+        self,
+        frame: Frame,
+        scope: Scope,
+        condition: Score,
+        row_at: Callable[[Val | int], Row],
+        rows: int,
+        heads: int = 1,
+    ) -> None:
+        """`row_at` finds each of the tile's `rows`, in which so many `heads` take turns."""
+        self._isa, self._key_count, self._row_at, self._rows = frame.isa, scope.attention.key_count, row_at, rows
+        self._expression = expression = TileExpression(frame, scope, [], condition)
         # Where the heads agree, one of the rows that are packed together stands for all.
-        self._row_step = 1 if highest(condition.follows_heads) else tiling.packed_heads
-        self._row_count = ceil_div(tiling.block_m - 1, self._row_step) + 1
-        self._fixed = self._values(Follows.NOTHING, {}, work.row(0))
+        self._row_step = 1 if highest(condition.follows_heads) else heads
+        self._row_count = ceil_div(rows - 1, self._row_step) + 1
+        self._fixed = self._values(Follows.NOTHING, {}, row_at(0))
 
         wave = frame.isa.target.wave_size
-        rows = [self._row(frame.isa.lane + first) for first in range(0, self._row_count, wave)]
-        per_row = [self._values(Follows.ROW, self._fixed, row) for row in rows]
+        own = [self._row(frame.isa.lane + first) for first in range(0, self._row_count, wave)]
+        per_row = [self._values(Follows.ROW, self._fixed, row) for row in own]
         used = [arg for node in self._nodes(Follows.BOTH) for arg in node.args] + [expression.value]
         self._over_rows = {
             node: self._hull([values[node] for values in per_row])
@@ -72,12 +81,12 @@ class TileCondition:
             if expression.follows[node] == Follows.ROW and not node.dtype.is_float
         }
 
-    def outcomes(self, first_key: Val) -> tuple[Val, Val]:
+    def outcomes(self, first_key: Val, size: int) -> tuple[Val, Val]:
         """Whether it holds for some score of the key tile, and whether it fails for some."""
-        isa, plan, root = self._isa, self._work.plan, self._expression.value
-        last = minimum(first_key + (plan.tiling.block_n - 1), plan.attention.key_count - 1)
-        keys = [minimum(first_key + isa.lane + at, last) for at in range(0, plan.tiling.block_n, isa.target.wave_size)]
-        per_key = [self._values(Follows.KEY, self._fixed, self._work.row(0), key) for key in keys]
+        isa, root = self._isa, self._expression.value
+        last = minimum(first_key + (size - 1), self._key_count - 1)
+        keys = [minimum(first_key + isa.lane + at, last) for at in range(0, size, isa.target.wave_size)]
+        per_key = [self._values(Follows.KEY, self._fixed, self._row_at(0), key) for key in keys]
         found = list(map(self._interval, per_key))
         holds = isa.any(reduce(or_, (interval.low for interval in found)))
         fails = isa.any(reduce(or_, (~interval.high for interval in found)))
@@ -100,7 +109,7 @@ class TileCondition:
         return update_if(is_open & ~(holds & fails), (holds, fails), lambda: repeat(start, scan)[1:])
 
     def _row(self, number: Val) -> Row:
-        return self._work.row(minimum(number * self._row_step, self._work.plan.tiling.block_m - 1))
+        return self._row_at(minimum(number * self._row_step, self._rows - 1))
 
     def _nodes(self, follows: Follows) -> list[Expr]:
         return [node for node in self._expression.nodes if self._expression.follows[node] == follows]

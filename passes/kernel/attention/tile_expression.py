@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import partial, reduce
 from operator import or_
@@ -15,7 +16,7 @@ from rockgen.core.dtypes import F32, I1, I32, I64, INTEGER_OF_SIZE
 from rockgen.core.expr import BATCH_INDEX, DIAGONAL, HEAD_INDEX, IN_FULL_BLOCK, KEY_INDEX, LOOKUPS, ROW_INDEX, Expr
 from rockgen.core.extents import highest
 from rockgen.core.narrowing import may_wrap, narrowed
-from rockgen.core.spec import HEAD, KEY, ROW, Score
+from rockgen.core.spec import HEAD, KEY, ROW, AttentionSpec, Score
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.sparse import PresentKeys
 from rockgen.passes.kernel.attention.work import Row, Work
@@ -41,33 +42,65 @@ class Follows(Flag):
     BOTH = ROW | KEY
 
 
+@dataclass(frozen=True)
+class Scope:
+    """What an expression needs to know of the kernel and of the tile that it is computed in."""
+
+    attention: AttentionSpec
+    batch: Val
+    own_keys: Callable[[], Callable[[Val], Val]]  # Reads the bounds. What it gives finds a row's DIAGONAL.
+    has_one_head: bool = True
+    has_short_weights: bool = False  # They are rounded to 16 bits or fewer.
+    shares_lookups: bool = False
+    aligns_keys: bool = True  # The tile starts where an input's widest load may.
+    is_full: Callable[[Val], Val] | None = None  # IN_FULL_BLOCK, by a key.
+    indices: Mapping[Expr, Val] = field(default_factory=dict)  # Further leaves, which hold for the whole tile.
+
+    @classmethod
+    def of(cls, frame: Frame, work: Work) -> Scope:
+        plan = work.plan
+
+        def is_full(key: Val) -> Val:
+            return PresentKeys(frame, plan.attention, work.batch, work.first_head, work.row(0).position).is_full(key)
+
+        return cls(
+            plan.attention,
+            work.batch,
+            lambda: work.visibility(frame).own_key,
+            has_one_head=plan.tiling.packed_heads == 1,
+            has_short_weights=plan.pv.dtype.size <= 2,
+            shares_lookups=shares_lookups(plan),
+            is_full=is_full,
+        )
+
+
 class TileExpression:
     def __init__(
         self,
         frame: Frame,
-        work: Work,
+        scope: Scope,
         rows: Sequence[Row],
         score: Score,
         staged: StagedReads | None = None,
         gain: float = 1,
+        others: Sequence[Expr] = (),
     ) -> None:
-        """`gain` is what the value will yet be multiplied by."""
-        attention, self._staged = work.plan.attention, staged or {}
-        self._isa, self._work, self._rows, self._score = frame.isa, work, rows, score
-        self._frame, self._tensors = frame, [frame.tensor(view) for view in score.inputs]
-        self._has_one_head = work.plan.tiling.packed_heads == 1
-        self._own_key = work.visibility(frame).own_key if score.value.uses(DIAGONAL) else None
+        """`gain` is what the value will yet be multiplied by. `others` share the score's inputs and nodes."""
+        attention, self._staged = scope.attention, staged or {}
+        self._isa, self._scope, self._rows, self._score = frame.isa, scope, rows, score
+        self._tensors, self._has_one_head = [frame.tensor(view) for view in score.inputs], scope.has_one_head
         self._ends = highest(attention.rows), highest(attention.key_count)
-        self.value = narrowed(score.value, *self._ends)
-        self.nodes = list(self.value.nodes())
+        self.value, *self.others = roots = [narrowed(root, *self._ends) for root in (score.value, *others)]
+        self.nodes = list(dict.fromkeys(node for root in roots for node in root.nodes()))
+        self._own_key = scope.own_keys() if DIAGONAL in self.nodes else None
         self.follows: dict[Expr, Follows] = {}
         for node in self.nodes:
             self.follows[node] = reduce(or_, (self.follows[arg] for arg in node.args), self._leaf_follows(node))
         self._diagonal = {
             node for node, step in self._steps().items() if step == 0 and self.follows[node] == Follows.BOTH
         }
-        is_coarse = work.plan.target.has_tanh and work.plan.pv.dtype.size <= 2
-        gains = _gains(self.nodes, gain) if is_coarse else {}
+        is_coarse = frame.isa.target.has_tanh and scope.has_short_weights
+        gains = _gains(list(self.value.nodes()), gain) if is_coarse else {}
         self._coarse = {node for node in gains if node.op == "math.tanh" and gains[node] <= _MOST_TANH_GAIN}
         self._fused = _fused_terms(self.nodes)
 
@@ -99,22 +132,30 @@ class TileExpression:
             return Follows(by_row * Follows.ROW.value | view.varies_along(KEY) * Follows.KEY.value)
         if node == IN_FULL_BLOCK:
             return Follows.KEY
+        if node in self._scope.indices:
+            return Follows.NOTHING
         if node.op != "index" or node == BATCH_INDEX or (node == HEAD_INDEX and self._has_one_head):
             return Follows.BOTH if node.op == "product" else Follows.NOTHING
         return Follows.KEY if node == KEY_INDEX else Follows.ROW
 
     def rows(self, keys: Columns, is_edge: bool, products: RegisterTile | None = None) -> Iterator[Iterator[Val]]:
         """The values of each row, whose code is emitted as they are taken."""
+        return ((values[0] for values in row) for row in self.rows_with_others(keys, is_edge, products))
+
+    def rows_with_others(
+        self, keys: Columns, is_edge: bool, products: RegisterTile | None = None
+    ) -> Iterator[Iterator[list[Val]]]:
+        """Likewise, with those of `others` after each value."""
         per_tile: dict[Expr, Val] = {}
         per_key: list[dict[Expr, Val]] = [{} for _ in keys.offsets]
         per_diagonal: dict[int, dict[int, dict[Expr, Val]]] = {}  # Then by the number of the row.
-        dealt = self._look_up_together(keys) if shares_lookups(self._work.plan) else {}
+        dealt = self._look_up_together(keys) if self._scope.shares_lookups else {}
 
-        def values_of(number: int, row: Row) -> Iterator[Val]:
+        def values_of(number: int, row: Row) -> Iterator[list[Val]]:
             per_row: dict[Expr, Val] = {}
             loaded = {
                 at: self._read(at, number, keys, is_edge)
-                for at in self._score.broadcast_inputs
+                for at in sorted({node.value for node in self.nodes if node.op == "input"})
                 if number == 0 or self._leaf_follows(Expr("input", self._tensors[at].dtype, value=at)) & Follows.ROW
             }
             for column, offset in enumerate(keys.offsets):
@@ -150,7 +191,7 @@ class TileExpression:
                         args = [known[self.follows[arg]][arg] for arg in node.args]
                         values[node] = self.compute(node, args, row, keys.first)  # A tile lies in one sparse block.
                 diagonal[number] = {node: known[Follows.BOTH][node] for node in self._diagonal}
-                yield known[self.follows[self.value]][self.value]
+                yield [known[self.follows[root]][root] for root in (self.value, *self.others)]
 
         return (values_of(number, row) for number, row in enumerate(self._rows))
 
@@ -159,7 +200,7 @@ class TileExpression:
 
         For each such look-up, a function then fetches the value at one of the lane's offsets from the lane that has it.
         """
-        isa, wave = self._isa, self._work.plan.target.wave_size
+        isa, wave = self._isa, self._isa.target.wave_size
         lookups = [node for node in self.nodes if node.op in LOOKUPS and self.follows[node] == Follows.KEY]
         if not lookups or keys.lanes is None or sum(keys.lanes) + max(at % wave for at in keys.offsets) >= wave:
             return {}
@@ -167,7 +208,7 @@ class TileExpression:
         start, values = keys.first - lane_index(keys.lanes, isa.thread), {}
         first = start + ((isa.lane - start) & (wave - 1))
         for part in sorted({offset // wave for offset in keys.offsets}):
-            key = minimum(first + part * wave, self._work.plan.attention.key_count - 1)
+            key = minimum(first + part * wave, self._scope.attention.key_count - 1)
             compute = partial(self.compute, row=self._rows[0], key=key)
             values[part] = {node: node.fold({}, compute) for node in lookups}
 
@@ -179,13 +220,12 @@ class TileExpression:
     def compute(self, node: Expr, args: Sequence[Val], row: Row, key: Val | None = None) -> Val:
         """One node for one score, whose key must exist."""
         if node.op == "input":
-            place = self._work.batch, row.head, row.position
+            place = self._scope.batch, row.head, row.position
             return self._tensors[node.value].read(*place, 0 if key is None else key)
         if node.op in LOOKUPS:
             return look_up(self._tensors[node.value], args, wraps=node.op == "wrapping_lookup")
-        if node == IN_FULL_BLOCK and key is not None:
-            place = self._work.batch, self._work.first_head, self._work.row(0).position
-            return PresentKeys(self._frame, self._work.plan.attention, *place).is_full(key)
+        if node == IN_FULL_BLOCK and key is not None and self._scope.is_full:
+            return self._scope.is_full(key)
         if node in self._coarse:
             return self._isa.approximate("tanh", args[0].to(F32)).to(node.dtype)
         if node.op != "index":
@@ -194,17 +234,17 @@ class TileExpression:
             return self._own_key(row.position)
         if node == KEY_INDEX and key is not None:
             return key
-        return {BATCH_INDEX: self._work.batch, HEAD_INDEX: row.head}.get(node, row.position)
+        return {BATCH_INDEX: self._scope.batch, HEAD_INDEX: row.head, **self._scope.indices}.get(node, row.position)
 
     def _read(self, number: int, row_number: int, keys: Columns, is_edge: bool) -> dict[int, Val]:
         tensor, row = self._tensors[number], self._rows[row_number]
         if tensor.operand in self._staged:
             return dict(zip(keys.offsets, self._staged[tensor.operand](row_number), strict=True))
-        start = tensor.at(self._work.batch, row.head, row.position)
+        start = tensor.at(self._scope.batch, row.head, row.position)
         if not tensor.operand.varies_along(KEY):
             return dict.fromkeys(keys.offsets, tensor.load_from(start)[0])
-        length, runs = keys.runs(tensor.operand.vector_width(KEY))
-        last = self._work.plan.attention.key_count - length
+        length, runs = keys.runs(tensor.operand.vector_width(KEY) if self._scope.aligns_keys else 1)
+        last = self._scope.attention.key_count - length
         values: dict[int, Val] = {}
         for offset in runs:
             # An edge tile can reach past the last key. Its scores there are masked afterwards.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from rockgen.core.conditions import lists_tiles
 from rockgen.core.dtypes import I32, I64
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX
 from rockgen.core.extents import MAX_EXTENT, Extent
@@ -19,7 +18,7 @@ from rockgen.passes.kernel.isa.expressions import evaluate
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.planning.kernel_plan import Plan
 
-_INTEGERS = Integers(minimum, maximum, lambda value: value.to(I64), lambda value: value.to(I32), constant(0))
+INTEGERS = Integers(minimum, maximum, lambda value: value.to(I64), lambda value: value.to(I32), constant(0), select)
 WHOLE_TILES, CUT_TILES, FIRST_ENTRY = range(3)  # Places in a list of tiles.
 
 
@@ -52,12 +51,11 @@ class ListedTiles:
     from the list's end. A call that is too small for a listing takes all tiles as edges.
     """
 
-    def __init__(self, frame: Frame, plan: Plan, batch: Val, group: Val, tile: Val) -> None:
-        assert plan.attention.tile_lists is not None
-        self._isa, self._table = frame.isa, frame.tensor(plan.attention.tile_lists)
-        entries, groups, _, self._length = plan.attention.tile_lists.shape
+    def __init__(self, frame: Frame, lists: View, batch: Val, group: Val, tile: Val, is_listed: Extent = 1) -> None:
+        self._isa, self._table = frame.isa, frame.tensor(lists)
+        entries, groups, _, self._length = lists.shape
         self._place = minimum(batch, constant(entries) - 1), minimum(group, constant(groups) - 1), tile
-        self._is_listed = constant(lists_tiles(plan.attention)) > 0
+        self._is_listed = constant(is_listed) > 0
 
     def _read(self, entry: Val | int) -> Val:
         return self._isa.uniform(self._table.read(*self._place, entry))
@@ -147,7 +145,15 @@ def visible_keys(
     if split is not None and attention.split_length is not None:
         within = split.to(I64) * attention.split_length, (split.to(I64) + 1) * attention.split_length
     starts = row_start, key_start
-    return VisibleKeys(attention.masks, read, row_count, keys, _INTEGERS, within=within, starts=starts)
+    return VisibleKeys(attention.masks, read, row_count, keys, INTEGERS, within=within, starts=starts)
+
+
+def own_key(visible: VisibleKeys, row: Val) -> Val:
+    """A row's place among the keys. With no causal rule, the last row is at the last key.
+
+    It stops at the ends of a range in which its distance to any key is an i32.
+    """
+    return clamp(visible.diagonal(row), -MAX_EXTENT, 2**31 - 1).to(I32)
 
 
 class Visibility:
@@ -196,11 +202,7 @@ class Visibility:
         return self._keys.begin, self._keys.end
 
     def own_key(self, row: Val) -> Val:
-        """A row's place among the keys. With no causal rule, the last row is at the last key.
-
-        It stops at the ends of a range in which its distance to any key is an i32.
-        """
-        return clamp(self._keys.diagonal(row), -MAX_EXTENT, 2**31 - 1).to(I32)
+        return own_key(self._keys, row)
 
     @property
     def starts_early(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from rockgen.core.conditions import lists_tiles
 from rockgen.core.spec import BATCH, HEAD, HEAD_DIM, POSITION
 from rockgen.core.views import View
 from rockgen.passes.bits import apply, powers
@@ -70,9 +71,10 @@ class Work:
     def visibility(self, frame: Frame) -> Visibility:
         rows = self.row(0).position, self.row(self.plan.tiling.block_m - 1).position
         listed = None
-        if self.plan.attention.tile_lists is not None:
+        if (lists := self.plan.attention.tile_lists) is not None:
             tile = self.first_row // self.plan.tiling.block_m if self.sequence is None else self.sequence.tile
-            listed = ListedTiles(frame, self.plan, self.batch, self.first_head // self.plan.tiling.packed_heads, tile)
+            group = self.first_head // self.plan.tiling.packed_heads
+            listed = ListedTiles(frame, lists, self.batch, group, tile, lists_tiles(self.plan.attention))
         return Visibility(
             frame, self.plan, self.batch, self.first_head, rows, self.split, self.sequence, listed, self.tiles
         )

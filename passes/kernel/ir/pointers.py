@@ -14,6 +14,7 @@ from rockgen.passes.kernel.ir.values import Val, constant, create, emit, index, 
 
 GLOBAL, SHARED = 1, 3
 _DYNAMIC_INDEX = -(2**31)
+_ADD, _FLOAT_ADD, _MONOTONIC = 1, 11, 2  # The LLVM dialect's numbers.
 
 
 def pointer_type(space: int) -> ir.Type:
@@ -47,6 +48,17 @@ class Pointer:
     def store(self, value: Val) -> None:
         alignment = int_attribute(value.dtype.size * value.length, I64)
         create("llvm.store", operands=[value, self.value], attributes={"alignment": alignment})
+
+    def add_atomically(self, value: Val, scope: str, *promises: str) -> None:
+        """With no order among other accesses. `promises` are unit attributes."""
+        attributes = {
+            "bin_op": int_attribute(_FLOAT_ADD if value.dtype.is_float else _ADD, I64),
+            "ordering": int_attribute(_MONOTONIC, I64),
+            "syncscope": ir.StringAttr.get(scope),
+            "alignment": int_attribute(value.dtype.size, I64),
+        }
+        attributes |= dict.fromkeys(promises, ir.UnitAttr.get())
+        create("llvm.atomicrmw", [ir_type(value.dtype)], [self.value, value], attributes)
 
 
 def bits_type(size: int) -> tuple[DType, int]:

@@ -103,6 +103,11 @@ class AmdGpu(Isa):
     def set_priority(self, level: int) -> None:
         intrinsic("amdgcn.s.setprio", None, constant(level, I16))
 
+    def atomic_add(self, pointer: Pointer, value: Val) -> None:
+        """Without these promises LLVM loops over a compare-and-swap, as it must where the chip has no such add."""
+        promises = "no_fine_grained_memory", "no_remote_memory", "ignore_denormal_mode"
+        pointer.add_atomically(value, "agent", *(f"rocdl.{promise}" for promise in promises))
+
     def _thread_id(self) -> Val:
         return emit("rocdl.workitem.id.x", I32)
 

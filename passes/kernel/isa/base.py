@@ -84,6 +84,10 @@ class Isa(ABC):
     @abstractmethod
     def read_lane(self, word: Val, lane: Val) -> Val: ...
 
+    @abstractmethod
+    def atomic_add(self, pointer: Pointer, value: Val) -> None:
+        """Of an f32 or an integer, in the device's own global memory. A denormal may count as 0."""
+
     def swap_lanes(self, word: Val, distance: int) -> tuple[Val, Val]:
         """This lane's word and that of the lane `distance` away under XOR, in either order."""
         return word, self.read_lane(word, self.lane ^ distance)

@@ -46,6 +46,12 @@ def operate(isa: Isa, node: Expr, args: Sequence[Val]) -> Val:
 
 
 def look_up(table: Tensor, indices: Sequence[Val], wraps: bool) -> Val:
+    return unless_empty(table, lambda: [table.read(*table_place(table, indices, wraps))])[0]
+
+
+def table_place(table: Tensor, indices: Sequence[Val], wraps: bool) -> list[Val]:
+    """The element that a look-up reads."""
+
     def inside(index: Val, extent: Extent) -> Val:
         size = constant(extent, index.dtype)
         if wraps:  # As an unsigned number, a negative one is past any size.
@@ -53,7 +59,7 @@ def look_up(table: Tensor, indices: Sequence[Val], wraps: bool) -> Val:
             return emit("arith.minui", index.dtype, index, size - 1).to(I32)
         return clamp(index, 0, size - 1).to(I32)
 
-    return unless_empty(table, lambda: [table.read(*map(inside, indices, table.operand.shape))])[0]
+    return list(map(inside, indices, table.operand.shape))
 
 
 def unless_empty(table: Tensor, read: Callable[[], list[Val]]) -> list[Val]:

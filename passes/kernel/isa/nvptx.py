@@ -63,6 +63,9 @@ class Nvptx(Isa):
         super().__init__(target)
         self._fences = itertools.count()
 
+    def atomic_add(self, pointer: Pointer, value: Val) -> None:
+        pointer.add_atomically(value, "device")
+
     def _thread_id(self) -> Val:
         return emit("nvvm.read.ptx.sreg.tid.x", I32)
 

@@ -393,27 +393,32 @@ def _search(frame: Frame, plan: Plan, slot: Val) -> tuple[Val, Val, Val]:
     return owner, split, splits
 
 
+def last_sequence(frame: Frame, starts: View, total: Extent, has_begun: Callable[[Val, Val], Val]) -> Val:
+    """The last that has begun, by its number and its start, or 0. It may be the batch size. A whole wave searches."""
+    isa, batch, wave = frame.isa, starts.shape[0] - 1, frame.isa.target.wave_size
+
+    def search(round_: Val, last: Val) -> Val:
+        for step in range(SEQUENCES_PER_LANE):
+            sequence = minimum((round_ * SEQUENCES_PER_LANE + step) * wave + isa.lane, batch)
+            last = select(has_begun(sequence, packed_start(frame, starts, sequence, total)), sequence, last)
+        return last
+
+    return isa.wave_maximum(loop(0, ceil_div(batch + 1, SEQUENCES_PER_LANE * wave), constant(0), search))
+
+
 def find_sequence(frame: Frame, plan: Plan, tile: Val) -> tuple[Val, PackedRows, Val]:
     """The batch entry of a query tile, its rows, and the tile's first packed row.
 
     Sequence b's tiles start at number (its first packed row) // blockM + b * spare_tiles, which leaves each enough.
     """
-    isa, attention, tiling = frame.isa, plan.attention, plan.tiling
-    starts, batch, wave = attention.cu_seqlens_q, attention.batch, plan.target.wave_size
+    attention, tiling = plan.attention, plan.tiling
+    starts, batch = attention.cu_seqlens_q, attention.batch
     assert starts is not None
 
     def first_tile(sequence: Val, start: Val) -> Val:
         return start * tiling.packed_heads // tiling.block_m + sequence * plan.spare_tiles
 
-    def search(round_: Val, last: Val) -> Val:
-        for step in range(SEQUENCES_PER_LANE):
-            sequence = minimum((round_ * SEQUENCES_PER_LANE + step) * wave + isa.lane, batch)
-            has_begun = first_tile(sequence, packed_start(frame, starts, sequence, attention.rows)) <= tile
-            last = select(has_begun, sequence, last)
-        return last
-
-    last = loop(0, ceil_div(batch + 1, SEQUENCES_PER_LANE * wave), constant(0), search)
-    sequence = isa.wave_maximum(last)
+    sequence = last_sequence(frame, starts, attention.rows, lambda *start: first_tile(*start) <= tile)
     is_padding, entry = sequence.equals(batch), minimum(sequence, batch - 1)
     start, end = packed_range(frame, starts, entry, attention.rows)
     start, end = select(is_padding, end, start), select(is_padding, attention.rows, end)

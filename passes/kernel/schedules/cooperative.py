@@ -10,8 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
+from rockgen.core.conditions import highest_low_lse
 from rockgen.core.dtypes import F32
 from rockgen.core.extents import ceil_div
 from rockgen.core.views import View
@@ -36,9 +35,6 @@ from rockgen.passes.kernel.schedules.staging import InFlight, Staging
 from rockgen.passes.kernel.tiles.parked_rows import ParkedRows
 from rockgen.passes.kernel.tiles.register_tile import Accumulator
 from rockgen.passes.planning.kernel_plan import Plan
-
-# This far below a row's LSE, 2^30 keys together weigh less than the smallest f32.
-MARGIN = 128
 
 
 @dataclass(frozen=True)
@@ -205,15 +201,9 @@ class SecondPass:
             return float_maximum(greatest, lses.read(work.batch, row.head, split, row.position))
 
         if self.plan.splits == 1 or self.plan.attention.split_length is not None:
-            return lses.read(work.batch, row.head, work.slot, row.position) <= self._threshold
+            return lses.read(work.batch, row.head, work.slot, row.position) <= highest_low_lse(self.hidden_score)
         # Splits with no fixed borders share out other keys in this pass, so all of a row's are computed again or none.
-        return loop(0, self.plan.splits, constant(-math.inf, F32), with_split) <= self._threshold
-
-    @property
-    def _threshold(self) -> float:
-        """Rounded up: near the lowest f32, the margin is far less than one step."""
-        with np.errstate(over="ignore"):
-            return float(np.nextafter(np.float32(self.hidden_score + MARGIN), np.float32(math.inf)))
+        return loop(0, self.plan.splits, constant(-math.inf, F32), with_split) <= highest_low_lse(self.hidden_score)
 
     def _keep_lse(self, frame: Frame, work: Work, row: Row, is_kept: Val) -> None:
         if self.results.lse is not None:
