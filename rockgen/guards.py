@@ -27,6 +27,7 @@ from rockgen.frontends.call import Call
 from rockgen.runtime.binding import limits, measure
 from rockgen.runtime.host_arrays import is_torch
 from rockgen.runtime.loaded import LoadedPlan, Picker, picker
+from rockgen.runtime.readers import from_torch
 from rockgen.runtime.torch_calls import result_layouts, tensor_check, torch_launch
 
 Replay = Callable[[tuple[Any, ...]], list[Any] | None]
@@ -348,7 +349,7 @@ class _Guards:
                 del addresses[count:]
             if not has_out:
                 return launch(numbers, addresses, layouts)
-            if not is_updated and _results_overlap(addresses, spans_of(values), first_out):
+            if not is_updated and _results_overlap(tensors, addresses, spans_of(values), first_out):
                 return None
             return [*tensors[first_out:count], *launch(numbers, addresses, layouts)]
 
@@ -363,9 +364,14 @@ class _Guards:
         ]
 
 
-def _results_overlap(addresses: Sequence[int], spans: Sequence[int], first: int) -> bool:
+def _results_overlap(tensors: Sequence[Any], addresses: Sequence[int], spans: Sequence[int], first: int) -> bool:
+    """The results start at `first`, and may lie between each other."""
     for at in range(first, len(addresses)):
         start, end = addresses[at], addresses[at] + spans[at]
-        if any(other < end and start < other + span for other, span in zip(addresses[:at], spans, strict=False)):
-            return True
+        for other in range(at):
+            meets = addresses[other] < end and start < addresses[other] + spans[other]
+            if meets and (
+                other < first or not from_torch("", tensors[at]).interleaves_with(from_torch("", tensors[other]))
+            ):
+                return True
     return False

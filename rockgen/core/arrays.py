@@ -73,6 +73,21 @@ class Array(NamedTuple):
             width //= 2
         return width
 
+    def interleaves_with(self, other: Array) -> bool:
+        """Whether each keeps to its own part of a stretch that repeats, as the slices of a packed QKV do."""
+
+        def reach(array: Array, period: int) -> int:
+            steps = (
+                (size - 1, stride * array.itemsize) for size, stride in zip(array.shape, array.strides, strict=True)
+            )
+            return array.itemsize + sum(count * step for count, step in steps if step % period)
+
+        for period in filter(None, (stride * self.itemsize for stride in self.strides)):
+            distance = (other.address - self.address) % period
+            if reach(self, period) <= distance <= period - reach(other, period):
+                return True
+        return False
+
     def overlaps_itself(self) -> bool:
         reach = 1
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):

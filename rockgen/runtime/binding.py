@@ -208,6 +208,10 @@ def _is_plain_reshape(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 def check_addresses(plan: Plan, binding: Binding, addresses: Sequence[int]) -> None:
     """`addresses` is as `arrays` was. An output shares memory with nothing else, but for an update in place."""
     indices = plan.parameters
+
+    def array_at(index: int, address: int) -> Array:
+        return Array("", binding.shapes[index], binding.strides[index], plan.buffers[index].dtype, address)
+
     for position, (index, address) in enumerate(zip(indices, addresses, strict=False)):
         buffer = plan.buffers[index]
         if address % buffer.alignment:
@@ -216,5 +220,7 @@ def check_addresses(plan: Plan, binding: Binding, addresses: Sequence[int]) -> N
             end = address + binding.nbytes[index]
             for other, start in zip(indices[:position], addresses, strict=False):
                 is_in_place = start == address and plan.in_place.get(index) == other
-                if start < end and address < start + binding.nbytes[other] and not is_in_place:
+                if start >= end or address >= start + binding.nbytes[other] or is_in_place:
+                    continue
+                if other not in plan.results or not array_at(index, address).interleaves_with(array_at(other, start)):
                     raise RockgenError(f"out for {buffer.name} overlaps {plan.buffers[other].name}")

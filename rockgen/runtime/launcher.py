@@ -6,6 +6,7 @@ import numbers
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from itertools import combinations
 from typing import Any, Protocol
 
 import numpy as np
@@ -203,7 +204,8 @@ class RoundTrip(OnHost):
         spans = [*map(_span, memory, sizes), np.full(binding.workspace_bytes, -1, np.int8)]
         *copies, workspace = (dlpack.DeviceArray.from_numpy(device, span, "i8", stream) for span in spans)
         loaded.run(binding, [copy.address for copy in copies], workspace.address, stream)
-        copy_back(copies[count:], spans[count:-1], any(plan.buffers[index].is_updated for index in plan.results))
+        may_interleave = any(np.may_share_memory(*pair) for pair in combinations(spans[count:-1], 2))
+        copy_back(copies[count:], spans[count:-1], may_interleave)
 
 
 def copy_back(copies: Sequence[Any], spans: Sequence[np.ndarray], may_interleave: bool) -> None:

@@ -16,7 +16,7 @@ from rockgen.runtime.plan import Buffer
 
 # What array libraries raise when they will not show an array.
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
-_WRITTEN = ("out", "k_cache", "v_cache")  # A copy of one of these would not do.
+_WRITTEN = ("out", "dq", "dk", "dv", "k_cache", "v_cache")  # A copy of one of these would not do.
 
 
 def read_array(name: str, value: Any, dtypes: Sequence[DType], takes_list: bool = False) -> Array:
