@@ -11,10 +11,11 @@ from rockgen.core.masks import attribute_name
 from rockgen.core.polynomials import normalised
 from rockgen.core.views import VECTOR_BYTES, row_major_strides
 from rockgen.dialect import signature
-from rockgen.dialect.attention_rules import ATTRIBUTES, verify_semantics
+from rockgen.dialect.attention_rules import ATTRIBUTES, SEGMENTS, verify_semantics
 from rockgen.dialect.attributes import require
 from rockgen.dialect.verifiers import FLOAT_TYPES, check_attributes, check_broadcast, element_name, shape_of
 
+BACKWARD_SEGMENTS = (*SEGMENTS[:-1], "output", "lse", "outputGradient", "lseGradient", SEGMENTS[-1])
 _OWN_ATTRIBUTES = {
     "gradientsOf": ir.DenseI64ArrayAttr,
     "deterministic": ir.UnitAttr,

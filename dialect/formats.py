@@ -13,13 +13,14 @@ from torch_mlir import ir
 from rockgen.core.masks import attribute_name
 from rockgen.dialect import signature
 from rockgen.dialect.attention_rules import SEGMENTS, TENSOR_OPERANDS, is_format_1
+from rockgen.dialect.backward_rules import BACKWARD_SEGMENTS
 from rockgen.dialect.operations import all_ops, bundle, replace_op, unbundle
 
 _ATTENTIONS = ("rock.attention", "rock.gridwise_attention")
 _FORMAT_1_OPERANDS = ("queries", "keys", "values", "lastValidKVIndex", "prefixOffset", "firstValidKVIndex")
 # The op's line, and from the line that closes its region, the sizes of its operand groups.
 _PRINTED_ATTENTION = re.compile(
-    r'^( *)%\S+ = "rock\.(?:gridwise_)?attention"\((.*)\) \(\{$'
+    r'^( *)%\S+ = "rock\.(?:gridwise_)?attention(?:_backward)?"\((.*)\) \(\{$'
     r"(?=(?:\n.*)*?\n\1\}\) .*?operandSegmentSizes = array<i32: ([0-9, ]+)>)",
     re.MULTILINE,
 )
@@ -32,7 +33,8 @@ def to_text(op: Any, **options: Any) -> str:
     """
 
     def with_names(found: re.Match[str]) -> str:
-        names = [name for name, size in zip(SEGMENTS, found[3].split(","), strict=False) for _ in range(int(size))]
+        groups = BACKWARD_SEGMENTS if '"rock.attention_backward"' in found[0] else SEGMENTS
+        names = [name for name, size in zip(groups, found[3].split(","), strict=False) for _ in range(int(size))]
         return f"{found[0]}  // " + ", ".join(map(" = ".join, zip(names, found[2].split(", "), strict=False)))
 
     return _PRINTED_ATTENTION.sub(with_names, op.operation.get_asm(**options))

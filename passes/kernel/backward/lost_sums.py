@@ -13,9 +13,11 @@ from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.backward.row_terms import RowTerms
 from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.values import FALSE, Val, absolute, minimum
+from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop, Sums
+from rockgen.passes.kernel.tiles.register_tile import Accumulator
 from rockgen.passes.planning.kernel_plan import Plan
 
 _LARGE_LSE = 256  # Below this, rounding an LSE moves a weight by less than 1e-5.
@@ -51,11 +53,14 @@ class LostSums:
 
 
 class _SummingMainloop(CooperativeMainloop):
-    """It stores no O, so LLVM drops the second product."""
+    """It has no second product, and stores no O."""
 
     def __init__(self, frame: Frame, work: Work, terms: RowTerms) -> None:
         super().__init__(frame, work, Destination.of(work.plan.attention))
         self._terms = terms
+
+    def _pv(self, step: Val, weights: list[Words], output: Accumulator) -> Accumulator:
+        return output
 
     def _store(self, sums: Sums, to_store: Callable[[Row], Row]) -> None:
         frame, work, softmax, terms = self._frame, self._work, self._softmax, self._terms
