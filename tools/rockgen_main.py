@@ -24,7 +24,7 @@ from rockgen.frontends.flag_syntax import (
     parse,
     positive_integer,
 )
-from rockgen.frontends.flags import DYNAMIC_FLAGS, PROBLEM_FLAGS, STATIC_FLAGS, problem_from_values
+from rockgen.frontends.flags import BACKWARD_FLAGS, DYNAMIC_FLAGS, PROBLEM_FLAGS, STATIC_FLAGS, problem_from_values
 from rockgen.frontends.problem import Problem
 from rockgen.passes import targets
 from rockgen.tools.console import (
@@ -122,6 +122,7 @@ IGNORED_FLAGS = (
 _SECTIONS = {
     "The problem": STATIC_FLAGS,
     "Serving (the kernels of rockgen.attention, where -split_kv gives merged results)": DYNAMIC_FLAGS,
+    "Training (the kernels of rockgen.attention_backward)": BACKWARD_FLAGS,
     "Compiling": COMPILE_FLAGS,
     "Output": OUTPUT_FLAGS,
     "Running (AMD kernels on the emulator, NVIDIA kernels on a GPU)": RUN_FLAGS,
@@ -229,6 +230,8 @@ def _emit(source: Problem | Source, stage: str, options: Mapping[str, Any], valu
     if stage in ("tuning-key", "tuning-space", "tiles"):
         if isinstance(source, Problem) and source.linear:
             raise RockgenError("linear attention has no tiling to tune or draw")
+        if isinstance(source, Problem) and source.backward:
+            raise RockgenError("only a forward pass is tuned or drawn; --emit=report has the backward pass's tiling")
         return _emit_tuning(source, stage, options, values)
     from rockgen import driver
     from rockgen.program import saved
@@ -325,9 +328,11 @@ def _run_problem(problem: Problem, options: Mapping[str, Any], values: Mapping[s
     if _checks(values):
         outcome = problems.check_problem(problem, run, drawn, _from_flags(compare.Thresholds, values))
     else:
-        inputs = data.problem_inputs(problem, drawn)
-        named = list(zip(("o", "lse"), run(inputs), strict=False))
-        outcome = compare.Outcome(inputs, dict(reversed(named)))  # LSE first, as in the kernel's arguments.
+        inputs = problems.drawn_inputs(problem, drawn)
+        names = [result.name for result in program.results] if problem.backward else ["o", "lse"]
+        named = list(zip(names, run(inputs), strict=False))
+        # LSE first, as in the kernel's arguments.
+        outcome = compare.Outcome(inputs, dict(named if problem.backward else reversed(named)))
     harness.require_same_results(partial(run, outcome.inputs), values.get("kernel_repeats", 1))
     return program, outcome
 

@@ -26,6 +26,7 @@ A failure is shrunk to one rockgen command, and makes the exit status 1.
 
   rockgen-sweep --samples 60 --seed 1
   rockgen-sweep --range 1000:2000 --seed 1 --arch gfx950
+  rockgen-sweep --backward --samples 60
 """
 _PROGRESS_SECONDS = 30
 _MOST_JOBS = 256
@@ -44,6 +45,7 @@ _FLAGS = (
     Flag("range", "check only the samples from FIRST up to, but not including, END", _range, "FIRST:END"),
     Flag("seed", "0 by default; with the targets, it decides every sample", integer, "S"),
     Flag("arch", "the targets; by default the GPU's with -gpu, else all that the emulator runs", str, "NAME,..."),
+    Flag("backward", "draw backward passes"),
     Flag("gpu", "run on this machine's GPU"),
     Flag("compile-ahead", "only fill the cache, for the same sweep on a machine with a GPU and no compiler"),
     Flag("jobs", "worker processes; by default one per core, and at most 8 on a GPU", positive_integer, "N"),
@@ -76,6 +78,7 @@ def _run(arguments: Sequence[str]) -> int:
         jobs=len(numbers[: min(values.get("jobs", min(cores, 8) if place is Place.GPU else cores), _MOST_JOBS)]),
         timeout=min(values.get("timeout", 300), _LONGEST_TIMEOUT),
         shrinks_left=0 if values.get("no_shrink") else MAX_SHRINKS,
+        backward=values.get("backward", False),
     )
     with cache.as_product() if place is Place.NOWHERE else nullcontext():
         return 0 if _report(sweep, numbers, values.get("verbose", False)) else 1

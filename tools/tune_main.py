@@ -134,6 +134,8 @@ def _problems(line: CommandLine, options: Options) -> tuple[list[Problem], Optio
     # The database has one row for all problems that differ only in their run-time data.
     distinct: dict[object, Problem] = {}
     for problem in found:
+        if problem.backward:
+            raise RockgenError("only a forward pass is tuned; rockgen-bench --suite backward times configurations")
         distinct.setdefault((tuning_key(problem.spec, problem.scalars), tuned_for(problem.spec)), problem)
     for message in line.notes:
         note(message)

@@ -9,7 +9,7 @@ import torch
 from rockgen.bench.case import Call, Case, pages_of
 from rockgen.bench.shapes import SIZES
 from rockgen.core.masks import RULES
-from rockgen.frontends.problem import FLAGS
+from rockgen.frontends.problem_fields import FLAGS
 
 # Groups of a Problem's fields.
 _PLAIN = (*SIZES, "dtype", "scale", "trans_k", "dynamic", "latent_v")

@@ -15,7 +15,8 @@ from rockgen.driver.database import Chip
 from rockgen.driver.options import Options
 from rockgen.driver.source import read_source
 from rockgen.errors import RockgenError
-from rockgen.frontends.problem import DYNAMIC_FIELDS, Problem
+from rockgen.frontends.problem import Problem
+from rockgen.frontends.problem_fields import DYNAMIC_FIELDS
 from rockgen.program import Program
 from rockgen.tuning import timing
 from rockgen.workers import Failure, Workers, default_count

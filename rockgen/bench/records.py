@@ -18,7 +18,8 @@ from rockgen.errors import RockgenError
 from rockgen.files import read_text
 from rockgen.frontends.flag_syntax import BOOLEANS
 from rockgen.frontends.flags import problem_from_values
-from rockgen.frontends.problem import FLAGS, Problem
+from rockgen.frontends.problem import Problem
+from rockgen.frontends.problem_fields import FLAGS
 from rockgen.frontends.tuning_keys import parse_key
 from rockgen.passes.planning.key import spell
 from rockgen.passes.planning.tiling import Tiling

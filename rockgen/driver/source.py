@@ -61,7 +61,7 @@ def read_source(source: Any, dims: Dims | None = None) -> Source:
     if isinstance(source, Source):
         return source
     if isinstance(source, Problem):
-        return Source(source.spec if source.dynamic else source, "<problem>", source.scalars)
+        return Source(source.call.spec if source.dynamic else source, "<problem>", source.scalars)
     if isinstance(source, Spec):
         return Source(source, f"rockgen.{'merge_attention' if source.operation == 'merge' else source.operation}")
     if isinstance(source, os.PathLike):

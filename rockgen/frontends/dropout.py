@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from rockgen.core.dtypes import F32, I32, I64, DType
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, ROW_INDEX, Expr, constant, load
 from rockgen.core.spec import Score
@@ -38,6 +36,8 @@ def checked_dropout(given: Keywords, call: Call) -> Score | None:
     require((seed := given.get("dropout_seed")) is not None, "dropout_p needs dropout_seed, which chooses the weights")
     require(given.get("key_indices") is None, "key_indices cannot be combined with dropout_p")
     if is_integer(seed):
+        import numpy as np  # A command checks its flags without it.
+
         require(-(2**63) <= seed < 2**64, f"dropout_seed must fit in 64 bits, got {seed}")
         array = given.read("dropout_seed", np.int64(_signed(int(seed), I64)), (I64,), False)._replace(device=None)
     else:

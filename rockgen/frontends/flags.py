@@ -8,7 +8,8 @@ from typing import Any
 
 from rockgen.errors import RockgenError, require
 from rockgen.frontends.flag_syntax import CommandLine, Flag, integers, one_of, parse_only_flags
-from rockgen.frontends.problem import DYNAMIC_FIELDS, FLAGS, FP8_NAMES, Problem
+from rockgen.frontends.problem import Problem
+from rockgen.frontends.problem_fields import BACKWARD_FIELDS, DYNAMIC_FIELDS, FLAGS, FP8_NAMES
 
 _REQUIRED = {"seq_len_q": 1024, "seq_len_k": 1024, "head_dim_qk": 32, "head_dim_v": 32}  # With what -p gives them.
 _MOST_FILLED_GROUPS = 2**20
@@ -28,16 +29,17 @@ STATIC_FLAGS = (
     Flag("softmax_dtype", "accepted; the softmax is always computed in f32", one_of(*_FLOATS), "TYPE"),
 )
 DYNAMIC_FLAGS = (
-    *(FLAGS[name] for name in DYNAMIC_FIELDS),
+    *(FLAGS[name] for name in DYNAMIC_FIELDS if name not in BACKWARD_FIELDS),
     Flag("cu_seqlens", "-cu_seqlens_q and -cu_seqlens_k at once; with pages, the rows only", integers, "0,N,..."),
 )
-PROBLEM_FLAGS = (*STATIC_FLAGS, *DYNAMIC_FLAGS)
+BACKWARD_FLAGS = tuple(FLAGS[name] for name in BACKWARD_FIELDS)
+PROBLEM_FLAGS = (*STATIC_FLAGS, *DYNAMIC_FLAGS, *BACKWARD_FLAGS)
 
 
 def problem_from_values(values: Mapping[str, Any], notes: list[str]) -> Problem:
     """The Problem that parsed flags describe. Values of other flags are ignored. Appends to `notes` what it assumed."""
     given = {name: values[name] for name in FLAGS if name in values}
-    for flag in DYNAMIC_FLAGS if values.get("dynamic") is False else ():
+    for flag in (*DYNAMIC_FLAGS, *BACKWARD_FLAGS) if values.get("dynamic") is False else ():
         require(
             values.get(flag.key, False) is False,
             f"-{flag.name} needs a dynamic kernel, so it cannot be combined with -dynamic=false",

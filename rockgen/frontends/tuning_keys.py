@@ -8,10 +8,11 @@ from functools import lru_cache
 from itertools import dropwhile, takewhile
 from typing import Any
 
-from rockgen.errors import RockgenError
+from rockgen.errors import RockgenError, require
 from rockgen.frontends.flag_syntax import Flag, integer, parse_only_flags
 from rockgen.frontends.flags import PROBLEM_FLAGS, problem_from_values
-from rockgen.frontends.problem import FLAGS, TYPES, Problem
+from rockgen.frontends.problem import Problem
+from rockgen.frontends.problem_fields import FLAGS, TYPES
 from rockgen.passes.planning.key import key_flags, spell, tuning_key
 from rockgen.sheets import is_comment, numbered_lines, plain_cell, split_cells
 
@@ -59,6 +60,7 @@ def read_problems(text: str, name: str) -> list[Problem]:
             continue
         try:
             values = _values(_flags(_COMMENT.split(line, maxsplit=1)[0]))
+            require(not values.get("backward"), "a list holds forward passes only, so it takes no -backward")
             for dtype in [values["dtype"]] if "dtype" in values else TYPES:
                 problem, priority = problem_from_values(values | {"dtype": dtype}, []), values.get("perf_priority", 0)
                 priorities[problem] = max(priority, priorities.get(problem, priority))

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from rockgen.core.arrays import Array
+from rockgen.core.backward_spec import BackwardSpec
 from rockgen.core.extents import ceil_div
 from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import Layout
@@ -116,6 +118,16 @@ def static_spec(problem: Problem) -> AttentionSpec:
     return problem.spec.at(scalars_of(problem))
 
 
+def backward_spec(problem: Problem) -> BackwardSpec:
+    """Likewise, of a problem with `backward`."""
+    return problem.call.spec.at(scalars_of(problem))
+
+
+def empty_array(array: Array) -> np.ndarray:
+    layout = Layout.strided(array.shape, array.strides)
+    return layout.read(aligned_empty((layout.span,), array.dtype))
+
+
 def problem_inputs(problem: Problem, options: DataOptions | None = None) -> list[np.ndarray]:
     """One array per argument. With the default range, Q (for i8, quantScale) is sized to spread the scores evenly."""
     options = options or DataOptions()
@@ -146,13 +158,21 @@ def draw_factors(arrays: Mapping[str, np.ndarray], random: np.random.Generator) 
 
 
 def choose_keys(problem: Problem, arrays: Mapping[str, np.ndarray], random: np.random.Generator) -> None:
-    """Fills the block table, the sparse blocks, the tree, the lists of keys and a boolean bias."""
+    """Fills the block table, the sparse blocks, the tree, the lists and ranges of keys, a boolean bias and the seed."""
     if problem.tree_mask:
         arrays["tree_mask"][...] = random.random(arrays["tree_mask"].shape) < 0.5
     if count := problem.top_k:  # No key comes twice. Some are negative or past the sequence's end.
         choices = np.arange(-count // 8, max(problem.seq_len_k + 2, count))
         for row in np.ndindex(arrays["key_indices"].shape[:2]):
             arrays["key_indices"][row] = random.choice(choices, count, replace=False)
+    if problem.key_ranges:  # Neighbouring rows share a range, as those of a document do. A few ranges are empty.
+        ranges = arrays["key_ranges"]
+        ends = np.sort(random.integers(-2, problem.seq_len_k + 2, ranges.shape), axis=2)
+        ends[random.random(ends.shape[:2]) < 0.1] = 1, 0
+        starts_document = random.random(ranges.shape[1]) < random.choice([0.01, 0.05, 1])
+        ranges[...] = ends[:, np.maximum.accumulate(np.arange(ranges.shape[1]) * starts_document)]
+    if problem.dropout:
+        arrays["dropout_seed"][...] = random.integers(-(2**63), 2**63)
     if problem.bias_type == "bool":
         arrays["bias"][...] = random.random(arrays["bias"].shape) < 0.75
     if page := problem.page_size:

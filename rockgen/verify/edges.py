@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rockgen.frontends.problem import FP8_NAMES, Problem
+from rockgen.frontends.problem import Problem
+from rockgen.frontends.problem_fields import FP8_NAMES
 from rockgen.verify.data import blank_inputs, choose_keys, logical, scalars_of, static_spec
 
 # Keeps STEP / keys a normal f16 number up to two million keys. FNUZ ends at 240.

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rockgen.core.spec import SPLIT, AttentionSpec
+from rockgen.core.spec import AttentionSpec
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
 from rockgen.program import Program
-from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.runtime.launcher import RoundTrip
-from rockgen.verify.data import scalars_of, static_spec
+from rockgen.verify.data import backward_spec, empty_array, scalars_of, static_spec
 from rockgen.verify.floats import numpy_type
 
 MAX_BYTES = 2**31
@@ -45,8 +44,7 @@ def run_problem(
     """A dynamic program gets the problem's sizes, and results that are laid out as its flags say."""
     if not problem.dynamic:
         return run_program(program, inputs, on_gpu=on_gpu)
-    views = [view.without_axis(SPLIT) for view in static_spec(problem).results]
-    results = [view.layout.read(aligned_empty((view.layout.span,), view.dtype.name)) for view in views]
+    results = [empty_array(array) for array in problem.call.outputs]
     return run_program(program, inputs, results, on_gpu, **scalars_of(problem))
 
 
@@ -68,9 +66,10 @@ def require_small_buffers(arguments: Iterable[Any], results: Sequence[Any]) -> N
 
 
 def require_small_problem(problem: Problem) -> None:
-    spec = static_spec(problem)
+    spec = backward_spec(problem) if problem.backward else static_spec(problem)
+    read = {view.buffer for view in spec.inputs}
     inputs = (
-        array for name, array in problem.arrays.items() if name != "out" and not (name == "v" and problem.latent_v)
+        array for name, array in problem.arrays.items() if name in read and not (name == "v" and problem.latent_v)
     )
     require_small_buffers(inputs, spec.results)
     _require_little_work(spec.flops(problem.lengths) // 2)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from rockgen.core.dtypes import FP8_TYPES
 from rockgen.core.spec import by_column_group
 from rockgen.frontends.problem import Problem
+from rockgen.verify.backward_data import backward_inputs, gradients_of, poisoned_inputs
 from rockgen.verify.compare import Expected, Outcome, Thresholds, Verdict, compare
 from rockgen.verify.data import DataOptions, problem_inputs, scalars_of, static_spec
 from rockgen.verify.edges import edge_inputs, edge_step, with_stray_pages
@@ -24,6 +26,7 @@ F32_EPSILON = 2.0**-23
 FP8_SUM_EPSILON = 2.0**-13  # Hopper's fp8 products keep so many bits of their sums.
 ON_EDGE_DATA = " on the data that tests the masks' edges"
 _WITH_STRAY_PAGES = " with entries outside the pool in the block table"
+_GRADIENT_AXES = {"dq": "[batch, head, row, column]", **dict.fromkeys(("dk", "dv"), "[batch, head, key, column]")}
 
 
 def check_problem(
@@ -33,14 +36,40 @@ def check_problem(
 
     A paged problem runs a third time, with entries outside the pool in its table.
     """
-    edges = {ON_EDGE_DATA: edge_inputs(problem)}
+    data = data or DataOptions()
+    edges = {ON_EDGE_DATA: poisoned_inputs(problem) if problem.backward else edge_inputs(problem)}
     if problem.page_size:
         edges[_WITH_STRAY_PAGES] = with_stray_pages(problem, edges[ON_EDGE_DATA])
-    others = [check_results(problem, inputs, run(inputs), edge_data=name).verdicts for name, inputs in edges.items()]
-    inputs = problem_inputs(problem, data)
-    outcome = check_results(problem, inputs, run(inputs), thresholds)
+    check = check_gradients if problem.backward else check_results
+    others = [check(problem, inputs, run(inputs), edge_data=name).verdicts for name, inputs in edges.items()]
+    check = partial(check_gradients, is_random=data.is_default_range) if problem.backward else check_results
+    inputs = drawn_inputs(problem, data)
+    outcome = check(problem, inputs, run(inputs), thresholds)
     by_result = zip(outcome.verdicts, *others, strict=True)
     return replace(outcome, verdicts=[next((one for one in all_ if not one.passed), all_[0]) for all_ in by_result])
+
+
+def drawn_inputs(problem: Problem, data: DataOptions) -> list[np.ndarray]:
+    """One array per argument of the problem's program."""
+    return backward_inputs(problem, data) if problem.backward else problem_inputs(problem, data)
+
+
+def check_gradients(
+    problem: Problem,
+    inputs: Sequence[np.ndarray],
+    results: Sequence[np.ndarray],
+    thresholds: Thresholds | None = None,
+    edge_data: str = "",
+    is_random: bool = True,
+) -> Outcome:
+    """One verdict per result. Data that are not random get a wider allowance, as their rounding errors may agree."""
+    names, verdicts, references = [array.name for array in problem.call.outputs], [], {}
+    for name, result, gradient in zip(names, results, gradients_of(problem, inputs), strict=True):
+        magnitude = np.maximum(gradient.magnitude, gradient.magnitude.max(initial=0) / 100)
+        expected = Expected(gradient.values, gradient.dtype, magnitude, gradient.allowance(is_random))
+        verdicts.append(compare(f"{name}{_GRADIENT_AXES.get(name, '')}{edge_data}", result, expected, thresholds))
+        references[name] = gradient.values.reshape(result.shape)
+    return Outcome(inputs, dict(zip(names, results, strict=True)), references, verdicts)
 
 
 def reference_of(problem: Problem, inputs: Sequence[np.ndarray]) -> Reference:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -25,11 +25,12 @@ from rockgen.core.expr import (
     product,
 )
 from rockgen.core.masks import Bound
-from rockgen.core.spec import AttentionSpec, Score, SparseBlocks
+from rockgen.core.spec import AttentionSpec, Score, SparseBlocks, Spec
 from rockgen.core.views import View
 from rockgen.verify.floats import largest, largest_denormals, least_result, smallest_normal, underflow_of
 
 Sample = Mapping[tuple[int, int], np.ndarray]  # Rows, from their sequence's start, by batch entry and head.
+Values = dict[Expr, tuple[Any, Any]]  # Each node's value, and the size that its rounding error is relative to.
 
 _SCORES_AT_ONCE = 2**20
 _BY_SUFFIX = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "abs": np.abs}
@@ -84,14 +85,14 @@ def attend(spec: AttentionSpec, buffers: Mapping[str, np.ndarray]) -> Reference:
 
 def attend_to_some(spec: AttentionSpec, read: Callable[[View], Any], sample: Sample | None) -> Reference:
     """Only the rows of `sample` are filled in. What `read` gives for a view need only have a shape and be indexed."""
-    rows, tensors = spec.queries.shape[:3], _Tensors(spec, read)
+    rows, tensors = spec.queries.shape[:3], Tensors(spec, read)
     output, magnitude = np.zeros((2, *rows, spec.head_dim_v))
     kept, bound, underflow, peak, denormal = np.zeros((5, *rows))
     lse = np.zeros(rows) + (tensors.at(spec.sinks, np.arange(spec.heads))[:, None] if spec.sinks else -np.inf)
     result = Reference(output, lse, magnitude, kept, bound, underflow, peak, denormal, np.zeros(rows, bool))
     with np.errstate(all="ignore"):
         for entry, head in np.ndindex(spec.batch, spec.heads) if sample is None else sample:
-            _Head(spec, tensors, entry, head).attend(result, sample and sample[entry, head])
+            Head(spec, tensors, entry, head).attend(result, sample and sample[entry, head])
     if spec.output.dtype in FP8_TYPES:
         np.clip(output, -largest(spec.output.dtype.name), largest(spec.output.dtype.name), out=output)
     if spec.linear_eps is not None:
@@ -100,9 +101,33 @@ def attend_to_some(spec: AttentionSpec, read: Callable[[View], Any], sample: Sam
     return result
 
 
-class _Tensors:
-    def __init__(self, spec: AttentionSpec, read: Callable[[View], Any]) -> None:
-        self._spec, self._arrays = spec, {view: read(view) for view in spec.inputs}
+def table_indices(view: View, indices: list[Any], wraps: bool) -> tuple[Any, ...]:
+    """Where a look-up reads."""
+
+    def inside(index: Any, size: int) -> Any:
+        if wraps:
+            return np.where((-size <= index) & (index < size), index % size, size - 1)
+        return np.clip(index, 0, size - 1)
+
+    return tuple(map(inside, indices, view.shape))
+
+
+class Softmax(NamedTuple):
+    """Of some rows of a head, over its keys."""
+
+    scores: np.ndarray  # -inf where a key is not kept.
+    kept: np.ndarray
+    weights: np.ndarray
+    factors: Any  # The spec's `weight_factor`.
+    lse: np.ndarray
+    score_bound: np.ndarray
+    nodes: Values  # Those of the spec's `score`.
+
+
+class Tensors:
+    def __init__(self, spec: AttentionSpec, read: Callable[[View], Any], whole: Spec | None = None) -> None:
+        """`whole` is a spec that holds the attention, and has more inputs."""
+        self._spec, self._arrays = spec, {view: read(view) for view in (whole or spec).inputs}
         # Neighbouring query heads read the same keys.
         self.cache = lru_cache(2)(self._cache)
 
@@ -112,14 +137,7 @@ class _Tensors:
         return array[tuple(index if size > 1 else index * 0 for index, size in zip(indices, array.shape, strict=False))]
 
     def look_up(self, view: View, indices: list[Any], wraps: bool) -> Any:
-        def inside(index: Any, size: int) -> Any:
-            return (
-                np.where((-size <= index) & (index < size), index % size, size - 1)
-                if wraps
-                else np.clip(index, 0, size - 1)
-            )
-
-        return self._arrays[view][tuple(map(inside, indices, view.shape))]
+        return self._arrays[view][table_indices(view, indices, wraps)]
 
     def span(self, starts: View | None, entry: int, length: int) -> tuple[int, range]:
         """Where a sequence lies: the index on the first axis, and the positions."""
@@ -147,10 +165,10 @@ class _Tensors:
         return np.where(exists[:, None], stored if scale is None else stored * scale, 0)
 
 
-class _Head:
+class Head:
     """One query head of one sequence, and the keys that P, L and F leave it."""
 
-    def __init__(self, spec: AttentionSpec, tensors: _Tensors, entry: int, head: int) -> None:
+    def __init__(self, spec: AttentionSpec, tensors: Tensors, entry: int, head: int) -> None:
         self.spec, self.tensors, self.entry, self.head, masks = spec, tensors, entry, head, spec.masks
         self.row_owner, self.rows = tensors.span(spec.cu_seqlens_q, entry, spec.rows)
         key_owner, keys = tensors.span(spec.cu_seqlens_k, entry, spec.key_count)
@@ -172,35 +190,49 @@ class _Head:
         if bound is None or bound.constant is not None:
             return default if bound is None else cast(int, bound.value)
         inputs = [self.tensors.at(view, self.entry, self.head) for view in bound.inputs]
-        return int(self._evaluate(bound.value, {}, inputs)[0])
+        return int(self._evaluate(bound.value, {}, inputs)[bound.value][0])
 
-    def attend(self, result: Reference, sampled_rows: Any) -> None:
-        weight_type, step = self.spec.probability_dtype.name, max(_SCORES_AT_ONCE // max(len(self.key), 1), 1)
-        is_past_pool = self.pages >= self.spec.keys.shape[0]
+    def row_groups(self, sampled_rows: Any) -> Iterator[tuple[np.ndarray, tuple[Any, ...]]]:
+        """As many rows as fit in memory, as a column, and their place in [B,Hq,Sq]."""
         rows = np.arange(len(self.rows)) if sampled_rows is None else sampled_rows
+        step = max(_SCORES_AT_ONCE // max(len(self.key), 1), 1)
         for start in range(0, len(rows) if len(self.key) else 0, step):
             row = rows[start : start + step, None]
-            where = self.row_owner, self.head, row[:, 0] + self.rows.start
-            scores, bound = self._scores(row)
-            if self.spec.key_indices is not None:
-                scores = scores + np.log(self._times_listed(row))
-            kept = self._kept(row) & (scores != -np.inf)
-            scores = np.where(kept, np.where(is_past_pool, np.nan, scores), -np.inf)
-            values = np.where(kept.any(axis=0)[:, None], self.values, 0)
-            sink = result.lse[where][:, None] if self.spec.linear_eps is None else np.log(self.spec.linear_eps)
-            row_max = scores.max(axis=1, keepdims=True)
-            top = np.nan_to_num(np.maximum(row_max, sink), nan=np.nan, neginf=0)
-            weights = np.exp(scores - top)
-            total = weights.sum(axis=1, keepdims=True) + np.exp(sink - top)
-            weights /= np.where(total == 0, 1, total)
-            result.lse[where] = (top + np.log(total))[:, 0]
-            factors = self._of_scores(self.spec.weight_factor, row, {})[0] if self.spec.weight_factor else 1
-            applied = weights * factors
+            yield row, (self.row_owner, self.head, row[:, 0] + self.rows.start)
+
+    @property
+    def _is_past_pool(self) -> np.ndarray:
+        return self.pages >= self.spec.keys.shape[0]
+
+    def softmax(self, row: np.ndarray) -> Softmax:
+        spec, (scores, bound), nodes = self.spec, self._products(row), Values()
+        if spec.score is not None:
+            products = {node: (scores, bound) for node in spec.score.value.nodes() if node == product(node.dtype)}
+            nodes = self._of_scores(spec.score, row, products)
+            scores, bound = nodes[spec.score.value]
+        if spec.key_indices is not None:
+            scores = scores + np.log(self._times_listed(row))
+        kept = np.broadcast_to(self._kept(row) & (scores != -np.inf), (len(row), len(self.key)))
+        scores = np.where(kept, np.where(self._is_past_pool, np.nan, scores), -np.inf)
+        sink = float(self.tensors.at(spec.sinks, self.head)) if spec.sinks else np.log(spec.linear_eps or 0)
+        top = np.nan_to_num(np.maximum(scores.max(axis=1, keepdims=True), sink), nan=np.nan, neginf=0)
+        weights = np.exp(scores - top)
+        total = weights.sum(axis=1, keepdims=True) + np.exp(sink - top)
+        weights /= np.where(total == 0, 1, total)
+        factor = spec.weight_factor
+        factors = self._of_scores(factor, row, {})[factor.value][0] if factor else 1
+        bound = np.broadcast_to(bound, kept.shape).max(axis=1, where=kept, initial=0)
+        return Softmax(scores, kept, weights, factors, (top + np.log(total))[:, 0], bound, nodes)
+
+    def attend(self, result: Reference, sampled_rows: Any) -> None:
+        weight_type = self.spec.probability_dtype.name
+        for row, where in self.row_groups(sampled_rows):
+            scores, kept, weights, factors, result.lse[where], result.score_bound[where], _ = self.softmax(row)
+            values, applied = np.where(kept.any(axis=0)[:, None], self.values, 0), weights * factors
             result.output[where], result.magnitude[where] = applied @ values, np.abs(applied) @ np.abs(values)
             result.kept_keys[where], result.largest_value[where] = kept.sum(axis=1), np.abs(values).max(initial=0)
-            result.score_bound[where] = np.broadcast_to(bound, kept.shape).max(axis=1, where=kept, initial=0)
-            result.sees_past_pool[where] = (kept & is_past_pool).any(axis=1)
-            relative = np.where(kept, np.exp(scores - row_max), 0)
+            result.sees_past_pool[where] = (kept & self._is_past_pool).any(axis=1)
+            relative = np.where(kept, np.exp(scores - scores.max(axis=1, keepdims=True)), 0)
             lost = underflow_of(relative, weight_type) * weights.max(axis=1, keepdims=True) * np.abs(factors)
             # A sink can be the largest score too. The keys are weighed against it in f32.
             result.underflow[where] = np.maximum(lost, underflow_of(weights, "f32")).sum(axis=1)
@@ -219,8 +251,8 @@ class _Head:
         head = self.head * scale.shape[1] // self.spec.heads
         return self.tensors.at(scale, self.row_owner, head, positions).astype(np.float64)[:, None]
 
-    def _scores(self, row: np.ndarray) -> tuple[np.ndarray, Any]:
-        """The scores before the masks, and the sum of the sizes of each one's terms."""
+    def _products(self, row: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The scaled products of Q and K, and the sum of the sizes of each one's terms."""
         spec, position = self.spec, row + self.rows.start
         queries = self.tensors.at(spec.queries, self.row_owner, self.head, position[:, 0]).astype(np.float64)
         queries = queries * self._row_scale(spec.query_scale, position[:, 0])
@@ -229,12 +261,9 @@ class _Head:
         scores = spec.scale * queries @ self.keys.T
         # An integer product is exact.
         bound = abs(spec.scale) * np.abs(queries) @ np.abs(self.keys).T if spec.queries.dtype.is_float else abs(scores)
-        if spec.score is None:
-            return scores, bound
-        products = {node: (scores, bound) for node in spec.score.value.nodes() if node == product(node.dtype)}
-        return self._of_scores(spec.score, row, products)
+        return scores, bound
 
-    def _of_scores(self, score: Score, row: np.ndarray, products: dict[Expr, Any]) -> tuple[Any, Any]:
+    def _of_scores(self, score: Score, row: np.ndarray, products: Values) -> Values:
         spec, position = self.spec, row + self.rows.start
         diagonal = row + self.offset + (self.positions - self.key)[0]
         indices = {ROW_INDEX: position, KEY_INDEX: self.positions, DIAGONAL: diagonal}
@@ -246,18 +275,19 @@ class _Head:
             inputs[number] = self.tensors.at(view, self.entry, self.head, position, self.positions)
         return self._evaluate(score.value, leaves | products, inputs)
 
-    def _evaluate(self, expression: Expr, leaves: dict[Expr, Any], inputs: list[Any]) -> tuple[Any, Any]:
+    def _evaluate(self, expression: Expr, leaves: Values, inputs: list[Any]) -> Values:
         given: dict[Expr, Any] = {BATCH_INDEX: np.int64(self.entry), HEAD_INDEX: np.int64(self.head)}
         loads = (node for node in expression.nodes() if node.op == "input")
         given |= {load(node.value, node.dtype): _widened(inputs[node.value], node) for node in loads}
-
-        def compute(node: Expr, args: list[tuple[Any, Any]]) -> tuple[Any, Any]:
-            if node.op not in LOOKUPS:
-                return _compute(node, args)
-            found = self.tensors.look_up(inputs[node.value], [arg[0] for arg in args], node.op == "wrapping_lookup")
-            return _widened(found, node), np.abs(_widened(found, node))
-
-        return expression.fold(leaves | {leaf: (value, np.abs(value)) for leaf, value in given.items()}, compute)
+        known = leaves | {leaf: (value, np.abs(value)) for leaf, value in given.items()}
+        for node in (node for node in expression.nodes() if node not in known):
+            args = [known[arg] for arg in node.args]
+            if node.op in LOOKUPS:
+                found = self.tensors.look_up(inputs[node.value], [arg[0] for arg in args], node.op == "wrapping_lookup")
+                known[node] = _widened(found, node), np.abs(_widened(found, node))
+            else:
+                known[node] = _compute(node, args)
+        return known
 
     def _kept(self, row: np.ndarray) -> np.ndarray:
         masks, blocks, at = self.spec.masks, self.spec.blocks, self.tensors.at

@@ -57,8 +57,10 @@ def test_signature_holds_all_but_the_run_time_values():
     changes = [
         {field.name: not getattr(base, field.name)}
         for field in dataclasses.fields(base)
-        if field.type == "bool" and field.name not in ("latent_v", "block_lists", "linear")
+        if field.type == "bool" and field.name not in ("latent_v", "block_lists", "linear", "d_lse", "deterministic")
     ]
+    more = {"d_lse": True}, {"deterministic": True}, {"gradients_of": ["bias"]}, {"dropout": 0.1}, {"dropout": 0.2}
+    changes += [{"backward": True, **change} for change in more]
     changes += [{name: 6} for name in [*SIZES, "num_heads_q", "sliding_window_look_back"]]
     changes += [{"causal_look_back": 0}, {"scale": 0.0}, {"split_kv": 1}, {"prefix_offset": [0]}, {"dtype": "bf16"}]
     changes += [{"num_heads_kv": 2}, {"last_valid_kv_index": None}, {"g": 2, "last_valid_kv_index": [3, 3]}, {}]

@@ -6,13 +6,15 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from math import gcd
+from math import gcd, isqrt
 from random import Random
 from typing import Any
 
 from rockgen.core.dtypes import INT32_MAX
+from rockgen.frontends.backward_call import MAX_HEAD_DIM
 from rockgen.frontends.flags import flags_of
-from rockgen.frontends.problem import BIAS_AXES, FP8_NAMES, LINEAR_TAKES, SCALE_KINDS, Problem
+from rockgen.frontends.problem import Problem
+from rockgen.frontends.problem_fields import BIAS_AXES, DIFFERENTIABLE, FP8_NAMES, LINEAR_TAKES, SCALE_KINDS
 from rockgen.passes.planning.tiling import FIELD_NAMES, Tiling
 from rockgen.passes.targets import Target
 
@@ -24,9 +26,10 @@ _USUAL_HEAD_DIMS = (32, 64, 64, 64, 128, 128, 128, 16, 48, 80, 96, 192, 256)
 _ALIGNED_HEAD_DIMS = (8, 24, 40, 72, 112, 136, 160, 224, 264, 320, 512, 576)
 _LATENT_HEAD_DIMS = ((576, 512), (576, 512), (576, 512), (320, 256), (288, 256), (512, 512), (392, 328))
 _ODD_HEAD_DIMS = (1, 2, 3, 4, 7, 12, 15, 17, 20, 31, 33, 36, 63, 65, 100, 127, 129, 130, 257)
-_MOST_KEYS = 2200
+_MOST_KEYS, _MOST_BACKWARD_LENGTH = 2200, 1100
 # In multiply-adds. The emulator sets the first, and the float64 reference the second.
 _WORK = {"amd": 2**27, "nvidia": 2**29}
+_BACKWARD_WORK = {"amd": 2**25, "nvidia": 2**28}  # Of its forward pass.
 _SIZES = {
     "blockM": (16, 32, 64, 128, 192, 256),
     "blockN": (16, 32, 48, 64, 80, 96, 128, 256),
@@ -81,15 +84,16 @@ class Dice(Random):
         return min(max(edge + self.choice((-1, 0, 0, 1)), low), high)
 
 
-def draw(seed: int, number: int, targets: Sequence[Target]) -> Sample:
+def draw(seed: int, number: int, targets: Sequence[Target], backward: bool = False) -> Sample:
     """It depends on nothing else, so that any range of a sweep can be run by itself."""
-    dice = Dice(f"{seed} {number}")
+    dice = Dice(f"{seed} {number}" + " backward" * backward)
     target = _target(dice, number, targets)
-    flags = _sizes(dice, _WORK[target.vendor])
-    features = _WIDENED_CACHE if target.warpgroups and dice.chance(0.03) else FEATURES
-    for share, feature, needed in features:
-        if (needed is None or needed in flags) and dice.chance(share):
-            feature(dice, flags)
+    if backward:
+        flags, features = _backward_sizes(dice, _BACKWARD_WORK[target.vendor]), BACKWARD_FEATURES
+    else:
+        flags = _sizes(dice, _WORK[target.vendor])
+        features = _WIDENED_CACHE if target.warpgroups and dice.chance(0.03) else FEATURES
+    _add(dice, flags, features)
     # On a small chip, a small problem gets the tiles, and the rounds of work per unit, that a large one would.
     chip = {"num_cu": dice.choice((1, 2, 3, 8, 20))} if dice.chance(0.5) else {}
     if dice.chance(0.1):
@@ -97,7 +101,15 @@ def draw(seed: int, number: int, targets: Sequence[Target]) -> Sample:
     data = {"rand": dice.randrange(2, 1000)}
     if dice.chance(0.1):
         data |= {"rand_min": -3, "rand_max": 3}  # Scores far apart, so that the running maximum matters.
-    return Sample(target.name, Problem(**flags), chip, data, _wishes(dice, target) if dice.chance(0.6) else {})
+    wishes = (_backward_wishes if backward else _wishes)(dice, target) if dice.chance(0.6) else {}
+    _add(dice, flags, _LAST_FEATURES)
+    return Sample(target.name, Problem(**flags), chip, data, wishes)
+
+
+def _add(dice: Dice, flags: Draft, features: Features) -> None:
+    for share, feature, needed in features:
+        if (needed is None or needed in flags) and dice.chance(share):
+            feature(dice, flags)
 
 
 def _target(dice: Dice, number: int, targets: Sequence[Target]) -> Target:
@@ -118,6 +130,10 @@ def _wishes(dice: Dice, target: Target) -> Choices:
         else:
             wishes[name] = dice.choice(_SIZES.get(name, _SMALL_COUNTS))
     return wishes
+
+
+def _backward_wishes(dice: Dice, target: Target) -> Choices:
+    return {}
 
 
 def _head_dim(dice: Dice) -> int:
@@ -145,6 +161,27 @@ def _sizes(dice: Dice, multiply_adds: int) -> Draft:
         "head_dim_qk": depth,
         "head_dim_v": value_depth,
     }
+
+
+def _backward_sizes(dice: Dice, multiply_adds: int) -> Draft:
+    """Rows and keys both come in tiles here, so neither is favoured."""
+    dims = (size for size in iter(lambda: _head_dim(dice), 0) if size <= MAX_HEAD_DIM)
+    depth = next(dims)
+    depth, value_depth = dice.choices(((depth, depth), (depth, next(dims)), (192, 128)), (13, 6, 1))[0]
+    # A head costs at least one tile, however short it is.
+    pairs = multiply_adds // (max(depth, 32) + max(value_depth, 32))
+    batch, kv_heads, group = dice.choice((1, 1, 2, 2, 3)), dice.choice((1, 1, 2, 3)), dice.choice((1, 1, 2, 2, 3, 4, 7))
+    while batch * kv_heads * group > max(pairs // 128**2, 4):
+        batch, kv_heads, group = (max(size - dice.randint(0, 1), 1) for size in (batch, kv_heads, group))
+    pairs //= batch * kv_heads * group
+    side = min(isqrt(pairs), _MOST_BACKWARD_LENGTH)
+    rows = keys = max(dice.between(1, side) for _ in range(dice.choice((1, 2, 3))))
+    if dice.chance(0.6):
+        other = dice.between(1, min(pairs // max(rows, 64), _MOST_BACKWARD_LENGTH), rows)
+        rows, keys = dice.sample((rows, other), 2)
+    sizes = {"g": batch, "num_heads_q": kv_heads * group, "num_heads_kv": kv_heads, "seq_len_q": rows}
+    sizes |= {"seq_len_k": keys, "head_dim_qk": depth, "head_dim_v": value_depth}
+    return {"dtype": dice.choices(("f16", "bf16", "f32"), (4, 4, 1))[0], **sizes, "dynamic": True, "backward": True}
 
 
 def switch(name: str) -> Callable[[Dice, Draft], None]:
@@ -313,6 +350,32 @@ def _linear(dice: Dice, flags: Draft) -> None:
         flags["linear_eps"] = dice.choice((1e-6, 0.5))
 
 
+def _key_ranges(dice: Dice, flags: Draft) -> None:
+    if not flags.keys() & {"top_k", "linear"}:
+        flags["key_ranges"] = True
+
+
+def _dropout(dice: Dice, flags: Draft) -> None:
+    if not flags.keys() & {"top_k", "linear"} and flags["dtype"] not in FP8_NAMES:
+        flags["dropout"] = dice.choices((0.1, 0.5, 0.9, 1.0), (8, 4, 2, 1))[0]
+
+
+def _wide_output(dice: Dice, flags: Draft) -> None:
+    flags["out_type"] = "f32"
+
+
+def _shared_values(dice: Dice, flags: Draft) -> None:
+    flags |= {"latent_v": True, "trans_k": True, "trans_v": False}
+    flags["head_dim_v"] = min(flags["head_dim_v"], flags["head_dim_qk"])
+
+
+def _further_gradients(dice: Dice, flags: Draft) -> None:
+    given = {*flags, *["with_attn_bias"] * ("bias_type" in flags)}
+    given -= {"with_attn_bias"} if flags.get("bias_type") == "bool" else set()
+    names = [name for name, field in DIFFERENTIABLE.items() if field in given and dice.chance(0.8)]
+    flags["gradients_of"] = dice.sample(names, len(names)) or None
+
+
 # The share of samples that try a feature, what draws its fields, and the field that it needs.
 Features = tuple[tuple[float, Callable[[Dice, Draft], None], str | None], ...]
 FEATURES: Features = (
@@ -348,6 +411,39 @@ FEATURES: Features = (
     (0.12, switch("tree_mask"), "dynamic"),
     (0.25, _top_k, "dynamic"),
     (0.08, _linear, "dynamic"),
+)
+BACKWARD_FEATURES: Features = (
+    (0.3, _last_valid_key, None),
+    (0.4, _window, "last_valid_kv_index"),
+    (0.35, _causal, None),
+    (0.15, _prefix, None),
+    (0.25, _row_window, None),
+    (0.5, _scale, None),
+    (0.07, switch("with_attn_scale"), None),
+    (0.12, _bias, None),
+    (0.06, switch("trans_q"), None),
+    (0.9, switch("trans_k"), None),
+    (0.06, switch("trans_v"), None),
+    (0.06, switch("trans_o"), None),
+    (0.03, _shared_values, None),
+    (0.05, _wide_output, None),
+    (0.15, _left_padding, None),
+    (0.25, _packed("q"), None),
+    (1.0, _packed("k"), None),
+    (0.2, _bottom_right, None),
+    (0.18, _bias_form, None),
+    (0.15, switch("alibi"), None),
+    (0.15, _softcap, None),
+    (0.22, switch("sinks"), None),
+    (0.18, _sparse, None),
+    (0.3, switch("d_lse"), None),
+    (0.3, switch("deterministic"), None),
+    (1.0, _further_gradients, None),
+)
+# Drawn after all else, so an entry that is added here leaves the samples without it as they were.
+_LAST_FEATURES: Features = (
+    (0.15, _dropout, "dynamic"),
+    (0.1, _key_ranges, "dynamic"),
 )
 # Hopper widens a cache of bytes once only where it is larger than the others, and most of it is visible.
 _WIDENED_CACHE: Features = (

@@ -52,10 +52,11 @@ class Sweep:
     jobs: int
     timeout: float
     shrinks_left: int = MAX_SHRINKS
+    backward: bool = False
 
     def run(self, numbers: range) -> Generator[Result]:
         """In order."""
-        samples = ((number, draw(self.seed, number, self.targets)) for number in numbers)
+        samples = ((number, draw(self.seed, number, self.targets, self.backward)) for number in numbers)
         jobs = (((number, sample), partial(_trial, sample, self.place)) for number, sample in samples)
         ended, following = {}, numbers.start
         with closing(Workers(self.jobs, self.timeout)) as workers, closing(workers.run(jobs)) as outcomes:

@@ -20,7 +20,7 @@ from rockgen import Problem
 from rockgen.verify.sweep import sample_checks
 from rockgen.verify.sweep.features import Sample
 
-def draw(seed, number, targets):
+def draw(seed, number, targets, backward):
     sizes = {"seq_len_q": 1, "seq_len_k": 1, "head_dim_qk": 32, "head_dim_v": 32}
     problem = Problem(**sizes, trans_o=True)
     return Sample(targets[0].name, problem, data={"rand": number}, wishes={"waves": 3, "blockN": 64})

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from rockgen import Problem
 from rockgen.frontends.flag_syntax import parse
-from rockgen.frontends.flags import DYNAMIC_FLAGS, STATIC_FLAGS, problem_from_values
+from rockgen.frontends.flags import DYNAMIC_FLAGS, PROBLEM_FLAGS, STATIC_FLAGS, problem_from_values
+from rockgen.frontends.problem_fields import DIFFERENTIABLE, NO_GRADIENT
 from rockgen.passes.planning.tiling import FIELD_NAMES
 from rockgen.passes.targets import TARGETS
 from rockgen.tools.rockgen_main import ALL_FLAGS
@@ -14,12 +15,13 @@ from rockgen.verify.sweep.features import Sample, draw
 from rockgen.verify.sweep.shrinker import shrink
 
 SAMPLES = [draw(7, number, list(TARGETS.values())) for number in range(1500)]
+BACKWARD = [draw(7, number, list(TARGETS.values()), backward=True) for number in range(600)]
 # These change no kernel, or are another spelling of flags that are drawn.
 NOT_DRAWN = {"operation", "populate", "softmax_dtype", "cu_seqlens"}
 
 
 def test_every_sample_is_valid_and_is_a_rockgen_command():
-    for sample in SAMPLES:
+    for sample in SAMPLES + BACKWARD:
         values = parse(shlex.split(replace(sample, choices=sample.wishes).command)[1:], ALL_FLAGS).values
         assert values["pv"] and values["arch"] == sample.arch and values["rand"] == sample.data["rand"]
         assert problem_from_values(values, []) == sample.problem
@@ -31,6 +33,14 @@ def test_every_flag_target_and_tuning_choice_is_drawn():
     assert [name for name in wanted if drawn[name] < 10] == []
     dynamic = [sample.problem for sample in SAMPLES if sample.problem.dynamic]
     assert any(problem.dtype == "i8" and problem.with_attn_scale for problem in dynamic)
+
+
+def test_every_flag_that_has_a_gradient_is_drawn_for_the_backward_pass():
+    drawn = Counter(name for sample in BACKWARD for name in (*sample.problem.given, *sample.wishes))
+    refused = {*NO_GRADIENT, "pool_layout", "kv_scale_group", "linear_eps", "split_kv", "return_lse"}
+    assert [name for name in {flag.key for flag in PROBLEM_FLAGS} - NOT_DRAWN - refused if drawn[name] < 10] == []
+    assert {name for sample in BACKWARD for name in sample.problem.gradients_of or ()} == set(DIFFERENTIABLE)
+    assert all(sample.problem.call.spec.operation == "attention_backward" for sample in BACKWARD[:100])
 
 
 def test_lengths_favour_tile_edges():
