@@ -24,6 +24,7 @@ from rockgen.errors import Unsupported
 from rockgen.passes.kernel.attention import merge, slot_listing, sparse
 from rockgen.passes.kernel.attention.chunk_scan import ChunkScan, FeatureMap, SpreadNans
 from rockgen.passes.kernel.attention.epilogue import Destination
+from rockgen.passes.kernel.backward.cooperative_loop import GradientKernel
 from rockgen.passes.kernel.backward.exact_sums import RoundSums
 from rockgen.passes.kernel.backward.lost_sums import LostSums
 from rockgen.passes.kernel.backward.row_terms import RowTermsKernel
@@ -80,6 +81,7 @@ KINDS: dict[str, type] = {
     "feature_map": FeatureMap,
     "chunk_scan": ChunkScan,
     "spread_nans": SpreadNans,
+    "gradient": GradientKernel,
     "append": AppendKernel,
     "map": MapKernel,
     "gemm": GemmKernel,

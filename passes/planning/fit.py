@@ -48,9 +48,9 @@ def _check_blocks(plan: Plan) -> None:
     tiling = plan.tiling
     if plan.attention.cu_seqlens_k is not None:
         is_free = Plan(plan.attention, plan.target, tiling).key_alignment == 1
-        _require(is_free, "the sparse blocks of packed keys need operands that are not loaded in runs of keys")
-    _require(blocks.keys % tiling.block_n == 0, f"blockN must divide the {blocks.keys} keys of a sparse block")
-    _require(
+        require(is_free, "the sparse blocks of packed keys need operands that are not loaded in runs of keys")
+    require(blocks.keys % tiling.block_n == 0, f"blockN must divide the {blocks.keys} keys of a sparse block")
+    require(
         plan.attention.most_rows <= blocks.rows or blocks.rows * tiling.packed_heads % tiling.block_m == 0,
         f"blockM must divide the {blocks.rows} rows of a sparse block, times the packed heads",
     )
@@ -59,9 +59,9 @@ def _check_blocks(plan: Plan) -> None:
 def _check_extents(plan: Plan) -> None:
     attention = plan.attention
     extents = (*attention.queries.shape, *attention.values.shape, plan.packed_rows)
-    _require(max(extents) <= MAX_EXTENT, f"an extent of {max(extents)} is past the limit of {MAX_EXTENT}")
+    require(max(extents) <= MAX_EXTENT, f"an extent of {max(extents)} is past the limit of {MAX_EXTENT}")
     limit = (1 << 32) // plan.threads - 1 if plan.target.grid_in_threads else MAX_WORKGROUPS
-    _require(
+    require(
         plan.workgroups <= limit,
         f"needs {plan.workgroups} workgroups, past the limit of {limit}; split the batch over several calls",
     )
@@ -69,41 +69,41 @@ def _check_extents(plan: Plan) -> None:
 
 def _check_shape(plan: Plan) -> None:
     tiling, qk, pv = plan.tiling, plan.qk, plan.pv
-    _require(is_power(tiling.waves), f"waves must be a power of two, got {tiling.waves}")
-    _require(plan.threads <= MAX_THREADS, f"{tiling.waves} waves exceed {MAX_THREADS} threads")
-    _require(tiling.waves % tiling.key_waves == 0, f"keyWaves must divide waves, got {tiling.key_waves}")
-    _require(plan.row_waves > 0, f"blockM must be a multiple of {pv.rows}, got {tiling.block_m}")
+    require(is_power(tiling.waves), f"waves must be a power of two, got {tiling.waves}")
+    require(plan.threads <= MAX_THREADS, f"{tiling.waves} waves exceed {MAX_THREADS} threads")
+    require(tiling.waves % tiling.key_waves == 0, f"keyWaves must divide waves, got {tiling.key_waves}")
+    require(plan.row_waves > 0, f"blockM must be a multiple of {pv.rows}, got {tiling.block_m}")
     for name, size, unit in (
         ("blockM", tiling.block_m, plan.row_waves * pv.rows),
         ("blockN", tiling.block_n, tiling.key_waves * max(16, pv.columns, pv.inner)),
         ("blockD", tiling.block_d, plan.head_dim_waves * max(16, qk.inner, 32 // qk.dtype.size)),
         ("blockDv", tiling.block_dv, max(16, pv.columns)),
     ):
-        _require(size % unit == 0, f"{name} must be a multiple of {unit} for these waves and types, got {size}")
+        require(size % unit == 0, f"{name} must be a multiple of {unit} for these waves and types, got {size}")
     is_whole = plan.shares_tile if plan.attention.values_in_keys else plan.head_dim_chunks == plan.value_tiles == 1
-    _require(
+    require(
         plan.head_dim_waves == 1 or (is_power(plan.head_dim_waves) and is_power(tiling.block_dv) and is_whole),
         "blockM may leave waves over only where they can split a whole head dim that is a power of two",
     )
-    _require(tiling.key_waves == 1 or is_power(plan.wave_keys), "with keyWaves above 1, blockN must be a power of two")
-    _require(
+    require(tiling.key_waves == 1 or is_power(plan.wave_keys), "with keyWaves above 1, blockN must be a power of two")
+    require(
         plan.attention.shared_heads % tiling.packed_heads == 0,
         f"packedHeads must divide the {plan.attention.shared_heads} heads that share their keys and bounds",
     )
-    _require(tiling.stages <= MAX_STAGES, f"stages must be at most {MAX_STAGES}, got {tiling.stages}")
-    _require(not tiling.direct_to_lds or bool(plan.target.direct_copy), f"{plan.target.name} has no directToLds")
-    _require(
+    require(tiling.stages <= MAX_STAGES, f"stages must be at most {MAX_STAGES}, got {tiling.stages}")
+    require(not tiling.direct_to_lds or bool(plan.target.direct_copy), f"{plan.target.name} has no directToLds")
+    require(
         plan.direct or not tiling.direct_to_lds,
         "directToLds needs two or more stages, and 16-bit K and V whose rows are whole, aligned 16-byte pieces",
     )
-    _require(plan.direct or tiling.stages <= 2, "more than two stages need directToLds")
+    require(plan.direct or tiling.stages <= 2, "more than two stages need directToLds")
 
 
 def _check_splits(plan: Plan) -> None:
     attention, tiling = plan.attention, plan.tiling
     wanted = attention.split_count
-    _require(wanted in (None, tiling.splits), f"splits must be the op's splitKV, {wanted}, got {tiling.splits}")
-    _require(
+    require(wanted in (None, tiling.splits), f"splits must be the op's splitKV, {wanted}, got {tiling.splits}")
+    require(
         not tiling.balanced or (plan.merges and plan.can_balance),
         "balanced needs splits of the compiler's own, one query tile, and bounds that all heads share",
     )
@@ -111,12 +111,12 @@ def _check_splits(plan: Plan) -> None:
 
 def _check_resources(plan: Plan) -> None:
     target = plan.target
-    _require(
+    require(
         plan.lds_bytes <= target.lds_bytes,
         f"the tiling needs {plan.lds_bytes} bytes of LDS, and {target.name} has {target.lds_bytes}",
     )
     # The estimate is rough, and a few spills are the user's to choose.
-    _require(
+    require(
         register_estimate(plan) <= register_limit(plan) * 5 // 4,
         f"the tiling needs about {register_estimate(plan)} registers per lane, and has {register_limit(plan)}",
     )
@@ -124,10 +124,10 @@ def _check_resources(plan: Plan) -> None:
         plan.wave_rows * plan.wave_keys * head_dim // (instruction.rows * instruction.columns * instruction.inner)
         for instruction, head_dim in zip(plan.instructions, (plan.wave_head_dim, plan.wave_head_dim_v), strict=True)
     )
-    _require(steps <= MAX_MATRIX_STEPS, f"a wave's tile takes {steps} instructions, past {MAX_MATRIX_STEPS}")
+    require(steps <= MAX_MATRIX_STEPS, f"a wave's tile takes {steps} instructions, past {MAX_MATRIX_STEPS}")
 
 
-def _require(condition: bool, reason: str) -> None:
+def require(condition: bool, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
 

@@ -103,21 +103,12 @@ def load_queries(frame: Frame, work: Work, rows: Sequence[Row], gemm: Gemm, firs
     """Straight from memory, as each lane needs them, with zeros past the head dim."""
     attention, instruction = work.plan.attention, gemm.instruction
     width = min(gemm.run, attention.queries.vector_width(HEAD_DIM))
-    lanes = tuple(gemm.inner_index(group, 0) for group in instruction.inner_lanes)
-    if gemm.head_dim_waves > 1:
-        lanes += gemm.wave_inner
-    lane_start = first_element + lane_index(lanes, frame.isa.thread)
-    # A lone row would be loaded into scalar registers, which are too few.
-    in_vector = frame.isa.opaque(constant(0)) if instruction.inner_groups == 1 else constant(0)
+    lane_start, in_vector = operand_start(frame.isa, gemm, first_element)
 
     def load(row: Row, element: int) -> Val:
         queries = frame.tensor(attention.queries)
-        start, size = queries.at(work.batch, row.head, row.position) + in_vector, width * queries.dtype.size
-        if attention.head_dim % gemm.inner == 0:
-            return (start + queries.split_offset(HEAD_DIM, lane_start, element)).load_bits(size)
-        wanted = lane_start + element
-        bits = (start + queries.byte_offset(HEAD_DIM, minimum(wanted, attention.head_dim - width))).load_bits(size)
-        return select(wanted < attention.head_dim, bits, 0)
+        start = queries.at(work.batch, row.head, row.position) + in_vector
+        return load_run(queries, start, lane_start, element, width, gemm.inner)
 
     operands = []
     for row in rows:
@@ -132,6 +123,26 @@ def load_queries(frame: Frame, work: Work, rows: Sequence[Row], gemm: Gemm, firs
         words = to_words(vector([part for bits in loads for part in bits.elements()]))
         operands.append(frame.isa.convert(words, attention.queries.dtype, instruction.dtype))
     return operands
+
+
+def operand_start(isa: Isa, gemm: Gemm, first_element: Val) -> tuple[Val, Val]:
+    """The first element of a row that the lane supplies, and a zero to add to the row's address."""
+    lanes = tuple(gemm.inner_index(group, 0) for group in gemm.instruction.inner_lanes)
+    if gemm.head_dim_waves > 1:
+        lanes += gemm.wave_inner
+    lane_start = first_element + lane_index(lanes, isa.thread)
+    # A lone row would be loaded into scalar registers, which are too few.
+    return lane_start, isa.opaque(constant(0)) if gemm.instruction.inner_groups == 1 else constant(0)
+
+
+def load_run(tensor: Tensor, row: Pointer, lane_start: Val, element: int, width: int, block: int) -> Val:
+    """The bits of `width` neighbours in a row, which is padded to whole blocks with zeros."""
+    head_dim, size = tensor.operand.shape[HEAD_DIM], width * tensor.dtype.size
+    if head_dim % block == 0:
+        return (row + tensor.split_offset(HEAD_DIM, lane_start, element)).load_bits(size)
+    wanted = lane_start + element
+    bits = (row + tensor.byte_offset(HEAD_DIM, minimum(wanted, head_dim - width))).load_bits(size)
+    return select(wanted < head_dim, bits, 0)
 
 
 def computed_queries(

@@ -149,7 +149,7 @@ class Isa(ABC):
         """Four f32 values as a word of the chip's own e4m3."""
 
     def pack_probabilities(self, elements: Sequence[Val], dtype: DType, may_truncate: bool) -> Words:
-        """Like pack, for values that are not negative, which may allow a shortcut."""
+        """Like pack, with any shortcut that rounds ties either way. Values that may be truncated are not negative."""
         return self.pack(elements, dtype)
 
     def sums_packed(self, dtype: DType) -> bool:

@@ -248,8 +248,8 @@ class ListScheduler(TileScheduler):
 
     def work(self, number: Val) -> Work:
         frame, plan, tiling = self._frame, self._plan, self._plan.tiling
-        value_tile, number = _divide(frame, number, plan.value_tiles)
-        group, number = _divide(frame, number, plan.head_groups)
+        value_tile, number = divide(frame, number, plan.value_tiles)
+        group, number = divide(frame, number, plan.head_groups)
         item = read_item(frame, self._list.item_line(frame, number))
         rows = None
         if plan.attention.cu_seqlens_q is not None:
@@ -287,14 +287,14 @@ def _locate_work(frame: Frame, plan: Plan, number: Val) -> Work:
     is_triangular = bool(attention.masks.causal or attention.condition) and plan.row_tiles != 1
     if plan.target.chiplets > 1 and plan.row_tiles != 1 and not is_triangular:
         number = keep_neighbours_on_a_chiplet(number, plan.workgroups, plan.target.chiplets)
-    value_tile, number = _divide(frame, number, plan.value_tiles)
-    row_tile, number = _longest_first(frame, plan, number) if is_triangular else _divide(frame, number, plan.row_tiles)
-    group, number = _divide(frame, number, plan.head_groups)
+    value_tile, number = divide(frame, number, plan.value_tiles)
+    row_tile, number = _longest_first(frame, plan, number) if is_triangular else divide(frame, number, plan.row_tiles)
+    group, number = divide(frame, number, plan.head_groups)
     if tiling.balanced:
         slot = number
         batch, split, splits = _find_share(frame, plan, slot)
     else:
-        split, batch = _divide(frame, number, plan.splits)
+        split, batch = divide(frame, number, plan.splits)
         batch, slot, splits = constant(0) if attention.batch == 1 else batch, split, constant(plan.splits)
     first_head = group * tiling.packed_heads
     return Work(plan, batch, first_head, row_tile * tiling.block_m, value_tile * tiling.block_dv, split, splits, slot)
@@ -304,7 +304,7 @@ def _locate_packed_work(frame: Frame, plan: Plan, number: Val) -> Work:
     """The last tiles start first: a prefill's are its longest. Those known to be idle come last."""
     tiling, digits = plan.tiling, []
     for size in (plan.value_tiles, plan.head_groups, plan.splits):
-        digit, number = _divide(frame, number, size)
+        digit, number = divide(frame, number, size)
         digits.append(digit)
     value_tile, group, split = digits
     busy = constant(plan.busy_query_tiles)
@@ -313,7 +313,7 @@ def _locate_packed_work(frame: Frame, plan: Plan, number: Val) -> Work:
     return Work(plan, batch, first_head, first_row, first_value, split, constant(plan.splits), split, sequence)
 
 
-def _divide(frame: Frame, number: Val, size: Extent) -> tuple[Val, Val]:
+def divide(frame: Frame, number: Val, size: Extent) -> tuple[Val, Val]:
     """The remainder and the quotient. Only the vector unit divides by a run-time number."""
     if isinstance(size, int):
         return number % size, number // size
@@ -328,24 +328,36 @@ def keep_neighbours_on_a_chiplet(number: Val, workgroups: Extent, chiplets: int)
 
 
 def _longest_first(frame: Frame, plan: Plan, number: Val) -> tuple[Val, Val]:
-    """The row tile, and the number of its head group among those of the whole batch.
+    """The row tile, and the number of its head group among those of the whole batch."""
+    attention, tiles = plan.attention, plan.row_tiles
+    groups, sharing = (
+        attention.batch * plan.splits * plan.head_groups,
+        attention.shared_heads // plan.tiling.packed_heads,
+    )
+    turn, group = in_sections(frame, number, tiles, groups, sharing, (attention.key_count, attention.key_bytes))
+    return tiles - 1 - turn, group
 
-    A section of groups goes down through its row tiles together. Most have as many KV heads as there are chiplets,
+
+def in_sections(
+    frame: Frame, number: Val, tiles: Extent, groups: Extent, sharing: int, streamed: tuple[Extent, int]
+) -> tuple[Val, Val]:
+    """A tile's place from the longest, and its group. `sharing` groups stream the same lines: so many, of such a size.
+
+    A section of groups goes down through its tiles together. Most stream as many heads as there are chiplets,
     which mixes long tiles with short ones. The last is as large as L2 serves, so that no long tile starts late.
     """
-    attention, target, tiles = plan.attention, plan.target, plan.row_tiles
-    groups = attention.batch * plan.splits * plan.head_groups
-    narrow = target.chiplets * (attention.shared_heads // plan.tiling.packed_heads)
-    in_l2 = largest(1, target.l2_bytes // 2 // attention.key_bytes // largest(attention.key_count, 1))
+    target, (lines, line_bytes) = frame.isa.target, streamed
+    narrow = target.chiplets * sharing
+    in_l2 = largest(1, target.l2_bytes // 2 // line_bytes // largest(lines, 1))
     early = largest(ceil_div(groups, narrow) - in_l2, 0) * narrow
 
-    group, from_longest = _divide(frame, maximum(number - early * tiles, 0), largest(groups - early, 1))
+    group, from_longest = divide(frame, maximum(number - early * tiles, 0), largest(groups - early, 1))
     if early != 0:
-        early_tile, section = _divide(frame, number // narrow, tiles)
+        early_tile, section = divide(frame, number // narrow, tiles)
         is_early = number < early * tiles
         from_longest = select(is_early, early_tile, from_longest)
         group = select(is_early, section * narrow + number % narrow, group + early)
-    return tiles - 1 - from_longest, group
+    return from_longest, group
 
 
 def _find_share(frame: Frame, plan: Plan, slot: Val) -> tuple[Val, Val, Val]:

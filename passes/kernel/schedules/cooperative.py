@@ -83,8 +83,8 @@ class CooperativeMainloop:
             self._epilogue.fetch(self._rows, staging.values.columns.shifted(self._work.first_value))
         self._parked = None
         if self._queries is not None and plan.parked_query_bytes:
-            start = self._frame.lds + plan.staged_bytes
-            self._parked = ParkedRows(self._queries, plan, start, self._isa.thread)
+            start, length = self._frame.lds + plan.staged_bytes, plan.parked_query_registers // plan.lane_rows
+            self._parked = ParkedRows(self._queries, length, plan.qk, start, self._isa.thread, plan.threads)
         sums = Sums(self._softmax.start(plan.lane_rows), staging.values.gemm.zeros(plan.lane_rows))
         sums = self._key_tiles(sums, in_flight)
         staging.drain()

@@ -33,6 +33,7 @@ class Gemm:
     transposed_read: TransposedRead | None = None  # Set when LDS rows run along the columns, not the inner dim.
     stored: DType | None = None  # The type in LDS, where it is not the instruction's.
     head_dim_waves: int = 1  # They take turns along the inner dim as the lanes do, so `inner` is all of theirs.
+    row_order: ColumnOrder = field(default_factory=ColumnOrder)  # Of a tile whose rows run along the inner dim.
 
     @property
     def lds_dtype(self) -> DType:
@@ -59,7 +60,7 @@ class Gemm:
 
     def _place(self, column: int, inner: int) -> Place:
         size = self.lds_dtype.size
-        return (inner, column * size) if self.transposed_read else (column, inner * size)
+        return (self.row_order.position(inner), column * size) if self.transposed_read else (column, inner * size)
 
     @cached_property
     def access(self) -> Access:
@@ -136,8 +137,6 @@ class TransposingGemm(Gemm):
     A lane reads a few neighbouring columns of each of its keys, and they become its column in as many blocks. This
     works for fp8, which no transposed read takes, and on K's own tile.
     """
-
-    row_order: ColumnOrder = field(default_factory=ColumnOrder)  # Where in the tile each key lies.
 
     @property
     def _step_keys(self) -> int:

@@ -140,15 +140,15 @@ class WaveCopyPattern(CopyPattern):
         return [stage + self.wave_start + tile.step_offset(next(self.writes(patch))) for patch in self.patches]
 
 
-def wave_copy_tile(isa: Isa, pattern: CopyPattern, reads: Access) -> tuple[CopyPattern, SharedTile]:
+def wave_copy_tile(isa: Isa, pattern: CopyPattern, *reads: Access) -> tuple[CopyPattern, SharedTile]:
     """`pattern` in the order of a copy by wave, unless a wave would overrun a panel, and the tile that it fills."""
     row_bytes = pattern.line_length * pattern.dtype.size
     panel_bytes = power_factor(pattern.lines) * panel_width(row_bytes)
     if panel_bytes < isa.target.wave_size * VECTOR_BYTES:
-        return pattern, SharedTile(isa, pattern.lines, row_bytes, (reads, pattern.access))
+        return pattern, SharedTile(isa, pattern.lines, row_bytes, (*reads, pattern.access))
     # Only address bits that the threads cover may steer the swizzle, so that a patch moves all lanes alike.
     reach = min(pattern.threads * VECTOR_BYTES, panel_bytes)
-    tile = SharedTile(isa, pattern.lines, row_bytes, (reads,), granule=VECTOR_BYTES, reach=reach)
+    tile = SharedTile(isa, pattern.lines, row_bytes, reads, granule=VECTOR_BYTES, reach=reach)
     shape = {own.name: getattr(pattern, own.name) for own in fields(pattern)}
     by_wave = WaveCopyPattern(**shape, swizzle=tile.swizzle, wave_start=constant(0))
     tile.prepare(by_wave.access)

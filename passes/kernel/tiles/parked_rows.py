@@ -10,12 +10,12 @@ from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import Val, vector
 from rockgen.passes.kernel.isa.base import Words
-from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.targets import MatrixInstruction
 
 _PIECE_WORDS = VECTOR_BYTES // 4
 
 
-class _Row(Sequence[Val]):
+class LazyRow(Sequence[Val]):
     """Reads a word when it is first asked for, so that it takes a register only around its products."""
 
     def __init__(self, length: int, word: Callable[[int], Val]) -> None:
@@ -31,9 +31,12 @@ class _Row(Sequence[Val]):
 class ParkedRows:
     """The last words of each row. A thread has its own 16-byte pieces, each an operand in register order."""
 
-    def __init__(self, rows: Sequence[Words], plan: Plan, start: Pointer, thread: Val) -> None:
-        self._own, self._stride = start + thread * VECTOR_BYTES, plan.threads * VECTOR_BYTES
-        self._length, self._height = plan.parked_query_registers // len(rows), len(plan.qk.lane_rows)
+    def __init__(
+        self, rows: Sequence[Words], length: int, instruction: MatrixInstruction, start: Pointer, seat: Val, seats: int
+    ) -> None:
+        """Parks `length` words of each row. Threads that have the same words may share a seat."""
+        self._own, self._stride = start + seat * VECTOR_BYTES, seats * VECTOR_BYTES
+        self._length, self._height = length, len(instruction.lane_rows)
         self._kept = [row[: -self._length] for row in rows]
         words = {
             self._place(number, at): word
@@ -60,6 +63,6 @@ class ParkedRows:
                 number, within = divmod(self._place(row, at - len(kept)), _PIECE_WORDS)
                 return piece(number)[within]
 
-            return cast(Words, _Row(len(kept) + self._length, word))
+            return cast(Words, LazyRow(len(kept) + self._length, word))
 
         return [whole(row, kept) for row, kept in enumerate(self._kept)]
