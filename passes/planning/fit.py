@@ -115,9 +115,9 @@ def _check_resources(plan: Plan) -> None:
         plan.lds_bytes <= target.lds_bytes,
         f"the tiling needs {plan.lds_bytes} bytes of LDS, and {target.name} has {target.lds_bytes}",
     )
-    # The estimate is rough, and a few spills are the user's to choose.
+    # The estimate is rough, and a few spills are the user's to choose. So are any number, where no tile is smaller.
     require(
-        register_estimate(plan) <= register_limit(plan) * 5 // 4,
+        register_estimate(plan) <= register_limit(plan) * 5 // 4 or _is_smallest(plan),
         f"the tiling needs about {register_estimate(plan)} registers per lane, and has {register_limit(plan)}",
     )
     steps = sum(
@@ -125,6 +125,14 @@ def _check_resources(plan: Plan) -> None:
         for instruction, head_dim in zip(plan.instructions, (plan.wave_head_dim, plan.wave_head_dim_v), strict=True)
     )
     require(steps <= MAX_MATRIX_STEPS, f"a wave's tile takes {steps} instructions, past {MAX_MATRIX_STEPS}")
+
+
+def _is_smallest(plan: Plan) -> bool:
+    """Whether a wave's tile is as small as a default's gets."""
+    qk, pv = plan.instructions
+    has_least_keys = plan.wave_keys <= max(16, pv.columns, pv.inner)
+    has_least_head_dims = plan.wave_head_dim <= max(32, qk.inner) and plan.wave_head_dim_v <= 32
+    return plan.wave_rows == pv.rows and has_least_keys and has_least_head_dims
 
 
 def require(condition: bool, reason: str) -> None:

@@ -28,8 +28,8 @@ WORKING_REGISTERS = 63  # What ptxas needs for addresses, operands and weights.
 def matrix_pairs(attention: AttentionSpec, target: Target) -> list[tuple[MatrixInstruction, MatrixInstruction]]:
     """The instructions that the two products can use together, best first. They must lay results out alike.
 
-    A chip with no instruction for this fp8 type widens it, exactly, to f16. One whose instructions are deeper than a
-    sparse block allows widens to a type that has shallower ones.
+    A chip with no instruction for this fp8 type widens it, exactly, to f16. One whose instructions take more keys
+    than a sparse block allows widens to a type that has smaller ones.
     """
     block_keys = attention.blocks.keys if attention.blocks and attention.blocks.keys % 16 == 0 else 0
     widened = [(F16, F16)] if attention.probability_dtype in FP8_TYPES else []
@@ -43,7 +43,7 @@ def matrix_pairs(attention: AttentionSpec, target: Target) -> list[tuple[MatrixI
             ]
             if pv.dtype == pv_dtype and qks:
                 pairs.append((min(qks, key=lambda qk: qk != pv), pv))
-        if any(block_keys % pv.inner == 0 for _, pv in pairs):
+        if any(block_keys % max(pv.inner, pv.columns) == 0 for _, pv in pairs):
             return pairs
     raise Unsupported(f"{target.name} has no instruction for f32 products")
 

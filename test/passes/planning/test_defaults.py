@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rockgen
+from rockgen import driver
 from rockgen.bench.amd_report import FAMILIES
 from rockgen.frontends.flags import parse_problem
 from rockgen.program.resources import find_ptxas
@@ -57,6 +58,21 @@ def test_no_default_spills(name, full):
 def test_defaults_near_the_register_limit_do_not_spill(name, shape, flags):
     sizes = "-g {} -num_heads_q {} -num_heads_kv {} -seq_len_q {} -seq_len_k {} -head_dim_qk {}".format(*shape)
     assert not any(kernel["spills"] for kernel in report(name, f"{sizes} -head_dim_v 128 {flags}")["kernels"])
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "gfx908", "gfx1030", "gfx1250", "sm_80", "sm_90a"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        # No tile is small enough for the registers.
+        "-t e5m2 -head_dim_qk 48 -head_dim_v 257 -with-attn-bias -kv_scale token -kv_scale_group 1",
+        # No fp8 instruction has few enough keys for these blocks.
+        *(f"-t {dtype} -head_dim_qk 64 -head_dim_v 64" for dtype in ("e4m3", "e4m3fnuz")),
+    ],
+)
+def test_every_call_has_a_default(name, flags):
+    sizes = "-num_heads_q 8 -seq_len_q 40 -seq_len_k 288 -transK -dynamic -block_density 0.5 -block_size 16,48"
+    assert "blockN = 16" in driver.emit(parse_problem(f"{sizes} {flags}"), "gridwise", arch=name)
 
 
 @pytest.mark.skipif(find_ptxas() is None, reason="needs ptxas")
