@@ -25,11 +25,11 @@ def build_backward(spec: BackwardSpec, values: Mapping[str, ir.Value], results: 
         wanted = (values[attention.score_inputs[gradient.number].buffer] for gradient in spec.input_gradients)
         if numbers := [parts["score_inputs"].index(value) for value in wanted]:
             attributes["gradientsOf"] = ir.DenseI64ArrayAttr.get(numbers)
+        parts |= {name: view and values[view.buffer] for name, view in given.items()}
         return BackwardOp.build(
             *operands,
             results=[view and types[view] for view in written],
             attributes=attributes | {"deterministic": spec.is_deterministic},
-            **{name: view and values[view.buffer] for name, view in given.items()},
             **parts,
         )
 

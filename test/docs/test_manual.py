@@ -43,6 +43,7 @@ def test_a_command_prints_what_the_manual_shows(arguments, output, capfd):
         ("gemm", (1, 8, 32)),
         ("serving", (2, 8, 1, 64)),
         ("linear-attention", (1, 2, 100, 64)),
+        ("training", (1, 4, 40, 32)),
         ("flash-attn", (2, 24, 4, 64)),
     ],
 )

@@ -62,7 +62,7 @@ def call(monkeypatch):
         )
     yield Calls(torch)
     calls.kept_program.cache_clear()
-    for function in (rockgen.attention, rockgen.linear_attention, api._append_kv):
+    for function in (rockgen.attention, rockgen.attention_backward, rockgen.linear_attention, api._append_kv):
         function.families.clear()
 
 
@@ -120,6 +120,28 @@ def test_appends_of_any_number_of_tokens(call):
     assert call.described < 6
     shared = v_cache.but(strides=(64, 64, 128, 1))
     assert "must not share memory" in call(k_cache, shared, *given, function=api._append_kv, **options)[0]
+
+
+def test_backward_passes_of_any_size(call):
+    def backward(batch, rows, **options):
+        q, out, d_out, k, v = (Tensor(batch, 2, rows, 16) for _ in range(5))
+        lse = Tensor(batch, 2, rows, dtype="float32")
+        return call(d_out, q, k, v, out, lse, function=rockgen.attention_backward, **options)
+
+    for step in range(20):
+        batch, rows = 2 + step % 3, 8 + 24 * step
+        results, *_ = backward(batch, rows, bias=Tensor(2, rows, rows), gradients_of=("bias",))
+        assert [result["shape"] for result in results] == [(batch, 2, rows, 16)] * 3 + [(2, rows, rows)]
+    assert call.described <= 3
+    call.described = 0
+    for rows in range(5, 20):
+        dq = Tensor(2, 2, rows, 16, strides=(rows * 96, 16, 96, 1))
+        packed = {"dq": dq, "dk": dq.but(address=dq.address + 64), "dv": dq.but(address=dq.address + 128)}
+        assert backward(2, rows, **packed)[1]
+    assert call.described <= 3
+    assert "dk overlaps dq" in backward(2, rows, **packed | {"dk": dq.but(address=dq.address + 32)})[0]
+    for _ in range(3):
+        assert backward(2, rows, dv=packed["dv"])[0][2]["address"] == packed["dv"].address
 
 
 def test_listed_keys_whose_numbers_change(call):
