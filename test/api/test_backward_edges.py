@@ -7,6 +7,7 @@ import rockgen
 from rockgen import calls
 from rockgen.frontends.backward_call import backward_call
 from rockgen.runtime.readers import read_array
+from support import gpu
 from support.serving import ints, qkv, random
 
 
@@ -59,6 +60,8 @@ def test_slices_of_a_packed_gradient_are_0_where_no_sequence_is(arch, tmp_path):
 
     call = backward_call(given, read_array)
     calls.compile_call(call, arch).save(tmp_path / "backward.rockgen")
+    if arch == gpu.ARCH:
+        gpu.require()
     results = calls.host_results(call)
     inputs, outputs = calls.host_views(call, results)
     rockgen.load(tmp_path / "backward.rockgen")(*inputs, out=outputs, **call.scalars)
