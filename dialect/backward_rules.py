@@ -25,7 +25,7 @@ _OWN_ATTRIBUTES = {
     "numCU": ir.IntegerAttr,
 }
 _NO_GRADIENT = (
-    *("block_table", "key_indices", "tree_mask", "key_scale", "value_scale", "query_scale", "output_scale"),
+    *("block_table", "key_indices", "key_scale", "value_scale", "query_scale", "output_scale"),
     *("hidden_score", "zeroes_nan_rows", "omits_softmax", "splitKV", "split_length", "merged_splits"),
     "probability_type",
 )

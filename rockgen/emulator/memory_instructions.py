@@ -24,6 +24,7 @@ ATOMICS: dict[str, tuple[type, Callable[[Array, Array], Array]]] = {
     name: (dtype, function)
     for names, dtype, function in (
         ("add add_u32", np.uint32, np.add),
+        ("add_x2 add_u64", np.uint64, np.add),
         ("sub sub_u32", np.uint32, np.subtract),
         ("add_f32", np.float32, np.add),
         ("smax max_i32", np.int32, np.maximum),
@@ -209,24 +210,26 @@ def _without_dropped_lanes(m: Machine, addresses: Array) -> Iterator[None]:
 
 
 def _build_atomic(d: Decoder, space: str, name: str, returns: bool) -> Step:
-    word = Transfer(4, False, None)
+    dtype, function = ATOMICS[name]
+    size = np.dtype(dtype).itemsize
+    word = Transfer(size, False, None)
     result = _take(d, 0) if returns and space != "buffer" else None
     operand = _take(d, 0 if space == "buffer" else 1)
-    read = Transfer(8 if "cmpswap" in name else 4, False, None).source(d, operand)
-    write = word.destination(d, result or replace(operand, count=1)) if returns else None
-    address, (dtype, function) = _address(d, space, d.operands, d.integer("offset")), ATOMICS[name]
+    read = Transfer(2 * size if "cmpswap" in name else size, False, None).source(d, operand)
+    write = word.destination(d, result or replace(operand, count=word.registers)) if returns else None
+    address = _address(d, space, d.operands, d.integer("offset"))
     entry = Entry(d.writes, d.instruction) if returns or d.target.is_cdna else None
 
     def step(m: Machine) -> None:
-        places, operands = address(m, 4), read(m)
+        places, operands = address(m, size), read(m)
         left = np.ones(places.addresses.shape, bool) if places.active is None else places.active.copy()
-        before = np.zeros((*left.shape, 4), U8)
+        before = np.zeros((*left.shape, size), U8)
         while left.any():
             # Each round serves the first waiting lane of every address.
             firsts = np.unique(places.addresses[left], return_index=True)[1]
             places.active = np.zeros_like(left)
             places.active.flat[np.flatnonzero(left)[firsts]] = True
-            old = places.load(m, 4)
+            old = places.load(m, size)
             places.store(m, function(old.view(dtype), operands.view(dtype)).view(U8))
             before |= old
             left &= ~places.active

@@ -308,7 +308,7 @@ for _kind in ("f32", "f64"):
     VECTOR.define(f"{_kind} mask <- {_kind} {_kind} {_kind}", **{f"v_div_scale_{_kind}": _division_scale})
     VECTOR.define(f"{_kind} <- {_kind} {_kind} {_kind} mask", **{f"v_div_fmas_{_kind}": _division_last_step})
 _define("f64", 1, fract=lambda a: np.minimum(a - np.floor(a), 1 - 2.0**-53))
-_define("f64", 3, fma=numerics.fma_f64, div_fixup=_division_fix_up)
+_define("f64", 3, fma=numerics.fma_f64, fmaak=numerics.fma_f64, fmamk=numerics.fma_f64, div_fixup=_division_fix_up)
 VECTOR.define("f64 <- f64 f64 f64", True, v_fmac_f64=numerics.fma_f64)
 VECTOR.define(
     "f32 <- u32", **{f"v_cvt_f32_ubyte{n}": lambda a, n=n: ((a >> 8 * n) & 255).astype(F32) for n in range(4)}

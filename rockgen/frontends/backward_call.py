@@ -17,7 +17,7 @@ from rockgen.frontends.keyword_values import WIDE_FLOATS, Read, checked_boolean,
 from rockgen.frontends.keywords import AttentionKeywords
 
 MAX_HEAD_DIM = 256
-NO_GRADIENT = ("block_table", "key_indices", "tree_mask", "q_scale", "k_scale", "v_scale", "out_scale")
+NO_GRADIENT = ("block_table", "key_indices", "q_scale", "k_scale", "v_scale", "out_scale")
 _FORWARD_ONLY = ("split_kv", "out_dtype", "return_lse")
 _DIFFERENTIABLE = ("bias", "alibi_slopes", "sinks")
 _TYPICAL_BATCH, _TYPICAL_ROWS = 4, 4096

@@ -26,7 +26,7 @@ MAX_SPLITS = 2**16
 TREE_ROWS = 64
 # The further inputs that have a gradient, and the field that gives each.
 DIFFERENTIABLE = {"bias": "with_attn_bias", "scale": "with_attn_scale", "alibi_slopes": "alibi", "sinks": "sinks"}
-NO_GRADIENT = ("page_size", "kv_type", "kv_scale", "q_scale", "out_scale", "tree_mask", "top_k", "linear")
+NO_GRADIENT = ("page_size", "kv_type", "kv_scale", "q_scale", "out_scale", "top_k", "linear")
 
 _TYPE_NAMES = {"fp16": "f16", "fp32": "f32", "int8": "i8"}
 _EXTENTS = ("g", "num_heads_q", "num_heads_kv", "seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v")

@@ -101,3 +101,24 @@ def test_a_graphs_own_window_start_replaces_the_look_back():
 
 def test_rules_have_their_names_in_ir():
     assert {"lastValidKVIndex", "slidingWindowLookBack", "causalLookBack"} < set(map(attribute_name, RULES))
+
+
+@pytest.mark.parametrize("owns_keys", [False, True])
+@pytest.mark.parametrize("starts", [(0, 0), (5, 40), (40, 5)])
+def test_a_tile_walks_just_the_tiles_that_it_meets_and_knows_the_whole_ones(starts, owns_keys):
+    """In 32 bits that wrap around, as a kernel's do."""
+    integers, kinds = Integers(np.minimum, np.maximum, np.int64, np.int32, np.int32(0)), set()
+    for seed in range(700):
+        masks, values, rows, keys = case = draw(seed)
+        narrow, (owned, walked) = {name: np.int32(x) for name, x in values.items()}, (1 + seed % 4, 1 + seed // 4 % 3)
+        visible = VisibleKeys(masks, narrow.get, np.int32(rows), np.int32(keys), integers, starts=starts)
+        kept = kept_keys(*case).T if owns_keys else kept_keys(*case)
+        own_start, other_start = starts[::-1] if owns_keys else starts
+        for first in range(0, len(kept), owned):
+            reach = (visible.rows_of if owns_keys else visible.keys_of)(np.int32(own_start + first), owned)
+            begin, end, whole_begin, whole_end = reach.in_tiles(other_start, walked, integers)
+            counts = [kept[first : first + owned, at : at + walked].sum() for at in range(0, kept.shape[1], walked)]
+            assert list(range(begin, end)) == list(np.flatnonzero(counts)), case
+            assert list(range(whole_begin, whole_end)) == list(np.flatnonzero(np.equal(counts, owned * walked))), case
+            kinds.add((begin < whole_begin, whole_begin < whole_end, whole_end < end))
+    assert len(kinds) >= 7

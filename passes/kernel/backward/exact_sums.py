@@ -9,34 +9,43 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 from rockgen.core.dtypes import F32, F64, I32, I64
 from rockgen.core.extents import Extent, ceil_div
 from rockgen.core.views import View
 from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.pointers import Tensor
-from rockgen.passes.kernel.ir.values import Val, constant, fma, select
+from rockgen.passes.kernel.ir.values import Val, absolute, constant, emit, fma, maximum, minimum, select
+from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.isa.frame import Frame
 
 DIGITS, THREADS = 8, 256
-_DIGIT_BITS, _LAST_PLACE = 32, -128
-_LEAST_EXPONENT = _LAST_PLACE + 127 + 23  # As an f32 stores it. A term below 2^-105 counts as 0.
+_DIGIT_BITS, _LAST_PLACE = 32, -126
+_LEAST_EXPONENT = _LAST_PLACE + 127 + 23  # As an f32 stores it. A term below 2^-103 counts as 0.
 
 
-def add_exactly(frame: Frame, result: Tensor, sums: Tensor, indices: Sequence[Val], term: Val) -> None:
-    """`sums` has the digits of each position in the result's buffer. Infinities and NaN go straight to the result."""
-    bits, isa = term.bitcast(I32), frame.isa
-    exponent = bits >> 23 & 0xFF
-    with when(exponent.equals(0xFF)):
-        isa.atomic_add(result.at(*indices), term)
-    with when((exponent >= _LEAST_EXPONENT) & (exponent < 0xFF)):
-        shift = exponent - _LEAST_EXPONENT
-        size = (bits & 0x7FFFFF | 0x800000).to(I64) << (shift % _DIGIT_BITS).to(I64)
+def add_exactly(isa: Isa, result: Tensor, sums: Tensor, terms: Sequence[tuple[Sequence[Val], Val]]) -> None:
+    """Each term comes with its indices in the result. `sums` has the digits of each position in the result's buffer.
+
+    Infinities and NaN go straight to the result.
+    """
+    for indices, term in terms:
+        bits = term.bitcast(I32)
+        shift = (bits >> 23 & 0xFF) - _LEAST_EXPONENT
+        mantissa, shift = select(shift < 0, 0, bits & 0x7FFFFF | 0x800000), maximum(shift, 0)
+        mantissa = select(bits < 0, -mantissa, mantissa)
+        digit = minimum(shift // _DIGIT_BITS, DIGITS - 2)
+        whole = mantissa.to(I64) << (shift - digit * _DIGIT_BITS).to(I64)
+        low, high = whole & 2**_DIGIT_BITS - 1, emit("arith.shrsi", I64, whole, constant(_DIGIT_BITS, I64))
         offset = sum((result.byte_offset(axis, index) for axis, index in enumerate(indices)), constant(0, I64))
-        digit = sums.at(0, shift // _DIGIT_BITS) + offset * (DIGITS * I64.size // F32.size)
-        for at, part in enumerate((size & 2**_DIGIT_BITS - 1, size >> _DIGIT_BITS)):
-            with when(part > 0):
-                isa.atomic_add(digit + at * I64.size, select(bits < 0, -part, part))
+        pointer = sums.at(0, digit) + offset * (DIGITS * I64.size // F32.size)
+        isa.atomic_add(pointer, low)
+        isa.atomic_add(pointer + I64.size, high)
+    with when(reduce(or_, (~(absolute(term) < math.inf) for _, term in terms))):
+        for indices, term in terms:
+            isa.atomic_add(result.at(*indices), select(absolute(term) < math.inf, 0.0, term))
 
 
 @dataclass(frozen=True)

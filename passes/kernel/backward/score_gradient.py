@@ -10,7 +10,7 @@ from rockgen.core.backward_spec import BackwardSpec
 from rockgen.core.conditions import mask_apart
 from rockgen.core.derivatives import constant_apart, derivative
 from rockgen.core.dtypes import F32, DType
-from rockgen.core.expr import IN_FULL_BLOCK, LOOKUPS, Expr, product
+from rockgen.core.expr import IN_FULL_BLOCK, LOOKUPS, READS, Expr, product
 from rockgen.core.spec import AttentionSpec, Score
 from rockgen.core.views import View
 from rockgen.errors import Unsupported
@@ -33,7 +33,7 @@ _UNBOUNDED = ("math.log", "math.exp", "math.powf", "math.rsqrt", "arith.bitcast"
 
 def hides_anywhere(attention: AttentionSpec) -> bool:
     """Whether anything but the bounds may hide a key or leave a row empty."""
-    if attention.blocks or attention.tree_mask or attention.zeroes_nan_rows or attention.may_yield_fill:
+    if attention.blocks or attention.tree_mask or attention.may_yield_fill:
         return True
 
     def may_hide(node: Expr) -> bool:
@@ -69,6 +69,7 @@ class _Formulas:
     factor: Expr | None
     factor_scale: float
     condition: Expr | None
+    may_hide: bool  # Whether the score hides keys itself, where the condition holds.
 
     @classmethod
     def of(cls, attention: AttentionSpec, tiles: ScoreTiles) -> _Formulas:
@@ -79,11 +80,15 @@ class _Formulas:
             return other.value.renumbered(dict(enumerate(range(len(inputs) - len(other.inputs), len(inputs)))))
 
         kept, _, ceiling = mask_apart(attention)
+        numbers = list(range(len(inputs)))
         if attention.score and attention.condition and ceiling == -math.inf:
-            attention = replace(attention, score=None if kept == product() else Score(kept, attention.score.inputs))
+            attention = replace(attention, score=None if kept == product() else Score.among(kept, inputs))
+            numbers = sorted({node.value for node in kept.nodes() if node.op in READS})
+        may_hide = hides_anywhere(replace(attention, blocks=None, tree_mask=None))
         score, score_scale = product(), attention.scale
         if attention.score is not None:
             score, score_scale = before_softmax(attention, attention.score).value, deferred_scale(attention)
+            score = score.renumbered(dict(enumerate(numbers)))
         rest, factor_scale = weight_gain(attention)
         factor = joined(rest).replaced({product(): product() * attention.scale}) if rest else None
         if factor is not None and derivative(factor, product()) is not None:
@@ -95,7 +100,8 @@ class _Formulas:
         slope, number = constant_apart(derivative(score, product()) or Expr("arith.constant", F32, value=0.0))
         varying = None if slope.op == "arith.constant" else slope
         condition = joined(attention.condition) if attention.condition else None
-        return cls(tuple(inputs), score, score_scale, varying, number * score_scale, factor, factor_scale, condition)
+        slope_scale = number * score_scale
+        return cls(tuple(inputs), score, score_scale, varying, slope_scale, factor, factor_scale, condition, may_hide)
 
 
 class ScoreGradients:
@@ -104,7 +110,6 @@ class ScoreGradients:
     def __init__(self, frame: Frame, spec: BackwardSpec, terms: RowTerms, adds_input_gradients: bool) -> None:
         """Only one kernel may add the gradients of the score's inputs, and it must take each score once."""
         self._frame, self._spec, self._terms, self._adds = frame, spec, terms, adds_input_gradients
-        self._hides_anywhere = hides_anywhere(spec.attention)
         formulas = _Formulas.of(spec.attention, ScoreTiles(1, 1, False))
         self.scale = formulas.slope_scale  # dQ and dK have yet to be multiplied by this,
         self.value_scale = formulas.factor_scale  # and dV by this.
@@ -123,7 +128,7 @@ class ScoreGradients:
         expression = place.expression(whole, [*others.values()], formulas.score_scale)
         lses = place.per_row(self._terms.lse, lse)
         log_sums = place.per_row(self._terms.log_sum) if self._terms.log_sum else None
-        is_guarded = place.is_edge or self._hides_anywhere
+        is_guarded = place.is_edge or formulas.may_hide
 
         found: list[list[_Weight]] = []
         for number, row in enumerate(expression.rows_with_others(place.keys, place.is_edge, qk)):
@@ -136,14 +141,14 @@ class ScoreGradients:
                     exponent = fma(score, formulas.score_scale * LOG2_E, -lses[number])
                 else:
                     exponent = fma(score * formulas.score_scale - lses[number], LOG2_E, log_sums[number] * -LOG2_E)
-                if self._hides_anywhere:
+                if formulas.may_hide:
                     exponent = call("maxnum", F32, exponent, floor)
                 weight = select(is_within & own.get("kept", TRUE), isa.exp2(exponent), 0.0)
                 found[-1].append(_Weight(weight, own.get("factor"), own.get("slope"), is_guarded))
                 if is_guarded and sum(map(len, found)) % 8 == 0:
                     isa.fence_schedule()  # Bounds how many lane masks are live.
         gradients = self._spec.input_gradients if self._adds else ()
-        inputs = InputGradients(frame, gradients, attention, whole, formulas.score_scale, place, qk)
+        inputs = InputGradients(frame, gradients, attention, whole, formulas.score_scale, place, qk, is_guarded)
         return Weights(place, found, self._terms.delta, formulas.factor_scale, inputs)
 
 
