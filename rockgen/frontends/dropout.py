@@ -33,7 +33,8 @@ def checked_dropout(given: Keywords, call: Call) -> Score | None:
     require(0 <= rate <= 1, f"dropout_p must be from 0 to 1, got {rate}")
     if rate == 0:
         return None
-    require((seed := given.get("dropout_seed")) is not None, "dropout_p needs dropout_seed, which chooses the weights")
+    seed: Any = given.get("dropout_seed")
+    require(seed is not None, "dropout_p needs dropout_seed, which chooses the weights")
     require(given.get("key_indices") is None, "key_indices cannot be combined with dropout_p")
     if is_integer(seed):
         import numpy as np  # A command checks its flags without it.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.fx import Node
@@ -15,9 +15,22 @@ from rockgen.torch.capture.graph_nodes import (
     name_of,
     value_of,
 )
+from rockgen.torch.capture.sizes import Symbols
 
-if TYPE_CHECKING:
-    from rockgen.torch.capture.translation import Translation
+
+class Translated(Protocol):
+    """What a rule may ask of the graph so far."""
+
+    symbols: Symbols
+    rounded: set[Node]
+
+    def shape(self, node: Node) -> list[Any]: ...
+
+    def value(self, node: Node) -> Value: ...
+
+    def operand(self, given: Any, dtype: DType) -> Value: ...
+
+    def added(self, given: Any, dtype: DType) -> Value: ...
 
 
 class NoTranslation(Exception):
@@ -59,7 +72,7 @@ def truncated(value: Value) -> Value:
 class AtenOp:
     """One node, as its rule sees it."""
 
-    def __init__(self, translation: Translation, node: Node, result: Node) -> None:
+    def __init__(self, translation: Translated, node: Node, result: Node) -> None:
         self.translation, self.node, self.name, self.given = translation, node, name_of(node), arguments_of(node)
         self.dtype, self.shape = kernel_dtype(value_of(result).dtype), translation.shape(result)
 
