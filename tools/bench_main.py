@@ -71,7 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--suite",
         choices=SUITES,
-        help="static kernels (the default), calls of rockgen.attention from real models, or each of its features",
+        help="static kernels (the default), calls of rockgen.attention from real models, each of its features, "
+        "or the backward pass",
     )
     add("--shapes", default="*", metavar="GLOBS", help="the shapes to run, such as 'decode-*,prefill-mha'")
     add("--peers", metavar="GLOBS", help=f"'none', or some of {', '.join(PEERS)}; by default the suite's own")

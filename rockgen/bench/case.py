@@ -81,6 +81,14 @@ class Case(SampledProblem):
         shape = self.shape.arrays["out"].shape
         return row_error(output.reshape(shape), ..., ours.reshape(shape).float())
 
+    def output_of(self, results: Any) -> Any:
+        """What is checked of our call's results."""
+        return results[0] if isinstance(results, tuple) else results
+
+    def further_error(self, _call: Call) -> float:
+        """Of what only another run of a contender can show."""
+        return 0
+
     def our_calls(self, program: rockgen.Program, count: int, **options: Any) -> list[Call]:
         """Of a cache that grows, only the last call holds this case's keys in order."""
         if not self.problem.dynamic:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial, reduce
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from rockgen.bench.peer_data import (
     BAND,
     BIAS,
     FP8_CACHE,
+    PACKED,
     PAGES,
     NotApplicable,
     SetUp,
@@ -41,8 +45,8 @@ def _lengths(case: Case) -> Any:
 
 def cudnn_sdpa(case: Case) -> SetUp:
     """cuDNN as PyTorch calls it, where any mask but the plain causal one is a tensor."""
-    (q, k, v), note = _operands(case, *RULES, *BIAS, *FP8_CACHE)
-    spec, mask = case.spec, case.tensors.get("bias")
+    (q, k, v), note = _operands(case, *RULES, *BIAS, *FP8_CACHE, "dropout")
+    spec, mask, dropout = case.spec, case.tensors.get("bias"), case.problem.dropout or 0.0
     is_causal = mask is None and list(spec.masks.given) == ["causal"]
     if not is_causal and (masks := case.masks()):
         batch, row, key = (torch.arange(size, device=case.device) for size in (spec.batch, spec.rows, spec.key_count))
@@ -53,7 +57,7 @@ def cudnn_sdpa(case: Case) -> SetUp:
     def call() -> Any:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=is_causal, scale=spec.scale, enable_gqa=True
+                q, k, v, mask, dropout, is_causal=is_causal, scale=spec.scale, enable_gqa=True
             )
 
     return SetUp(call, note)
@@ -102,21 +106,27 @@ def cudnn_graph(case: Case) -> SetUp:
 
 def flash_attention_2(case: Case) -> SetUp:
     """The copy inside PyTorch, on data in its own layout."""
-    q, k, v = map(by_token, _operands(case, *BAND)[0])
+    q, k, v = map(by_token, _operands(case, *BAND, *PACKED, "dropout")[0])
     lengths, look_back, spec = _lengths(case), band_of(case).look_back, case.spec
-    batch, rows, keys, heads, causal = spec.batch, spec.rows, spec.key_count, spec.heads, spec.masks.causal
+    batch, rows, keys, causal = spec.batch, spec.rows, spec.key_count, spec.masks.causal
     starts: tuple[Any, Any] = (None, None)
     options: dict[str, Any] = {"scale": spec.scale}
     if look_back is not None:
         options |= {"window_size_left": look_back, "window_size_right": 0}
-    if lengths is not None:
+    if case.problem.cu_seqlens_q or case.problem.cu_seqlens_k:
+        if lengths is not None or case.problem.cu_seqlens_q != case.problem.cu_seqlens_k:
+            raise NotApplicable("has no call here for packed rows and keys of other lengths")
+        q, k, v, starts = q.squeeze(0), k.squeeze(0), v.squeeze(0), (case.tensors["cu_seqlens"],) * 2
+        rows = keys = max(band_of(case).rows)
+    elif lengths is not None:
         q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))
         entries = torch.arange(batch + 1, dtype=torch.int32, device=case.device)
         starts, options["seqused_k"] = (entries * rows, entries * keys), lengths
 
     def call() -> Any:
-        output = torch.ops.aten._flash_attention_forward(q, k, v, *starts, rows, keys, 0.0, causal, False, **options)[0]
-        return output.view(batch, rows, heads, -1).transpose(1, 2)
+        arguments = q, k, v, *starts, rows, keys, case.problem.dropout or 0.0, causal, False
+        output = torch.ops.aten._flash_attention_forward(*arguments, **options)[0]
+        return output.view(len(case.q), spec.rows, spec.heads, -1).transpose(1, 2)
 
     return SetUp(call)
 
@@ -154,3 +164,40 @@ SET_UPS: dict[str, Callable[[Case], SetUp]] = {
     "flex": flex_attention,
     "matmuls": matmuls,
 }
+_TRAINING = ("cudnn", "flash2", "flex")
+
+
+def set_up(peer: str, case: Case) -> SetUp:
+    """A backward pass is autograd's, from one forward call that is not timed."""
+    if not case.problem.backward:
+        return SET_UPS[peer](case)
+    if peer not in _TRAINING:
+        raise NotApplicable("has no call here for the backward pass")
+    forward, leaves = copy.copy(case), {name: case.tensors[name].detach().requires_grad_() for name in "qkv"}
+    forward.problem = replace(case.shape.forward.problem, return_lse=False)
+    forward.q, forward.tensors = leaves["q"], case.tensors | leaves
+    with torch.enable_grad():
+        attend, note = SET_UPS[peer](forward)
+    # A backward pass runs on the stream of its forward pass, so that waits for the first call, on the timer's stream.
+    output = cache(attend)
+
+    def call() -> Any:
+        with _training(case.problem.deterministic):
+            return torch.autograd.grad(output(), list(leaves.values()), case.tensors["d_out"], retain_graph=True)
+
+    return SetUp(call, note)
+
+
+@contextmanager
+def _training(is_deterministic: bool) -> Iterator[None]:
+    """A compiled backward pass must leave what it saved for the next call, and torch.empty must stay free."""
+    settings = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(is_deterministic)
+    settings.fill_uninitialized_memory = False
+    try:
+        with torch.enable_grad(), torch._functorch.config.patch(donated_buffer=False):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        settings.fill_uninitialized_memory = before[1]

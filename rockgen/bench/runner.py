@@ -13,8 +13,10 @@ from statistics import median
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from rockgen.bench import peers
+from rockgen.bench.backward_case import case_of, norm_difference
 from rockgen.bench.case import MAX_ROW_ERROR, Call, Case
 from rockgen.bench.results import DISAGREES, OUT_OF_TIME, WRONG_OUTPUT, Measurement, Results, Row
 from rockgen.bench.trials import Trial
@@ -52,7 +54,7 @@ class Runner:
                 with self.measuring(Measurement(trial.contender, trial.perf_config), str(trial)) as measurement:
                     if time.monotonic() > self.deadline:
                         raise RockgenError(OUT_OF_TIME)
-                    case = case or Case(shape)
+                    case = case or case_of(shape)
                     self._measure(case, trial, measurement)
                 rows[shape].measurements.append(measurement)
                 yield measurement
@@ -84,14 +86,18 @@ class Runner:
 
     def _measure_peer(self, case: Case, measurement: Measurement) -> None:
         def error_of(output: Any) -> float:
-            error = case.error(output)
+            if case.problem.dropout:
+                require(self._ours is not None, "its dropout can be checked only against a result of ours")
+                measurement.note = "drops other weights, so only the norms of its results are compared with ours"
+                return norm_difference(output, self._ours)
+            error = max(case.error(output), case.further_error(call))
             # Each of the two may be off by the limit.
             if error <= case.limit and self._ours is not None:
                 difference = case.difference(output, self._ours)
                 require(difference <= 2 * case.limit, f"{DISAGREES}: a row is off by {difference:.3g} of its norm")
             return error
 
-        call, measurement.note = peers.SET_UPS[measurement.contender](case)
+        call, measurement.note = peers.set_up(measurement.contender, case)
         self.check_and_time(measurement, call, error_of, case.limit)
 
     def _measure(self, case: Case, trial: Trial, measurement: Measurement) -> None:
@@ -103,12 +109,13 @@ class Runner:
         if host_ops := program.plan.report["host_ops"]:
             raise RockgenError(f"ops were left on the host: {', '.join(host_ops)}")
         calls = case.our_calls(program, _HOST_WARM_UPS + _HOST_CALLS, arch=self.arch, perf_config=trial.perf_config)
-        self._ours = self.check_and_time(measurement, lambda: _output(calls[-1]()), case.error, case.limit).clone()
+
+        def error_of(output: Any) -> float:
+            return max(case.error(output), case.further_error(calls[-1]))
+
+        output = self.check_and_time(measurement, lambda: case.output_of(calls[-1]()), error_of, case.limit)
+        self._ours = tree_map(torch.clone, output)
         measurement.host_microseconds = median(list(map(_host_microseconds, calls))[_HOST_WARM_UPS:])
-
-
-def _output(results: Any) -> Any:
-    return results[0] if isinstance(results, tuple) else results
 
 
 def _host_microseconds(call: Call) -> float:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import Any
 
 from rockgen.bench.results import PEERS
 from rockgen.core.arrays import Array
 from rockgen.core.spec import AttentionSpec
 from rockgen.errors import RockgenError
+from rockgen.frontends.backward_call import backward_call
 from rockgen.frontends.call import Call
 from rockgen.frontends.flags import PROBLEM_FLAGS, parse_flags, problem_from_values
 from rockgen.frontends.keywords import attention_call
 from rockgen.frontends.problem import Problem
+from rockgen.frontends.problem_fields import BACKWARD_FIELDS
 
 # The cache of batch entry b holds (b + 1) / B of the keys.
 RAGGED = "-last_valid_kv_index {ragged}"
@@ -55,7 +58,7 @@ class Shape:
     def arrays(self) -> dict[str, Array]:
         """The problem's, in the layouts and types that the call has."""
         arrays = dict(self.problem.arrays)
-        for name in ("q", "k", "v", "out") if self.as_served else ():
+        for name in filter(arrays.get, ("q", "k", "v", "out", "d_out", "dq", "dk", "dv")) if self.as_served else ():
             array = arrays[name]
             by_token = Array.row_major(name, array.axes(0, 2, 1, 3).shape, array.dtype).axes(0, 2, 1, 3)
             arrays[name] = by_token._replace(address=array.address)
@@ -71,7 +74,14 @@ class Shape:
         if not (self.grows or self.as_served or self.fp8_queries):
             return self.problem.call
         more = {"prefix_offset": 0 if self.grows else None, "q_scale": 1.0 if self.fp8_queries else None}
-        return attention_call(more | self.arrays | self.problem.options, lambda _, array, *__: array)
+        describe = backward_call if self.problem.backward else attention_call
+        return describe(more | self.arrays | self.problem.options, lambda _, array, *__: array)
+
+    @property
+    def forward(self) -> Shape:
+        """The pass that gives a backward pass its O and LSE."""
+        cleared: dict[str, Any] = {name: getattr(Problem, name) for name in BACKWARD_FIELDS}
+        return replace(self, problem=replace(self.problem, **cleared, return_lse=True))
 
     @cached_property
     def spec(self) -> AttentionSpec:
@@ -84,7 +94,8 @@ class Shape:
 
     @property
     def flops(self) -> int:
-        return self.spec.flops(self.problem.lengths)
+        call = self.problem.backward and self.problem.call
+        return (call.spec.at(call.scalars) if call else self.spec).flops(self.problem.lengths)
 
     @property
     def cache_bytes(self) -> int:

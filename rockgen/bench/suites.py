@@ -160,10 +160,30 @@ def _serving() -> Iterator[Shape]:
     yield replace(decode, name="host-growing", grows=True)
 
 
+def _backward() -> Iterator[Shape]:
+    """The backward pass of the prefill shapes, and then of models as they are trained."""
+
+    def backward(shape: Shape, *more_peers: str, **fields: Any) -> Shape:
+        name, problem = (
+            f"backward-{shape.name.removeprefix('prefill-')}",
+            replace(shape.problem, backward=True, **fields),
+        )
+        return replace(shape, name=name, problem=problem, peers=("cudnn", "flash2", *more_peers))
+
+    yield from (backward(shape, "flex") for shape in SHAPES if not shape.is_decode)
+    yield backward(_dense("short", "vit-base", 128, 197, 197))
+    yield backward(_packed("packed", "qwen2-7b", _spread(16, 100, 2000), "-causal"))
+    yield backward(_dense("d256", "gemma-7b", 2, 4096, 4096, "-causal"))
+    yield backward(_dense("d192", "deepseek-expanded-tp8", 2, 4096, 4096, "-causal"))
+    yield backward(_dense("dropout", "bert-large", 32, 512, 512, "-dropout 0.1"))
+    yield backward(_dense("deterministic", "llama3-8b", 2, 4096, 4096, "-causal"), deterministic=True)
+
+
 SUITES: dict[str, Callable[[], Iterable[Shape]]] = {
     "kernels": lambda: SHAPES,
     "models": cache(lambda: tuple(_models())),
     "serving": cache(lambda: tuple(_serving())),
+    "backward": cache(lambda: tuple(_backward())),
 }
 
 

@@ -37,6 +37,8 @@ class Trial:
         problem = self.shape.problem
         if not problem.dynamic:
             return rockgen.compile(problem, arch=arch, perf_config=self.perf_config)
+        if problem.backward:
+            compile_call(self.shape.forward.call, arch)
         return compile_call(self.shape.call, arch, self.perf_config)
 
     def __str__(self) -> str:
@@ -73,9 +75,9 @@ def _compile_flex(trial: Trial) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     import torch
 
-    from rockgen.bench.case import Case
-    from rockgen.bench.peers import flex_attention
+    from rockgen.bench.backward_case import case_of
+    from rockgen.bench.peers import set_up
 
     with torch.no_grad():
-        flex_attention(Case(trial.shape)).call()
+        set_up(trial.contender, case_of(trial.shape)).call()
     torch.cuda.empty_cache()

@@ -35,7 +35,8 @@ class Timer:
         with torch.cuda.graph(graph, stream=self._stream):
             output = call()
         graph.call = call  # It owns tensors that the replays read, such as a module's mask.
-        output.fill_(torch.nan)
+        for tensor in output if isinstance(output, tuple) else [output]:
+            tensor.fill_(torch.nan)
         graph.replay()
         torch.cuda.synchronize()
         return graph, output

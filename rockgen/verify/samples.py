@@ -12,7 +12,8 @@ from rockgen.core.dtypes import DTYPES
 from rockgen.core.views import View
 from rockgen.frontends.problem import Problem
 from rockgen.runtime.host_arrays import to_numpy, to_torch
-from rockgen.verify.data import choose_keys, draw_factors, static_spec
+from rockgen.verify.data import backward_spec, choose_keys, draw_factors, static_spec
+from rockgen.verify.gradient_reference import differentiate
 from rockgen.verify.reference import Sample, attend_to_some
 
 _ROWS, _FEWEST_HEADS, _MOST_HEADS = 48, 2, 16
@@ -23,13 +24,14 @@ _LARGEST_INTEGER = 5
 class SampledProblem:
     """`inputs` are the program's arguments, and `tensors` the same by name, shaped as `problem.arrays` has them.
 
-    `where` indexes the sample in [B,Hq,Sq], and `output` and `lse` are the reference there.
+    `where` indexes the sample in [B,Hq,Sq], and `output` and `lse` are the reference there. A backward pass's
+    `out` and `lse` are left to be filled.
     """
 
     def __init__(self, problem: Problem, device: str, score_deviation: float = 1) -> None:
         self.problem, self.spec, self.device = problem, static_spec(problem), device
-        views = {view.buffer: view for view in reversed(self.spec.inputs)}
-        names = dict.fromkeys(view.buffer for view in self.spec.inputs)
+        read = (backward_spec(problem) if problem.backward else self.spec).inputs
+        views, names = {view.buffer: view for view in reversed(read)}, dict.fromkeys(view.buffer for view in read)
         self.tensors = {name: self.empty(name) for name in names}
         self._fill(score_deviation)
         if problem.latent_v:
@@ -44,9 +46,16 @@ class SampledProblem:
             owner = 0 if problem.cu_seqlens_q else entry
             places += [(owner, head, self.spec.entry(entry, problem.lengths).rows[row]) for row in rows]
         where = tuple(np.array(places, np.int64).reshape(-1, 3).T)
-        reference = attend_to_some(self.spec, lambda view: _Remote(self.tensors[view.buffer], view), sample)
+        reference = attend_to_some(self.spec, self._read, sample)
         self.where = tuple(torch.tensor(index, device=device) for index in where)
         self.output, self.lse = (torch.tensor(part[where], device=device) for part in (reference.output, reference.lse))
+
+    def _read(self, view: View) -> _Remote:
+        return _Remote(self.tensors[view.buffer], view)
+
+    def sampled_gradients(self) -> list[np.ndarray]:
+        """The backward pass's results, if dO and dLSE were 0 outside the sample."""
+        return [gradient.values for gradient in differentiate(backward_spec(self.problem), self._read, self._sample())]
 
     def empty(self, name: str) -> Any:
         """A tensor that is laid out as the problem's array of that name."""
@@ -63,7 +72,9 @@ class SampledProblem:
                 tensor.random_(-_LARGEST_INTEGER, _LARGEST_INTEGER, generator=generator)
             elif name == "quant_scale":
                 tensor.fill_(spread * 3 / _LARGEST_INTEGER**2)
-            elif name in ("q", "k", "v", "scale", "bias") and tensor.is_floating_point():
+            elif name in ("out", "lse"):
+                tensor.zero_()
+            elif name in ("q", "k", "v", "scale", "bias", "d_out", "d_lse") and tensor.is_floating_point():
                 # torch draws no fp8.
                 drawn = tensor if tensor.itemsize > 1 else torch.empty_like(tensor, dtype=torch.bfloat16)
                 tensor.copy_(drawn.normal_(0, spread if name == "q" else 1, generator=generator))

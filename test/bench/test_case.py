@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rockgen.bench import peers, runner
+from rockgen.bench.backward_case import case_of
 from rockgen.bench.case import MAX_ROW_ERROR, Case
 from rockgen.bench.peer_data import NotApplicable, dense_operands
 from rockgen.bench.shapes import RAGGED, Shape
@@ -114,7 +115,12 @@ def run_on_the_cpu(monkeypatch, capfd):
     """Gives the exit status, and each shape's measurements by contender."""
     timer = SimpleNamespace(capture=lambda call: (None, call()), microseconds=lambda *_: 7.0)
     timer.read_bandwidth = timer.matmul_rate = lambda: 1e12
-    stand_ins = {"Timer": lambda _: timer, "Case": partial(Case, device="cpu"), "_HOST_WARM_UPS": 0, "_HOST_CALLS": 1}
+    stand_ins = {
+        "Timer": lambda _: timer,
+        "case_of": partial(case_of, device="cpu"),
+        "_HOST_WARM_UPS": 0,
+        "_HOST_CALLS": 1,
+    }
     for name, value in stand_ins.items():
         monkeypatch.setattr(runner, name, value)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
@@ -151,6 +157,31 @@ def test_a_peer_that_differs_from_ours_outside_the_sample_has_no_time(monkeypatc
     status, (row,) = run_on_the_cpu((replace(Shape.of("rows", (1, 1, 1, 64, 16, 16)), peers=("flex",)),))
     assert status == 1 and list(row) == ["rockgen", "flex"]
     assert row["flex"]["microseconds"] is None and row["flex"]["failure"].startswith("differs from rockgen")
+
+
+def sdpa(case):
+    def call():
+        arguments = case.q, case.tensors["k"], case.tensors["v"], None, case.problem.dropout or 0.0, True
+        return torch.nn.functional.scaled_dot_product_attention(*arguments, enable_gqa=True)
+
+    return call, None
+
+
+def test_a_backward_pass_is_checked_in_each_gradient(monkeypatch, run_on_the_cpu, empty_cache):
+    def with_wrong_dk(case):
+        case.tensors["k"].register_hook(lambda gradient: gradient * (1 + (torch.arange(64) == 9)[:, None]))
+        return sdpa(case)
+
+    shape = served("backward", (1, 2, 1, 64, 64, 32), "-causal -backward -deterministic")
+    Trial(shape).compile("gfx942")
+    compiled = set(empty_cache.iterdir())
+    monkeypatch.setitem(peers.SET_UPS, "flex", sdpa)
+    monkeypatch.setitem(peers.SET_UPS, "cudnn", with_wrong_dk)
+    status, (row,) = run_on_the_cpu((shape,), "--peers", "cudnn,flex,matmuls")
+    assert status == 0 and [item["microseconds"] for item in row.values()] == [7, None, 7, None]
+    assert row["cudnn"]["failure"].startswith("wrong output") and "backward" in row["matmuls"]["failure"]
+    assert set(empty_cache.iterdir()) == compiled and not torch.are_deterministic_algorithms_enabled()
+    assert shape.flops == shape.forward.flops * 5 / 2
 
 
 def test_a_shape_that_we_cannot_run_fails_the_run_and_its_peers_are_still_timed(monkeypatch, run_on_the_cpu):

@@ -1,0 +1,121 @@
+"""Both passes through the API, against float64 autograd and beside PyTorch's own error in the same type."""
+
+import numpy as np
+import pytest
+
+import rockgen
+from rockgen.frontends.flags import parse_problem
+from rockgen.runtime.binding import bind
+from rockgen.verify.backward_data import backward_inputs
+from rockgen.verify.data import DataOptions, logical
+from rockgen.verify.harness import require_same_results, run_problem
+from support import gpu
+
+torch = pytest.importorskip("torch")
+from support.autograd import autograd  # noqa: E402
+
+SIZES = "-backward -transK -scale 0.125 -num_heads_q 4 -num_heads_kv 2 -seq_len_q 150 -seq_len_k 170"
+DIMS = "-head_dim_qk 64 -head_dim_v 64"
+# Each family of features meets each other in at least one case.
+QUICK = {
+    "window-sinks-dropout": "-t bf16 -bottom_right -causal_look_back 70 -sinks -dropout 0.2 -d_lse -gradients_of sinks",
+    "packed-cap-bias": "-t f16 -cu_seqlens 0,1,1,70,150 -seq_len_k 150 -causal -softcap 5 -bias_broadcast batch"
+    " -gradients_of bias",
+}
+MORE = {
+    "plain-f16": "-t f16",
+    "plain-bf16": "-t bf16 -head_dim_qk 128 -head_dim_v 128",
+    "plain-f32": "-t f32 -causal",
+    "padding-alibi": "-t bf16 -g 2 -first_valid_kv_index 33,0 -last_valid_kv_index 169,100 -bottom_right -alibi"
+    " -gradients_of alibi_slopes -deterministic",
+    "cache-window-bias": "-t f16 -last_valid_kv_index 160 -sliding_window_look_back 90 -bias_broadcast row -sinks"
+    " -gradients_of sinks,bias -dropout 0.1",
+    "prefix-d256": "-t bf16 -head_dim_qk 256 -head_dim_v 256 -num_heads_kv 1 -prefix_offset -20 -softcap 30 -d_lse",
+    "blocks-d192": "-t f16 -head_dim_qk 192 -head_dim_v 128 -block_density 0.5 -block_size 32 -causal -alibi -d_lse",
+    "ranges-bias": "-t bf16 -key_ranges -with-attn-bias -gradients_of bias -softcap 5 -dropout 0.5 -deterministic",
+    "mask-odd-dims": "-t f16 -head_dim_qk 33 -head_dim_v 20 -bias_type bool -block_density 0.5 -block_lists -block_size 48"
+    " -sinks -gradients_of sinks -transQ -transV",
+    "packed-f32": "-t f32 -cu_seqlens_q 0,100,150 -cu_seqlens_k 0,60,170 -bottom_right -key_ranges -alibi -sinks -d_lse"
+    " -dropout 0.1 -bias_broadcast head -gradients_of bias,sinks,alibi_slopes",
+}
+CASES = [*QUICK, *(pytest.param(name, marks=pytest.mark.full) for name in MORE)]
+
+
+def arrays_of(problem):
+    inputs = backward_inputs(problem, DataOptions())
+    return logical(problem, dict(zip((array.name for array in problem.call.inputs), inputs, strict=True)))
+
+
+def both_passes(problem, arrays, arch):
+    inputs = {name: array for name, array in arrays.items() if name not in ("out", "lse", "d_out", "d_lse")}
+    options = {name: value for name, value in problem.options.items() if name not in ("gradients_of", "deterministic")}
+    out, lse = rockgen.attention(**inputs | options, return_lse=True, arch=arch)
+    return rockgen.attention_backward(**arrays | problem.options | {"out": out, "lse": lse}, arch=arch)
+
+
+def require_accuracy(problem, arrays, arch):
+    dtype = getattr(torch, arrays["q"].dtype.name)
+    results = both_passes(problem, arrays, arch), autograd(problem, arrays, dtype), autograd(problem, arrays)
+    ratios = {}
+    for name, ours, theirs, exact in zip(["q", "k", "v", *(problem.gradients_of or ())], *results, strict=True):
+        ratios[name] = float(np.linalg.norm(ours.astype(np.float64) - exact) / np.linalg.norm(theirs - exact))
+    print(arch, {name: round(ratio, 2) for name, ratio in ratios.items()})
+    assert all(ratio <= 2 for ratio in ratios.values()), ratios
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_gradient_errs_at_most_twice_as_much_as_pytorch(case, chip):
+    problem = parse_problem(f"{SIZES} {DIMS} {(QUICK | MORE)[case]}")
+    require_accuracy(problem, arrays_of(problem), chip)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("size", [2**-10, 2**10])
+def test_f16_takes_the_gradient_of_a_mean_and_of_a_scaled_loss(size, chip):
+    problem = parse_problem(f"{SIZES} {DIMS} -t f16")
+    arrays = arrays_of(problem)
+    # gfx90a reads a denormal as zero.
+    arrays["d_out"][...] = (arrays["d_out"] + np.sign(arrays["d_out"])) * size
+    require_accuracy(problem, arrays, chip)
+
+
+@pytest.mark.full
+def test_a_strong_sink_at_the_first_key(chip):
+    problem = parse_problem(f"{SIZES} {DIMS} -t f16 -bias_broadcast head,row")
+    arrays = arrays_of(problem)
+    arrays["bias"][..., 0] = 14
+    require_accuracy(problem, arrays, chip)
+
+
+@pytest.mark.full
+def test_rows_that_lie_wholly_at_a_finite_fill(chip):
+    problem = parse_problem(f"{SIZES} {DIMS} -t bf16 -bias_broadcast head -gradients_of bias")
+    arrays = arrays_of(problem)
+    arrays["bias"][..., :40, :] = arrays["bias"][..., :40] = torch.finfo(torch.bfloat16).min
+    require_accuracy(problem, arrays, chip)
+
+
+@pytest.mark.parametrize("flags", ["-causal", "-causal_look_back 4095 -deterministic", "-sinks -gradients_of sinks"])
+def test_memory_is_linear_in_the_length(flags, arch):
+    def workspace(length):
+        sizes = f"-seq_len_q {length} -seq_len_k {length} -num_heads_q 32 -num_heads_kv 8"
+        problem = parse_problem(f"-backward -transK {sizes} {DIMS} {flags}")
+        call = problem.call
+        return bind(rockgen.compile(problem, arch=arch).plan, call.inputs + call.outputs, call.scalars).workspace_bytes
+
+    lengths = 2**14, 2**17, 2**20
+    # dQ in f32, and a few numbers for each row.
+    assert all(workspace(length) <= length * 32 * (64 + 8) * 4 for length in lengths)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "flags", ["-causal", "-bias_broadcast batch,row -sinks -alibi -gradients_of bias,sinks,alibi_slopes", "-t f32"]
+)
+def test_a_deterministic_pass_gives_the_same_bits_on_a_gpu(flags):
+    """Long enough for many workgroups to add to each element, in an order that changes."""
+    problem = parse_problem(f"{SIZES} {DIMS} -g 2 -seq_len_q 1000 -seq_len_k 1000 -deterministic {flags}")
+    program = rockgen.compile(problem, arch=gpu.ARCH)
+    gpu.require()
+    inputs = backward_inputs(problem, DataOptions())
+    require_same_results(lambda: run_problem(problem, program, inputs), 10)
