@@ -164,10 +164,8 @@ def _backward() -> Iterator[Shape]:
     """The backward pass of the prefill shapes, and then of models as they are trained."""
 
     def backward(shape: Shape, *more_peers: str, **fields: Any) -> Shape:
-        name, problem = (
-            f"backward-{shape.name.removeprefix('prefill-')}",
-            replace(shape.problem, backward=True, **fields),
-        )
+        name = f"backward-{shape.name.removeprefix('prefill-')}"
+        problem = replace(shape.problem, backward=True, **fields)
         return replace(shape, name=name, problem=problem, peers=("cudnn", "flash2", *more_peers))
 
     yield from (backward(shape, "flex") for shape in SHAPES if not shape.is_decode)

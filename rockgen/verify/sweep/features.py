@@ -15,11 +15,10 @@ from rockgen.frontends.backward_call import MAX_HEAD_DIM
 from rockgen.frontends.flags import flags_of
 from rockgen.frontends.problem import Problem
 from rockgen.frontends.problem_fields import BIAS_AXES, DIFFERENTIABLE, FP8_NAMES, LINEAR_TAKES, SCALE_KINDS
-from rockgen.passes.planning.tiling import FIELD_NAMES, Tiling
 from rockgen.passes.targets import Target
+from rockgen.verify.sweep.wishes import Choices, draw_wishes, spell_choices
 
 Draft = dict[str, Any]  # A Problem's fields.
-Choices = dict[str, int | str]  # Those of a perf_config.
 
 _TILES = (16, 32, 64, 64, 128, 128, 256)
 _USUAL_HEAD_DIMS = (32, 64, 64, 64, 128, 128, 128, 16, 48, 80, 96, 192, 256)
@@ -30,16 +29,6 @@ _MOST_KEYS, _MOST_BACKWARD_LENGTH = 2200, 1100
 # In multiply-adds. The emulator sets the first, and the float64 reference the second.
 _WORK = {"amd": 2**27, "nvidia": 2**29}
 _BACKWARD_WORK = {"amd": 2**25, "nvidia": 2**28}  # Of its forward pass.
-_SIZES = {
-    "blockM": (16, 32, 64, 128, 192, 256),
-    "blockN": (16, 32, 48, 64, 80, 96, 128, 256),
-    "blockD": (16, 32, 64, 128, 256),
-    "blockDv": (16, 32, 64, 128, 256),
-    "waves": (1, 2, 4, 8, 12, 16),
-    "splits": (1, 2, 3, 5, 8, 40),
-    "packedHeads": (1, 2, 3, 4, 8),
-}
-_SMALL_COUNTS = (1, 2, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -62,10 +51,6 @@ class Sample:
     def command(self) -> str:
         others = (word for name, value in (self.options | self.data).items() for word in (f"-{name}", str(value)))
         return shlex.join(["rockgen", "-arch", self.arch, *flags_of(self.problem), *others, "-pv"])
-
-
-def spell_choices(choices: Choices) -> str:
-    return ",".join(f"{name}={value}" for name, value in choices.items())
 
 
 class Dice(Random):
@@ -101,7 +86,7 @@ def draw(seed: int, number: int, targets: Sequence[Target], backward: bool = Fal
     data = {"rand": dice.randrange(2, 1000)}
     if dice.chance(0.1):
         data |= {"rand_min": -3, "rand_max": 3}  # Scores far apart, so that the running maximum matters.
-    wishes = (_backward_wishes if backward else _wishes)(dice, target) if dice.chance(0.6) else {}
+    wishes = draw_wishes(dice, target, backward) if dice.chance(0.6) else {}
     _add(dice, flags, _LAST_FEATURES)
     return Sample(target.name, Problem(**flags), chip, data, wishes)
 
@@ -118,22 +103,6 @@ def _target(dice: Dice, number: int, targets: Sequence[Target]) -> Target:
     for target in targets:
         families.setdefault(target.matrix_instructions, []).append(target)
     return dice.choice(list(families.values())[number % len(families)])
-
-
-def _wishes(dice: Dice, target: Target) -> Choices:
-    wishes: Choices = {}
-    for name in dice.sample(list(FIELD_NAMES), dice.randint(2, len(FIELD_NAMES) - 2)):
-        if name == "matrix":
-            wishes[name] = dice.choice(target.matrix_instructions).name
-        elif isinstance(getattr(Tiling, FIELD_NAMES[name], None), bool):
-            wishes[name] = int(dice.chance(0.7))
-        else:
-            wishes[name] = dice.choice(_SIZES.get(name, _SMALL_COUNTS))
-    return wishes
-
-
-def _backward_wishes(dice: Dice, target: Target) -> Choices:
-    return {}
 
 
 def _head_dim(dice: Dice) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 import traceback
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,11 +15,13 @@ from typing import Any
 from rockgen import cache, driver
 from rockgen.driver.options import Options
 from rockgen.errors import MachineError, RockgenError, Unsupported
+from rockgen.passes.planning.backward_plan import choose_backward
 from rockgen.passes.planning.tiling import PerfConfig
-from rockgen.passes.targets import Target
+from rockgen.passes.targets import Target, lookup
 from rockgen.runtime.device import DeviceError
-from rockgen.verify.sweep.features import Choices, Sample, draw, spell_choices
+from rockgen.verify.sweep.features import Sample, draw
 from rockgen.verify.sweep.shrinker import shrink
+from rockgen.verify.sweep.wishes import Choices, spell_choices
 from rockgen.workers import Failure, Workers
 
 # One fault can fail hundreds of samples, and a shrink costs as much as dozens.
@@ -156,25 +158,32 @@ def _settle(sample: Sample) -> Sample:
 
 
 def _granted(sample: Sample) -> Choices:
-    """Each wish that fits with those before it. A second round grants those that needed a later one."""
     driver.require_compiler()
     from rockgen.driver.attentions import attentions_in
     from rockgen.passes.planning.choose import choose_plan
 
-    granted: Choices = {}
+    if sample.problem.backward:
+        spec, target = sample.problem.call.spec, lookup(sample.arch)
+        return _fitting(sample.wishes, {}, lambda config: choose_backward(spec, target, config, 0))
     with attentions_in(driver.read_source(sample.problem), Options(sample.arch, **sample.chip)) as (attentions, target):
-        for attention in attentions[:1]:
-            fixed: Choices = {"splits": attention.merged_splits} if attention.merged_splits else {}
-            for name, value in [*sample.wishes.items()] * 2:
-                if name in granted or name in fixed:
-                    continue
-                try:
-                    choose_plan(
-                        attention.typical(), target, PerfConfig.parse(spell_choices(fixed | granted | {name: value}))
-                    )
-                except Unsupported:
-                    continue
-                except Exception:
-                    return granted | {name: value}  # A fault of the planner's, which the sample's command must show.
-                granted[name] = value
+        if not attentions:
+            return {}
+        typical = attentions[0].typical()
+        fixed: Choices = {"splits": typical.merged_splits} if typical.merged_splits else {}
+        return _fitting(sample.wishes, fixed, lambda config: choose_plan(typical, target, PerfConfig.parse(config)))
+
+
+def _fitting(wishes: Choices, fixed: Choices, plan: Callable[[str], object]) -> Choices:
+    """Each wish that fits with those before it. A second round grants those that needed a later one."""
+    granted: Choices = {}
+    for name, value in [*wishes.items()] * 2:
+        if name in granted or name in fixed:
+            continue
+        try:
+            plan(spell_choices(fixed | granted | {name: value}))
+        except Unsupported:
+            continue
+        except Exception:
+            return granted | {name: value}  # A fault of the planner's, which the sample's command must show.
+        granted[name] = value
     return granted

@@ -8,6 +8,7 @@ from rockgen import Problem
 from rockgen.frontends.flag_syntax import parse
 from rockgen.frontends.flags import DYNAMIC_FLAGS, PROBLEM_FLAGS, STATIC_FLAGS, problem_from_values
 from rockgen.frontends.problem_fields import DIFFERENTIABLE, NO_GRADIENT
+from rockgen.passes.planning.backward_plan import BackwardTiling
 from rockgen.passes.planning.tiling import FIELD_NAMES
 from rockgen.passes.targets import TARGETS
 from rockgen.tools.rockgen_main import ALL_FLAGS
@@ -38,7 +39,8 @@ def test_every_flag_target_and_tuning_choice_is_drawn():
 def test_every_flag_that_has_a_gradient_is_drawn_for_the_backward_pass():
     drawn = Counter(name for sample in BACKWARD for name in (*sample.problem.given, *sample.wishes))
     refused = {*NO_GRADIENT, "pool_layout", "kv_scale_group", "linear_eps", "split_kv", "return_lse"}
-    assert [name for name in {flag.key for flag in PROBLEM_FLAGS} - NOT_DRAWN - refused if drawn[name] < 10] == []
+    wanted = {flag.key for flag in PROBLEM_FLAGS} - NOT_DRAWN - refused | {*BackwardTiling.field_names()}
+    assert [name for name in wanted if drawn[name] < 10] == []
     assert {name for sample in BACKWARD for name in sample.problem.gradients_of or ()} == set(DIFFERENTIABLE)
     assert all(sample.problem.call.spec.operation == "attention_backward" for sample in BACKWARD[:100])
 
