@@ -47,9 +47,10 @@ class BackwardCase(Case):
         whole = d_out.clone()
         d_out.zero_()[self.where] = whole[self.where]
         try:
-            output = call()
+            output = [gradient.clone() for gradient in call()]
         finally:
             d_out.copy_(whole)
+        call()  # Its results may lie where those of every call do.
         owners, heads, _ = self.where
         where = tuple(torch.stack([owners, heads * self.spec.kv_heads // self.spec.heads]).unique(dim=1))
         return max(block_error(output[number][where], self._expected(number, where)) for number in (1, 2))
