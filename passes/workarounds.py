@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from itertools import takewhile
 from typing import NamedTuple
 
 _DUAL_PAIR = re.compile(r"^([ \t]*)v_dual_(\w+) ([^:\n]+) :: v_dual_(\w+) ([^;\n]+).*$", re.MULTILINE)
@@ -174,8 +175,14 @@ def _longest_wait(first: str, second: str) -> int:
     return 5 if first.startswith("v_") and any(file == "s" for file, _ in shared) else 3
 
 
+def _branches_after(code: list[str], branch: int) -> int:
+    """In the same block. They do not run if this one is taken, but LLVM counts a whole block."""
+    following = takewhile(lambda text: text.startswith(("s_branch", "s_cbranch")), code[branch + 1 : branch + 3])
+    return 0 if code[branch].startswith("s_branch") else len(list(following))
+
+
 def _path_lengths(code: list[str], labels: dict[str, int], branch: int) -> dict[int, set[int]]:
-    """The wait states from before a branch to each line near it, by every path."""
+    """The wait states from before a branch to each line near it, by every path and as LLVM counts that path."""
     lengths: dict[int, set[int]] = defaultdict(set)
     stack = [(branch, 0)]
     while stack:
@@ -184,7 +191,8 @@ def _path_lengths(code: list[str], labels: dict[str, int], branch: int) -> dict[
             lengths[index].add(length)
             length += _wait_states(code[index])
             if code[index].startswith(("s_branch", "s_cbranch")):
-                stack.append((labels[code[index].split()[1]], length))
+                target = labels[code[index].split()[1]]
+                stack += [(target, length + skipped) for skipped in range(_branches_after(code, index) + 1)]
             if not code[index].startswith(("s_branch", "s_endpgm")):
                 stack.append((index + 1, length))
     return lengths

@@ -126,6 +126,13 @@ def test_the_shorter_of_two_paths_gets_its_wait_states(first, second, skipped, i
     assert bool(decode(text).hazards) == is_padded and not decode(mended).hazards
 
 
+def test_a_branch_that_is_jumped_over_is_no_wait_state():
+    product = "v_mfma_f32_16x16x16_f16 v[8:11], v[4:5], v[6:7], v[8:11]\ns_nop 4"
+    branches = "s_cbranch_scc0 .LBB0_1\ns_branch .LBB0_2\n.LBB0_1:\nv_mov_b32 v3, v8\n.LBB0_2:"
+    text = handwritten.kernel_text(f"{product}\n{branches}")
+    assert decode(text).hazards and not decode(pad_shorter_paths(text)).hazards
+
+
 def test_a_kernel_whose_last_tile_may_be_skipped_waits_for_its_product():
     flags = "-g 2 -num_heads_q 4 -num_heads_kv 2 -seq_len_q 5 -seq_len_k 96 -head_dim_qk 16 -head_dim_v 64 -transK"
     config = "blockM=96,blockN=64,blockDv=16,keyWaves=2,packedHeads=2"

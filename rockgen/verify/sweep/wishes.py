@@ -23,6 +23,7 @@ _VALUES = {
     "held": tuple(PLACES),
 }
 _SMALL_COUNTS = (1, 2, 3, 4)
+_MOST_BACKWARD_WISHES = 7  # The planner goes through hundreds of tilings for each.
 
 
 def spell_choices(choices: Choices) -> str:
@@ -33,7 +34,7 @@ def draw_wishes(dice: Random, target: Target, backward: bool) -> Choices:
     record = BackwardTiling if backward else Tiling
     names, switches = record.field_names(), {item.name for item in fields(record) if item.type == "bool"}
     wishes: Choices = {}
-    for name in dice.sample(list(names), dice.randint(2, len(names) - 2)):
+    for name in dice.sample(list(names), dice.randint(2, _MOST_BACKWARD_WISHES if backward else len(names) - 2)):
         kind = names[name].removeprefix("dq_").removeprefix("dkv_")
         if kind == "matrix":
             wishes[name] = dice.choice(target.matrix_instructions).name
