@@ -60,7 +60,7 @@ def require_accuracy(problem, arrays, arch):
     for name, ours, theirs, exact in zip(["q", "k", "v", *(problem.gradients_of or ())], *results, strict=True):
         ratios[name] = float(np.linalg.norm(ours.astype(np.float64) - exact) / np.linalg.norm(theirs - exact))
     print(arch, {name: round(ratio, 2) for name, ratio in ratios.items()})
-    assert all(ratio <= 2 for ratio in ratios.values()), ratios
+    assert all(ratio <= 2 for ratio in ratios.values()), str(ratios)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -74,7 +74,7 @@ class _Sequence:
         problem = self.problem
         row, key = torch.arange(len(self.rows))[:, None], torch.arange(len(self.keys))
         last = self._bound("last_valid_kv_index", len(self.keys) - 1)
-        offset = min(last + 1, len(self.keys)) - len(self.rows)
+        offset = first_own = min(last + 1, len(self.keys)) - len(self.rows)
         if problem.causal and not problem.bottom_right:
             offset = self._bound("prefix_offset", 0)
         distance = row + offset - key
@@ -85,6 +85,9 @@ class _Sequence:
             kept = kept & (distance >= 0)
         if problem.causal_look_back is not None:
             kept = kept & (distance <= problem.causal_look_back)
+        if problem.tree_mask and len(self.rows) <= self.tensors["tree_mask"].shape[-1]:
+            node = (key - first_own).clamp(max=len(self.rows) - 1)
+            kept = kept & ((node < 0) | self.tensors["tree_mask"][self.entry, row, node.clamp(min=0)])
         if problem.key_ranges:
             ranges = self.tensors["key_ranges"][0 if problem.cu_seqlens_q else self.entry, row + self.rows.start]
             kept = kept & (ranges[..., 0] <= key + self.keys.start) & (key + self.keys.start <= ranges[..., 1])

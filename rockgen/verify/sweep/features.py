@@ -405,6 +405,7 @@ BACKWARD_FEATURES: Features = (
     (0.15, _softcap, None),
     (0.22, switch("sinks"), None),
     (0.18, _sparse, None),
+    (0.05, switch("tree_mask"), None),
     (0.3, switch("d_lse"), None),
     (0.3, switch("deterministic"), None),
     (1.0, _further_gradients, None),
