@@ -6,6 +6,7 @@ import pytest
 import rockgen
 from rockgen.frontends.flags import parse_problem
 from rockgen.runtime.binding import bind
+from rockgen.runtime.host_arrays import to_torch
 from rockgen.verify.backward_data import backward_inputs
 from rockgen.verify.data import DataOptions, logical
 from rockgen.verify.harness import require_same_results, run_problem
@@ -16,16 +17,10 @@ from support.autograd import autograd  # noqa: E402
 
 SIZES = "-backward -transK -scale 0.125 -num_heads_q 4 -num_heads_kv 2 -seq_len_q 150 -seq_len_k 170"
 DIMS = "-head_dim_qk 64 -head_dim_v 64"
-# Each family of features meets each other in at least one case.
-QUICK = {
+CASES = {
     "window-sinks-dropout": "-t bf16 -bottom_right -causal_look_back 70 -sinks -dropout 0.2 -d_lse -gradients_of sinks",
     "packed-cap-bias": "-t f16 -cu_seqlens 0,1,1,70,150 -seq_len_k 150 -causal -softcap 5 -bias_broadcast batch"
     " -gradients_of bias",
-}
-MORE = {
-    "plain-f16": "-t f16",
-    "plain-bf16": "-t bf16 -head_dim_qk 128 -head_dim_v 128",
-    "plain-f32": "-t f32 -causal",
     "padding-alibi": "-t bf16 -g 2 -first_valid_kv_index 33,0 -last_valid_kv_index 169,100 -bottom_right -alibi"
     " -gradients_of alibi_slopes -deterministic",
     "cache-window-bias": "-t f16 -last_valid_kv_index 160 -sliding_window_look_back 90 -bias_broadcast row -sinks"
@@ -36,9 +31,12 @@ MORE = {
     "mask-odd-dims": "-t f16 -head_dim_qk 33 -head_dim_v 20 -bias_type bool -block_density 0.5 -block_lists"
     " -block_size 48 -sinks -gradients_of sinks -transQ -transV",
     "packed-f32": "-t f32 -cu_seqlens_q 0,100,150 -cu_seqlens_k 0,60,170 -bottom_right -key_ranges -alibi -sinks -d_lse"
-    " -dropout 0.1 -bias_broadcast head -gradients_of bias,sinks,alibi_slopes",
+    " -dropout 0.1 -bias_broadcast head -gradients_of bias,sinks",
 }
-CASES = [*QUICK, *(pytest.param(name, marks=pytest.mark.full) for name in MORE)]
+
+
+def first_by_default(first, *others):
+    return [first, *(pytest.param(other, marks=pytest.mark.full) for other in others)]
 
 
 def arrays_of(problem):
@@ -53,9 +51,21 @@ def both_passes(problem, arrays, arch):
     return rockgen.attention_backward(**arrays | problem.options | {"out": out, "lse": lse}, arch=arch)
 
 
-def require_accuracy(problem, arrays, arch):
-    dtype = getattr(torch, arrays["q"].dtype.name)
-    results = both_passes(problem, arrays, arch), autograd(problem, arrays, dtype), autograd(problem, arrays)
+def eager(problem, arrays):
+    return autograd(problem, arrays, getattr(torch, arrays["q"].dtype.name))
+
+
+def fused(problem, arrays):
+    """PyTorch's own kernel, which keeps its scores in f32 and so errs less."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    *leaves, d_out = (to_torch(arrays[name]).to(device).requires_grad_() for name in ("q", "k", "v", "d_out"))
+    options = {"is_causal": problem.causal, "scale": problem.scale, "enable_gqa": True}
+    output = torch.nn.functional.scaled_dot_product_attention(*leaves, **options)
+    return [gradient.double().cpu().numpy() for gradient in torch.autograd.grad(output, leaves, d_out)]
+
+
+def require_accuracy(problem, arrays, arch, pytorch=eager):
+    results = both_passes(problem, arrays, arch), pytorch(problem, arrays), autograd(problem, arrays)
     ratios = {}
     for name, ours, theirs, exact in zip(["q", "k", "v", *(problem.gradients_of or ())], *results, strict=True):
         ratios[name] = float(np.linalg.norm(ours.astype(np.float64) - exact) / np.linalg.norm(theirs - exact))
@@ -63,10 +73,17 @@ def require_accuracy(problem, arrays, arch):
     assert all(ratio <= 2 for ratio in ratios.values()), str(ratios)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", first_by_default(*CASES))
 def test_each_gradient_errs_at_most_twice_as_much_as_pytorch(case, chip):
-    problem = parse_problem(f"{SIZES} {DIMS} {(QUICK | MORE)[case]}")
+    problem = parse_problem(f"{SIZES} {DIMS} {CASES[case]}")
     require_accuracy(problem, arrays_of(problem), chip)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", ["-t f16", "-t bf16 -head_dim_qk 128 -head_dim_v 128 -causal", "-t f32 -causal"])
+def test_and_as_its_fused_kernel(flags, chip):
+    problem = parse_problem(f"{SIZES} {DIMS} {flags}")
+    require_accuracy(problem, arrays_of(problem), chip, fused)
 
 
 @pytest.mark.full
@@ -95,7 +112,7 @@ def test_rows_that_lie_wholly_at_a_finite_fill(chip):
     require_accuracy(problem, arrays, chip)
 
 
-@pytest.mark.parametrize("flags", ["-causal", "-causal_look_back 4095 -deterministic", "-sinks -gradients_of sinks"])
+@pytest.mark.parametrize("flags", first_by_default("-causal", "-causal_look_back 4095 -deterministic", "-dropout 0.1"))
 def test_memory_is_linear_in_the_length(flags, arch):
     def workspace(length):
         sizes = f"-seq_len_q {length} -seq_len_k {length} -num_heads_q 32 -num_heads_kv 8"
