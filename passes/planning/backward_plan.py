@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import product
@@ -10,11 +11,20 @@ from typing import Any, ClassVar
 from rockgen.core.backward_spec import BackwardSpec
 from rockgen.core.spec import HEAD
 from rockgen.errors import Unsupported
-from rockgen.passes.planning.gradient_plan import PLACES, GradientPlan, LoopTiling, instructions_for
+from rockgen.passes.planning.gradient_cycles import launch_cycles
+from rockgen.passes.planning.gradient_plan import (
+    PLACES,
+    GradientPlan,
+    LoopTiling,
+    can_copy_directly,
+    instructions_for,
+    shortest_step,
+)
 from rockgen.passes.planning.tiling import Choices, PerfConfig
 from rockgen.passes.targets import Target
 
 _MOST_SPLITS = 32
+_LONGEST_TILE, _LONGEST_WAVE = 256, 32  # Longer ones gain little, and waste more on short sequences.
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class BackwardTiling(Choices):
     dq_matrix: str
     dq_stages: int
     dq_held: str
+    dq_splits: int
     dkv_block_m: int
     dkv_block_n: int
     dkv_waves: int
@@ -49,6 +60,9 @@ class BackwardTiling(Choices):
 def choose_backward(spec: BackwardSpec, target: Target, perf_config: str | None, spare_registers: int) -> Choices:
     config = PerfConfig.parse(perf_config, BackwardTiling)
     choices = {} if config.is_hint else config.choices
+    if config.is_hint:
+        logging.getLogger("rockgen").warning("a rocMLIR perf_config describes no backward pass, so it is not followed")
+    spec = replace(spec, attention=spec.attention.typical())
     if choices.get("warpgroups"):
         raise Unsupported(f"has no backward pass with warpgroups on {target.name}")
     queries = choose_query_tiling(spec, target, _of_loop(choices, "dq"), spare_registers)
@@ -56,7 +70,7 @@ def choose_backward(spec: BackwardSpec, target: Target, perf_config: str | None,
     forms = [choices["dkv_apart"]] if "dkv_apart" in choices else [False, True] if is_even else [True]
     tilings = _candidates(spec, target, True, _of_loop(choices, "dkv"))
     keys = _cheapest([_key_plans(spec, target, *pair) for pair in product(tilings, forms)], spare_registers)
-    chosen = {f"dq_{name}": value for name, value in asdict(queries).items() if name != "splits"}
+    chosen = {f"dq_{name}": value for name, value in asdict(queries).items()}
     chosen |= {f"dkv_{name}": value for name, value in asdict(keys[0].tiling).items()}
     return BackwardTiling(**chosen, dkv_apart=len(keys) > 1)
 
@@ -82,17 +96,18 @@ def _candidates(spec: BackwardSpec, target: Target, owns_keys: bool, choices: di
     """Each has the user's `choices`. The smallest come last."""
 
     def tilings() -> Iterator[LoopTiling]:
-        pipelines = [*[(2, True)] * bool(target.direct_copy), (2, False), (1, False)]
         wave_counts = [choices["waves"]] if "waves" in choices else [*target.wave_counts, 2, 1]
         for instruction, waves, blocks in product(instructions_for(spec, target), wave_counts, (2, 1)):
-            unit = max(16, instruction.columns, instruction.inner)
+            unit = shortest_step(instruction)
             # Vector code has an instruction for each element, so a short tile keeps it small.
             steps = (16,) if instruction.inner == 1 else [size for size in (64, 32, 16) if size >= unit]
-            for step, (stages, direct), held in product(steps, pipelines, PLACES):
-                own = waves * blocks * instruction.rows
+            direct = can_copy_directly(spec, target, owns_keys) and choices.get("stages") != 1
+            own = waves * blocks * instruction.rows
+            if blocks > 1 and (own > _LONGEST_TILE or own > waves * _LONGEST_WAVE):
+                continue
+            for step, stages, held in product(steps, (2, 1), PLACES):
                 rows, keys = (step, own) if owns_keys else (own, step)
-                splits = _MOST_SPLITS if owns_keys else 1
-                yield LoopTiling(rows, keys, waves, instruction.name, stages, direct, held, splits)
+                yield LoopTiling(rows, keys, waves, instruction.name, stages, direct and stages > 1, held, _MOST_SPLITS)
 
     return list(dict.fromkeys(replace(tiling, **choices) for tiling in tilings()))
 
@@ -114,4 +129,5 @@ def _cheapest(candidates: list[list[GradientPlan]], spare_registers: int) -> lis
         return max(0, *(plan.registers + spare_registers - plan.register_limit for plan in plans))
 
     least = min(map(shortfall, fitting))
-    return min((plans for plans in fitting if shortfall(plans) == least), key=lambda plans: sum(p.cost for p in plans))
+    best = (plans for plans in fitting if shortfall(plans) == least)
+    return min(best, key=lambda plans: sum(map(launch_cycles, plans)))

@@ -10,13 +10,14 @@ from functools import cached_property
 
 from rockgen.core.backward_spec import BackwardSpec
 from rockgen.core.dtypes import F16, F32, DType
-from rockgen.core.extents import Extent, ceil_div, largest, power_factor, round_up, smallest, typical
+from rockgen.core.extents import Extent, ceil_div, largest, power_factor, round_up, smallest
 from rockgen.core.spec import HEAD, HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import is_power
 from rockgen.passes.planning.fit import MAX_MATRIX_STEPS, MAX_THREADS, require
 from rockgen.passes.planning.kernel_plan import is_key_major
+from rockgen.passes.planning.ping_pong_plan import is_amd_matrix
 from rockgen.passes.planning.score_tiles import ScoreTiles
 from rockgen.passes.targets import MatrixInstruction, Target
 from rockgen.passes.targets.target import SIMDS, Backend, DirectCopy
@@ -29,7 +30,10 @@ PLACES = {
     "memory": ("memory", "memory"),
 }
 ROW_TERMS = 2  # The LSE and delta of each row come through LDS with its tile.
-_LEAST_SPLIT_STEPS = 8
+TURNED_BYTES = 64  # The most that a lane transposes at once.
+_WORKING_REGISTERS = {Backend.AMDGPU: 28, Backend.NVPTX: 40}  # Mostly addresses.
+_LDS_REACH = 1 << 16  # Of an instruction's offset on AMD. What lies beyond takes more addresses.
+_LEAST_SPLIT_STEPS = 16
 _SPLIT_ROUNDS = 2  # Of resident workgroups. With more than one, long ones and short ones even out.
 
 
@@ -42,7 +46,7 @@ class LoopTiling:
     stages: int
     direct_to_lds: bool
     held: str  # One of PLACES.
-    splits: int = 1  # The most workgroups that share a key tile's rows.
+    splits: int = 1  # The most workgroups that share one tile's steps.
 
 
 def instructions_for(spec: BackwardSpec, target: Target) -> list[MatrixInstruction]:
@@ -52,6 +56,23 @@ def instructions_for(spec: BackwardSpec, target: Target) -> list[MatrixInstructi
     dtype = dtypes.pop() if len(dtypes) == 1 else F32
     own, widened = ([own for own in target.matrix_instructions if own.dtype == kind] for kind in (dtype, F32))
     return own or widened
+
+
+def shortest_step(instruction: MatrixInstruction) -> int:
+    return max(16, instruction.columns, instruction.inner)
+
+
+def _operands(spec: BackwardSpec, of_keys: bool) -> tuple[View, View]:
+    attention = spec.attention
+    return (attention.keys, attention.values) if of_keys else (attention.queries, spec.output_gradient)
+
+
+def can_copy_directly(spec: BackwardSpec, target: Target, owns_keys: bool) -> bool:
+    dtype = instructions_for(spec, target)[0].dtype
+    return target.direct_copy is not None and all(
+        view.dtype == dtype and view.vector_width(HEAD_DIM) * dtype.size == VECTOR_BYTES
+        for view in _operands(spec, not owns_keys)
+    )
 
 
 @dataclass(frozen=True)
@@ -89,28 +110,24 @@ class GradientPlan:
     def threads(self) -> int:
         return self.tiling.waves * self.target.wave_size
 
-    def _side(self, of_keys: bool) -> tuple[View, View]:
-        attention = self.spec.attention
-        return (attention.keys, attention.values) if of_keys else (attention.queries, self.spec.output_gradient)
-
-    @property
+    @cached_property
     def streamed(self) -> tuple[View, View]:
         """The first gives the scores, and the second the weights' gradient."""
-        return self._side(not self.owns_keys)
+        return _operands(self.spec, not self.owns_keys)
 
-    @property
+    @cached_property
     def held(self) -> tuple[View, ...]:
         """Likewise. dV alone needs no more than the scores."""
-        return self._side(self.owns_keys)[: 1 if self.gradients == "v" else 2]
+        return _operands(self.spec, self.owns_keys)[: 1 if self.gradients == "v" else 2]
 
-    @property
+    @cached_property
     def results(self) -> dict[int, View]:
         """By the number of the streamed operand that each is a weighted sum of."""
         spec = self.spec
         sums = {"q": (0, spec.query_gradient), "k": (0, spec.key_gradient), "v": (1, spec.value_gradient)}
         return dict(sums[name] for name in self.gradients)
 
-    @property
+    @cached_property
     def places(self) -> tuple[str, ...]:
         return PLACES[self.tiling.held][: len(self.held)]
 
@@ -127,7 +144,7 @@ class GradientPlan:
         """A product's rows are those of the held operands."""
         return self.held_length // self.tiling.waves
 
-    @property
+    @cached_property
     def lane_rows(self) -> int:
         return self.wave_rows // self.instruction.rows * len(self.instruction.lane_rows)
 
@@ -145,26 +162,41 @@ class GradientPlan:
     def reads_transposed(self) -> bool:
         """Whether LDS turns a tile for the sums. Else each lane does, in its registers."""
         read = self.target.transposed_read
-        return bool(
-            read and self.dtype.size == 2 and self.step_length % (self.instruction.inner_groups * read.elements) == 0
-        )
+        if read is None or self.dtype.size != 2:
+            return False
+        return self.step_length % (self.instruction.inner_groups * read.elements) == 0
 
-    def inner(self, operand: int) -> int:
-        """Its head dim, as the product with a held operand pads it."""
+    @property
+    def is_woven(self) -> bool:
+        """Whether a step's instructions are put in an order of our own. That knows nothing of writes to memory."""
+        adds = self.spec.input_gradients and not self.owns_keys
+        return is_amd_matrix(self.instruction) and not adds
+
+    @property
+    def products_ahead(self) -> int:
+        """Between a read of LDS and the product that takes it."""
+        words = self.instruction.operand_words * (2 if "memory" in self.places else 1)
+        return max(self.target.read_ahead_words // words, 1) * (self.wave_rows // self.instruction.rows)
+
+    @cached_property
+    def inners(self) -> list[int]:
+        """The head dims of the streamed operands, as their products with the held ones pad them."""
         piece = self.instruction.inner_groups * VECTOR_BYTES // self.dtype.size  # LDS serves wide reads best.
-        return round_up(self.streamed[operand].shape[HEAD_DIM], max(16, self.instruction.inner, piece))
+        return [round_up(view.shape[HEAD_DIM], max(16, self.instruction.inner, piece)) for view in self.streamed]
 
-    def width(self, operand: int) -> int:
-        """Its head dim as a sum pads it. A lane that transposes needs a whole word of columns."""
+    @cached_property
+    def widths(self) -> dict[int, int]:
+        """Likewise for those that are summed. A lane that transposes needs a whole word of columns."""
         columns = self.instruction.columns * (1 if self.reads_transposed else 4 // self.dtype.size)
-        return round_up(self.streamed[operand].shape[HEAD_DIM], max(16, columns))
+        return {at: round_up(self.streamed[at].shape[HEAD_DIM], max(16, columns)) for at in self.results}
 
-    def line_length(self, operand: int) -> int:
-        """Its head dim in LDS."""
-        return round_up(max(self.inner(operand), self.width(operand) * (operand in self.results)), 32)
+    @cached_property
+    def line_lengths(self) -> list[int]:
+        """Likewise in LDS."""
+        return [round_up(max(inner, self.widths.get(at, 0)), 32) for at, inner in enumerate(self.inners)]
 
     def tile_bytes(self, operand: int) -> int:
-        return self.step_length * self.line_length(operand) * self.dtype.size
+        return self.step_length * self.line_lengths[operand] * self.dtype.size
 
     @property
     def terms_bytes(self) -> int:
@@ -178,7 +210,7 @@ class GradientPlan:
 
     def held_words(self, operand: int) -> int:
         """Of one row of one lane."""
-        return self.inner(operand) // self.instruction.inner * self.instruction.operand_words
+        return self.inners[operand] // self.instruction.inner * self.instruction.operand_words
 
     def parked_bytes(self, operand: int) -> int:
         if self.places[operand] != "lds":
@@ -190,22 +222,15 @@ class GradientPlan:
     def staged_bytes(self) -> int:
         return self.tiling.stages * (self.tile_bytes(0) + self.tile_bytes(1) + self.terms_bytes)
 
-    @property
+    @cached_property
     def lds_bytes(self) -> int:
         return self.staged_bytes + sum(map(self.parked_bytes, range(len(self.held))))
-
-    @property
-    def can_copy_directly(self) -> bool:
-        return self.target.direct_copy is not None and all(
-            view.dtype == self.dtype and view.vector_width(HEAD_DIM) * self.dtype.size == VECTOR_BYTES
-            for view in self.streamed
-        )
 
     @property
     def copies_by_wave(self) -> bool:
         return self.tiling.direct_to_lds and self.target.direct_copy is DirectCopy.BY_WAVE
 
-    @property
+    @cached_property
     def unsplit_workgroups(self) -> Extent:
         return self.score_tiles.count(self.spec.attention) * self.heads
 
@@ -223,7 +248,7 @@ class GradientPlan:
         """As many as fill the chip, so their workspace does not grow with the problem."""
         if self.tiling.splits == 1:
             return 1
-        resident = self.target.compute_units * max(2 * SIMDS // self.tiling.waves, 1)
+        resident = self.target.compute_units * max(int(min(self.waves_per_simd, 2) * SIMDS) // self.tiling.waves, 1)
         room = _SPLIT_ROUNDS * resident // largest(self.unsplit_workgroups, 1)
         return largest(smallest(room, self.most_steps // _LEAST_SPLIT_STEPS, self.tiling.splits), 1)
 
@@ -233,13 +258,15 @@ class GradientPlan:
 
     @property
     def register_limit(self) -> int:
-        return min(self.target.max_registers, self.target.register_file // ceil_div(self.tiling.waves, SIMDS))
+        """LLVM cannot use all the registers of a lone wave that has two files."""
+        usable = max(self.target.registers, self.target.max_registers * 7 // 8)
+        return min(usable, self.target.register_file // ceil_div(self.tiling.waves, SIMDS))
 
     @cached_property
     def registers(self) -> int:
         """An estimate for a lane at the loop's fullest point, fitted to what LLVM and ptxas report."""
         instruction, attention, wave = self.instruction, self.spec.attention, self.target.wave_size
-        sums = sum(self.wave_rows * self.width(operand) // wave for operand in self.results)
+        sums = sum(self.wave_rows * self.widths[operand] // wave for operand in self.results)
         kept = sum(self.lane_rows * self.held_words(at) for at, place in enumerate(self.places) if place == "registers")
         scores = self.wave_rows * self.step_length // wave
         packed = self.lane_rows * self.step_length // instruction.inner * instruction.operand_words
@@ -248,19 +275,25 @@ class GradientPlan:
         operands = max(self.target.read_ahead_words, 8) + 2 * instruction.operand_words
         operands += 2 * self.lane_rows * max(instruction.operand_words, 4) * (self.tiling.held != "registers")
         if not self.reads_transposed:
-            operands += min(4 * instruction.inner // instruction.inner_groups, 32)
+            operands += min(4 * instruction.inner // instruction.inner_groups, TURNED_BYTES // 4)
         if self.target.backend is Backend.NVPTX and self.dtype == F32:
             operands = 3 * operands + packed  # They are split into tf32 parts.
-        rows = self.lane_rows * (4 + (self.dtype == F16))
-        return sums + kept + passing + operands + rows + self._staging_registers + 24
+        working = _WORKING_REGISTERS[self.target.backend] + self.lane_rows * (4 + (self.dtype == F16))
+        working += 16 * (self.target.backend is Backend.AMDGPU and self.lds_bytes > _LDS_REACH)
+        working += 8 * (self.dtype == F16 and self.owns_keys and self.is_woven)  # All of dS waits for its factor.
+        return sums + kept + passing + operands + working + self.staging_registers
 
     @property
-    def _staging_registers(self) -> int:
+    def waves_per_simd(self) -> float:
+        return self.target.waves_per_simd(self.tiling.waves, min(self.registers, self.register_limit), self.lds_bytes)
+
+    @cached_property
+    def staging_registers(self) -> int:
         """Each load's data and its offset. A size that is no power of two leaves threads idle."""
         count = 0
         for operand, view in enumerate(self.streamed):
             width = view.vector_width(POSITION if is_key_major(view) else HEAD_DIM)
-            elements = self.step_length * self.line_length(operand)
+            elements = self.step_length * self.line_lengths[operand]
             pieces = power_factor(elements * view.dtype.size // VECTOR_BYTES) // (1 + is_key_major(view))
             loads = elements // (min(self.threads, pieces) * width)
             count += loads * (1 if self.tiling.direct_to_lds else 1 + max(width * view.dtype.size // 4, 1))
@@ -276,61 +309,34 @@ class GradientPlan:
         held, step = "NM" if self.owns_keys else "MN"
         for axis, size, unit in (
             (held, self.held_length, tiling.waves * instruction.rows),
-            (step, self.step_length, max(16, instruction.columns, instruction.inner)),
+            (step, self.step_length, shortest_step(instruction)),
         ):
             require(size % unit == 0, f"{name}Block{axis} must be a multiple of {unit} here, got {size}")
         require(not self.owns_keys or self.step_length <= self.threads, "dkvBlockM must not exceed the threads")
         require(
-            not tiling.direct_to_lds or (self.can_copy_directly and tiling.stages == 2),
+            not tiling.direct_to_lds or (can_copy_directly(self.spec, target, self.owns_keys) and tiling.stages == 2),
             f"{name}DirectToLds needs a chip that has it, two stages, and rows of whole, aligned 16-byte pieces",
         )
         require(
             self.lds_bytes <= target.lds_bytes,
             f"the tiling needs {self.lds_bytes} bytes of LDS, and {target.name} has {target.lds_bytes}",
         )
+        # The smallest tile is right even where it spills, and some calls have no other.
+        is_smallest = (self.wave_rows, self.step_length) == (instruction.rows, shortest_step(instruction))
         require(
-            self.registers <= self.register_limit * 3 // 2,
+            is_smallest or self.registers <= self.register_limit * 3 // 2,
             f"the tiling needs about {self.registers} registers per lane, and has {self.register_limit}",
         )
-        steps = (
-            self.wave_rows
-            * self.step_length
-            * self.depth
-            // (instruction.rows * instruction.columns * instruction.inner)
-        )
-        require(steps <= MAX_MATRIX_STEPS, f"a wave's tile takes {steps} instructions, past {MAX_MATRIX_STEPS}")
+        count = self.products
+        require(count <= MAX_MATRIX_STEPS, f"a wave's tile takes {count} instructions, past {MAX_MATRIX_STEPS}")
+
+    @property
+    def products(self) -> int:
+        """The matrix instructions of a wave's step."""
+        shape = self.instruction
+        return self.wave_rows * self.step_length * self.depth // (shape.rows * shape.columns * shape.inner)
 
     @property
     def depth(self) -> int:
         """The multiplications for each score, in all products."""
-        return sum(map(self.inner, range(len(self.held)))) + sum(map(self.width, self.results))
-
-    @property
-    def cost(self) -> float:
-        """Ranks tilings. It counts the time of a typical launch, in which one multiplication of a unit takes 1."""
-        tiling, target, instruction = self.tiling, self.target, self.instruction
-        # A wave reads each streamed operand once for all its rows, and each parked one once for a step's columns.
-        per_score = self.depth * (1 + 8 / self.wave_rows) * (4 if instruction.inner == 1 else 1) + 96
-        per_score *= 2 if instruction.inner < max(own.inner for own in self._same_shape) else 1
-        for operand, place in enumerate(self.places):
-            per_score += self.inner(operand) * {"registers": 0, "lds": 8, "memory": 32}[place] / self.step_length
-        per_score += (
-            (self.line_length(0) + self.line_length(1)) * (8 if tiling.direct_to_lds else 24) / self.held_length
-        )
-        per_score += 16384 * (3 - tiling.stages) / (self.wave_rows * self.step_length)
-        per_score += 0 if self.reads_transposed else sum(map(self.width, self.results)) * 4 / self.wave_rows
-        work = per_score * self.held_length * self.step_length * (typical(self.most_steps) / typical(self.splits) + 2)
-        seats = target.waves_per_simd(tiling.waves, min(self.registers, self.register_limit), self.lds_bytes)
-        waves = typical(self.workgroups) * tiling.waves / (target.compute_units * SIMDS)
-        # A wave alone on its SIMD leaves it idle in each wait.
-        busy = min(seats, max(waves, min(tiling.waves / SIMDS, 1)))
-        return (
-            work
-            * max(typical(self.workgroups) / target.compute_units, 1)
-            * (0.5 + 0.75 / min(busy, 2))
-            / min(busy, 1) ** 0.5
-        )
-
-    @property
-    def _same_shape(self) -> list[MatrixInstruction]:
-        return [own for own in instructions_for(self.spec, self.target) if own.rows == self.instruction.rows]
+        return sum(self.inners[: len(self.held)]) + sum(self.widths.values())

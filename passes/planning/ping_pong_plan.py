@@ -20,14 +20,14 @@ def wants_ping_pong(attention: AttentionSpec, target: Target, pv: MatrixInstruct
     span = min([attention.key_count, *attention.masks.look_backs.values()])
     is_long = attention.rows >= LEAST_ROWS and span >= LEAST_KEYS
     is_usual = not (attention.omits_softmax or attention.fused.keys or attention.fused.values)
-    if target.ping_pong is None or not (is_long and is_usual) or pv.dtype.size != 2 or not _is_matrix(pv):
+    if target.ping_pong is None or not (is_long and is_usual) or pv.dtype.size != 2 or not is_amd_matrix(pv):
         return False
     # With no time to spare for it, a score expression gains more from packed f32.
     head_dims = attention.head_dim + attention.head_dim_v
     return attention.score is None or 0 < _MARGIN * target.ping_pong.covering_head_dims <= head_dims
 
 
-def _is_matrix(instruction: MatrixInstruction) -> bool:
+def is_amd_matrix(instruction: MatrixInstruction) -> bool:
     return ".mfma." in instruction.op or ".wmma." in instruction.op
 
 
@@ -37,7 +37,7 @@ def why_no_ping_pong(plan: Plan) -> str | None:
         return f"{plan.target.name} has no pingPong"
     needs = {
         "two or more stages": tiling.stages > 1,
-        "a matrix unit for these types": _is_matrix(plan.pv),
+        "a matrix unit for these types": is_amd_matrix(plan.pv),
         "waves that each hold whole rows of scores": tiling.key_waves
         == plan.head_dim_waves
         == plan.head_dim_chunks

@@ -81,6 +81,7 @@ GFX908 = replace(
 GFX942 = replace(
     GFX90A,
     name="gfx942",
+    product_rate=256,
     native_fp8=F8_FNUZ,
     compute_units=304,
     chiplets=8,
@@ -93,6 +94,7 @@ GFX942 = replace(
 GFX950 = replace(
     GFX942,
     name="gfx950",
+    product_rate=512,
     native_fp8=F8_OCP,
     compute_units=256,
     lds_bytes=160 * KIB,
@@ -152,6 +154,7 @@ GFX1100 = Target(
 GFX1201 = replace(
     GFX1100,
     name="gfx1201",
+    product_rate=256,
     compute_units=64,
     read_phases={},
     pairs_need_two_banks=False,
@@ -167,6 +170,7 @@ GFX1102 = replace(GFX1100, name="gfx1102", compute_units=32, register_file=1024,
 GFX1030 = replace(
     GFX1102,
     name="gfx1030",
+    product_rate=64,
     compute_units=80,
     l2_bytes=4 * MIB,
     matrix_instructions=(
@@ -185,6 +189,7 @@ GFX1030 = replace(
 GFX1250 = replace(
     GFX1201,
     name="gfx1250",
+    product_rate=1024,
     compute_units=256,
     chiplets=8,
     lds_bytes=320 * KIB,
@@ -241,6 +246,7 @@ AMD_TARGETS = (
 
 SM_80 = Target(
     name="sm_80",
+    product_rate=256,
     vendor="nvidia",
     backend=Backend.NVPTX,
     ptx_version=80,
@@ -269,7 +275,14 @@ SM_80 = Target(
 )
 # LDS keeps up with its slower matrix units. On Blackwell, ptxas would also spill a tall wave.
 SM_86 = replace(
-    SM_80, name="sm_86", reads_per_fence=4, tall_waves=False, compute_units=82, lds_bytes=99 * KIB, l2_bytes=6 * MIB
+    SM_80,
+    name="sm_86",
+    product_rate=64,
+    reads_per_fence=4,
+    tall_waves=False,
+    compute_units=82,
+    lds_bytes=99 * KIB,
+    l2_bytes=6 * MIB,
 )
 SM_89 = replace(
     SM_86,
@@ -283,6 +296,7 @@ SM_89 = replace(
 SM_90A = replace(
     SM_89,
     name="sm_90a",
+    product_rate=320,  # Without wgmma.
     ptx_version=80,
     compute_units=132,
     lds_bytes=227 * KIB,
@@ -301,7 +315,14 @@ NVIDIA_TARGETS = (
     SM_90A,
     # Its ptxas takes more registers for the same code, so defaults leave it 24.
     replace(
-        SM_120, name="sm_100", registers=231, ptx_version=86, compute_units=148, lds_bytes=227 * KIB, l2_bytes=126 * MIB
+        SM_120,
+        name="sm_100",
+        product_rate=320,
+        registers=231,
+        ptx_version=86,
+        compute_units=148,
+        lds_bytes=227 * KIB,
+        l2_bytes=126 * MIB,
     ),
     SM_120,
 )

@@ -78,6 +78,7 @@ class Target:
     l2_bytes: int  # Of one chiplet.
     matrix_instructions: tuple[MatrixInstruction, ...]  # Best first.
     chiplets: int = 1
+    product_rate: int = 128  # The 16-bit multiplications of a SIMD in a cycle.
     register_file: int = 512  # Per lane, shared by the waves on a SIMD.
     register_granule: int = 8
     max_waves: int = 8  # On a SIMD.

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from rockgen.core.backward_spec import BackwardSpec
 from rockgen.core.extents import largest
@@ -25,8 +25,10 @@ from rockgen.passes.kernel.backward.held_operands import Held, hold
 from rockgen.passes.kernel.backward.operand_range import ScaledSum
 from rockgen.passes.kernel.backward.owned_tile import OwnedTile, walks_follow_heads
 from rockgen.passes.kernel.backward.row_terms import RowTerms
-from rockgen.passes.kernel.backward.score_gradient import ScoreGradients, ScorePlace, hides_anywhere
+from rockgen.passes.kernel.backward.score_gradient import ScoreGradients, ScorePlace
+from rockgen.passes.kernel.backward.step_weaving import weave_step
 from rockgen.passes.kernel.ir.control import loop, when
+from rockgen.passes.kernel.ir.reordering import recorded
 from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, lane_index, minimum, select, vector
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.tile_scheduler import divide, in_sections, keep_neighbours_on_a_chiplet
@@ -50,6 +52,8 @@ class GradientKernel:
     def emit(self, frame: Frame) -> None:
         plan = GradientPlan(self.spec, frame.isa.target, self.tiling, self.gradients)
         plan.check()
+        if plan.is_woven:
+            frame.isa.leave_matrix_unit_to_products()
         split, number = divide(frame, frame.isa.workgroup_id(), plan.splits)
         tile, head = _tile_and_head(frame, plan, number)
         own = OwnedTile.find(frame, self.spec.attention, plan.score_tiles, tile)
@@ -78,7 +82,9 @@ def _tile_and_head(frame: Frame, plan: GradientPlan, number: Val) -> tuple[Val, 
 class _Steps:
     """One split's share of a walk. Query heads that walk alike take turns at each tile, so that loads never pause."""
 
-    def __init__(self, frame: Frame, plan: GradientPlan, own: OwnedTile, first_head: Val, heads: int, split: Val):
+    def __init__(
+        self, frame: Frame, plan: GradientPlan, own: OwnedTile, first_head: Val, heads: int, split: Val
+    ) -> None:
         self.walk, self._first_head, self._heads = own.walk(first_head), first_head, heads
         self._begin, self._end = (constant(0), own.rows[1]) if plan.owns_keys else self.walk.key_range
         self._start, self.count, self.interior = constant(0), self.walk.count * heads, self.walk.interior * heads
@@ -89,10 +95,9 @@ class _Steps:
 
     def source(self, step: Val) -> Source:
         number, begin = self._start + step, None if self._begin.known == 0 else self._begin
-        span = TileSpan(
-            self.walk.first(number // self._heads), begin, select(step < self.count, self._end, 0), constant(0)
-        )
-        return Source(self._first_head + number % self._heads, span)
+        first, end = self.walk.first(number // self._heads), select(step < self.count, self._end, 0)
+        span = TileSpan(first, begin, end, constant(0))
+        return Source(self._first_head + number % self._heads, span, step < self.count)
 
 
 class _GradientLoop:
@@ -106,9 +111,8 @@ class _GradientLoop:
         self._scores = ScoreGradients(frame, plan.spec, kernel.terms, adds_input_gradients=not plan.owns_keys)
         first = own.first + isa.thread // plan.target.wave_size * plan.wave_rows
         offsets = (block + row for block in range(0, plan.wave_rows, instruction.rows) for row in instruction.lane_rows)
-        self._rows = Columns(
-            first + lane_index(instruction.row_lanes, isa.thread), tuple(offsets), instruction.row_lanes
-        )
+        first += lane_index(instruction.row_lanes, isa.thread)
+        self._rows = Columns(first, tuple(offsets), instruction.row_lanes)
         # A row past the end repeats the last one, and is not stored.
         self._positions = [minimum(self._rows.first + offset, own.end - 1) for offset in self._rows.offsets]
         self._held_terms = [
@@ -149,7 +153,7 @@ class _GradientLoop:
         ]
 
     def _walk(self, steps: _Steps, held: Sequence[Held], sums: Sums) -> Sums:
-        state = sums, self._staging.fetch(constant(0), steps.source(constant(0)), steps.count > 0)
+        state = sums, self._staging.start(steps.source)
         state = loop(0, steps.interior, state, partial(self._step, steps, held, is_edge=False))
         state = loop(steps.interior, steps.count, state, partial(self._step, steps, held, is_edge=True))
         self._staging.drain()
@@ -158,11 +162,20 @@ class _GradientLoop:
     def _step(
         self, steps: _Steps, held: Sequence[Held], step: Val, state: tuple[Sums, Fetched], is_edge: bool
     ) -> tuple[Sums, Fetched]:
-        plan, staging, source, attention = self._plan, self._staging, steps.source(step), self._plan.spec.attention
-        may_hide = hides_anywhere(attention) or (is_edge and plan.owns_keys and bool(attention.masks.given))
-        staging.publish(step, source, state[1], is_edge, may_hide)
-        fetched = staging.fetch(step + 1, steps.source(step + 1), step + 1 < steps.count)
+        plan, staging, (sums, fetched) = self._plan, self._staging, state
+        staging.publish(step, steps.source, fetched, is_edge)
+        fetched, loading = recorded(partial(staging.stage_next, step, steps.source, fetched))
+        if not plan.is_woven:
+            self._isa.fence_schedule()
+        sums, products = recorded(partial(self._multiply, steps, held, step, sums, is_edge))
+        if plan.is_woven:
+            weave_step(self._isa, products, loading, plan.products_ahead, reloads="memory" in plan.places)
+        return sums, fetched
 
+    def _multiply(self, steps: _Steps, held: Sequence[Held], step: Val, earlier: Sums, is_edge: bool) -> Sums:
+        plan, staging, source = self._plan, self._staging, steps.source(step)
+
+        @cache
         def product(operand: int) -> RegisterTile:
             streamed = staging.operands[operand]
             zeros = streamed.product.zeros(plan.lane_rows)
@@ -171,28 +184,28 @@ class _GradientLoop:
         def row_terms(term: int) -> list[Val]:
             return staging.row_terms(step, term) if plan.owns_keys else self._held_terms[term]
 
-        columns, sums = staging.columns.shifted(source.span.first_key), dict(zip(plan.results, state[0], strict=True))
+        columns, sums = staging.columns.shifted(source.span.first_key), dict(zip(plan.results, earlier, strict=True))
         rows, keys = (columns, self._rows) if plan.owns_keys else (self._rows, columns)
         place = ScorePlace(steps.walk, source.query_head, rows, keys, is_edge, plan.owns_keys)
         scores = product(0)
+        if plan.is_woven and 0 in sums:  # The weights are computed under it. Later, it would take fewer registers.
+            product(1)
         weights = self._scores.weights(place, scores, row_terms(LSE))
         if 1 in sums:
             sums[1] = self._add(1, weights.tile, step, sums[1])
         if 0 in sums:
             sums[0] = self._add(0, weights.score_gradient(product(1), row_terms(DELTA)), step, sums[0])
-        return list(sums.values()), fetched
+        return list(sums.values())
 
     def _add(self, operand: int, weights: RegisterTile, step: Val, total: ScaledSum) -> ScaledSum:
         """Adds the rows of a streamed operand, so weighted."""
         isa, staging, instruction = self._isa, self._staging, self._plan.instruction
         total, weights = total.fitted(isa, weights)
-        packed = (
-            isa.pack_probabilities(staging.columns.ascending(row), instruction.dtype, False) for row in weights.rows
-        )
-        rows, streamed = (
-            [share_weights(isa, instruction, words, staging.order.run) for words in packed],
-            staging.operands[operand],
-        )
+        rows = []
+        for row in map(staging.columns.ascending, weights.rows):
+            words = isa.pack_probabilities(row, instruction.dtype, may_truncate=False)
+            rows.append(share_weights(isa, instruction, words, staging.order.run))
+        streamed = staging.operands[operand]
         return replace(total, total=streamed.multiply(streamed.sum, rows, step, total.total))
 
     def _store(self, sums: Sums) -> None:
@@ -200,7 +213,7 @@ class _GradientLoop:
         is_split = constant(plan.splits) > 1
         for at, (operand, result) in enumerate(plan.results.items()):
             streamed = self._staging.operands[operand]
-            columns = Columns.of(plan.instruction, plan.width(operand), streamed.sum_order, self._isa.thread)
+            columns = Columns.of(plan.instruction, plan.widths[operand], streamed.sum_order, self._isa.thread)
             values = sums[at].result(self._scores.scale if operand == 0 else self._scores.value_scale)
             if not plan.owns_keys:  # An empty row has multiplied the keys that its neighbours see by zero.
                 empty = [lse.equals(math.inf) for lse in self._held_terms[LSE]]

@@ -14,7 +14,7 @@ from rockgen.core.extents import power_factor
 from rockgen.core.spec import HEAD, POSITION
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.backward.row_terms import RowTerms
-from rockgen.passes.kernel.backward.score_gradient import finite_words
+from rockgen.passes.kernel.backward.score_gradient import finite_words, hides_anywhere
 from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.pointers import Pointer, bits_type
 from rockgen.passes.kernel.ir.values import TRUE, Val, constant, lane_index, minimum, vector
@@ -24,7 +24,7 @@ from rockgen.passes.kernel.tiles.gemm import Gemm, TransposingGemm
 from rockgen.passes.kernel.tiles.loader import CopyPattern, TileLoader, TileSpan, wave_copy_tile
 from rockgen.passes.kernel.tiles.register_tile import Accumulator, ColumnOrder, Columns
 from rockgen.passes.kernel.tiles.shared_tile import SharedTile, Stage
-from rockgen.passes.planning.gradient_plan import GradientPlan
+from rockgen.passes.planning.gradient_plan import TURNED_BYTES, GradientPlan
 from rockgen.passes.planning.kernel_plan import is_key_major
 
 LSE, DELTA = range(2)
@@ -36,6 +36,10 @@ class Source:
 
     query_head: Val
     span: TileSpan
+    exists: Val  # Else the step lies past the last.
+
+
+Sources = Callable[[Val], Source]  # By the step.
 
 
 @dataclass(frozen=True)
@@ -55,24 +59,25 @@ class StreamedOperand:
         if is_key_major(view) and (plan.spec.attention.cu_seqlens_q or plan.spec.attention.cu_seqlens_k):
             view = replace(view, alignment=view.dtype.size)  # A sequence may start anywhere.
         self._tensor, length, longest = frame.tensor(view), plan.step_length, VECTOR_BYTES // dtype.size
-        inner = plan.inner(operand)
+        inner = plan.inners[operand]
         self.product = Gemm(instruction, length, inner, power_factor(inner // instruction.inner_groups, longest))
         # A lane supplies the weights that the first products left it with.
-        shape = instruction, plan.width(operand), length, order.run if instruction.inner_groups > 1 else longest
+        shape = instruction, plan.widths.get(operand, 0), length, order.run if instruction.inner_groups > 1 else longest
         if plan.reads_transposed:
             self.sum = Gemm(*shape, transposed_read=plan.target.transposed_read, row_order=order)
             self.sum_order = ColumnOrder()
         else:
-            self.sum = turning = TransposingGemm(*shape, row_order=order)
+            self.sum = turning = TransposingGemm(*shape, row_order=order, step_bytes=TURNED_BYTES)
             self.sum_order = turning.column_order
         readers = (self.product, operand < len(plan.held)), (self.sum, operand in plan.results)
         reads, turns = [gemm.access for gemm, is_used in readers if is_used], is_key_major(view)
-        lines = (plan.line_length(operand), length) if turns else (length, plan.line_length(operand))
+        lines = (plan.line_lengths[operand], length) if turns else (length, plan.line_lengths[operand])
         pattern = CopyPattern(*lines, view.dtype, dtype, plan.threads, turns, order, max(own.width for own in reads))
         if plan.copies_by_wave:
             self._pattern, self._tile = wave_copy_tile(isa, pattern, *reads)
         else:
-            row_bytes = plan.line_length(operand) * dtype.size
+            pattern = replace(pattern, run=longest * plan.tiling.direct_to_lds)
+            row_bytes = plan.line_lengths[operand] * dtype.size
             self._pattern, self._tile = pattern, SharedTile(isa, length, row_bytes, (*reads, pattern.access))
 
     def loader(self, query_head: Val) -> TileLoader:
@@ -113,47 +118,62 @@ class GradientStaging:
     def __init__(self, frame: Frame, plan: GradientPlan, terms: RowTerms, batch: Val) -> None:
         self._frame, self._isa, self._plan, self._batch = frame, frame.isa, plan, batch
         self._terms = [frame.tensor(view) for view in (terms.lse, terms.delta)][: len(plan.held) * plan.owns_keys]
+        # Then a step writes the next one's tiles beside its own products, and fetches those of the one after.
+        self._writes_ahead = plan.tiling.stages > 1 and not plan.tiling.direct_to_lds
         run, spread = VECTOR_BYTES // plan.dtype.size, any(map(is_key_major, plan.streamed))
         self.order = ColumnOrder.in_runs(plan.instruction, plan.step_length, run, spread)
         self.columns = Columns.of(plan.instruction, plan.step_length, self.order, frame.isa.thread)
         self.operands = [StreamedOperand(frame, plan, operand, self.order, batch) for operand in range(2)]
 
-    def fetch(self, step: Val, source: Source, exists: Val) -> Fetched:
-        """The step's stage must be free, if the tiles go straight there."""
+    def start(self, sources: Sources) -> Fetched:
+        first = constant(0)
+        fetched = self._fetch(first, sources(first))
+        return self.stage_next(constant(-1), sources, fetched) if self._writes_ahead else fetched
+
+    def publish(self, step: Val, sources: Sources, fetched: Fetched, is_edge: bool) -> None:
+        """Makes the step's tiles visible to all waves, and so frees the stage of the one before.
+
+        It clears what an empty row or a hidden key holds, as a NaN there would survive its weight of zero.
+        """
+        plan, attention = self._plan, self._plan.spec.attention
+        if plan.tiling.stages == 1:
+            self._isa.barrier()
+        if not self._writes_ahead:
+            self._commit(step, sources(step), fetched, is_edge)
+        self._isa.barrier()
+        if plan.owns_keys and (hides_anywhere(attention) or (is_edge and attention.masks.given)):
+            self._clear_empty_rows(step)
+
+    def stage_next(self, step: Val, sources: Sources, fetched: Fetched) -> Fetched:
+        """May run beside the step's products."""
+        if not self._writes_ahead:
+            return self._fetch(step + 1, sources(step + 1))
+        self._commit(step + 1, sources(step + 1), fetched, is_edge=True)
+        return self._fetch(step + 2, sources(step + 2))
+
+    def _fetch(self, step: Val, source: Source) -> Fetched:
         isa, plan, span = self._isa, self._plan, source.span
         row = minimum(span.first_key + isa.thread % plan.step_length, plan.streamed[0].shape[POSITION] - 1)
         terms = [tensor.read(self._batch, source.query_head, row) for tensor in self._terms]
         if not plan.tiling.direct_to_lds:
-            tiles = [operand.loader(source.query_head).fetch(span) for operand in self.operands]
-        else:
-            # A buffer load past the last tile reads nothing, and with no branch the waits can count exactly.
-            with when(TRUE if plan.copies_by_wave else exists):
-                for operand in self.operands:
-                    operand.loader(source.query_head).copy(span, operand.stage(step))
-            isa.close_copy_group()
-            tiles = []
-        isa.fence_schedule()
-        return Fetched(tiles, terms)
+            return Fetched([operand.loader(source.query_head).fetch(span) for operand in self.operands], terms)
+        # A buffer load past the last tile reads nothing, and with no branch the waits can count exactly.
+        with when(TRUE if plan.copies_by_wave else source.exists):
+            for operand in self.operands:
+                operand.loader(source.query_head).copy(span, operand.stage(step))
+        isa.close_copy_group()
+        return Fetched([], terms)
 
-    def publish(self, step: Val, source: Source, fetched: Fetched, is_edge: bool, may_hide: bool) -> None:
-        """Makes the step's tiles visible to all waves, and so frees the stage of the one before.
-
-        `may_hide` says that they may have an empty row or a hidden key, whose NaN would survive a weight of zero.
-        """
+    def _commit(self, step: Val, source: Source, fetched: Fetched, is_edge: bool) -> None:
         isa, plan = self._isa, self._plan
-        if plan.tiling.stages == 1:
-            isa.barrier()
         if plan.tiling.direct_to_lds:
             isa.wait_for_copies(0)
         for operand, loaded in zip(self.operands, fetched.tiles, strict=False):
             operand.loader(source.query_head).commit(loaded, source.span, operand.stage(step), is_edge)
         for term, value in enumerate(fetched.terms):  # Threads with the same row write the same bits.
             self._term(step, term, isa.thread % plan.step_length).store(value)
-        if may_hide and not plan.owns_keys:
+        if not plan.owns_keys and hides_anywhere(plan.spec.attention):
             self.operands[0].make_finite(step)
-        isa.barrier()
-        if may_hide and plan.owns_keys:
-            self._clear_empty_rows(step)
 
     def _clear_empty_rows(self, step: Val) -> None:
         """Each wave looks at all rows, so the waves agree whether there is a barrier."""

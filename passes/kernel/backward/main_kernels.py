@@ -47,8 +47,9 @@ def cooperative_launches(plan: GradientPlan, terms: RowTerms, workspace: Callabl
     ]
     kernel = GradientKernel(plan.spec, terms, plan.tiling, plan.gradients, tuple(partials))
     writes = [*partials, *(results if is_split != 1 else ())]
-    # No workgroup writes the keys between packed sequences.
-    sums = (buffers if plan.spec.attention.cu_seqlens_k else []) if plan.owns_keys else input_sums(plan.spec)
+    # No workgroup writes the padding around packed sequences.
+    sums = buffers if plan.score_tiles.starts(plan.spec.attention) else []
+    sums = sums if plan.owns_keys else [*sums, *input_sums(plan.spec)]
     name = "".join(f"d{gradient}" for gradient in plan.gradients)
     yield KernelLaunch(name, kernel, writes, plan.workgroups, plan.threads, plan.lds_bytes, sums)
     for gradient, result, partial in zip(plan.gradients, results, partials, strict=False):

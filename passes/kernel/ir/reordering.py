@@ -27,9 +27,9 @@ def is_instruction(op: Op) -> bool:
     return op.name not in _FREE
 
 
-def varying(ops: Iterable[Op]) -> set[Op]:
-    """Those that follow the block's arguments. In a loop, LLVM takes the others out."""
-    block, found = ir.InsertionPoint.current.block, set()
+def varying(ops: Iterable[Op], *seeds: Op) -> set[Op]:
+    """Those that follow the block's arguments, or the seeds. In a loop, LLVM takes the others out."""
+    block, found = ir.InsertionPoint.current.block, set(seeds)
     for op in ops:
         owners = [value.owner for value in op.operands]
         if op.regions or any(at == block if isinstance(at, ir.Block) else at.operation in found for at in owners):
@@ -37,12 +37,12 @@ def varying(ops: Iterable[Op]) -> set[Op]:
     return found
 
 
-def _inputs(op: Op) -> Iterator[Op]:
+def inputs_of(op: Op) -> Iterator[Op]:
     for value in op.operands:
         if not isinstance(owner := value.owner, ir.Block):
             yield owner.operation
     for inner in (inner for region in op.regions for block in region.blocks for inner in block.operations):
-        yield from _inputs(inner.operation)
+        yield from inputs_of(inner.operation)
 
 
 class Reordering:
@@ -50,7 +50,7 @@ class Reordering:
 
     def __init__(self, ops: Iterable[Op]) -> None:
         self._block = ir.InsertionPoint.current.block
-        self._waiting = {op: list(_inputs(op)) for op in ops}
+        self._waiting = {op: list(inputs_of(op)) for op in ops}
 
     def needs(self, op: Op) -> list[Op]:
         """The ops that must move with this one, in a sound order. It is the last, unless it has moved."""

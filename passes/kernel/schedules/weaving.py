@@ -10,16 +10,22 @@ from rockgen.passes.kernel.ir.reordering import Op, Reordering, Result, is_instr
 from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.planning.ping_pong_plan import Phases
 
-_PRODUCTS = ("rocdl.mfma", "rocdl.wmma", "llvm.amdgcn.mfma", "llvm.amdgcn.wmma")
-_READS = ("llvm.load", "rocdl.ds.read", "rocdl.ds.load")
+PRODUCTS = ("rocdl.mfma", "rocdl.wmma", "llvm.amdgcn.mfma", "llvm.amdgcn.wmma")
+READS = ("llvm.load", "rocdl.ds.read", "rocdl.ds.load")
 _TRANSFERS = ("llvm.store", "llvm.load", "rocdl.raw.ptr.buffer.load", "llvm.amdgcn.raw.ptr.buffer.load")
-_TRANSCENDENTALS = ("rocdl.exp2", "rocdl.rcp", "rocdl.log", "rocdl.sqrt")
+TRANSCENDENTALS = ("rocdl.exp2", "rocdl.rcp", "rocdl.log", "rocdl.sqrt")
 # A wave's turns in one product that its reads and waits leave, and those that a transfer is given to keep queues short.
 _SPARE_TURNS, _TRANSFER_TURNS = 3, 5
 
 
-def _name(op: Op) -> str:
+def name_of(op: Op) -> str:
     return str(op.attributes["intrin"].value if op.name == "llvm.call_intrinsic" else op.name)
+
+
+def staging_costs(staging: Sequence[Op]) -> dict[Op, int]:
+    """In turns."""
+    ops = varying(staging)
+    return {op: _TRANSFER_TURNS if name_of(op).startswith(_TRANSFERS) else is_instruction(op) for op in ops}
 
 
 def weave_products(
@@ -40,16 +46,16 @@ def weave_products(
     for fence in own_fences:
         fence.erase()
     order = Reordering([*staging, *products])
-    steps = [op for op in products if _name(op).startswith(_PRODUCTS)]
-    costs = {op: _TRANSFER_TURNS if _name(op).startswith(_TRANSFERS) else is_instruction(op) for op in varying(staging)}
+    steps = [op for op in products if name_of(op).startswith(PRODUCTS)]
+    costs = staging_costs(staging)
     share = max(_SPARE_TURNS, ceil_div(4 * sum(costs.values()), 3 * len(steps)))
     pending, room = deque(staging), 0
 
     def read_for(step: Op) -> None:
-        order.place(*(op for op in order.needs(step) if op.name.startswith(_READS)))
+        order.place(*(op for op in order.needs(step) if op.name.startswith(READS)))
         isa.fence_schedule()
 
-    for read in (op for op in products if phases.addresses_beside_softmax and op.name.startswith(_READS)):
+    for read in (op for op in products if phases.addresses_beside_softmax and op.name.startswith(READS)):
         order.place(*order.needs(read)[:-1])
     isa.fence_schedule()
     take_over()
@@ -80,8 +86,8 @@ def paced(isa: Isa, pace: int, emit: Callable[[], Result]) -> Result:
     One that begins late under the other wave's product holds up the next. At this pace a whole number of them fit.
     """
     result, ops = recorded(emit)
-    slow = [op for op in ops if op.name in _TRANSCENDENTALS]
-    if not (slow and pace) or any(op.regions or op.name.startswith(_READS) for op in ops):
+    slow = [op for op in ops if op.name in TRANSCENDENTALS]
+    if not (slow and pace) or any(op.regions or op.name.startswith(READS) for op in ops):
         return result
     order, is_slow = Reordering(ops), set(slow).__contains__
     others = [op for op in ops if is_instruction(op) and not is_slow(op)]

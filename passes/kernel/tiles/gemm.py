@@ -127,9 +127,6 @@ class Gemm:
         return isa.convert(words, self.lds_dtype, instruction.dtype)
 
 
-_STEP_BYTES = 128  # The most that a lane reads for one step, which it must hold in registers.
-
-
 @dataclass(frozen=True)
 class TransposingGemm(Gemm):
     """The PV product on a tile whose rows are keys, which each lane transposes in its registers.
@@ -138,6 +135,8 @@ class TransposingGemm(Gemm):
     works for fp8, which no transposed read takes, and on K's own tile.
     """
 
+    step_bytes: int = 128  # The most that a lane reads for one step, which it must hold in registers.
+
     @property
     def _step_keys(self) -> int:
         return self.instruction.inner // self.instruction.inner_groups
@@ -145,7 +144,7 @@ class TransposingGemm(Gemm):
     @property
     def _unit(self) -> int:
         """The columns of one read."""
-        width = min(VECTOR_BYTES, _STEP_BYTES // self._step_keys)
+        width = min(VECTOR_BYTES, self.step_bytes // self._step_keys)
         return power_factor(self.columns // self.instruction.columns, width // self.lds_dtype.size)
 
     @property
