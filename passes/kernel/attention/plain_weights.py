@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from rockgen.core.dtypes import F32
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, RowState
@@ -48,9 +49,11 @@ class PlainWeights(OnlineSoftmax):
     ) -> list[RowState]:
         return list(states)
 
-    def speculate(
-        self, states: Sequence[RowState], weights: RegisterTile, scaled: RegisterTile | None = None
-    ) -> tuple[list[RowState], Val]:
+    @property
+    def can_speculate(self) -> bool:
+        return False
+
+    def speculate(self, states: Sequence[RowState], *_: Any, **__: Any) -> tuple[list[RowState], Val]:
         return list(states), FALSE
 
     def finish(self, states: Sequence[RowState], output: RegisterTile) -> list[RowResult]:

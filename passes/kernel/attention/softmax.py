@@ -185,19 +185,32 @@ class OnlineSoftmax:
         pairs = zip(states, weights.rows, strict=True)
         return [replace(state, row_sum=reduce(Val.__add__, self._groups(row), state.row_sum)) for state, row in pairs]
 
+    @property
+    def can_speculate(self) -> bool:
+        """Not where the lift is so high that a tile of equal scores would pass the limit on its sum."""
+        return self._dtype not in FP8_TYPES and self._lift < _LIFT_IF_FLUSHED
+
     def speculate(
-        self, states: Sequence[RowState], weights: RegisterTile, scaled: RegisterTile | None = None
+        self,
+        states: Sequence[RowState],
+        weights: RegisterTile,
+        scaled: RegisterTile | None = None,
+        packed: Sequence[Words] = (),
+        has_maxima: bool = False,
     ) -> tuple[list[RowState], Val]:
         """add_row_sum for weights made with no look at their maxima. Also tells whether the wave must redo them.
 
-        `scaled` are the weights as the PV product takes them.
+        `scaled` are the weights as the PV product takes them. With `has_maxima`, all rows are known to have met a key.
         """
-        sums = weights.row_sum()
+        if self._sums_rounded:
+            sums = [state.row_sum for state in self.add_row_sum(self.start(len(states)), weights, packed)]
+        else:
+            sums = [reduce(Val.__add__, self._groups(row)) for row in weights.rows]
         sizes = sums if scaled is None or scaled is weights else scaled.map(absolute).row_sum()
         # With no row_max yet, a weight may also have been too small. A NaN counts as too large.
         limit = _SPECULATIVE_BF16_SUM if self._dtype == BF16 else _SPECULATIVE_SUM
-        doubts = [~(reduce(Val.__add__, sizes) <= limit)]
-        doubts += [state.row_max.equals(-math.inf) for state in states]
+        doubts = [~(size <= limit) for size in reduce(Val.__add__, sizes).elements()]
+        doubts += [state.row_max.equals(-math.inf) for state in states if not has_maxima]
         summed = [replace(state, row_sum=state.row_sum + added) for state, added in zip(states, sums, strict=True)]
         return summed, self._isa.any(reduce(or_, doubts))
 

@@ -110,18 +110,16 @@ class CooperativeMainloop:
         if is_edge:
             scores = self._mask(scores, keys, staging.has_strays)
 
-        sums = self._rescaled(state.sums, value_scales.raised(scores).row_max())
+        sums, tile_max = state.sums, value_scales.raised(scores).row_max()
+        sums = update_if(softmax.needs_rescale(sums.rows, tile_max), sums, partial(self._rescaled, sums, tile_max))
         weights = softmax.exp2(sums.rows, scores)
         packed = softmax.pack(value_scales.applied(self._factors.applied(weights, qk, first_key, is_edge)), self._keys)
         output = self._pv(step, packed, sums.output)
         return _State(Sums(softmax.add_row_sum(sums.rows, weights, packed), output), in_flight)
 
     def _rescaled(self, sums: Sums, tile_max: list[Val]) -> Sums:
-        def rescale() -> Sums:
-            raised, corrections = self._softmax.update_max(sums.rows, tile_max)
-            return Sums(raised, sums.output.scale_rows(self._isa, corrections))
-
-        return update_if(self._softmax.needs_rescale(sums.rows, tile_max), sums, rescale)
+        raised, corrections = self._softmax.update_max(sums.rows, tile_max)
+        return Sums(raised, sums.output.scale_rows(self._isa, corrections))
 
     def _qk(self, step: Val) -> Accumulator:
         staging, stage = self._staging, self._staging.key_stage(step)

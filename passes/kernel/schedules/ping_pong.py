@@ -8,6 +8,8 @@ that next tile's softmax. A barrier ends each phase, and half of the waves start
 
 So V is staged a tile behind K, in the phase that has time to spare. A workgroup with one wave on each SIMD keeps only
 the barrier after that phase, and the priorities put it out of phase with another workgroup.
+
+The softmax speculates where it can: it looks for no maximum, and starts again if the weights turn out too large.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from rockgen.passes.kernel.attention.softmax import RowState
 from rockgen.passes.kernel.attention.work import Work
 from rockgen.passes.kernel.ir.control import loop_while, update_if, when
 from rockgen.passes.kernel.ir.reordering import recorded
-from rockgen.passes.kernel.ir.values import FALSE, Val, constant, select
+from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop, Sums
@@ -35,10 +37,19 @@ _SOFTMAX, _PRODUCTS, _LAST_PRODUCTS = range(3)
 
 
 @dataclass(frozen=True)
+class _Weighed:
+    """A tile's packed weights, and the rows with their sums added."""
+
+    rows: list[RowState]
+    weights: list[Words]
+
+
+@dataclass(frozen=True)
 class _State:
     step: Val  # The next to take. The scores are those of the tile before it.
     scores: RegisterTile
-    tile_max: list[Val]
+    guess: _Weighed | None  # Against the old maxima.
+    must_rescale: Val
     sums: Sums
     in_flight: InFlight
 
@@ -50,6 +61,8 @@ class PingPongMainloop(CooperativeMainloop):
         plan = work.plan
         assert plan.target.ping_pong is not None
         self._phases, self._pace = Phases.of(plan), plan.target.ping_pong.pace
+        # ALiBi, or a bias that hides the first keys, would make it start most tiles again.
+        self._speculates = self._softmax.can_speculate and not plan.attention.scores_follow_keys
         is_staggered = plan.tiling.waves > SIMDS
         self._is_late = self._isa.uniform(self._wave) >= plan.tiling.waves // 2 if is_staggered else FALSE
         self._barrier_after_softmax = is_staggered or self._phases.stages_beside_softmax
@@ -64,19 +77,17 @@ class PingPongMainloop(CooperativeMainloop):
         state = self._products_and_scores(constant(0), None, sums, in_flight, is_edge=True)
 
         def is_plain(state: _State) -> Val:
-            return (state.step < walk.interior) & ~self._softmax.needs_rescale(state.sums.rows, state.tile_max)
+            return (state.step < walk.interior) & ~state.must_rescale
 
         def some_steps(state: _State) -> _State:
             """One that may rescale and mask, then all that need neither, which so have no branch."""
-            state = self._step(replace(state, sums=self._rescaled(state.sums, state.tile_max)), is_edge=True)
-            return loop_while(is_plain, state, partial(self._step, is_edge=False))
+            return loop_while(is_plain, self._step(state, is_edge=True), partial(self._step, is_edge=False))
 
         state = loop_while(lambda state: state.step < walk.count, state, some_steps)
-        sums = self._rescaled(state.sums, state.tile_max)
-        rows, weights = self._weights(sums.rows, state.scores)
+        last, output = self._settled(state, state.must_rescale)
         with when(~self._is_late):
             self._phase_with_no_step(state.step - 1, state.in_flight)
-        return Sums(rows, self._pv(state.step - 1, weights, sums.output))
+        return Sums(last.rows, self._pv(state.step - 1, last.weights, output))
 
     def _phase_with_no_step(self, step: Val, in_flight: InFlight) -> InFlight:
         """The late waves' first and the early ones' last. They still have their share of a tile to stage."""
@@ -86,25 +97,44 @@ class PingPongMainloop(CooperativeMainloop):
             self._isa.barrier()
         return in_flight
 
-    def _weights(self, rows: list[RowState], scores: RegisterTile) -> tuple[list[RowState], list[Words]]:
-        def emit() -> tuple[list[RowState], list[Words]]:
-            weights = self._softmax.exp2(rows, scores)
-            packed = self._softmax.pack(weights, self._keys)
-            return self._softmax.add_row_sum(rows, weights, packed), packed
+    def _weighed(
+        self, rows: list[RowState], scores: RegisterTile, is_guess: bool = False, has_maxima: bool = False
+    ) -> tuple[_Weighed, Val]:
+        """Also tells whether a guess has failed."""
+        isa, softmax = self._isa, self._softmax
 
-        return paced(self._isa, self._pace, emit)
+        def emit() -> tuple[list[Words], list[RowState], Val]:
+            weights = softmax.exp2(rows, scores)
+            packed = softmax.pack(weights, self._keys)
+            if is_guess:
+                return packed, *softmax.speculate(rows, weights, packed=packed, has_maxima=has_maxima)
+            return packed, softmax.add_row_sum(rows, weights, packed), FALSE
+
+        packed, summed, has_failed = paced(isa, self._pace, emit)
+        # Past any branch, LLVM would move these to their first use. On gfx1250 it would spill a pinned pair of sums.
+        summed = [replace(row, row_sum=isa.pinned(row.row_sum)) if row.row_sum.length == 1 else row for row in summed]
+        return _Weighed(summed, [list(map(isa.pinned, words)) for words in packed]), has_failed
+
+    def _settled(self, state: _State, must_rescale: Val) -> tuple[_Weighed, Accumulator]:
+        """The weights of the state's scores, and the O that they are to be added to."""
+
+        def rescaled() -> Sums:
+            return self._rescaled(state.sums, state.scores.row_max())
+
+        def weigh(sums: Sums) -> tuple[_Weighed, Accumulator]:
+            return self._weighed(sums.rows, state.scores)[0], sums.output
+
+        if state.guess is None:
+            return weigh(update_if(must_rescale, state.sums, rescaled))
+        return update_if(must_rescale, (state.guess, state.sums.output), lambda: weigh(rescaled()))
 
     def _step(self, state: _State, is_edge: bool) -> _State:
-        isa, in_flight = self._isa, state.in_flight
-        rows, weights = self._weights(state.sums.rows, state.scores)
-        # Past any branch of the staging, LLVM would move these to their first use.
-        rows = [replace(row, row_sum=isa.pinned(row.row_sum)) for row in rows]
-        weights = [list(map(isa.pinned, words)) for words in weights]
-        isa.fence_schedule()
+        in_flight, (tile, output) = state.in_flight, self._settled(state, state.must_rescale if is_edge else FALSE)
+        self._isa.fence_schedule()
         if self._phases.stages_beside_softmax:
             # The late waves are here while the early ones multiply this step's tiles, so they stage the next step's.
             in_flight = self._staging.stage_next(state.step - select(self._is_late, 0, 1), in_flight, is_edge)
-        return self._products_and_scores(state.step, weights, Sums(rows, state.sums.output), in_flight, is_edge)
+        return self._products_and_scores(state.step, tile.weights, Sums(tile.rows, output), in_flight, is_edge)
 
     def _products_and_scores(
         self, step: Val, weights: list[Words] | None, sums: Sums, in_flight: InFlight, is_edge: bool
@@ -137,7 +167,15 @@ class PingPongMainloop(CooperativeMainloop):
         if may_be_edge:
             mask = partial(self._mask, scores, self._keys.shifted(first_key), staging.has_strays)
             scores = update_if(step >= walk.interior, scores, mask)
-        return _State(step + 1, scores, scores.row_max(), Sums(sums.rows, output), later)
+        guess: _Weighed | None
+        if not self._speculates:
+            guess, must_rescale = None, self._softmax.needs_rescale(sums.rows, scores.row_max())
+        elif weights is None:  # There is no maximum yet, so zeros hold the guess's place.
+            zeros = self._softmax.pack(scores.map(lambda score: score.like(0)), self._keys)
+            guess, must_rescale = _Weighed(sums.rows, zeros), TRUE
+        else:
+            guess, must_rescale = self._weighed(sums.rows, scores, is_guess=True, has_maxima=not is_edge)
+        return _State(step + 1, scores, guess, must_rescale, Sums(sums.rows, output), later)
 
     def _set_priority(self, level: int) -> None:
         """Where a product leaves the vector unit no cycles, its priority would keep every softmax from starting."""

@@ -16,6 +16,7 @@ _TRANSFERS = ("llvm.store", "llvm.load", "rocdl.raw.ptr.buffer.load", "llvm.amdg
 TRANSCENDENTALS = ("rocdl.exp2", "rocdl.rcp", "rocdl.log", "rocdl.sqrt")
 # A wave's turns in one product that its reads and waits leave, and those that a transfer is given to keep queues short.
 _SPARE_TURNS, _TRANSFER_TURNS = 3, 5
+_LIVE_RESULTS = 16  # Of transcendentals, that may wait in registers for what takes them.
 
 
 def name_of(op: Op) -> str:
@@ -89,16 +90,25 @@ def paced(isa: Isa, pace: int, emit: Callable[[], Result]) -> Result:
     slow = [op for op in ops if op.name in TRANSCENDENTALS]
     if not (slow and pace) or any(op.regions or op.name.startswith(READS) for op in ops):
         return result
-    order, is_slow = Reordering(ops), set(slow).__contains__
-    others = [op for op in ops if is_instruction(op) and not is_slow(op)]
-    for op in slow:
+    order, numbers = Reordering(ops), {op: number for number, op in enumerate(slow)}
+    # The last transcendental that each other instruction needs.
+    after = {
+        op: max(numbers.get(needed, -1) for needed in order.needs(op))
+        for op in ops
+        if is_instruction(op) and op not in numbers
+    }
+    # Those that take a result come first, as that frees its register.
+    others = sorted(after, key=lambda op: after[op] < 0)
+    for number, op in enumerate(slow):
+        # The result of the one just before would cost a wait state.
+        ready = [other for other in others if after[other] < max(number - 1, 0)]
         room = pace - sum(map(is_instruction, order.needs(op)[:-1]))
         order.place(*order.needs(op)[:-1])
-        for other in list(others):
-            needed = order.needs(other)
-            if room <= 0:
+        for other in ready:
+            is_overdue = number % _LIVE_RESULTS == 0 and after[other] >= 0
+            if room <= 0 and not is_overdue:
                 break
-            if not any(map(is_slow, needed)) and (count := sum(map(is_instruction, needed))) <= room:
+            if (count := sum(map(is_instruction, order.needs(other)))) <= room or is_overdue:
                 order.place(other)
                 others.remove(other)
                 room -= count
