@@ -198,6 +198,8 @@ def streams_keys(attention: AttentionSpec, target: Target) -> bool:
 def candidates(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
     """Each has the user's `choices`, and the rest made to suit them."""
     yield from (replace(tiling, **choices) for tiling in latent_tilings(attention, target))
+    if choices.keys() <= {*_SPLIT_CHOICES, "ping_pong"} and choices.get("ping_pong", True):
+        yield from (replace(tiling, **choices) for tiling in _paired_wave_tilings(attention, target, choices))
     if choices.keys() <= _SPLIT_CHOICES:
         yield from (replace(tiling, **choices) for tiling in _tall_wave_tilings(attention, target, choices))
     packed = choices.get("packed_heads", attention.shared_heads)
@@ -213,10 +215,11 @@ def candidates(attention: AttentionSpec, target: Target, choices: dict[str, Any]
     )
     # A given height is best reached with one instruction's rows per wave.
     ordered = sorted(layouts, key=lambda layout: _height(*layout) != choices.get("block_m"))
+    suits_any_tile = target.ping_pong is not None and not target.ping_pong.wave_rows
     for value_parts, head_dim_parts in _head_dim_cuts(attention, target):
         for (qk, pv), waves, key_waves in ordered:
             key_unit = key_waves * max(16, pv.columns, pv.inner)
-            ping_pong = choices.get("ping_pong", wants_ping_pong(attention, target, pv))
+            ping_pong = choices.get("ping_pong", suits_any_tile and wants_ping_pong(attention, target, pv))
             for block_n, stages, direct, turns in _pipelines(attention, target, pv, key_unit, waves, ping_pong):
                 tiling = Tiling(
                     block_m=_height((qk, pv), waves, key_waves),
@@ -253,15 +256,30 @@ def _suits_ping_pong(plan: Plan) -> bool:
 def _tall_wave_tilings(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
     """Prefill in workgroups of which two share a unit. A wave has two instructions' rows, where registers allow."""
     (_, pv), *_ = matrix_pairs(attention, target)
-    rows, groups = attention.rows * attention.shared_heads, attention.heads // attention.shared_heads * attention.batch
-    any_batch = attention.split_count is not None or "splits" in choices
     head_dims = round_up(attention.head_dim, 32), round_up(attention.head_dim_v, 32)
     for block_m in (2 * SIMDS * pv.rows, SIMDS * pv.rows) if target.tall_waves else ():
-        if 2 * rows > block_m and (any_batch or groups * ceil_div(rows, block_m) >= target.compute_units):
+        if _fills_chip(attention, target, choices, block_m):
             for block_n, stages in ((64, 3), (64, 2), (32, 2)):
                 tiling = Tiling(block_m, block_n, *head_dims, SIMDS, 1, pv.name, stages, attention.shared_heads)
                 if 2 * Plan(attention, target, tiling).lds_bytes < target.lds_bytes:
                     yield replace(tiling, direct_to_lds=True)
+
+
+def _paired_wave_tilings(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Iterator[Tiling]:
+    """The ping-pong schedule, on a target whose record gives a wave's rows."""
+    if target.ping_pong is None or not (rows := target.ping_pong.wave_rows):
+        return
+    waves, head_dims = 2 * SIMDS, (round_up(attention.head_dim, 32), round_up(attention.head_dim_v, 32))
+    pv = next((pv for _, pv in matrix_pairs(attention, target) if pv.rows <= rows), None)
+    if pv and wants_ping_pong(attention, target, pv) and _fills_chip(attention, target, choices, waves * rows):
+        for keys in (USUAL_TILE_KEYS, SHORTEST_PING_PONG):
+            yield Tiling(waves * rows, keys, *head_dims, waves, 1, pv.name, 2, attention.shared_heads, ping_pong=True)
+
+
+def _fills_chip(attention: AttentionSpec, target: Target, choices: dict[str, Any], block_m: int) -> bool:
+    rows, groups = attention.rows * attention.shared_heads, attention.heads // attention.shared_heads * attention.batch
+    any_batch = attention.split_count is not None or "splits" in choices
+    return 2 * rows > block_m and (any_batch or groups * ceil_div(rows, block_m) >= target.compute_units)
 
 
 def _height(pair: Pair, waves: int, key_waves: int) -> int:
@@ -311,11 +329,11 @@ def _pipelines(
     # A workgroup of four waves shares its unit with another, which fills its waits but needs half of the LDS.
     is_alone = waves > SIMDS
     span = min([attention.key_count, *attention.masks.look_backs.values()])
-    sizes = [
-        size for size in target.tile_keys if size <= USUAL_TILE_KEYS or (is_alone and span >= LONG_RANGE_TILES * size)
-    ]
+    longest = max(USUAL_TILE_KEYS, span // LONG_RANGE_TILES * is_alone)
+    sizes = [size for size in target.tile_keys if size <= longest]
     if ping_pong:
-        lengths = [max(key_unit, size) for size in sizes if size >= SHORTEST_PING_PONG]
+        preferred = (*(target.ping_pong.long_tiles if target.ping_pong else ()), *sizes)
+        lengths = [max(key_unit, size) for size in preferred if SHORTEST_PING_PONG <= size <= longest]
         if target.direct_copy is DirectCopy.BY_WAVE:
             yield from ((keys, stages, True, True) for keys, stages in product(lengths, (3, 2)))
         yield from ((keys, 2, False, True) for keys in lengths)

@@ -12,7 +12,7 @@ from rockgen.passes.targets import MatrixInstruction, Target
 LEAST_ROWS, LEAST_KEYS = 129, 512
 # How much longer than the softmax the products must take to cover the staging, or a score expression, too.
 _MARGIN = 1.3
-_CROWDING_ACCUMULATORS, _FEW_PRODUCTS = 128, 3
+_FEW_PRODUCTS = 3
 
 
 def wants_ping_pong(attention: AttentionSpec, target: Target, pv: MatrixInstruction) -> bool:
@@ -22,9 +22,11 @@ def wants_ping_pong(attention: AttentionSpec, target: Target, pv: MatrixInstruct
     is_usual = not (attention.omits_softmax or attention.fused.keys or attention.fused.values)
     if target.ping_pong is None or not (is_long and is_usual) or pv.dtype.size != 2 or not is_amd_matrix(pv):
         return False
+    head_dims, covering = attention.head_dim + attention.head_dim_v, target.ping_pong.covering_head_dims
+    if target.ping_pong.wave_rows and 4 * head_dims < 3 * covering:  # The plain schedule then has more waves.
+        return False
     # With no time to spare for it, a score expression gains more from packed f32.
-    head_dims = attention.head_dim + attention.head_dim_v
-    return attention.score is None or 0 < _MARGIN * target.ping_pong.covering_head_dims <= head_dims
+    return attention.score is None or 0 < _MARGIN * covering <= head_dims
 
 
 def is_amd_matrix(instruction: MatrixInstruction) -> bool:
@@ -61,9 +63,11 @@ class Phases:
         record, tiling = plan.target.ping_pong, plan.tiling
         operand_bytes = tiling.block_d * plan.qk.dtype.size + tiling.block_dv * plan.pv.dtype.size
         usual_bytes = 2 * record.covering_head_dims * (1 if plan.attention.score is None else 2)
-        is_crowded = plan.accumulator_registers >= _CROWDING_ACCUMULATORS
+        is_crowded = 2 * plan.accumulator_registers >= plan.target.registers
         ahead = min(record.ahead, _FEW_PRODUCTS) if is_crowded else record.ahead
         # Where the softmax is the longer phase, it must start as soon as the other wave's has ended.
         lead = ahead // 2 if operand_bytes >= usual_bytes else 0
         has_time = 0 < _MARGIN * usual_bytes <= operand_bytes
-        return cls(ahead, lead, has_time and not plan.direct, has_time or not plan.direct)
+        # Where nothing runs beside a product, an early address would only take a register.
+        addresses_early = bool(record.pace) and (has_time or not plan.direct)
+        return cls(ahead, lead, has_time and not plan.direct, addresses_early)

@@ -63,6 +63,9 @@ class PingPong:
     # Both are 0 where a product leaves no cycles open to vector instructions.
     covering_head_dims: int = 0  # K's and V's together, in 16 bits, from which the products outlast the softmax.
     pace: int = 0  # With this many other vector instructions each, transcendentals just fill those cycles.
+    # Where only workgroups of two waves to a SIMD gain, and the usual tiles do not make those: a wave's rows.
+    wave_rows: int = 0
+    long_tiles: tuple[int, ...] = ()  # Keys that it prefers to the target's usual ones, where LDS holds them.
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class Target:
     wave_counts: tuple[int, ...] = (8, 4)  # That a default's workgroup may have, best first.
     tile_keys: tuple[int, ...] = (64, 32, 16)  # That a default's tile may have, best first.
     read_phases: dict[int, BankPhase] = field(default_factory=dict, hash=False)  # By access width, where irregular.
+    write_row_bytes: int = 128  # What the banks span for a write.
     buffer_loads: bool = False  # Loads through a descriptor, which give zeros past its size.
     buffer_flags: int = 0  # That descriptor's last word.
     packed_f32: bool = False  # One instruction does two f32 multiplies or adds.
@@ -115,7 +119,8 @@ class Target:
     def bank_phase(self, width: int, write: bool) -> BankPhase:
         if not write and width in self.read_phases:
             return self.read_phases[width]
-        return BankPhase(powers(128 // max(width, 4)))
+        row_bytes = self.write_row_bytes if write else 128
+        return BankPhase(powers(min(row_bytes // max(width, 4), 32)), row_bytes)
 
     def waves_per_simd(self, waves: int, registers: int, lds_bytes: int) -> float:
         """The occupancy of workgroups of `waves` waves."""

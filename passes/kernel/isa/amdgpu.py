@@ -96,9 +96,10 @@ class AmdGpu(Isa):
         self._kernel.attributes["llvm.passthrough"] = ir.Attribute.parse(f"[{', '.join(self._attributes)}]")
 
     def leave_matrix_unit_to_products(self) -> None:
-        if self.target.packed_f32:
+        if self.target.wave_size == 64:  # Only an MFMA holds these up.
+            if self.target.packed_f32:
+                self._add_attributes('["target-features", "-packed-fp32-ops"]')
             self.target = replace(self.target, packed_f32=False, dot_products=())
-            self._add_attributes('["target-features", "-packed-fp32-ops"]')
 
     def set_priority(self, level: int) -> None:
         intrinsic("amdgcn.s.setprio", None, constant(level, I16))

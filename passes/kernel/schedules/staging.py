@@ -21,7 +21,7 @@ from rockgen.passes.kernel.tiles.computed_loader import ComputedLoader
 from rockgen.passes.kernel.tiles.gemm import Gemm, TransposingGemm
 from rockgen.passes.kernel.tiles.loader import CopyPattern, GroupScales, TileLoader, TileSpan, wave_copy_tile
 from rockgen.passes.kernel.tiles.register_tile import Accumulator, ColumnOrder, Columns
-from rockgen.passes.kernel.tiles.shared_tile import SharedTile, Stage
+from rockgen.passes.kernel.tiles.shared_tile import PANEL_BYTES, SharedTile, Stage
 from rockgen.passes.planning.kernel_plan import Plan, is_key_major
 
 
@@ -137,8 +137,10 @@ class Staging:
         plan = self._plan
         if plan.shares_tile:
             return self.key_stage(step)
-        start = self._frame.lds + plan.tiling.stages * plan.key_tile_bytes
-        return Stage.at(start, step % plan.tiling.stages * plan.value_tile_bytes)
+        start = plan.tiling.stages * plan.key_tile_bytes
+        if self._values_lag:  # It then shares no address with K, and its start may be too far for an offset.
+            return Stage.at(self._frame.lds, step % plan.tiling.stages * plan.value_tile_bytes + start)
+        return Stage.at(self._frame.lds + start, step % plan.tiling.stages * plan.value_tile_bytes)
 
     def _look_up(self, step: Val) -> tuple[list[Val], list[Val]]:
         if self._plan.attention.block_table is None:
@@ -158,7 +160,8 @@ class Staging:
         values = values and (values[0], replace(values[1], pages=pages[1]))
         if self._plan.direct:
             # A buffer load past the last tile reads nothing, and with no branch the waits can count exactly.
-            with when(TRUE if self._plan.copies_by_wave else step < self.walk.count):
+            oldest = values[0] if values else step
+            with when(TRUE if self._plan.copies_by_wave else oldest < self.walk.count):
                 self.keys.loader.copy(key_span, self.key_stage(step))
                 if values:
                     self.values.loader.copy(values[1], self.value_stage(values[0]))
@@ -267,6 +270,7 @@ def _tile(
     lines, line_length = (head_dim, keys) if key_major else (keys, head_dim)
     transposes, read_width = key_major == rows_are_keys, readers[0].access.width
     pattern = CopyPattern(lines, line_length, operand.dtype, dtype, plan.threads, transposes, order, read_width)
+    pattern = replace(pattern, is_panelwise=plan.target.write_row_bytes > PANEL_BYTES)
     rows, row_length = (keys, head_dim) if rows_are_keys else (head_dim, keys)
     if plan.copies_by_wave:
         pattern, tile = wave_copy_tile(isa, pattern, readers[0].access)

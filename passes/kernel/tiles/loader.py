@@ -61,6 +61,7 @@ class CopyPattern:
     row_order: ColumnOrder
     read_width: int  # A transposing write is no wider, or the swizzle could not keep the reads' banks apart.
     run: int = field(default=0, kw_only=True)  # The elements of one load, where a GEMM sets them.
+    is_panelwise: bool = field(default=False, kw_only=True)  # The lanes that LDS serves together stay in one panel.
 
     @property
     def unit(self) -> int:
@@ -79,7 +80,7 @@ class CopyPattern:
         """For each bit of the thread number. Threads past these bits have nothing to move."""
         along = [(0, element) for element in powers(power_factor(self.line_length // self.unit), self.unit)]
         across = [(line, 0) for line in powers(power_factor(self.lines // self.patch_lines), self.patch_lines)]
-        if self.run and not self.transposes:  # The lanes that LDS serves together must stay within one panel.
+        if (self.run or self.is_panelwise) and not self.transposes:
             inside = min(log2(PANEL_BYTES // (self.unit * self.dtype.size)), len(along))
             rows = _PHASE_BITS - inside
             return tuple(along[:inside] + across[:rows] + along[inside:] + across[rows:])[: log2(self.threads)]

@@ -29,8 +29,9 @@ from rockgen.tools.bench_main import main
 from rockgen.verify.harness import run_problem
 from rockgen.verify.problems import check_problem
 
-# The lowest census known of Triton 3.9 and FlyDSL 0.5.
+# The lowest census known of Triton 3.9 and FlyDSL 0.5, without spills and with them.
 PEER_CENSUS = {"gfx90a": 375, "gfx942": 243, "gfx950": 201, "gfx1100": 801, "gfx1201": 546}
+SPILLING_PEER_CENSUS = {"gfx942": 238, "gfx950": 174}
 each_family = pytest.mark.parametrize("chip", [lookup(name) for name in FAMILIES], ids=FAMILIES)
 
 
@@ -38,6 +39,7 @@ each_family = pytest.mark.parametrize("chip", [lookup(name) for name in FAMILIES
 def test_the_main_loop_is_leaner_than_the_peers(chip):
     counts = count_prefill(chip)
     assert counts.loop.census <= 0.9 * PEER_CENSUS[chip.name]
+    assert counts.loop.census <= SPILLING_PEER_CENSUS.get(chip.name, PEER_CENSUS[chip.name])
     assert (counts.loop.spills, counts.loop.scratch_bytes) == (0, 0)
     assert counts.loop.waves_per_simd >= 2
     assert counts.loop.overlap == 1 or chip.name == "gfx950"  # Its copies end within a phase: see the next test.
@@ -76,6 +78,17 @@ def test_other_layouts_overlap_their_loads_and_meet_no_conflict(chip, dim, trans
     assert (counts.bank_conflicts, counts.loop.spills) == (0, 0)
     assert counts.loop.overlap == 1
     assert counts.loop.waves_per_simd >= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("gfx1250", "pingPong=0,blockN=32"),
+        *(pytest.param(name, None, marks=pytest.mark.full) for name in ("gfx908", "gfx1250")),
+    ],
+)
+def test_the_newer_families_meet_no_conflict(name, config):
+    assert count_prefill(lookup(name), config).bank_conflicts == 0
 
 
 def test_gfx950_uses_what_it_added():

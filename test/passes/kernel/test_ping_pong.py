@@ -32,6 +32,9 @@ SIZES = "-g 2 -num_heads_q 2 -num_heads_kv 1 -seq_len_q 70 -seq_len_k 384"
         ("gfx950", 32, "-transK -last_valid_kv_index 383,5 -split_kv 3 -return_lse", "waves=4,stages=3,directToLds=1"),
         ("gfx1100", 32, f"-transK -with-attn-bias {WINDOW}", "waves=16"),
         ("gfx1201", 32, "-t i8", "waves=8"),
+        ("gfx908", 32, f"-transK {WINDOW}", "waves=8,matrix=16x16x16"),
+        ("gfx1250", 32, f"-t bf16 -transK {WINDOW}", "waves=8,blockM=256,directToLds=0"),
+        ("gfx1250", 32, "-transK -last_valid_kv_index 383,5", "waves=8,stages=3,directToLds=1"),
     ],
 )
 def test_values(arch, head_dim, flags, config):
@@ -40,9 +43,11 @@ def test_values(arch, head_dim, flags, config):
     assert check_problem(problem, lambda inputs: run_problem(problem, program, inputs)).reasons == []
 
 
-def test_a_wave_leaves_the_plain_steps_alone_when_one_of_its_rows_outgrows_its_maximum():
+# gfx90a looks for the maxima of f16 scores. The others find that a tile's weights are too large, and start it again.
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", pytest.param("gfx1250", marks=pytest.mark.full)])
+def test_a_wave_leaves_the_plain_steps_alone_when_one_of_its_rows_outgrows_its_maximum(arch):
     problem = parse_problem("-seq_len_q 256 -seq_len_k 320 -head_dim_qk 32 -head_dim_v 32 -transK")
-    program = rockgen.compile(problem, arch="gfx942", perf_config="pingPong=1,waves=8,blockN=32")
+    program = rockgen.compile(problem, arch=arch, perf_config="pingPong=1,waves=8,blockM=256,blockN=32")
     random = np.random.default_rng(0)
     q, k, v = (random.normal(0, 0.3, (1, rows, 32)).astype(np.float16) for rows in (256, 320, 320))
     for column, (row, key) in enumerate([(3, 100), (200, 170), (40, 319)]):
@@ -52,18 +57,28 @@ def test_a_wave_leaves_the_plain_steps_alone_when_one_of_its_rows_outgrows_its_m
     assert program(q, k, v)[0] == pytest.approx(weights / weights.sum(1, keepdims=True) @ v[0], abs=2e-3)
 
 
-# AITER's bf16 kernels at head dim 128 reach 96.2% on gfx942 and 89.1% on gfx950.
+def test_a_row_whose_first_keys_come_late_and_score_far_below_zero_keeps_its_weights():
+    flags = "-seq_len_q 256 -seq_len_k 256 -head_dim_qk 32 -head_dim_v 32 -transK -causal -causal_look_back 40"
+    program = rockgen.compile(parse_problem(flags), arch="gfx942", perf_config="pingPong=1,waves=8,blockN=32,splits=1")
+    q, v = np.full((1, 256, 32), 4, np.float16), np.random.default_rng(0).normal(0, 1, (1, 256, 32)).astype(np.float16)
+    means = [v[0, max(row - 40, 0) : row + 1].astype(float).mean(0) for row in range(256)]
+    assert program(q, -q, v)[0] == pytest.approx(np.array(means), abs=3e-3)
+
+
+# In bf16 at head dim 128, AITER reaches 96.2% on gfx942 and 89.1% on gfx950, and Triton 81% on gfx908.
 @pytest.mark.parametrize(
     ("arch", "head_dim", "look_back", "least"),
     [
+        ("gfx908", 128, None, 0.972),
         ("gfx90a", 128, None, 0.98),
         ("gfx942", 128, None, 0.98),
-        ("gfx942", 64, 2047, 0.77),
+        ("gfx942", 64, 2047, 0.86),
         ("gfx950", 128, None, 0.97),
         ("gfx950", 128, 1023, 0.92),
         ("gfx950", 256, 2047, 0.93),
         ("gfx1100", 128, 1023, 0.88),
-        ("gfx1201", 128, 1023, 0.86),
+        ("gfx1201", 128, 1023, 0.88),
+        ("gfx1250", 128, None, 0.79),
     ],
 )
 def test_the_default_keeps_the_matrix_unit_busy(arch, head_dim, look_back, least):
