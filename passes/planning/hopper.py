@@ -189,9 +189,10 @@ class WarpgroupPlan(Plan):
     def speculates(self) -> bool:
         """Whether the softmax skips the maxima. It then needs another consumer's products to run under.
 
-        ALiBi, or a bias that hides the first keys, would make it start most tiles again.
+        ALiBi, or a bias that hides the first keys, would make it start most tiles again. Factors of the weights
+        would need registers until it knows.
         """
-        return self.consumers > 1 and not self.attention.scores_follow_keys
+        return self.consumers > 1 and not (self.attention.scores_follow_keys or self.attention.weight_factor)
 
     @property
     def has_one_key_tile(self) -> bool:

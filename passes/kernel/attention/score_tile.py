@@ -94,6 +94,10 @@ class ScoreMod:
         if attention.has_row_factors or (is_per_head and work.plan.tiling.warpgroups):
             self._defer_row_factors()
 
+    def hold_invariants(self) -> None:
+        if self._score:
+            self._score.hold_invariants()
+
     def _defer_row_factors(self) -> None:
         """Leaves to the softmax those that keep the scores' order, which at run time are nearly always all."""
         attention, (low, high) = self._attention, _DEFERRABLE_SCALES
@@ -232,6 +236,8 @@ class WeightFactors:
     def __init__(self, frame: Frame, work: Work, rows: Sequence[Row], keys: Columns) -> None:
         attention = replace(work.plan.attention, score=weight_gain(work.plan.attention)[0])
         self._factors = ScoreMod(frame, work, rows, keys, attention) if attention.score else None
+        if self._factors:
+            self._factors.hold_invariants()
 
     def applied(self, weights: RegisterTile, qk: RegisterTile, first_key: Val, is_edge: bool) -> RegisterTile:
         if self._factors is None:

@@ -103,6 +103,14 @@ class TileExpression:
         gains = _gains(list(self.value.nodes()), gain) if is_coarse else {}
         self._coarse = {node for node in gains if node.op == "math.tanh" and gains[node] <= _MOST_TANH_GAIN}
         self._fused = _fused_terms(self.nodes)
+        self._held: list[dict[Expr, Val]] = [{} for _ in rows]
+
+    def hold_invariants(self) -> None:
+        """Computes now what is the same in all key tiles. LLVM leaves what follows a load inside the loop."""
+        for row, values in zip(self._rows, self._held, strict=True):
+            for node in self.nodes:
+                if Follows.KEY not in self.follows[node]:
+                    values[node] = self.compute(node, [values[arg] for arg in node.args], row)
 
     def _steps(self) -> dict[Expr, int | None]:
         """By how much each node changes from a score to the next on its diagonal, where that is a constant."""
@@ -146,13 +154,13 @@ class TileExpression:
         self, keys: Columns, is_edge: bool, products: RegisterTile | None = None
     ) -> Iterator[Iterator[list[Val]]]:
         """Likewise, with those of `others` after each value."""
-        per_tile: dict[Expr, Val] = {}
+        per_tile = dict(self._held[0])
         per_key: list[dict[Expr, Val]] = [{} for _ in keys.offsets]
         per_diagonal: dict[int, dict[int, dict[Expr, Val]]] = {}  # Then by the number of the row.
         dealt = self._look_up_together(keys) if self._scope.shares_lookups else {}
 
         def values_of(number: int, row: Row) -> Iterator[list[Val]]:
-            per_row: dict[Expr, Val] = {}
+            per_row = dict(self._held[number])
             loaded = {
                 at: self._read(at, number, keys, is_edge)
                 for at in sorted({node.value for node in self.nodes if node.op == "input"})
