@@ -25,7 +25,7 @@ from rockgen.passes.kernel.isa.expressions import table_place
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.register_tile import RegisterTile
 
-_Share = tuple[Sequence[Val], Val]  # An element's indices, and what is added to it.
+_Share = tuple[list[Val], Val]  # An element's indices, and what is added to it.
 
 
 def is_shared(attention: AttentionSpec, gradient: InputGradient) -> bool:

@@ -70,6 +70,7 @@ class _Formulas:
     factor_scale: float
     condition: Expr | None
     may_hide: bool  # Whether the score hides keys itself, where the condition holds.
+    held: dict[Expr, View]  # Leaves that stand for the factor's inputs of one element, such as dropout's seed.
 
     @classmethod
     def of(cls, attention: AttentionSpec, tiles: ScoreTiles) -> _Formulas:
@@ -91,6 +92,12 @@ class _Formulas:
             score = score.renumbered(dict(enumerate(numbers)))
         rest, factor_scale = weight_gain(attention)
         factor = joined(rest).replaced({product(): product() * attention.scale}) if rest else None
+        held = {
+            node: Expr("index", node.dtype, value=f"input{node.value}")
+            for node in (factor.nodes() if factor else ())
+            if node.op == "input" and not any(mode.stride for mode in inputs[node.value].layout.modes)
+        }
+        factor = factor and factor.replaced(held)
         if factor is not None and derivative(factor, product()) is not None:
             raise Unsupported("a weight factor that varies with the product has no backward pass")
         if (blocks := attention.blocks) and blocks.table:
@@ -101,7 +108,8 @@ class _Formulas:
         varying = None if slope.op == "arith.constant" else slope
         condition = joined(attention.condition) if attention.condition else None
         slope_scale = number * score_scale
-        return cls(tuple(inputs), score, score_scale, varying, slope_scale, factor, factor_scale, condition, may_hide)
+        parts = score, score_scale, varying, slope_scale, factor, factor_scale, condition
+        return cls(tuple(inputs), *parts, may_hide, {leaf: inputs[node.value] for node, leaf in held.items()})
 
 
 class ScoreGradients:
@@ -113,6 +121,8 @@ class ScoreGradients:
         formulas = _Formulas.of(spec.attention, ScoreTiles(1, 1, False))
         self.scale = formulas.slope_scale  # dQ and dK have yet to be multiplied by this,
         self.value_scale = formulas.factor_scale  # and dV by this.
+        # LLVM would leave a load inside the loop, with all that follows from it.
+        self._held = {leaf: frame.tensor(view).read() for leaf, view in formulas.held.items()}
 
     def weights(self, place: ScorePlace, qk: RegisterTile, lse: Sequence[Val] | None = None) -> Weights:
         """`lse` is that of RowTerms, for each of the place's rows. Without it, it is read from memory."""
@@ -125,7 +135,7 @@ class ScoreGradients:
         }
         others = {name: value for name, value in named.items() if value is not None}
         whole = Score(formulas.score, formulas.inputs)
-        expression = place.expression(whole, [*others.values()], formulas.score_scale)
+        expression = place.expression(whole, [*others.values()], formulas.score_scale, self._held)
         lses = place.per_row(self._terms.lse, lse)
         log_sums = place.per_row(self._terms.log_sum) if self._terms.log_sum else None
         is_guarded = place.is_edge or formulas.may_hide

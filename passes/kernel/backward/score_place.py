@@ -5,8 +5,8 @@ A transposed tile is the same registers under other names. So whatever works on 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rockgen.core.expr import Expr
@@ -61,9 +61,12 @@ class ScorePlace:
         start = tensor.at(self.walk.own.batch, self.head)
         return [tensor.load_from(start + tensor.byte_offset(ROW, row.position))[0] for row in self.query_rows]
 
-    def expression(self, score: Score, others: Sequence[Expr] = (), gain: float = 1) -> TileExpression:
+    def expression(
+        self, score: Score, others: Sequence[Expr], gain: float, leaves: Mapping[Expr, Val] | None = None
+    ) -> TileExpression:
         own = self.walk.own
         scope = self.walk.scope(self.rows.first, self.keys.first, own.attention.probability_dtype.size <= 2)
+        scope = replace(scope, indices={**scope.indices, **(leaves or {})})
         return TileExpression(own.frame, scope, self.query_rows, score, gain=gain, others=others)
 
     def within_bounds(self, number: int) -> Iterator[Val]:
