@@ -325,7 +325,7 @@ def _key_ranges(dice: Dice, flags: Draft) -> None:
 
 
 def _dropout(dice: Dice, flags: Draft) -> None:
-    if not flags.keys() & {"top_k", "linear"} and flags["dtype"] not in FP8_NAMES:
+    if not flags.keys() & {"top_k", "linear"} and flags["dtype"] not in (*FP8_NAMES, "i8"):
         flags["dropout"] = dice.choices((0.1, 0.5, 0.9, 1.0), (8, 4, 2, 1))[0]
 
 
