@@ -176,16 +176,14 @@ def set_up(peer: str, case: Case) -> SetUp:
     forward, leaves = copy.copy(case), {name: case.tensors[name].detach().requires_grad_() for name in "qkv"}
     forward.problem = replace(case.shape.forward.problem, return_lse=False)
     forward.q, forward.tensors = leaves["q"], case.tensors | leaves
-    with torch.enable_grad():
-        attend, note = SET_UPS[peer](forward)
-    # A backward pass runs on the stream of its forward pass, so that waits for the first call, on the timer's stream.
-    output = cache(attend)
+    # An op's gradient is computed on that op's stream. So all ops wait for the first call, which is on the timer's.
+    output = cache(lambda: SET_UPS[peer](forward)[0]())
 
     def call() -> Any:
         with _training(case.problem.deterministic):
             return torch.autograd.grad(output(), list(leaves.values()), case.tensors["d_out"], retain_graph=True)
 
-    return SetUp(call, note)
+    return SetUp(call)
 
 
 @contextmanager
