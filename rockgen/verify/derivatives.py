@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,8 +44,15 @@ _RULES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "sin": lambda _, value: (np.cos(value),),
     "cos": lambda _, value: (-np.sin(value),),
 }
-# These derivatives have an absolute error that follows their operand's size, however near to zero they are.
-_CANCELLING = ("tanh", "sin", "cos")
+
+
+def _sizes(name: str, slopes: Sequence[Any], operand_sizes: Sequence[Any]) -> Sequence[Any]:
+    """A slope that is near to zero may still have the error of an operand, such as a product whose terms cancel."""
+    if name in ("tanh", "sin", "cos"):
+        return [1 + operand_sizes[0]]
+    if name == "divf":
+        return [np.abs(slopes[0]), operand_sizes[0] * slopes[0] ** 2]
+    return operand_sizes[::-1] if name == "mulf" else list(map(np.abs, slopes))
 
 
 def derivatives(expression: Expr, values: Values) -> Values:
@@ -56,10 +63,10 @@ def derivatives(expression: Expr, values: Values) -> Values:
             continue
         name, (outer, outer_size) = node.op.partition(".")[2], found.pop(node)
         inners = _RULES[name](values[node][0], *(values[arg][0] for arg in node.args))
-        for arg, inner in zip(node.args, inners, strict=True):
+        sizes = _sizes(name, inners, [values[arg][1] for arg in node.args])
+        for arg, inner, inner_size in zip(node.args, inners, sizes, strict=True):
             if not arg.dtype.is_float or arg.op == "arith.constant":
                 continue
-            inner_size = 1 + values[arg][1] if name in _CANCELLING else np.abs(inner)
             total, size = found.get(arg, (0, 0))
             # The side of a select that is not taken may be undefined.
             is_cut = (outer_size == 0) | (inner_size == 0)
