@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, wraps
 from inspect import signature
+from numbers import Real
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
@@ -94,7 +95,7 @@ def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
                     group.replays = [replay, *(other for other in replays if other is not replay)]
                 break
         else:
-            if is_traced(values):
+            if is_traced(values) or (name == "attention" and _draws_seed(values, keywords)):
                 return as_op(name, arrays, keywords)
             results = (_hidden(in_full) if "torch._dynamo" in sys.modules else in_full)(key, values, arrays, keywords)
         return results[0] if len(results) == 1 else tuple(results)
@@ -108,16 +109,33 @@ def _is_compiling() -> bool:
 
 
 def is_traced(values: Sequence[Any]) -> bool:
-    """Whether these arguments are PyTorch's stand-ins for tensors: DTensors, or those of its tracers and transforms."""
+    """Whether PyTorch must see the call: for autograd, for DTensors, or for its tracers and transforms."""
     if (torch := sys.modules.get("torch")) is None:
         return False
     if torch.compiler.is_dynamo_compiling() or any(type(value).__name__ == "DTensor" for value in values):
         return True
+    if torch.is_grad_enabled() and _requires_gradient(values):
+        # Below autograd the op would only make this call again.
+        return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
     if not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
         return False
     is_wrapped, is_fake = torch._C._functorch.is_functorch_wrapped_tensor, torch._subclasses.fake_tensor.is_fake
     leaves = torch.utils._pytree.tree_leaves(values)
     return any(isinstance(value, torch.Tensor) and (is_wrapped(value) or is_fake(value)) for value in leaves)
+
+
+def _requires_gradient(values: Sequence[Any]) -> bool:
+    return any(
+        _requires_gradient(value) if isinstance(value, list | tuple) else getattr(value, "requires_grad", False)
+        for value in values
+    )
+
+
+def _draws_seed(values: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """The op takes one from torch's generator."""
+    rate = keywords.get("dropout_p")
+    has_none = isinstance(rate, Real) and rate != 0 and keywords.get("dropout_seed") is None
+    return has_none and host_arrays.is_torch(keywords.get("q", values[0]))
 
 
 def as_op(name: str, arrays: Sequence[Any], keywords: Mapping[str, Any]) -> Any:

@@ -10,7 +10,9 @@ import torch
 
 import rockgen
 from rockgen.errors import RockgenError, require
+from rockgen.torch import custom_ops
 from rockgen.torch.targeting import run_or_trace
+from rockgen.torch.transforms import needs_gradient
 from rockgen.torch.windows import window_masks
 
 __all__ = [
@@ -38,8 +40,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is [B,Sq,Hq,D], and k and v are [B,Sk,Hkv,D]. Returns [B,Sq,Hq,D]."""
-    _check(4, dropout_p, q=q, k=k, v=v)
-    options = _scores(softmax_scale, softcap, alibi_slopes)
+    _check(4, q=q, k=k, v=v)
+    options = _scores(softmax_scale, softcap, alibi_slopes) | _training(dropout_p, deterministic, q, k, v, alibi_slopes)
     out, lse = _attend(q, k, v, _window(causal, window_size), return_attn_probs, options)
     return (out, lse, q.new_empty(0)) if return_attn_probs else out
 
@@ -98,19 +100,20 @@ def flash_attn_varlen_func(
     block_table: Any = None,
 ) -> Any:
     """q is [total,Hq,D]. So are k and v, or they are pools [pool,page,Hkv,D]. The longest lengths are not needed."""
-    _check(3, dropout_p, q=q)
+    _check(3, q=q)
     _check(3 if block_table is None else 4, k=k, v=v)
     _check(1, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     if cu_seqlens_q.shape != cu_seqlens_k.shape:
         sizes = f"{cu_seqlens_q.shape[0]} and {cu_seqlens_k.shape[0]}"
         raise RockgenError(f"cu_seqlens_q and cu_seqlens_k must both have B + 1 entries, got {sizes}")
     options = _scores(softmax_scale, softcap, alibi_slopes) | {"cu_seqlens_q": cu_seqlens_q}
+    options |= _training(dropout_p, deterministic, q, k, v, alibi_slopes)
     if block_table is None:
         k, v, options["cu_seqlens_k"] = k[None], v[None], cu_seqlens_k
     else:
         options |= {"block_table": block_table, "last_valid_kv_index": cu_seqlens_k.diff() - 1}
     out, lse = _attend(q[None], k, v, _window(causal, window_size), return_attn_probs, options)
-    return (out[0], lse[0], q.new_empty(0)) if return_attn_probs else out[0]
+    return (out.squeeze(0), lse[0], q.new_empty(0)) if return_attn_probs else out.squeeze(0)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -180,6 +183,8 @@ def flash_attn_with_kvcache(
     The caches are [entries,length,Hkv,D], or with `block_table` pools [pool,page,Hkv,D].
     """
     _check(4, q=q, k_cache=k_cache, v_cache=v_cache)
+    if needs_gradient(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes):
+        raise RockgenError("an input requires a gradient, but flash_attn_with_kvcache has none: use torch.no_grad()")
     batch, window, lengths = q.shape[0], _window(causal, window_size), cache_seqlens
     if isinstance(cache_seqlens, Integral):
         lengths = torch.full((batch,), int(cache_seqlens), dtype=torch.int32, device=q.device)
@@ -235,14 +240,10 @@ def _described(value: Any) -> str:
     return f"shape {list(value.shape)}" if isinstance(value, torch.Tensor) else type(value).__name__
 
 
-def _check(axes: int, dropout_p: float = 0.0, **tensors: Any) -> None:
-    if dropout_p != 0:
-        raise RockgenError(f"dropout_p must be 0, as rockgen's kernels have no dropout, got {dropout_p}")
+def _check(axes: int, **tensors: Any) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor) or tensor.dim() != axes:
             raise RockgenError(f"{name} must be a {axes}D tensor, got {_described(tensor)}")
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise RockgenError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
 
 
 def _check_per_sequence(q: Any, **tensors: Any) -> None:
@@ -277,11 +278,22 @@ def _scores(scale: float | None, softcap: float | None, slopes: Any) -> dict[str
     return {"scale": scale, "softcap": softcap if softcap and softcap > 0 else None, "alibi_slopes": slopes}
 
 
+def _training(dropout_p: float, deterministic: bool, *inputs: Any) -> dict[str, Any]:
+    """The options of a call that must go through the op. Inference has none, and takes the shorter way."""
+    if dropout_p == 0 and not needs_gradient(*inputs):
+        return {}
+    return {"dropout_p": dropout_p, "deterministic": bool(deterministic), "rows_first": True}
+
+
 def _attend(q: Any, k: Any, v: Any, window: tuple[int, int], has_lse: bool, options: dict[str, Any]) -> tuple[Any, Any]:
-    out = q.new_empty((*q.shape[:3], v.shape[3]))
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     options = options | window_masks(*window, q, k, options)
-    results = run_or_trace(rockgen.attention, q, k, v, out=out.transpose(1, 2), return_lse=bool(has_lse), **options)
+    if "rows_first" in options:
+        results = custom_ops.attention(q, k, v, return_lse=bool(has_lse), **options)
+        out = (results[0] if has_lse else results).transpose(1, 2)
+    else:
+        out = q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[3]))
+        results = run_or_trace(rockgen.attention, q, k, v, out=out.transpose(1, 2), return_lse=bool(has_lse), **options)
     # FlashAttention gives a row with no key an LSE of +inf.
     return out, results[1].nan_to_num(torch.nan, torch.inf, torch.inf) if has_lse else None
 

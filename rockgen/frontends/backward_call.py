@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rockgen.core.arrays import Array
 from rockgen.core.backward_spec import BackwardSpec, InputGradient
 from rockgen.core.dtypes import DTYPES, F32, FLOAT_TYPES, KERNEL_TYPES, DType
 from rockgen.core.extents import MAX_EXTENT, Extent
-from rockgen.core.spec import HEAD_DIM, KEY, AttentionSpec, Formulas, Score
+from rockgen.core.masks import BOUNDS, Masks
+from rockgen.core.spec import BLOCK_OPERANDS, HEAD_DIM, KEY, AttentionSpec, Formulas, Score
 from rockgen.core.views import Layout, View
 from rockgen.errors import RockgenError, require
 from rockgen.frontends.call import Call
@@ -18,8 +20,8 @@ from rockgen.frontends.keywords import AttentionKeywords
 
 MAX_HEAD_DIM = 256
 NO_GRADIENT = ("block_table", "key_indices", "q_scale", "k_scale", "v_scale", "out_scale")
-_FORWARD_ONLY = ("split_kv", "out_dtype", "return_lse")
-_DIFFERENTIABLE = ("bias", "alibi_slopes", "sinks")
+FORWARD_ONLY = ("split_kv", "out_dtype", "return_lse")
+DIFFERENTIABLE = ("bias", "alibi_slopes", "sinks")
 _TYPICAL_BATCH, _TYPICAL_ROWS = 4, 4096
 
 
@@ -30,11 +32,17 @@ def backward_call(keywords: Mapping[str, Any], read: Read, formulas: Score | For
     """
     for name in NO_GRADIENT:
         require(keywords.get(name) is None, f"an attention with {name} has no backward pass")
-    for name in _FORWARD_ONLY:
+    for name in FORWARD_ONLY:
         require(keywords.get(name) is None, f"{name} is for the forward pass alone: leave it out")
+    is_from_graph = isinstance(formulas, Formulas)
+    # A row that held NaN has a gradient of NaN in the graph too, whatever became of its weights.
+    formulas = replace(formulas, zeroes_nan_rows=False) if isinstance(formulas, Formulas) else Formulas(formulas)
+    if formulas.hidden:  # The score does all the masking. The kernels skip the tiles where its fill does not count.
+        formulas = replace(formulas, score=formulas.hidden.score, masks=Masks())
+        keywords = {name: value for name, value in keywords.items() if name not in (*BOUNDS, *BLOCK_OPERANDS)}
     given = _BackwardKeywords(keywords, read)
-    given.is_from_graph = isinstance(formulas, Formulas)
-    return given.backward(formulas if isinstance(formulas, Formulas) else Formulas(formulas))
+    given.is_from_graph = is_from_graph
+    return given.backward(formulas)
 
 
 class _BackwardKeywords(AttentionKeywords):
@@ -43,7 +51,7 @@ class _BackwardKeywords(AttentionKeywords):
     _may_be_short = _may_be_light = False
 
     def backward(self, formulas: Formulas) -> Call:
-        self._check_operands(formulas)
+        self._check_operands()
         is_deterministic = checked_boolean("deterministic", self.get("deterministic", False))
         call, further = self.call(formulas), self._further_inputs(formulas.score)
         out, lse = call.results
@@ -58,6 +66,7 @@ class _BackwardKeywords(AttentionKeywords):
             call.zeros = [result.name for result in call.results]
             return call
 
+        attention = attention.over_all_keys() if attention.hidden else attention
         entries, heads, rows, _ = attention.queries.shape
         dq, dk, dv = map(_with_four_axes, gradients)
         sinks, names = others.get("sinks"), [name for name in others if name != "sinks"]
@@ -79,15 +88,13 @@ class _BackwardKeywords(AttentionKeywords):
         )
         return call
 
-    def _check_operands(self, formulas: Formulas) -> None:
+    def _check_operands(self) -> None:
         for array in (self.q, self.k, self.v):
             dtype, size = DTYPES[array.dtype], array.shape[HEAD_DIM]
             require(dtype in FLOAT_TYPES, f"{array.name} is {dtype.array_name}, which has no gradient")
             require(
                 size <= MAX_HEAD_DIM, f"the backward pass takes head dims to {MAX_HEAD_DIM}, got {size} in {array.name}"
             )
-        require(formulas.hidden is None, "a graph's mask with a finite fill has no backward pass")
-        require(not formulas.zeroes_nan_rows, "an attention that zeroes its NaN rows has no backward pass")
 
     def _results(self) -> list[Array]:
         """Those of the forward pass."""
@@ -130,8 +137,8 @@ class _BackwardKeywords(AttentionKeywords):
         own = {getattr(item, "name", item): item for item in (score.inputs if score else ())}
         arrays = []
         for name in names:
-            known = ", ".join([*_DIFFERENTIABLE, *own])
-            require(name in (*_DIFFERENTIABLE, *own), f"gradients_of may name {known}, got {name!r}")
+            known = ", ".join([*DIFFERENTIABLE, *own])
+            require(name in (*DIFFERENTIABLE, *own), f"gradients_of may name {known}, got {name!r}")
             require(names.count(name) == 1, f"gradients_of names {name} twice")
             array = own.get(name)
             if not isinstance(array, Array):

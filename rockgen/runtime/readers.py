@@ -115,7 +115,7 @@ def _check_tensor(name: str, tensor: Any, kinds: Sequence[str]) -> None:
         raise RockgenError(f"{name} must be a dense tensor on the CPU or a GPU, got {tensor.layout} on {tensor.device}")
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
-        raise RockgenError(f"{name} requires a gradient, and there is no backward pass: use torch.no_grad()")
+        raise RockgenError(f"{name} requires a gradient, which this call cannot give: use torch.no_grad()")
     forward_ad = torch.autograd.forward_ad
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise RockgenError(f"{name} has a tangent, and there is no forward-mode derivative: use PyTorch's attention")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from rockgen.core.masks import BOUNDS
 from rockgen.core.spec import BATCH, HEAD
@@ -31,8 +31,8 @@ _CACHE = ("k", "v", "k_scale", "v_scale")
 
 
 def register() -> None:
-    for op in (torch.ops.rockgen.attention.default, torch.ops.rockgen.attention_lse.default):
-        torch.library.register_torch_dispatch(op, DTensor, _on_shards)
+    for name in ("attention", "attention_lse", "attention_backward"):
+        torch.library.register_torch_dispatch(getattr(torch.ops.rockgen, name).default, DTensor, _on_shards)
 
 
 def _on_shards(_kind: Any, op: Any, _types: Any, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
@@ -48,12 +48,17 @@ def _on_shards(_kind: Any, op: Any, _types: Any, given: Sequence[Any], named: Ma
             "to shard a sequence, use rockgen.torch.distributed"
         )
     is_paged = arguments.get("block_table") is not None
-    shards = {
-        name: _shard(name, value, _axes(name, value.dim(), is_packed, is_paged), q)
+    seed = arguments.pop("dropout_seed", None)
+    cuts = {
+        name: _cuts(name, value, _axes(name, value.dim(), is_packed, is_paged), q)
         for name, value in arguments.items()
         if isinstance(value, torch.Tensor)
     }
-    results = op(**arguments | shards)
+    shards = {name: _shard(name, arguments[name], own, q) for name, own in cuts.items()}
+    results = op(**arguments | shards, dropout_seed=None if seed is None else _own_seed(seed, q))
+    if "gradients_of" in arguments:
+        names = "q", "k", "v", *arguments["gradients_of"].split()
+        return [_summed(part, arguments[name], cuts[name], q) for name, part in zip(names, results, strict=True)]
     if isinstance(results, torch.Tensor):
         return _joined(results, q)
     return tuple(_joined(result, q) for result in results)
@@ -66,19 +71,14 @@ def _axes(name: str, count: int, is_packed: bool, is_paged: bool) -> str:
         return "."
     if name.endswith("_scale") and count == 1:
         return "h"
-    if name in ("q", "k", "v", *BOUNDS) or name.endswith("_scale"):
+    if name in ("q", "k", "v", "out", "lse", "d_out", "d_lse", *BOUNDS) or name.endswith("_scale"):
         has_batch = name in BOUNDS or not (is_packed or (is_paged and name in _CACHE))
         return ("bh" if has_batch else ".h")[:count]
     raise RockgenError(f"{name} cannot be combined with DTensors")
 
 
-def _shard(name: str, value: Any, axes: str, q: Any) -> Any:
-    """The part that goes with this rank's part of q. A plain tensor counts as replicated."""
-    mesh = q.device_mesh
-    if not isinstance(value, DTensor):
-        value = DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim, run_check=False)
-    elif value.device_mesh != mesh:
-        raise RockgenError(f"{name} must be on q's device mesh")
+def _cuts(name: str, value: Any, axes: str, q: Any) -> dict[Any, Any]:
+    """For each way in which q may be sharded, how this tensor then is. It is replicated for the others."""
     # An axis of size 1 broadcasts, unless q's has that size too.
     cuts = {
         Shard(own): Shard(axis)
@@ -86,12 +86,42 @@ def _shard(name: str, value: Any, axes: str, q: Any) -> Any:
         if (axis := axes.find(letter)) >= 0 and (value.shape[axis] > 1 or q.shape[own] == 1)
     }
     parts = math.prod(
-        size for size, placement in zip(mesh.shape, q.placements, strict=True) if placement == Shard(HEAD)
+        size for size, placement in zip(q.device_mesh.shape, q.placements, strict=True) if placement == Shard(HEAD)
     )
     # Equal shares of fewer heads are needed to keep each group of query heads with its own.
     if Shard(HEAD) in cuts and (heads := value.shape[axes.index("h")]) != q.shape[HEAD] and heads % parts:
         raise RockgenError(f"q's heads are in {parts} shards, which do not divide {name}'s {heads}: repeat its heads")
+    return cuts
+
+
+def _shard(name: str, value: Any, cuts: Mapping[Any, Any], q: Any) -> Any:
+    """The part that goes with this rank's part of q. A plain tensor counts as replicated."""
+    mesh = q.device_mesh
+    if not isinstance(value, DTensor):
+        value = DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    elif value.device_mesh != mesh:
+        raise RockgenError(f"{name} must be on q's device mesh")
     return value.redistribute(placements=[cuts.get(own, Replicate()) for own in q.placements]).to_local()
+
+
+def _own_seed(seed: Any, q: Any) -> Any:
+    """Replicas must drop the same weights, whatever each has drawn. Shards, whose indices all start at 0, must not."""
+    mesh, seed = q.device_mesh, seed.to_local() if isinstance(seed, DTensor) else seed
+    drawn = [Partial("max") if placement.is_replicate() else Replicate() for placement in q.placements]
+    number = 0
+    for size, place, placement in zip(mesh.shape, mesh.get_coordinate(), q.placements, strict=True):
+        number = number * size + place * placement.is_shard()
+    return DTensor.from_local(seed, mesh, drawn, run_check=False).full_tensor() + number
+
+
+def _summed(part: Any, value: Any, cuts: Mapping[Any, Any], q: Any) -> Any:
+    """The gradient of `value`. The ranks that read the same elements each have a term of it."""
+    placements = [cuts.get(own, Partial() if own.is_shard() else own) for own in q.placements]
+    strides = row_major_strides(value.shape)
+    whole = DTensor.from_local(part.contiguous(), q.device_mesh, placements, shape=value.shape, stride=strides)
+    if not isinstance(value, DTensor):
+        return whole.full_tensor()
+    return whole.redistribute(placements=[Replicate() if own.is_partial() else own for own in value.placements])
 
 
 def _joined(shard: Any, q: Any) -> Any:

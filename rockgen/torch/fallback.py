@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from rockgen.core.dtypes import FLOAT_TYPES
 from rockgen.passes.targets import TARGETS
-from rockgen.torch.transforms import has_tangent
+from rockgen.torch.custom_ops import FLOATS
+from rockgen.torch.gradient_rules import missing_gradient
+from rockgen.torch.transforms import has_tangent, needs_gradient
 
-FLOATS = tuple(getattr(torch, dtype.array_name) for dtype in FLOAT_TYPES)
-GRADIENTS = "it needs gradients, and rockgen has no backward pass (use torch.no_grad() for inference)"
-DROPOUT = "it has dropout"
+GRADIENTS = "it needs gradients, but {}"
 TANGENTS = "it needs a forward-mode derivative, and rockgen has none"
 TRANSFORMED = "it is under a transform of torch.func"
 
@@ -28,7 +27,7 @@ class Declined(Exception):
 
 
 def refusal(query: Any, *others: Any) -> str | None:
-    """Why no kernel can take these tensors. Some of `others` may be None."""
+    """Why no kernel can take these tensors. `others` start with K and V if there are any, and some may be None."""
     is_transformed = torch._C._are_functorch_transforms_active()
     # A transform's wrapper or a tracer's fake tensor may hide the tangent.
     if forward_ad._current_level >= 0 and (
@@ -37,10 +36,8 @@ def refusal(query: Any, *others: Any) -> str | None:
         return TANGENTS
     if is_transformed:
         return TRANSFORMED
-    if torch.is_grad_enabled():
-        for tensor in (query, *others):
-            if tensor is not None and tensor.requires_grad:
-                return GRADIENTS
+    if others and needs_gradient(query, *others) and (reason := missing_gradient(query, others[0], others[1], {})):
+        return GRADIENTS.format(reason)
     if query.dtype not in FLOATS:
         return f"rockgen has no kernels for {query.dtype}"
     if query.is_cuda:

@@ -19,9 +19,10 @@ from torch.nn.attention import flex_attention as pytorch
 
 from rockgen.core.expr import IN_FULL_BLOCK, READS, product
 from rockgen.core.spec import BLOCK_FORMS, SPARSE_UNIT, Formulas, Score
-from rockgen.torch import custom_ops, fallback
+from rockgen.torch import descriptions, fallback
 from rockgen.torch.fallback import Declined
 from rockgen.torch.findings import Finding, Findings, variant_of
+from rockgen.torch.gradient_rules import missing_gradient
 
 _NO_BLOCKS = 1 << 30  # The size of the one block that stands for a missing BlockMask.
 _MOST_GRAPHS = 1024  # Of one pair of functions.
@@ -183,13 +184,12 @@ def _our_arguments(module: Any, node: Any, finding: Finding) -> tuple[Any, ...]:
     query, key, value, score_mod, block_mask, scale, options, of_score, of_mask = node.args
     q, k, output = _example(query), _example(key), _example(node)[0]
     used = {user.args[1] if user.target is operator.getitem else 2 for user in node.users if user.users}
-    if output.requires_grad:
-        raise Declined(fallback.GRADIENTS)
+    if output.requires_grad and (reason := missing_gradient(q, k, _example(value), {})):
+        raise Declined(fallback.GRADIENTS.format(reason))
     if 2 in used:
         raise Declined("it returns the rows' maxima")
-    with torch.no_grad():
-        if reason := fallback.refusal(output):
-            raise Declined(reason)
+    if reason := fallback.refusal(output):
+        raise Declined(reason)
     if not q.dtype == k.dtype == _example(value).dtype:
         raise Declined("the types of its operands do not agree")
 
@@ -213,7 +213,7 @@ def _our_arguments(module: Any, node: Any, finding: Finding) -> tuple[Any, ...]:
     named = Score(score.renumbered(numbers), tuple(f"captured{number}" for number in numbers.values()))
     names = [*BLOCK_FORMS.get(len(lists), ()), *named.inputs]
     formulas = Formulas(None if score == product() else named)
-    description = custom_ops.description(names, {"block_size": sides} if lists else {}, formulas)
+    description = descriptions.description(names, {"block_size": sides} if lists else {}, formulas)
 
     finding.variant = variant_of(
         int(q.shape[1]), int(k.shape[1]), is_latent=False, is_paged=False, is_sparse=bool(lists)
@@ -254,7 +254,6 @@ def _run(description: str, dtype: Any, order: list[int], scale: float, lse_unit:
 
 def _as_tensor(value: Any, device: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        value = value.detach() if value.requires_grad else value
         return value if value.device == device else value.to(device)
     return torch.full(
         (), value, dtype=torch.float32 if isinstance(value, float | torch.SymFloat) else None, device=device

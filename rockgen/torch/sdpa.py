@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from rockgen.torch import fallback
+from rockgen.torch.custom_ops import autocast, drawn_seed
 
 # The function itself, since a user may put ours in its place in torch.nn.functional.
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
@@ -39,8 +40,8 @@ def scaled_dot_product_attention(
         fits = diagonal == 0 or (attn_mask.seq_len_q, attn_mask.seq_len_kv) == (query.shape[-2], key.shape[-2])
         reason = None if fits and not is_causal else "its CausalBias does not fit its other arguments"
     if reason is None:
-        layout = _torchs_layout(query, key, value, mask, is_causal, enable_gqa)
-        return attend(query, key, value, mask, is_causal or is_bias, scale, enable_gqa, diagonal, layout)
+        layout = _torchs_layout(query, key, value, mask, dropout_p, is_causal, enable_gqa)
+        return attend(query, key, value, mask, is_causal or is_bias, scale, enable_gqa, dropout_p, diagonal, layout)
     if reason == fallback.TANGENTS:
         with sdpa_kernel(SDPBackend.MATH):  # PyTorch's fused kernels have no forward mode either.
             result = _torchs(given, named)
@@ -61,12 +62,14 @@ def _diagonal(bias: Any) -> Any:
     return bias.seq_len_kv - bias.seq_len_q if bias.variant == CausalVariant.LOWER_RIGHT else 0
 
 
-def _torchs_layout(query: Any, key: Any, value: Any, mask: Any, is_causal: bool, enable_gqa: bool) -> dict[str, bool]:
+def _torchs_layout(
+    query: Any, key: Any, value: Any, mask: Any, dropout_p: float, is_causal: bool, enable_gqa: bool
+) -> dict[str, bool]:
     """The op's options for the strides of the kernel that PyTorch would pick, on which a caller's `view` may rely."""
     if torch.compiler.is_compiling() or type(query) is not torch.Tensor:
-        choice = _usual_choice(query, key, value, mask, enable_gqa)
+        choice = _MATH if dropout_p and not query.is_cuda else _usual_choice(query, key, value, mask, enable_gqa)
     else:
-        choice = torch._fused_sdp_choice(query, key, value, mask, 0.0, bool(is_causal), enable_gqa=enable_gqa)
+        choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, bool(is_causal), enable_gqa=enable_gqa)
     return {} if choice == _MATH else {"rows_first": True} if choice == _EFFICIENT else {"like_q": True}
 
 
@@ -83,17 +86,9 @@ def _usual_choice(query: Any, key: Any, value: Any, mask: Any, enable_gqa: bool)
     return _FLASH if query.dtype != torch.float32 else _EFFICIENT if has_same_heads else _MATH
 
 
-def autocast(query: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
-    kind = "cuda" if query.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind) and query.dtype in fallback.FLOATS:
-        dtype = torch.get_autocast_dtype(kind)
-        return query.to(dtype), key.to(dtype), value.to(dtype)
-    return query, key, value
-
-
 def refusal(query: Any, key: Any, value: Any, mask: Any, dropout_p: float, enable_gqa: bool) -> str | None:
-    if dropout_p != 0:
-        return fallback.DROPOUT
+    if not 0 <= dropout_p <= 1:
+        return f"its dropout_p is {dropout_p}"
     if query.is_nested or key.is_nested or value.is_nested:
         return "it has nested tensors"
     if min(query.dim(), key.dim(), value.dim()) < 2 + enable_gqa or not query.dtype == key.dtype == value.dtype:
@@ -113,6 +108,7 @@ def attend(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
+    dropout_p: float = 0.0,
     diagonal: Any = 0,
     layout: dict[str, bool] | None = None,
 ) -> Any:
@@ -125,11 +121,13 @@ def attend(
     batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
     query, key, value = (_with_batch(tensor, batch) for tensor in (query, key, value))
     if mask is not None and mask.dim() > 3:
-        mask = _with_batch(mask, batch)
+        # A shared mask stays so, and its gradient as small as it is.
+        mask = mask.flatten(0, -4) if all(size == 1 for size in mask.shape[:-3]) else _with_batch(mask, batch)
     if layout is None:
         layout = {"rows_first": bool(query.stride(2) > query.stride(1) > 0)}
+    options = {**layout, "dropout_p": dropout_p, "dropout_seed": drawn_seed(query.device)} if dropout_p else layout
     output = torch.ops.rockgen.attention.default(
-        query, key, value, scale, bool(is_causal), bias=mask, diagonal=None if diagonal == 0 else diagonal, **layout
+        query, key, value, scale, bool(is_causal), bias=mask, diagonal=None if diagonal == 0 else diagonal, **options
     )
     shape = (*batch, *output.shape[1:])
     return output if rank == 4 else output.reshape(shape[-rank:])

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
 
+from rockgen import calls
 from rockgen.driver.options import resolve
 from rockgen.passes.targets import TARGETS
 
@@ -30,6 +31,14 @@ def target(arch: str) -> Iterator[None]:
 
 def is_named() -> bool:
     return _arch.get() is not None
+
+
+def carried(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a backward pass, which may run later or in another thread: it keeps this target, and this recording."""
+    if not is_named() and not calls.is_recording():
+        return function
+    context = copy_context()
+    return lambda *given: context.copy().run(function, *given)
 
 
 def run(function: Callable[..., Any], *tensors: Any, arch: str | None = None, **options: Any) -> Any:

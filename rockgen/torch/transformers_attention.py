@@ -12,6 +12,7 @@ import rockgen
 from rockgen.errors import RockgenError
 from rockgen.torch import custom_ops, fallback, sdpa
 from rockgen.torch.transformers_masks import Bounds
+from rockgen.torch.transforms import needs_gradient
 
 # With these a model leaves it to the kernel to choose the keys, and its eager attention would ignore them too.
 _KEY_SELECTIONS = ("block_indices", "cache")
@@ -40,7 +41,7 @@ def attention_forward(
     for name in _KEY_SELECTIONS:
         if kwargs.get(name) is not None:
             raise RockgenError(f"{type(module).__name__} picks its keys with `{name}`: use another attn_implementation")
-    query, key, value = sdpa.autocast(query, key, value)
+    query, key, value = custom_ops.autocast(query, key, value)
     rows, mask = query.shape[-2], attention_mask
     if mask is None and rows > 1 and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
         mask = Bounds((query.shape[0], 1, rows, key.shape[-2]), query.dtype, query.device)
@@ -66,7 +67,7 @@ def attention_forward(
     elif query.dim() != 4 or key.dim() != 4 or not query.dtype == key.dtype == value.dtype:
         reason = "its operands are not 4D tensors of one type"
     elif reason != fallback.TANGENTS:
-        reason, is_whole = fallback.DROPOUT if dropout else reason, False
+        is_whole = False
     if reason is not None:
         fallback.notify(f"{type(module).__name__} stays with PyTorch: {reason}", getattr(module, "config", module))
         if not is_whole and softcap is None and s_aux is None:
@@ -84,7 +85,10 @@ def attention_forward(
             options["key_ranges"] = mask.ranges
     if position_bias is not None:
         options["bias"] = _joined(position_bias, options["bias"])
-    if torch.compiler.is_compiling() or type(query) is not torch.Tensor or not query.is_cuda or _is_recorded():
+    if dropout:
+        options["dropout_p"] = dropout
+    is_plain = type(query) is torch.Tensor and query.is_cuda and not torch.compiler.is_compiling()
+    if not is_plain or dropout or _is_recorded() or needs_gradient(query, key, value, s_aux, options["bias"]):
         return custom_ops.attention(query, key, value, rows_first=True, **options).transpose(1, 2), None
     if rows == 1:
         return rockgen.attention(query, key, value, **options).transpose(1, 2), None

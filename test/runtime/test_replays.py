@@ -56,6 +56,7 @@ def call(monkeypatch):
     torch = FakeTorch()
     rockgen.compile_attention(*np.zeros((3, 1, 1, 1, 16), np.float16))  # The compiler must not import the fake.
     monkeypatch.setitem(sys.modules, "torch", torch)
+    monkeypatch.setattr(calls, "as_op", mock.Mock(side_effect=rockgen.RockgenError("as an op")))
     for module in ("rockgen.calls", "rockgen.runtime.launcher"):
         monkeypatch.setattr(
             f"{module}.get_device", lambda _, at: RecordingDevice(at, lambda x: torch.launches.append(x))
@@ -193,12 +194,12 @@ def test_a_tangent_is_refused_after_calls_without_one(call):
     assert "has a tangent" in call(*arguments)[0]
 
 
-def test_gradients_are_refused_by_the_mode_of_each_call(call):
+def test_the_mode_of_each_call_decides_whether_autograd_sees_it(call):
     q, k, v = decode(512)
     call.torch.has_grad = False
     call.warm(q.but(requires_grad=True), k, v)
     call.torch.has_grad = True
-    assert "requires a gradient" in call(q.but(requires_grad=True), k, v)[0]
+    assert "as an op" in call(q.but(requires_grad=True), k, v)[0]
 
 
 def test_options_that_compare_equal_and_lists_that_change(call):

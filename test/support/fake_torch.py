@@ -45,7 +45,9 @@ class Tensor:
 class FakeTorch:
     """It has none of the private shortcuts. Each call of ours gets the same addresses, from `start`."""
 
-    Tensor, _C, version = Tensor, SimpleNamespace(_are_functorch_transforms_active=bool), SimpleNamespace(hip=None)
+    Tensor, version = Tensor, SimpleNamespace(hip=None)
+    _C = SimpleNamespace(_are_functorch_transforms_active=bool, _dispatch_tls_is_dispatch_key_excluded=bool)
+    _C.DispatchKey = SimpleNamespace(AutogradFunctionality=None)
     compiler = SimpleNamespace(is_compiling=bool, is_dynamo_compiling=bool, disable=lambda function: function)
 
     def __init__(self):

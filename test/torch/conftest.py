@@ -9,7 +9,7 @@ import rockgen
 from support import gpu
 
 torch = pytest.importorskip("torch")
-custom_ops = pytest.importorskip("rockgen.torch.custom_ops")
+descriptions = pytest.importorskip("rockgen.torch.descriptions")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -33,7 +33,7 @@ def as_keywords(options):
     """A matched attention in the words of rockgen.attention. Its bias is a tensor that the score reads per key."""
     if "description" not in options:
         return options
-    _, fixed, formulas = custom_ops.read_description(options["description"])
+    _, fixed, formulas = descriptions.read_description(options["description"])
     read = [options[name] for name in (formulas.score.inputs if formulas.score else ())]
     bias = next((tensor for tensor in read if tensor.dim() and tensor.shape[-1] > 1), None)
     return {**vars(formulas.masks), **fixed, **options, "formulas": formulas, "bias": bias}
@@ -54,5 +54,24 @@ def calls(monkeypatch):
 
     for name in ("attention", "linear_attention"):
         monkeypatch.setattr(rockgen, name, record(getattr(rockgen, name)))
-    monkeypatch.setattr(custom_ops, "described_attention", record(custom_ops.described_attention))
+    monkeypatch.setattr(descriptions, "described_attention", record(descriptions.described_attention))
     return made
+
+
+@pytest.fixture
+def backward_calls(inference, monkeypatch):
+    """Turns gradients on, and gives the keywords of each call that ran our backward kernels."""
+    made = []
+
+    def record(function):
+        def recorded(d_out, *arrays, **options):
+            results = function(d_out, *arrays, **options)
+            made.extend([] if d_out.is_meta else [SimpleNamespace(d_out=d_out, **options)])
+            return results
+
+        return recorded
+
+    monkeypatch.setattr(rockgen, "attention_backward", record(rockgen.attention_backward))
+    monkeypatch.setattr(descriptions, "described_backward", record(descriptions.described_backward))
+    with torch.enable_grad():
+        yield made

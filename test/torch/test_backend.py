@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import rockgen.torch
 from rockgen.core.conditions import with_condition_apart
-from rockgen.torch import custom_ops
+from rockgen.torch import descriptions
 from support.compiling import Backend, with_full
 
 
@@ -228,8 +228,8 @@ def test_a_stored_mask_skips_its_tiles_whatever_it_comes_to_hold(name, monkeypat
         def forward(self, q, k, v):
             return attend(q, k, v, self.mask[: q.shape[2], : k.shape[2]])
 
-    specs, launch = [], custom_ops.attention_call
-    monkeypatch.setattr(custom_ops, "attention_call", lambda *given: specs.append(call := launch(*given)) or call)
+    specs, launch = [], descriptions.attention_call
+    monkeypatch.setattr(descriptions, "attention_call", lambda *given: specs.append(call := launch(*given)) or call)
     module, inputs = Stored(spell(torch.ones(1024, 1024, dtype=torch.bool).tril())), qkv(130, 1024, 1, 1, 1)
     inputs, tolerance = ([item.half() for item in inputs], 2e-3) if name == "added in f16" else (inputs, 2e-5)
     compiled = torch.compile(module, backend="rockgen")

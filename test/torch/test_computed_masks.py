@@ -14,7 +14,7 @@ import rockgen.torch  # noqa: E402
 from rockgen import calls as launches  # noqa: E402
 from rockgen.frontends.keywords import attention_call  # noqa: E402
 from rockgen.runtime.readers import read_array  # noqa: E402
-from rockgen.torch import custom_ops  # noqa: E402
+from rockgen.torch import descriptions  # noqa: E402
 from rockgen.torch.capture import rewriting  # noqa: E402
 
 HEADS, HEAD_DIM = 2, 32
@@ -119,7 +119,7 @@ def graphs(monkeypatch):
 
 
 def kernels_of(call):
-    names, options, formulas = custom_ops.read_description(call.description)
+    names, options, formulas = descriptions.read_description(call.description)
     keywords = {name: getattr(call, name) for name in ("q", "k", "v", *names)}
     program = launches.compile_call(attention_call(keywords | options, read_array, formulas), "gfx942")
     return [kernel.name for kernel in program.kernels]

@@ -11,6 +11,7 @@ import torch
 import rockgen
 from rockgen import RockgenError
 from support.compiling import with_full
+from support.gradients import assert_same_gradients
 
 fa = rockgen.flash_attn
 HEADS, KV_HEADS, DIM = 4, 2, 32
@@ -190,9 +191,8 @@ X, TABLE = torch.zeros(1, 4, 2, DIM), torch.zeros(1, 1, dtype=torch.int32)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: fa.flash_attn_func(X, X, X, 0.1), "dropout_p must be 0"),
-        (lambda: fa.flash_attn_varlen_qkvpacked_func(torch.zeros(4, 3, 2, DIM), TABLE[0], 4, 0.1), "dropout_p"),
-        (lambda: fa.flash_attn_func(X, X.clone().requires_grad_(), X), "k requires a gradient"),
+        (lambda: fa.flash_attn_func(X, X, X, 1.1), "dropout_p must be from 0 to 1"),
+        (lambda: fa.flash_attn_with_kvcache(X.clone().requires_grad_(), X, X), "flash_attn_with_kvcache has none"),
         (lambda: fa.flash_attn_func(X[0], X, X), "q must be a 4D tensor"),
         (lambda: fa.flash_attn_func(X, X, X, window_size=4), "window_size must be two integers"),
         (lambda: fa.flash_attn_qkvpacked_func(X[None]), r"qkv must be \[...,3,heads,D\]"),
@@ -211,6 +211,27 @@ X, TABLE = torch.zeros(1, 4, 2, DIM), torch.zeros(1, 1, dtype=torch.int32)
 def test_a_refusal_names_its_argument(call, message):
     with torch.enable_grad(), pytest.raises(RockgenError, match=message):
         call()
+
+
+def test_a_packed_batch_trains(device, backward_calls):
+    starts, options = (0, 7, 19), {"causal": True, "window_size": (5, 0), "softcap": 3.0}
+
+    def ours(qkv):
+        return fa.flash_attn_varlen_qkvpacked_func(qkv, ints(device, *starts), 12, deterministic=True, **options)
+
+    def theirs(qkv):
+        return torch.cat([formula(*qkv[a:b].unbind(1), **options)[0] for a, b in pairwise(starts)]).to(device)
+
+    assert_same_gradients(ours, theirs, [draw(device, 19, 3, 2).requires_grad_()], 5e-3)
+    assert [call.deterministic for call in backward_calls] == [True]
+
+
+def test_dropout_follows_the_seed_in_both_passes(device, backward_calls):
+    q, k, v = (draw(device, 1, 9, 2).requires_grad_() for _ in range(3))
+    outputs = [fa.flash_attn_func(q, k, v, 0.5) for seed in (1, 2, 1) if torch.manual_seed(seed)]
+    assert torch.equal(outputs[0], outputs[2]) and not torch.equal(outputs[0], outputs[1])
+    (dv,) = torch.autograd.grad(outputs[0].sum(), v)  # O is linear in V.
+    torch.testing.assert_close((dv.float() * v).sum((1, 3)), outputs[0].float().sum((1, 3)), atol=3e-2, rtol=0)
 
 
 @pytest.mark.full

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import rockgen.torch
 from rockgen.core.spec import Formulas
-from rockgen.torch import custom_ops
+from rockgen.torch import descriptions
 from rockgen.torch import scaled_dot_product_attention as sdpa
 from support.gpu import ARCH
 
@@ -26,11 +26,6 @@ def test_opcheck(device):
     options = {"last_valid_kv_index": torch.tensor([8, 5], device=device), "diagonal": 2, "rows_first": True}
     torch.library.opcheck(torch.ops.rockgen.attention.default, (q, k, v), options)
     torch.library.opcheck(torch.ops.rockgen.linear_attention.default, (q, k, v))
-
-
-def test_the_op_has_no_backward_pass():
-    with torch.enable_grad(), pytest.raises(rockgen.RockgenError, match="requires a gradient"):
-        rockgen.torch.attention(*(tensor.requires_grad_() for tensor in random(*[(1, 1, 2)] * 3)))
 
 
 @pytest.mark.parametrize("last", [None, 6, [8, 5]])
@@ -98,7 +93,7 @@ def test_the_drop_in_takes_a_causal_bias(kind, is_patched, monkeypatch, calls):
     torch.testing.assert_close(sdpa(q, k, v, bias), wanted)
     with torch.enable_grad():
         torch.testing.assert_close(sdpa(q.requires_grad_(), k, v, bias), wanted)
-    assert [call.bias for call in calls] == [None]
+    assert [call.bias for call in calls] == [None] * 2
     with pytest.raises(ValueError, match="causal=True"):
         sdpa(q, k, v, bias, is_causal=True)
 
@@ -110,14 +105,6 @@ def test_the_drop_in_can_replace_torchs_and_be_compiled(monkeypatch, calls):
     found = torch.compile(sdpa, backend="aot_eager", fullgraph=True, dynamic=True)(*inputs, is_causal=True)
     torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-5)
     assert len(calls) == 1 and sdpa(*inputs, dropout_p=1.0).count_nonzero() == 0
-
-
-def test_the_drop_in_leaves_gradients_to_torch(caplog, calls):
-    with torch.enable_grad():
-        q, k, v = (tensor.requires_grad_() for tensor in random(*SAME))
-        for _ in range(2):
-            torch.testing.assert_close(*(torch.autograd.grad(f(q, k, v).sum(), q) for f in (sdpa, torch_sdpa)))
-    assert caplog.text.count("needs gradients") == 1 and not calls
 
 
 def test_the_op_of_a_matched_attention_passes_opcheck_and_compiles_for_hopper(calls):
@@ -132,7 +119,7 @@ def test_the_op_of_a_matched_attention_passes_opcheck_and_compiles_for_hopper(ca
         )
     (call,) = calls
     assert call.formulas.hidden and call.bias.shape == (2, 1, 1, 9)
-    given = [getattr(call, name) for name in ("q", "k", "v", *custom_ops.read_description(call.description)[0])]
+    given = [getattr(call, name) for name in ("q", "k", "v", *descriptions.read_description(call.description)[0])]
     tensors, numbers = ([item for item in given if isinstance(item, kind)] for kind in (torch.Tensor, int))
     torch.library.opcheck(torch.ops.rockgen.spec.default, (call.description, tensors, numbers, True))
 
@@ -228,7 +215,7 @@ def dual_tangent(function, primals, tangents):
 
 
 def spec_op(q, k, v):
-    return torch.ops.rockgen.spec(custom_ops.description([], {}, Formulas(None)), [q, k, v], [], False)
+    return torch.ops.rockgen.spec(descriptions.description([], {}, Formulas(None)), [q, k, v], [], False)
 
 
 DERIVATIVES = {
@@ -236,7 +223,6 @@ DERIVATIVES = {
     "dual": lambda f, x: dual_tangent(f, (x,), (x.clone(),)),
     "jvp of vmap": lambda f, x: torch.func.jvp(torch.vmap(f), (x[None],), (x[None],)),
     "vmap of jvp": lambda f, x: torch.vmap(lambda t: torch.func.jvp(f, (x,), (t,)))(x[None]),
-    "grad": lambda f, x: torch.func.grad(lambda x: f(x).square().sum())(x),
 }
 WITHOUT_FALLBACK = {
     "call": rockgen.attention,
@@ -255,7 +241,7 @@ def test_a_derivative_is_right_or_refused(name, device, caplog):
     torch.testing.assert_close(derive(lambda k: sdpa(q, k, v), k), derive(lambda k: by_hand(q, k, v), k))
     assert "stays with PyTorch" in caplog.text
     for function in WITHOUT_FALLBACK.values():
-        with pytest.raises(rockgen.RockgenError, match=r"tangent|gradient"):
+        with pytest.raises(rockgen.RockgenError, match="has a tangent"):
             derive(lambda k, function=function: function(q, k, v), k)
 
 

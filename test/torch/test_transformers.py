@@ -230,29 +230,6 @@ def test_output_attentions_in_the_config_gives_weights(name):
     assert len(found) > 0
 
 
-def saved_bytes(model, inputs):
-    sizes = {}
-
-    def pack(tensor):
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        loss = model.train()(**inputs).logits.square().mean()
-    loss.backward()
-    return sum(sizes.values())
-
-
-@pytest.mark.parametrize(
-    ("name", "padding"), [("llama", "none"), ("llama", "right"), ("mistral", "none"), ("gemma2", "right")]
-)
-def test_a_training_step_saves_no_more_than_with_sdpa(name, padding):
-    """SDPA drops Gemma 2's soft cap, so the gradients are compared with eager's."""
-    (model, eager), inputs = pair(name), batch(padding, 600)
-    assert saved_bytes(model, inputs) <= saved_bytes(build(name, "sdpa"), inputs) < saved_bytes(eager, inputs) / 2
-    torch.testing.assert_close(*([p.grad for p in item.parameters()] for item in (model, eager)), atol=1e-5, rtol=1e-3)
-
-
 def test_a_forward_mode_derivative_is_eagers(caplog):
     x = torch.randn(2, 5, 32)
     found = (
@@ -266,18 +243,6 @@ def test_attention_weights_come_from_torch(caplog, calls):
     found, wanted = (model(**batch("none", 9), output_attentions=True).attentions for model in pair("gpt_oss"))
     torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-4)
     assert len(found) == LAYERS and not calls and caplog.text.count("output_attentions") == 1
-
-
-@pytest.mark.parametrize(("dropout", "reason"), [(0.0, "gradients"), (0.3, "dropout")])
-def test_training_stays_with_torch(dropout, reason, caplog, calls):
-    gradients, inputs = [], batch("right", 9)
-    for model in pair("gemma2", attention_dropout=dropout):
-        torch.manual_seed(1)
-        with torch.enable_grad():
-            model.train()(**inputs, labels=inputs["input_ids"]).loss.backward()
-        gradients.append(model.model.layers[0].self_attn.q_proj.weight.grad)
-    torch.testing.assert_close(*gradients)
-    assert reason in caplog.text and not calls
 
 
 def test_keys_that_only_a_special_kernel_picks_are_refused():

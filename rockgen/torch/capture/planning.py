@@ -172,7 +172,7 @@ def _plain_sdpa(node: Node, why: str) -> Plan:
 
 def _refusal(site: Site) -> str | None:
     if site.result.meta.get(NEEDS_GRADIENTS):
-        return fallback.GRADIENTS
+        return "it needs gradients"
     if any(example(value_of(node).numel()) == 0 for node in (site.result, *tensor_inputs(site.first))):
         return "it is empty"
     with torch.no_grad():
@@ -181,8 +181,8 @@ def _refusal(site: Site) -> str | None:
 
 def _dropout(node: Node) -> str | None:
     if kind_of(node) is Kind.SDPA:
-        return fallback.DROPOUT if arguments_of(node)["dropout_p"] != 0 else None
+        return "it has dropout" if arguments_of(node)["dropout_p"] != 0 else None
     # On the CPU, dropout is a product with scaled noise.
     noise = (source for item in data_inputs(node) for source in (item, *item.all_input_nodes) if name_of(source))
     is_on = is_random(node) or any(name_of(source) == "bernoulli" for source in noise)
-    return fallback.DROPOUT if is_on else None
+    return "it has dropout" if is_on else None

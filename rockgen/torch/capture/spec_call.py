@@ -15,7 +15,7 @@ from rockgen.core.extents import plain
 from rockgen.core.masks import Bound
 from rockgen.core.spec import AttentionSpec, Formulas, HiddenKeys, Score
 from rockgen.core.views import Layout, Mode, View
-from rockgen.torch import custom_ops
+from rockgen.torch import descriptions
 from rockgen.torch.capture import reshapes
 from rockgen.torch.capture.sizes import computed
 from rockgen.torch.fallback import Declined
@@ -44,7 +44,7 @@ class SpecCall:
             wraps_pages=spec.wraps_pages,
             inverts_blocks=bool(blocks and blocks.is_inverted),
         )
-        self._description = custom_ops.description([*self._tensors, *self._numbers], options, formulas)
+        self._description = descriptions.description([*self._tensors, *self._numbers], options, formulas)
         views = spec.queries, spec.keys, spec.values, *self._tensors.values()
         self.inputs: list[int] = sorted({view.buffer["input"] for view in views if "input" in view.buffer})
 
