@@ -145,7 +145,8 @@ def _verify_format(op: Any) -> None:
     )
 
 
-def verify_semantics(op: Any) -> None:
+def verify_semantics(op: Any) -> tuple[Extent, ...]:
+    """Returns the shape that the score's inputs broadcast to. Packed sequences each have an entry in it."""
     check_segments(op, "operandSegmentSizes", op._ODS_OPERAND_SEGMENTS, len(op.operands))
     check_segments(op, "resultSegmentSizes", op._ODS_RESULT_SEGMENTS, len(op.results))
     _verify_operand_types(op)
@@ -157,6 +158,7 @@ def verify_semantics(op: Any) -> None:
     _verify_operand_shapes(op, batch, scores)
     if "omitsSoftmax" in op.attributes:
         _verify_plain_weights(op)
+    return (batch, *scores[1:])
 
 
 def _verify_plain_weights(op: Any) -> None:

@@ -36,7 +36,7 @@ def verify_backward(op: Any) -> None:
     require(op.has("arch") == op.has("tiling"), "arch and tiling need each other")
     for name in ("numChiplets", "numCU"):
         require(op.option(name, 1) > 0, f"{name} must be positive")
-    verify_semantics(op)
+    scores = verify_semantics(op)
     given = {*op.attributes, *op.optional_operands}
     for name in map(attribute_name, _NO_GRADIENT):
         require(name not in given, f"cannot have {name}")
@@ -58,7 +58,7 @@ def verify_backward(op: Any) -> None:
         if value is not None:
             fits = shape_of(value, name) == shape and element_name(value) == wanted
             require(fits, f"{name} must be {wanted} of shape {list(shape)}, got {value.type}")
-    _verify_input_gradients(op, (*rows, shape_of(op.keys, "K")[2]))
+    _verify_input_gradients(op, scores)
 
 
 def _verify_input_gradients(op: Any, scores: tuple[Any, ...]) -> None:

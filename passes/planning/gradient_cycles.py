@@ -26,7 +26,7 @@ def launch_cycles(plan: GradientPlan) -> float:
     covering = max(together, 1) * (2 if together * SIMDS >= 2 * tiling.waves else 1)  # Another workgroup does best.
     step += _BARRIER_CYCLES * (3 if tiling.stages == 1 else 1) / covering
     step *= _FEW_WAVES if tiling.waves < SIMDS else 1
-    steps = typical(plan.most_steps)
+    steps: float = typical(plan.most_steps)
     if plan.spec.attention.masks.causal:  # A tile that the diagonal crosses takes as long as a whole one.
         steps = (steps + plan.group * plan.held_length / plan.step_length) / 2
     steps /= typical(plan.splits)
