@@ -2,7 +2,7 @@
 
 from rockgen.torch import registration
 from rockgen.torch.backend import explain
-from rockgen.torch.custom_ops import append_kv, attention, linear_attention, merge_attention
+from rockgen.torch.custom_ops import append_kv, attention, attention_backward, linear_attention, merge_attention
 from rockgen.torch.findings import Finding, Findings
 from rockgen.torch.flex import flex_attention, rewrite_flex_attention
 from rockgen.torch.sdpa import scaled_dot_product_attention
@@ -13,6 +13,7 @@ __all__ = [
     "Findings",
     "append_kv",
     "attention",
+    "attention_backward",
     "explain",
     "flex_attention",
     "linear_attention",

@@ -16,30 +16,28 @@ def compile_graph(
     module: Any, inputs: list[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
-    from torch._functorch.aot_autograd import make_boxed_func
-
+    from rockgen.torch.capture.grafts import insert_grafts
     from rockgen.torch.capture.rewriting import rewrite
+    from rockgen.torch.capture.tracing import unless_forward_mode
+    from rockgen.torch.capture.twins import copied
+
+    def compiled() -> Any:
+        return _with_inductor(module, inputs, mode, options) if uses_gpu(module) else module.forward
 
     findings = _before_tracing(module, rewrites=True)
     trace, plans = _plan(module, inputs, explaining=False)
     findings += [plan.finding for plan in plans]
-    if any(plan.function for plan in plans) and trace.needs_gradients:
-        # Saved activations must outlive the next call, which those in a CUDA graph for inference do not.
-        options = {**(options or {}), "triton.cudagraphs": False}
-
-        def backward(graph: Any, examples: list[Any]) -> Any:
-            return make_boxed_func(_compiled_part(graph, examples, mode, options) if uses_gpu(module) else graph)
-
-        trace, plans = _plan(module, inputs, explaining=False, backward=backward)
-        said = {finding.source for finding in findings if finding.reason is not None}
-        findings += [plan.finding for plan in plans if plan.finding.reason and plan.finding.source not in said]
     for finding in findings:
         if finding.reason is not None:
             log.warning("the attention at %s stays with PyTorch: %s", finding.source, finding.reason)
         else:
             log.debug("%s", finding)
     if not any(plan.function for plan in plans):
-        return _with_inductor(module, inputs, mode, options) if uses_gpu(module) else module.forward
+        return compiled()
+    if trace.twins:
+        original = copied(module)
+        insert_grafts(trace.twins, [plan.graft for plan in plans if plan.graft])
+        return unless_forward_mode(compiled(), original)
     rewrite(trace.module, plans)
     if not uses_gpu(module):
         return trace.wrapped(trace.module.forward)
@@ -84,8 +82,9 @@ def _before_tracing(module: Any, *, rewrites: bool) -> list[Finding]:
     return take_flex_attention(module, rewrites=rewrites)
 
 
-def _plan(module: Any, inputs: list[Any], *, explaining: bool, backward: Any = None) -> tuple[Any, list[Any]]:
+def _plan(module: Any, inputs: list[Any], *, explaining: bool) -> tuple[Any, list[Any]]:
     from rockgen.torch.capture.planning import plan_graph
+    from rockgen.torch.capture.rewriting import prepare_grafts
     from rockgen.torch.capture.tracing import Trace
 
     if any("dual_level" in getattr(node.target, "__name__", "") for node in module.graph.nodes):
@@ -94,7 +93,7 @@ def _plan(module: Any, inputs: list[Any], *, explaining: bool, backward: Any = N
     depth = torch._C._functorch.get_dynamic_layer_stack_depth()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
-            trace = Trace(module, inputs, backward)
+            trace = Trace(module, inputs)
     except torch._dynamo.exc.RestartAnalysis:
         raise
     except Exception as error:  # PyTorch refuses with every kind of exception, and can still run the graph.
@@ -104,7 +103,10 @@ def _plan(module: Any, inputs: list[Any], *, explaining: bool, backward: Any = N
         return None, []
     reason = getattr(module, "compile_subgraph_reason", None)
     ends_in_break = bool(reason and reason.graph_break)
-    return trace, plan_graph(trace.module, ends_in_break=ends_in_break, explaining=explaining)
+    plans = plan_graph(trace.module, trace.twins, ends_in_break=ends_in_break, explaining=explaining)
+    if trace.twins:
+        prepare_grafts(trace.module, plans)
+    return trace, plans
 
 
 def _compiled_part(module: Any, inputs: list[Any], mode: str | None, options: dict[str, Any] | None) -> Any:

@@ -45,7 +45,9 @@ def flex_attention(
 ) -> Any:
     """PyTorch's arguments and results. What our kernels cannot take goes to PyTorch, and the reason is logged."""
     arguments = query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options
-    if torch.compiler.is_dynamo_compiling() and _stays_in_graph():
+    # PyTorch's function refuses gradients on the CPU.
+    is_refused = query.device.type == "cpu" and (query.requires_grad or key.requires_grad or value.requires_grad)
+    if torch.compiler.is_dynamo_compiling() and not is_refused and _stays_in_graph():
         return pytorch.flex_attention(*arguments, return_aux=return_aux)
     return _outside_a_graph(arguments, return_aux)
 

@@ -83,7 +83,7 @@ class Rockgen(torch.autograd.Function):
         return None, *(found.get(name) if name in wanted else None for name in names)
 
 
-def _recorded(derivative: Derivative) -> Any:
+def recorded(derivative: Derivative) -> Any:
     """Function.apply would enter the transforms of torch.func anew, but an op's kernel is already inside one."""
     with enable_single_level_autograd_function():
         results = super(torch.autograd.Function, Rockgen).apply(derivative, *derivative.tensors.values())
@@ -130,7 +130,7 @@ def register(library: Any, name: str, real: Callable[..., Any], rule: Callable[.
                 derivative = rule(*given, **named)
             except NoGradient as reason:
                 derivative = without_gradient(reason, keys, given, named)
-            return _recorded(derivative)
+            return recorded(derivative)
         if keys.highestPriorityTypeId() in _DEVICE_KEYS:  # This saves a second trip through the dispatcher.
             return real(*given, **named)
         return below_autograd(keys, given, named)

@@ -30,3 +30,23 @@ class Backend:
 def with_full(*values):
     """Parameters that run only with --full."""
     return [pytest.param(*(value if isinstance(value, tuple) else [value]), marks=pytest.mark.full) for value in values]
+
+
+def qkv(rows=5, keys=21, batch=2, heads=4, kv_heads=4, device="cpu"):
+    return [
+        torch.randn(batch, n, length, 16).to(device)
+        for n, length in ((heads, rows), (kv_heads, keys), (kv_heads, keys))
+    ]
+
+
+def check(function, *inputs, dynamic=None, tolerance=2e-5):
+    backend = Backend()
+    found = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*inputs)
+    torch.testing.assert_close(found, function(*inputs), atol=tolerance, rtol=tolerance)
+    return backend
+
+
+def positions(q, k):
+    return torch.arange(q.shape[2], device=q.device)[:, None] + (k.shape[2] - q.shape[2]), torch.arange(
+        k.shape[2], device=q.device
+    )

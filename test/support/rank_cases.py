@@ -3,7 +3,7 @@
 import fcntl
 import sys
 from datetime import timedelta
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -104,6 +104,77 @@ def ring_with_no_mask_and_empty_ranks(group):
         check_ring(group, length, lambda _, keys: keys >= 0, {})
 
 
+def gradients_of(results, inputs, weights):
+    return torch.autograd.grad(sum((x * w).sum() for x, w in zip(results, weights, strict=True)), inputs)
+
+
+@torch.enable_grad()
+def ring_trains_with_its_transfers_overlapped(group):
+    length, events, backward, start = 21, [], rockgen.attention_backward, dist.batch_isend_irecv
+    whole, own = draw(1, length, length), ring_positions(length, group)
+    weights = torch.randn(1, 4, length, 16).half(), torch.randn(1, 4, length)
+    whole = [x.clone().requires_grad_() for x in (*whole, SINKS)]
+    parts = [x.detach()[:, :, own].requires_grad_() for x in whole[:3]] + whole[3:]
+    results = ring_attention(*parts[:3], length=length, group=group, causal=True, sinks=parts[3], return_lse=True)
+
+    def transfer(operations):
+        return [mock.Mock(wait=lambda work=work: (events.append("wait"), work.wait())) for work in start(operations)]
+
+    with (
+        mock.patch.object(rockgen, "attention_backward", lambda *x, **o: events.append("work") or backward(*x, **o)),
+        mock.patch.object(dist, "batch_isend_irecv", lambda given: events.append("start") or transfer(given)),
+    ):
+        *found, d_sinks = gradients_of(results, parts, [x[:, :, own] for x in weights])
+    dist.all_reduce(d_sinks, group=group)
+    wanted = gradients_of(one_process(*whole[:3], lambda ahead, _: ahead <= 0, sinks=whole[3]), whole, weights)
+    torch.testing.assert_close(
+        [*found, d_sinks], [*(x[:, :, own] for x in wanted[:3]), wanted[3]], atol=8e-3, rtol=4e-3
+    )
+    assert [event for event, _ in groupby(events)].count("work") == group.size()
+
+
+@torch.enable_grad()
+def ring_drops_other_weights_in_each_pair_of_chunks(group):
+    length = 4 * group.size()
+    own = ring_positions(length, group)
+    torch.manual_seed(0)
+    q, v = torch.zeros(1, 8, len(own), 16).half(), torch.eye(16)[own].repeat(1, 8, 1, 1).half().requires_grad_()
+    weights = ring_attention(q, q, v, length=length, group=group, dropout_p=0.5)
+    (dv,) = torch.autograd.grad(weights, v, v.detach())
+    whole = torch.zeros(8, 16, 16).index_copy(1, own, weights[0].detach().float())
+    dist.all_reduce(whole, group=group)
+    assert_same([dv[0].float()], [whole.mT[:, own]])
+    chunks = 2 * group.size()
+    blocks = whole[:, :length, :length].unflatten(2, (chunks, -1)).unflatten(1, (chunks, -1)).permute(1, 3, 0, 2, 4)
+    assert len(blocks.flatten(2).flatten(0, 1).unique(dim=0)) == chunks**2 and 0.4 < blocks.bool().float().mean() < 0.6
+
+
+@torch.enable_grad()
+def dtensors_train(group):
+    mesh, whole = (
+        dist.DeviceMesh.from_group(group, "cpu"),
+        [x.clone().requires_grad_() for x in (*draw(4, 5, 9, 4, 1), SINKS)],
+    )
+    wanted = torch.autograd.grad(one_process(*whole[:3], lambda _, keys: keys >= 0, sinks=whole[3])[0].sum(), whole)
+    for placement in (Shard(1), *[Shard(0)] * IS_FULL):
+        parts = [distribute_tensor(x, mesh, own) for x, own in zip(whole, ([placement], None, None), strict=False)]
+        output = rockgen.attention(*parts, sinks=whole[3])
+        *found, d_sinks = torch.autograd.grad(output.full_tensor().sum(), [*parts, whole[3]])
+        assert [x.placements for x in found] == [x.placements for x in parts]
+        torch.testing.assert_close([*(x.full_tensor() for x in found), d_sinks], list(wanted), atol=8e-3, rtol=4e-3)
+
+
+def dtensors_drop_the_same_weights_only_in_replicas(group):
+    mesh, q = dist.DeviceMesh.from_group(group, "cpu"), torch.zeros(1, 4, 4, 16).half()
+    k, v = q.new_zeros(1, 4, 16, 16), torch.eye(16).repeat(1, 4, 1, 1).half()
+    for placement, seed in ((Replicate(), group.rank()), (Shard(1), 0)):
+        torch.manual_seed(seed)
+        own = rockgen.attention(DTensor.from_local(q, mesh, [placement]), *(x[:, :1] for x in (k, v)), dropout_p=0.5)
+        parts = [q.clone() for _ in range(group.size())]
+        dist.all_gather(parts, own.to_local(), group=group)
+        assert torch.equal(*parts[:2]) == placement.is_replicate()
+
+
 def check_dtensors(mesh, placements, kv_heads, attention=rockgen.attention):
     heads = 2 * kv_heads if kv_heads > 1 else 5  # Five heads make uneven shards.
     whole, last = draw(3, 1, 20, heads, kv_heads), torch.tensor([19, 3, 11])
@@ -135,9 +206,11 @@ def dtensors_by_batch_and_by_head(group):
 def refusals(group):
     mesh, (q, k, v) = dist.DeviceMesh.from_group(group, "cpu"), draw(1, 12, 12, 10, 5)
     by_head, by_row = (DTensor.from_local(q, mesh, [Replicate()]).redistribute(mesh, [Shard(at)]) for at in (1, 2))
+    learned = torch.zeros((), requires_grad=True)
     for call, message in (
         (lambda: rockgen.torch.attention(by_head, k, v), "do not divide k's 5"),
         (lambda: rockgen.torch.attention(by_row, k, v), "use rockgen.torch.distributed"),
+        (torch.enable_grad()(lambda: sharded_attention(q + learned, k, v, shard_start=0, group=group)), "has none"),
         (lambda: ring_attention(q, k, v, length=12, group=group), "ring_positions"),
         (lambda: sharded_attention(q, k, v, shard_start=0, group=group, key_ranges=q), "key_ranges cannot"),
         (lambda: sharded_attention(q, k, v, shard_start=0, group=group, causal="bottom_right"), "needs last_valid"),
@@ -154,7 +227,11 @@ CASES = {
     causal_ring_is_balanced_and_overlapped: (3,),
     uneven_ring_with_a_window: (2,),
     ring_with_no_mask_and_empty_ranks: (),
+    ring_trains_with_its_transfers_overlapped: (3,),
+    ring_drops_other_weights_in_each_pair_of_chunks: (),
     dtensors_by_batch_and_by_head: (2,),
+    dtensors_train: (),
+    dtensors_drop_the_same_weights_only_in_replicas: (),
     refusals: (2,),
 }
 RUN_PROGRAM = rockgen.Program.__call__

@@ -226,6 +226,7 @@ def test_a_packed_batch_trains(device, backward_calls):
     assert [call.deterministic for call in backward_calls] == [True]
 
 
+@pytest.mark.full
 def test_dropout_follows_the_seed_in_both_passes(device, backward_calls):
     q, k, v = (draw(device, 1, 9, 2).requires_grad_() for _ in range(3))
     outputs = [fa.flash_attn_func(q, k, v, 0.5) for seed in (1, 2, 1) if torch.manual_seed(seed)]

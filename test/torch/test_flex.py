@@ -8,6 +8,7 @@ from torch.nn.attention import flex_attention as pytorch  # noqa: E402
 
 import rockgen.torch  # noqa: E402
 from rockgen.torch import flex_attention  # noqa: E402
+from support.gradients import assert_same_gradients, leaves  # noqa: E402
 
 HEADS, HEAD_DIM = 2, 32
 
@@ -170,3 +171,23 @@ def test_a_graph_replays_with_a_changed_table(request):
         ids.copy_(torch.arange(2048) // 300 % 2)
         graph.replay()
         assert_close(output, written_out(q, k, v, score_mod)[0])
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_captured_tensors_and_the_lse_have_gradients(is_compiled, device, backward_calls):
+    def keeps(b, h, i, j):
+        return (j <= i) & (j > i - 20)
+
+    def score_mod(table, gain):
+        return lambda score, b, h, i, j: torch.tanh(score) * gain + table[h, i - j]
+
+    def ours(q, k, v, *captured):
+        lse = pytorch.AuxRequest(lse=True)
+        output, aux = flex_attention(q, k, v, score_mod(*captured), blocks, enable_gqa=True, return_aux=lse)
+        return output, aux.lse
+
+    blocks = pytorch.create_block_mask(keeps, None, None, 40, 40, device, BLOCK_SIZE=32)
+    inputs = [item.requires_grad_() for item in operands(device, 40, 40, 1)] + leaves((HEADS, 64), (), device=device)
+    function = torch.compile(ours, backend="rockgen") if is_compiled else ours
+    assert_same_gradients(function, lambda *x: written_out(*x[:3], score_mod(*x[3:]), keeps), inputs, 1e-2)
+    assert [len(call.gradients_of) for call in backward_calls] == [2]

@@ -59,6 +59,7 @@ def test_only_the_operands_and_the_results_are_saved():
     assert saved == [*(item.shape for item in inputs), output.shape, output.shape[:3]]
 
 
+@calls.recording(None)
 def test_a_gradient_has_its_operands_layout():
     inputs = [item.transpose(1, 2) for item in leaves(*[(2, 5, 2, 16)] * 3, dtype=torch.bfloat16)]
     found = torch.autograd.grad(attention(*inputs, out_dtype=torch.float32).sum(), inputs)
@@ -82,6 +83,7 @@ def test_the_backward_call_can_be_compiled():
     assert found[1] is dk
 
 
+@calls.recording(None)
 def test_it_follows_deterministic_algorithms(backward_calls):
     output = attention(*qkv()).sum()
     output.backward(retain_graph=True)
@@ -104,6 +106,7 @@ def test_the_target_and_a_recording_hold_in_another_thread():
     ]
 
 
+@pytest.mark.full
 def test_autocast_gives_mixed_operands_one_type():
     def ours(q, k, v):
         with torch.autocast("cpu", torch.bfloat16):
@@ -160,6 +163,7 @@ def test_a_compiled_dropout_draws_eagers_seeds(backend, device):
     assert not torch.equal(*outputs)
 
 
+@pytest.mark.full
 def test_a_seed_may_be_any_integer():
     inputs, options = [item.detach() for item in qkv()], {"dropout_p": 0.25, "dropout_seed": 2**64 - 3}
     assert torch.equal(attention(*inputs, **options), rockgen.attention(*inputs, **options))
@@ -195,13 +199,27 @@ def penalised(attend):
 
 
 def test_the_drop_in_has_a_second_derivative():
-    inputs = qkv() + leaves((5, 9))
-    ours = penalised(partial(sdpa, is_causal=True))
-    assert_same_gradients(ours, penalised(lambda q, k, v, m: formula(q, k, v, m + future(q, k))[0]), inputs, 1e-3)
+    assert_same_gradients(penalised(sdpa), penalised(lambda *x: formula(*x)[0]), qkv(), 1e-3)
+
+
+@pytest.mark.full
+def test_a_second_derivative_follows_masks_sinks_and_dropout():
+    def ours(q, k, v, bias, sinks):
+        return attention(q, k, v, causal=True, bias=bias, sinks=sinks, dropout_p=0.25)
+
+    def theirs(q, k, v, bias, sinks):
+        return formula(q, k, v, bias + future(q, k), sinks, kept / 0.75)[0]
+
+    inputs = qkv() + leaves((5, 9), 2)
     kept = dropout_factors(dropping, *inputs[:2])
-    assert_same_gradients(
-        penalised(dropping), penalised(lambda *x: formula(*x, factors=kept / 0.75)[0]), inputs[:3], 1e-3
-    )
+    assert_same_gradients(penalised(ours), penalised(theirs), inputs, 1e-3)
+
+
+def test_a_matched_attention_refuses_a_second_derivative():
+    inputs, description = qkv(), descriptions.description([], {}, Formulas(None))
+    gradients = penalised(lambda *x: torch.ops.rockgen.spec(description, list(x), [], False))(*inputs)
+    with pytest.raises(RockgenError, match="has no second derivative"):
+        gradients[0].sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -220,6 +238,7 @@ def test_what_has_no_gradient_is_refused_by_the_forward_call(call, message):
         call(*qkv())
 
 
+@pytest.mark.full
 def test_the_drop_in_trains_with_a_mask_and_dropout(device, backward_calls):
     inputs = qkv(device=device) + leaves((1, 2, 5, 9), device=device)
     attend = partial(sdpa, dropout_p=0.25, enable_gqa=True)

@@ -370,6 +370,7 @@ def _sdpa(op: AtenOp) -> Value:
 _GROUPS: dict[str, Callable[[AtenOp], Value]] = {
     _RESHAPES: lambda op: tosa.reshape(op.input, op.shape),
     "expand _to_copy": lambda op: op.input,
+    "native_dropout": lambda op: op.input,  # The planner gives its rate to the call.
     "copy": lambda op: op["src"],
     "repeat": lambda op: tosa.tile(op.input, list(map(op.extent, op.given["repeats"]))),
     "permute": lambda op: tosa.transpose(op.input, [axis % op.input.rank for axis in op.given["dims"]]),

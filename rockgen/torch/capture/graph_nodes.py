@@ -14,7 +14,7 @@ from torch.fx import Node
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 OPAQUE = "rockgen_opaque"  # In a node's meta: PyTorch is to compute it, whatever its op.
 STORED = "rockgen_stored"  # In a placeholder's meta, the values that a module's float mask is likely to hold.
-NEEDS_GRADIENTS = "rockgen_needs_gradients"  # In a node's meta.
+BARRIER = "rockgen_barrier"  # In a node's meta: a gradient does not pass it as it passes the ATen op.
 
 
 class Kind(Enum):
@@ -64,7 +64,11 @@ def is_tensor(node: Any) -> bool:
 
 def name_of(node: Node) -> str:
     """Of an ATen op, whatever its overload. One result of an op that has several goes by that op's name."""
-    if node.target is operator.getitem and node.args[1] == 0 and name_of(node.args[0]) in ("max", "min"):
+    if (
+        node.target is operator.getitem
+        and node.args[1] == 0
+        and name_of(node.args[0]) in ("max", "min", "native_dropout")
+    ):
         return name_of(node.args[0])
     is_aten = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
     return node.target.overloadpacket.__name__ if is_aten else ""
@@ -82,8 +86,7 @@ def kind_of(node: Node) -> Kind:
     if OPAQUE in node.meta:
         return Kind.OTHER
     if node.target is operator.getitem:
-        source = name_of(node.args[0])
-        return Kind.COMBINING if name else Kind.POINTWISE if source == "native_dropout" else Kind.OTHER
+        return Kind.POINTWISE if name == "native_dropout" else Kind.COMBINING if name else Kind.OTHER
     if not name or not (is_tensor(node) or name in ("max", "min", "native_dropout")):
         return Kind.OTHER
     if name == "mm" and caller_of(node).lower() == "linear":

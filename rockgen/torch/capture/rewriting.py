@@ -11,13 +11,13 @@ from torch.fx import Node
 from rockgen.torch.capture.graph_nodes import name_of, value_of
 from rockgen.torch.capture.planning import Plan
 from rockgen.torch.capture.sizes import Symbols, computed, plain_extent, symbols_in
+from rockgen.torch.fallback import Declined
 
 _SIZES = ("sym_size", "sym_numel", "sym_stride")
 
 
 def rewrite(module: Any, plans: Sequence[Plan]) -> None:
     graph = module.graph
-    symbols = Symbols(graph)
     replaced: dict[Node, Node] = {}
     for plan in plans:
         if plan.function is None:
@@ -27,14 +27,35 @@ def rewrite(module: Any, plans: Sequence[Plan]) -> None:
             call = replaced[plan.result] = graph.call_function(plan.function, arguments)
         plan.result.replace_all_uses_with(call, propagate_meta=True)
         graph.erase_node(plan.result)
-    # Asking for the size or the type of the scores must not keep them alive.
+    _forget_sizes(graph)
+    dropouts = {plan.dropout for plan in plans if plan.function}
+    graph.eliminate_dead_code(lambda node: node not in dropouts and node.is_impure())
+    module.recompile()
+
+
+def prepare_grafts(module: Any, plans: Sequence[Plan]) -> None:
+    """For a graph with gradients. A plan whose graft cannot be made is dropped."""
+    _forget_sizes(module.graph)
+    taken = set()
+    for plan in plans:
+        if plan.function and plan.graft:
+            try:
+                if plan.graft.node in taken:
+                    raise Declined("one op holds it and another attention")
+                plan.graft.prepare(plan.function, plan.arguments)
+                taken.add(plan.graft.node)
+            except Declined as reason:
+                plan.finding.reason, plan.function, plan.graft = str(reason), None, None
+
+
+def _forget_sizes(graph: Any) -> None:
+    """Asking for the size or the type of the scores must not keep them alive."""
+    symbols = Symbols(graph)
     for node in list(graph.nodes):
         if name_of(node) == "_assert_tensor_metadata":
             graph.erase_node(node)
         elif name_of(node) in _SIZES and node.args[0].op != "placeholder":
             _answer_from_symbols(graph, node, symbols)
-    graph.eliminate_dead_code()
-    module.recompile()
 
 
 def _answer_from_symbols(graph: Any, node: Node, symbols: Symbols) -> None:

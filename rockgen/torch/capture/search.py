@@ -11,6 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rockgen.torch.capture.graph_nodes import (
+    BARRIER,
     STORED,
     Kind,
     arguments_of,
@@ -206,6 +207,10 @@ class Survey:
             if self.kind[node] not in (Kind.VIEW, Kind.CAST):
                 break
 
+    def leads_to(self, node: Node, product: Node) -> bool:
+        """Whether only that product reads these weights, through views and casts."""
+        return node in self._weights and product in self._only_users(node)
+
     def _division_after(self, node: Node) -> Node | None:
         users = (user for user in self._only_users(node) if name_of(user) in ("div", "mul"))
         return next((user for user in users if self._weights & {*self.inputs[user]}), None)
@@ -234,7 +239,8 @@ class Survey:
         members, seen = set(site.core), set()
         while pending:
             node, is_operand = entry = pending.pop()
-            if entry not in seen and (self._arranges(node) if is_operand else self._makes_mask(node)):
+            is_open = entry not in seen and BARRIER not in node.meta
+            if is_open and (self._arranges(node) if is_operand else self._makes_mask(node)):
                 seen.add(entry)
                 members.add(node)
                 is_scaling = self.kind[node] is Kind.POINTWISE

@@ -15,7 +15,7 @@ from rockgen.core.extents import plain
 from rockgen.core.masks import Bound
 from rockgen.core.spec import AttentionSpec, Formulas, HiddenKeys, Score
 from rockgen.core.views import Layout, Mode, View
-from rockgen.torch import descriptions
+from rockgen.torch import custom_ops, descriptions
 from rockgen.torch.capture import reshapes
 from rockgen.torch.capture.sizes import computed
 from rockgen.torch.fallback import Declined
@@ -28,8 +28,8 @@ _RESIZES = ("arith.extsi", "arith.trunci")
 class SpecCall:
     """The spec's buffers are those of spec_reader. `floor` is that of a linear attention's denominator."""
 
-    def __init__(self, spec: AttentionSpec, floor: float) -> None:
-        self._spec, self._floor = spec, floor
+    def __init__(self, spec: AttentionSpec, floor: float, dropout_p: float) -> None:
+        self._spec, self._floor, self._drops = spec, floor, dropout_p > 0
         self._numbers: dict[str, Any] = {}  # By keyword, a plain extent.
         blocks, hidden = spec.blocks, spec.hidden
         named = {"block_table": spec.block_table, "sinks": spec.sinks, "block_mask": blocks and _own(blocks.given[0])}
@@ -44,7 +44,9 @@ class SpecCall:
             wraps_pages=spec.wraps_pages,
             inverts_blocks=bool(blocks and blocks.is_inverted),
         )
-        self._description = descriptions.description([*self._tensors, *self._numbers], options, formulas)
+        options |= {"dropout_p": dropout_p} if self._drops else {}
+        names = [*self._tensors, *["dropout_seed"] * self._drops, *self._numbers]
+        self._description = descriptions.description(names, options, formulas)
         views = spec.queries, spec.keys, spec.values, *self._tensors.values()
         self.inputs: list[int] = sorted({view.buffer["input"] for view in views if "input" in view.buffer})
 
@@ -72,6 +74,7 @@ class SpecCall:
         if common == torch.float64:
             raise Declined("rockgen has no kernels for torch.float64")
         tensors = [*(operand.to(common) for operand in qkv), *map(tensor, self._tensors.values())]
+        tensors += [custom_ops.drawn_seed(device)] if self._drops else []
         numbers = [computed(number, sizes) for number in self._numbers.values()]
         layout, order = _at(spec.output.layout, sizes), result["order"]
         placed = reshapes.digit_order(layout)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.export.exported_program import _override_composite_implicit_decomp
@@ -19,7 +18,6 @@ from torch.fx import Node
 from rockgen.core.conditions import FEWEST_KEYS, FEWEST_ROWS
 from rockgen.torch import fallback
 from rockgen.torch.capture.graph_nodes import (
-    NEEDS_GRADIENTS,
     SDPA,
     STORED,
     arguments_of,
@@ -28,6 +26,7 @@ from rockgen.torch.capture.graph_nodes import (
     value_of,
 )
 from rockgen.torch.capture.layers import DECOMPOSITIONS
+from rockgen.torch.capture.twins import Twins, tensors_of
 
 _BACK_ENDS = (
     "_scaled_dot_product_flash_attention_for_cpu",
@@ -45,38 +44,27 @@ _SHARED = "its sizes are dynamic, and it writes to an input that overlaps anothe
 class Trace:
     """`module` is the ATen graph. `wrapped` calls something in its place, and then applies its writes to the inputs.
 
-    A graph with gradients can only be looked at, unless there is a `backward` compiler. With one, `module` is the
-    forward pass, which also returns what the backward pass needs.
+    A graph with gradients is traced without them, and has `twins`. It is Dynamo's graph that then runs.
     """
 
     module: Any
 
-    def __init__(self, source: Any, inputs: Sequence[Any], backward: Callable[..., Any] | None = None) -> None:
+    def __init__(self, source: Any, inputs: Sequence[Any]) -> None:
         self._source, self._inputs = source, inputs
         self._run: Callable[..., Any]
-        self.needs_gradients = any(_has_gradient(node) for node in source.graph.nodes if node.op != "placeholder")
+        made = (tensor for node in source.graph.nodes if node.op != "placeholder" for tensor in tensors_of(node))
+        self.twins = Twins(source) if any(tensor.grad_fn is not None for tensor in made) else None
         backend = aot_autograd(
-            fw_compiler=self._keep,
-            bw_compiler=backward,
-            partition_fn=min_cut_rematerialization_partition,
-            decompositions=DECOMPOSITIONS,
-            keep_inference_input_mutations=True,
+            fw_compiler=self._keep, decompositions=DECOMPOSITIONS, keep_inference_input_mutations=True
         )
-        is_looking = self.needs_gradients and not backward
-        # A whole SDPA has no derivative. In a forward pass, the ops of its back ends are joined instead.
         with (
-            nullcontext() if backward else _override_composite_implicit_decomp({SDPA: lambda *_, **__: NotImplemented}),
-            torch.no_grad() if is_looking else nullcontext(),
+            _override_composite_implicit_decomp({SDPA: lambda *_, **__: NotImplemented}),
+            torch.no_grad() if self.twins else nullcontext(),
         ):
-            self._outer = backend(_without_grad_switches(source) if is_looking else source, list(inputs))
+            self._outer = backend(self.twins.module if self.twins else source, list(inputs))
         _drop_storage_guards(torch._guards.TracingContext.get().fake_mode.shape_env)
         _join_back_ends(self.module.graph)
         self._mark_stored_inputs()
-        if self.needs_gradients:
-            frozen = {node.name for node in source.graph.nodes if not _has_gradient(node)}
-            for node in self.module.graph.nodes:
-                origins = node.meta.get("from_node")
-                node.meta[NEEDS_GRADIENTS] = not origins or origins[-1].name not in frozen
 
     def _mark_stored_inputs(self) -> None:
         """A module's buffer or attribute, or a global, is likely to hold in later calls what it holds now."""
@@ -85,7 +73,8 @@ class Trace:
             number = getattr(node.meta.get("desc"), "idx", None)
             if number is not None and type(tensor := self._inputs[number]) is torch.Tensor and not tensor.is_meta:
                 is_static = twins[number].meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-                if (is_static or twins[number].name.lower().startswith("g_")) and (values := _mask_values(tensor)):
+                is_static = is_static or twins[number].name.lower().startswith("g_")
+                if is_static and not (self.twins and tensor.requires_grad) and (values := _mask_values(tensor)):
                     node.meta[STORED] = values
 
     def _keep(self, module: Any, _: Any) -> Any:
@@ -129,18 +118,27 @@ class Trace:
         is_unsafe = bool(compiled_for and self._written & shared) and any(isinstance(n, torch.SymInt) for n in inputs)
 
         def checked(*values: Any) -> Any:
-            if forward_ad._current_level >= 0:
-                reason = fallback.TANGENTS
-            elif is_unsafe:
+            if is_unsafe:
                 reason = _SHARED
             elif tensors and _overlaps(values, tensors) != compiled_for:
                 reason = _ALIASED
             else:
                 return self._outer(*values)
-            fallback.notify(f"in this call a compiled graph's attention stays with PyTorch: {reason}", self)
-            return self._source(*values)
+            return _with_pytorch(self._source, values, reason)
 
-        return checked
+        return unless_forward_mode(checked, self._source)
+
+
+def unless_forward_mode(run: Callable[..., Any], source: Any) -> Callable[..., Any]:
+    def checked(*values: Any) -> Any:
+        return run(*values) if forward_ad._current_level < 0 else _with_pytorch(source, values, fallback.TANGENTS)
+
+    return checked
+
+
+def _with_pytorch(source: Any, values: Sequence[Any], reason: str) -> Any:
+    fallback.notify(f"in this call a compiled graph's attention stays with PyTorch: {reason}", source)
+    return source(*values)
 
 
 def _drop_storage_guards(shapes: Any) -> None:
@@ -157,11 +155,6 @@ def _drop_storage_guards(shapes: Any) -> None:
         for guard in shapes.guards
         if "_as_strided_scatter_meta" not in str(guard.sloc) or not any(map(is_of_base, guard.expr.free_symbols))
     ]
-
-
-def _has_gradient(node: Node) -> bool:
-    leaves = torch.utils._pytree.tree_leaves(node.meta.get("example_value"))
-    return any(isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for leaf in leaves)
 
 
 def _mask_values(tensor: Any) -> tuple[float, ...]:
@@ -191,14 +184,6 @@ def _overlaps(values: Sequence[Any], numbers: Sequence[int]) -> list[tuple[int, 
 def _span(tensor: Any) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.storage_offset() * tensor.itemsize, (tensor.storage_offset() + last + 1) * tensor.itemsize
-
-
-def _without_grad_switches(source: Any) -> Any:
-    graph = torch.fx.Graph()
-    graph.output(graph.graph_copy(source.graph, {}))
-    for node in list(graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)):
-        graph.erase_node(node)
-    return torch.fx.GraphModule(source, graph)
 
 
 def _join_back_ends(graph: Any) -> None:

@@ -125,7 +125,7 @@ class Translation:
     def _translated(self, node: Node, is_core: bool) -> Value:
         name, inputs = name_of(node), data_inputs(node)
         need(name in RULES and not statically_known_true(value_of(node).numel() == 0))
-        need(is_core or name != "cumsum")
+        need(is_core or name not in ("cumsum", "native_dropout"))
         if not is_core and kind_of(node) not in (Kind.VIEW, Kind.GATHER, Kind.FACTORY):
             # A kernel's floats are f32, so it cannot stand in for a mask's f64 arithmetic.
             tensors = [item for item in (node, *inputs) if is_tensor(item) and name != "where"]
