@@ -10,7 +10,7 @@ from math import gcd, inf, prod
 from typing import Any, Self
 
 from rockgen.core.dtypes import F32, FP8_TYPES, QUANTISED_TYPES, DType
-from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, LOOKUPS, ROW_INDEX, Expr
+from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, LOOKUPS, READS, ROW_INDEX, Expr
 from rockgen.core.extents import Extent, Symbolic, evaluate, highest, largest, one_if_below, plain, symbols_in, typical
 from rockgen.core.fused_work import OPERANDS, FusedWork
 from rockgen.core.masks import Masks, VisibleKeys
@@ -31,6 +31,7 @@ _LISTS = ("block_counts", "block_indices")
 BLOCK_FORMS = {1: ("block_mask",), 2: _LISTS, 4: (*_LISTS, "full_block_counts", "full_block_indices")}
 BLOCK_OPERANDS = (*BLOCK_FORMS[1], *BLOCK_FORMS[4])
 _LARGE_SCORE = 256  # From here on, rounding a score times log2(e) moves its weight by more than 1e-5.
+_TAKES_FILL = ("arith.addf", "arith.subf", "arith.select")
 
 # Run-time data, by the names of the bounds, cu_seqlens_q and cu_seqlens_k.
 Lengths = Mapping[str, Sequence[int] | None]
@@ -324,6 +325,10 @@ class AttentionSpec(Spec):
         biases = (node for node in nodes if node.op in LOOKUPS and node.dtype.is_float)
         if any(bias.uses(ROW_INDEX) or bias.uses(KEY_INDEX) for bias in biases):
             return True
+        # One number for a whole head or sequence may be a fill too, unless it is only a factor, as a slope is.
+        terms = (_uncast(arg) for node in nodes if node.op in _TAKES_FILL for arg in node.args)
+        if any(term.op in READS and term.dtype.is_float for term in terms):
+            return True
         numbers = (node.value for node in nodes if node.op == "arith.constant" and node.dtype.is_float)
         return any(_LARGE_SCORE <= abs(number) < inf for number in numbers) or any(
             view.dtype.is_float and (view.varies_along(ROW) or view.varies_along(KEY)) for view in self.broadcast_inputs
@@ -434,6 +439,10 @@ class Entry:
 def by_column_group(scale: View | Symbolic | None) -> View | None:
     """The scale, if it varies along the head dim. It must then be applied before the product."""
     return scale if isinstance(scale, View) and len(scale.shape) > HEAD_DIM else None
+
+
+def _uncast(node: Expr) -> Expr:
+    return _uncast(node.args[0]) if node.op in ("arith.extf", "arith.truncf") else node
 
 
 def parts_of(value: Any, kind: type) -> Iterator[Any]:

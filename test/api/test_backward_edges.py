@@ -44,6 +44,32 @@ def test_a_row_at_a_finite_fill_keeps_the_sum_of_its_weights(arch):
     np.testing.assert_allclose(dv, weights.swapaxes(2, 3) @ d_out, atol=1e-4)
 
 
+def test_one_bias_for_a_whole_sequence_may_be_a_fill(arch):
+    q, k, v = qkv(3, 1, 1, 20, 30, 16)
+    (d_out,), bias = random(1, q.shape), np.array([0, -1e9, -np.inf], np.float32).reshape(3, 1, 1, 1)
+    weights, lse = softmax(q.astype(np.float64) @ k.swapaxes(2, 3) / 4 + bias.clip(-1e9))
+    weights[2], lse[2], q[2] = 0, -np.inf, np.nan
+    dq, dk, dv = rockgen.attention_backward(d_out, q, k, v, (weights @ v).astype(q.dtype), lse, bias=bias, arch=arch)
+    np.testing.assert_allclose(dv, weights.swapaxes(2, 3) @ d_out, atol=5e-3)
+    assert np.isfinite(dk).all() and np.isfinite(dq).all() and not dk[2].any() and not dq[2].any()
+
+
+def test_each_packed_sequence_has_the_gradient_of_its_own_slopes(arch):
+    q, k, v, d_out, slopes = random(2, *[(30, 2, 16)] * 4, (3, 2), dtype=np.float32)
+    starts, wanted = ints(0, 9, 9, 30), np.zeros((3, 2))
+    out, lse = np.empty_like(q), np.empty((30, 2), np.float32)
+    for entry in (0, 2):
+        own = np.arange(*starts[entry : entry + 2])
+        own_q, own_k, own_v, own_d_out = (array[own].swapaxes(0, 1) for array in (q, k, v, d_out))
+        distances = abs(own[:, None] - own)
+        weights, own_lse = softmax(own_q @ own_k.swapaxes(1, 2) / 4 - slopes[entry, :, None, None] * distances)
+        out[own], lse[own] = (weights @ own_v).swapaxes(0, 1), own_lse.T
+        terms = weights * (own_d_out @ own_v.swapaxes(1, 2))
+        wanted[entry] = ((weights * terms.sum(-1, keepdims=True) - terms) * distances).sum((1, 2))
+    keywords = {"cu_seqlens": starts, "alibi_slopes": slopes, "gradients_of": ("alibi_slopes",), "arch": arch}
+    np.testing.assert_allclose(rockgen.attention_backward(d_out, q, k, v, out, lse, **keywords)[3], wanted, atol=5e-3)
+
+
 def test_slices_of_a_packed_gradient_are_0_where_no_sequence_is(arch, tmp_path):
     packed, d_out = random(0, (300, 3, 2, 16), (300, 2, 16))
     owned, (q, k, v) = slice(3, 24), packed.swapaxes(0, 1)
