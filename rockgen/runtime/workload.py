@@ -21,6 +21,7 @@ MAX_THREADS = 2**28
 MAX_FUSED_ELEMENTS = 2**31
 
 _LEAST_TILE = 16
+_BACKWARD_COST = 7 / 2  # In products, beside the forward pass.
 _ADVICE = "run it on a GPU, or check a smaller problem of the same kind"
 
 
@@ -59,7 +60,7 @@ def _multiply_adds(attention: Mapping[str, Any], given: Mapping[str, np.ndarray]
     queries, cache = (given[name].shape if name in given else (1, 1, 1, 1) for name in "qk")
     batch, rows = attention.get("batch") or queries[0], attention.get("seqLenQ") or queries[-2]
     keys = attention.get("seqLenK") or cache[-2]
-    per_pair = sum(max(depth, _LEAST_TILE) for depth in depths)
+    per_pair = sum(max(depth, _LEAST_TILE) for depth in depths) * (_BACKWARD_COST if attention.get("backward") else 1)
     if not attention.get("linear"):
         return batch * heads * rows * max(_keys_per_row(attention, rows, keys, given), _LEAST_TILE) * per_pair
     # Each key and each row meets D features. A causal row meets a band of 2 D of them, and up to D keys.

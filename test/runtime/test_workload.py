@@ -22,3 +22,10 @@ def test_it_counts_a_gemm_at_the_sizes_of_the_call():
     x, weights = np.zeros((16384, 8192), np.float16), np.zeros((8192, 8192), np.float16)
     with pytest.raises(rockgen.RockgenError, match=r"too large for the emulator: about 1\.1e\+12"):
         rockgen.compile(text, arch="gfx942")(x, weights)
+
+
+def test_a_backward_pass_counts_its_seven_products():
+    """The forward pass has 2^38 multiply-adds, which is within the limit."""
+    q, lse = np.zeros((1, 1, 2**16, 32), np.float16), np.zeros((1, 1, 2**16), np.float32)
+    with pytest.raises(rockgen.RockgenError, match=r"too large for the emulator: about 9\.6e\+11"):
+        rockgen.attention_backward(q, q, q, q, q, lse, arch="gfx942")
