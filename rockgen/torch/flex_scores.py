@@ -143,8 +143,8 @@ def _called(node: Any, args: Sequence[Any], named: dict[str, Any]) -> Any:
     if name == "clamp":
         low, high = [*args[1:], None, None][:2]
         steps = ("maximum", named.get("min", low)), ("minimum", named.get("max", high))
-        ends = ((_OPS[step], _cast(end, dtype)) for step, end in steps if end is not None)
-        return reduce(lambda value, end: end[0](value, end[1]), ends, _cast(args[0], dtype))
+        ends = ((step, _cast(end, dtype)) for step, end in steps if end is not None)
+        return reduce(lambda value, end: _clamped(value, *end), ends, _cast(args[0], dtype))
     name = {"floor": "floor_divide", "trunc": "trunc_divide"}.get(named.get("rounding_mode", ""), name)
     operation = (_FLOAT_OPS if dtype.is_float else _INTEGER_OPS).get(name) or _OPS.get(name)
     if operation is None or named.keys() - {"alpha", "rounding_mode"}:
@@ -153,6 +153,15 @@ def _called(node: Any, args: Sequence[Any], named: dict[str, Any]) -> Any:
     if "alpha" in named:
         operands[1] *= named["alpha"]
     return operation(*operands)
+
+
+def _clamped(value: Expr, step: str, end: Expr) -> Expr:
+    """At the end itself the value keeps all the gradient. A maximum would share it out, or at 0 count as relu."""
+    is_constant = end.op == "arith.constant"
+    if not value.dtype.is_float or (is_constant and (end.value != 0 or step == "minimum")):
+        return _OPS[step](value, end)
+    is_past = value.compare("olt" if step == "maximum" else "ogt", end)
+    return end.where(is_past if is_constant else is_past.apply("arith.ori", end.compare("une", end)), value)
 
 
 def _by_type(floats: str, integers: str, booleans: str) -> Callable[[Expr, Expr], Expr]:

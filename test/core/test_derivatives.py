@@ -99,3 +99,21 @@ def test_each_look_up_is_a_variable_of_its_own():
     first, second = (lookup(0, F32, ROW_INDEX + step) for step in (0, 1))
     assert derivative(X * first + second, first) == X
     assert constant_apart(derivative(X * first - second, second))[1] == -1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x.clamp(min=0) * y,
+        lambda x, y: x.clamp_min(0) * y,
+        lambda x, y: x.clamp(0, 1) + y.clamp(max=0),
+        lambda x, y: x.clamp(min=y) + x.clamp(max=y * 2),
+        lambda x, y: x.relu() * y,
+    ],
+)
+def test_the_kinks_of_a_score_mod_are_pytorch_s(function):
+    from rockgen.torch.flex_scores import translated
+
+    with torch._subclasses.FakeTensorMode():
+        scalar = torch.zeros(())
+    check(translated(lambda x, b, h, i, j, y: function(x, y), scalar, [scalar], 0, takes_score=True), function)
