@@ -67,10 +67,10 @@ def _launches(spec: BackwardSpec, target: Target, choices: dict[str, Any]) -> It
     first = RowTermsKernel(spec, terms, shares, clearings)
     writes = [*parts_of((terms, shares), View), *(clearing.view for clearing in clearings)]
     yield KernelLaunch("rows", first, writes, first.workgroups, THREADS)
+    if terms.log_sum:
+        yield from _lost_sums(attention, terms, shares, target)
     if spec.sink_gradient and shares:
         yield from _sink_sums(shares, spec.sink_gradient, target)
-    if terms.log_sum:
-        yield from _lost_sums(attention, terms, target)
     yield from main
 
 
@@ -86,12 +86,14 @@ def _sink_sums(shares: View, gradient: View, target: Target) -> Iterator[KernelL
         )
 
 
-def _lost_sums(attention: AttentionSpec, terms: RowTerms, target: Target) -> Iterator[KernelLaunch]:
+def _lost_sums(
+    attention: AttentionSpec, terms: RowTerms, shares: View | None, target: Target
+) -> Iterator[KernelLaunch]:
     assert terms.log_sum is not None
     plan = unsplit_plan(replace(attention, weight_factor=None), target)
     if (blocks := attention.blocks) is not None:
         indexing = IndexBlocks(blocks := replace(blocks, table=(table := block_table(attention, blocks))))
         yield KernelLaunch("sum_blocks", indexing, [table], indexing.workgroups, target.wave_size)
         plan = replace(plan, attention=replace(plan.attention, blocks=blocks))
-    writes = terms.lse, terms.log_sum
-    yield KernelLaunch("sums", LostSums(plan, terms), writes, plan.workgroups, plan.threads, plan.lds_bytes)
+    writes = [view for view in (terms.lse, terms.log_sum, shares) if view]
+    yield KernelLaunch("sums", LostSums(plan, terms, shares), writes, plan.workgroups, plan.threads, plan.lds_bytes)

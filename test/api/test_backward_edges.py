@@ -39,9 +39,14 @@ def test_a_row_at_a_finite_fill_keeps_the_sum_of_its_weights(arch):
     d_out, bias = random(1, q.shape, (40, 50), dtype=np.float32)
     bias[3], bias[20], bias[33] = -1e9, np.finfo(np.float32).min, bias[33] - 300
     keywords = {"bias": bias, "block_mask": np.array([[True, False, True, True]]), "block_size": 16, "arch": arch}
-    weights, lse = softmax(np.where(np.arange(50) // 16 == 1, -np.inf, q @ k.swapaxes(2, 3) / 4 + bias))
-    _, _, dv = rockgen.attention_backward(d_out, q, k, v, (weights @ v).astype(np.float32), lse, **keywords)
-    np.testing.assert_allclose(dv, weights.swapaxes(2, 3) @ d_out, atol=1e-4)
+    scores = np.where(np.arange(50) // 16 == 1, -np.inf, q @ k.swapaxes(2, 3) / 4 + bias)
+    weights, lse = softmax(np.concatenate([scores, np.full((1, 1, 40, 1), -1e9)], -1))
+    out = (weights[..., :-1] @ v).astype(np.float32)
+    _, _, dv, d_sinks = rockgen.attention_backward(
+        d_out, q, k, v, out, lse, sinks=[-1e9], gradients_of=("sinks",), **keywords
+    )
+    np.testing.assert_allclose(dv, weights[..., :-1].swapaxes(2, 3) @ d_out, atol=1e-4)
+    np.testing.assert_allclose(d_sinks, -(weights[..., -1:] * d_out * out).sum(), rtol=1e-3)
 
 
 def test_one_bias_for_a_whole_sequence_may_be_a_fill(arch):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rockgen.core.extents import ceil_div
+from rockgen.core.views import View
 from rockgen.passes.kernel.attention.epilogue import Destination, join_key_waves
 from rockgen.passes.kernel.attention.score_tile import deferred_scale
 from rockgen.passes.kernel.attention.work import Row, Work
@@ -14,6 +15,7 @@ from rockgen.passes.kernel.backward.row_terms import RowTerms
 from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.values import FALSE, Val, absolute, minimum
 from rockgen.passes.kernel.isa.base import Words
+from rockgen.passes.kernel.isa.expressions import LOG2_E
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop, Sums
@@ -29,6 +31,7 @@ class LostSums:
 
     plan: Plan  # Cooperative, with no splits.
     terms: RowTerms
+    sink_shares: View | None = None  # Those of RowTermsKernel, which it corrects likewise.
 
     def emit(self, frame: Frame) -> None:
         TileScheduler(frame, self.plan).for_each(None, lambda work, _: self._emit_tile(frame, work))
@@ -37,27 +40,28 @@ class LostSums:
         isa, block, wave_size = frame.isa, self.plan.tiling.block_m, self.plan.target.wave_size
 
         def if_lost(row: Row) -> Row:
-            return replace(row, exists=row.exists & self._is_lost(frame, work, row))
+            size = absolute(_given_lse(frame, work, row))
+            return replace(row, exists=row.exists & (size >= _LARGE_LSE) & (size < math.inf))
 
         # Each wave looks at all of the tile's rows, so the waves agree with no barrier.
         any_lost = FALSE
         for round_ in range(ceil_div(block, wave_size)):
             any_lost |= if_lost(work.row(minimum(isa.lane + round_ * wave_size, block - 1))).exists
         with when(isa.any(any_lost) & work.first_value.equals(0)):
-            _SummingMainloop(frame, work, self.terms).emit(if_lost)
+            _SummingMainloop(frame, work, self).emit(if_lost)
 
-    def _is_lost(self, frame: Frame, work: Work, row: Row) -> Val:
-        assert self.plan.attention.lse is not None
-        lse = frame.tensor(self.plan.attention.lse).read(work.batch, row.head, 0, row.position)
-        return (absolute(lse) >= _LARGE_LSE) & (absolute(lse) < math.inf)
+
+def _given_lse(frame: Frame, work: Work, row: Row) -> Val:
+    assert work.plan.attention.lse is not None
+    return frame.tensor(work.plan.attention.lse).read(work.batch, row.head, 0, row.position)
 
 
 class _SummingMainloop(CooperativeMainloop):
     """It has no second product, and stores no O."""
 
-    def __init__(self, frame: Frame, work: Work, terms: RowTerms) -> None:
+    def __init__(self, frame: Frame, work: Work, kernel: LostSums) -> None:
         super().__init__(frame, work, Destination.of(work.plan.attention))
-        self._terms = terms
+        self._terms, self._sink_shares = kernel.terms, kernel.sink_shares
 
     def _pv(self, step: Val, weights: list[Words], output: Accumulator) -> Accumulator:
         return output
@@ -72,5 +76,10 @@ class _SummingMainloop(CooperativeMainloop):
             # A row with a large sink and no key stays empty.
             with when(is_first & row.exists & (keys.row_sum > 0)):
                 place = work.batch, row.head, row.position
-                frame.tensor(terms.lse).at(*place).store(total.row_max * deferred_scale(self._plan.attention))
-                frame.tensor(terms.log_sum).at(*place).store(self._isa.log2(total.row_sum) * math.log(2))
+                largest = total.row_max * deferred_scale(self._plan.attention)
+                log_sum = self._isa.log2(total.row_sum) * math.log(2)
+                frame.tensor(terms.lse).at(*place).store(largest)
+                frame.tensor(terms.log_sum).at(*place).store(log_sum)
+                if self._sink_shares:
+                    shares, error = frame.tensor(self._sink_shares), _given_lse(frame, work, row) - largest - log_sum
+                    shares.at(*place).store(shares.read(*place) * self._isa.exp2(error * LOG2_E))

@@ -8,8 +8,8 @@
 // RUN: rockgen-opt %t.gridwise --gridwise-to-launches > %t.steps
 // RUN: FileCheck %s --check-prefix=STEPS < %t.steps
 // STEPS:     kind = "row_terms", name = "train_rows"
+// STEPS:     kind = "lost_sums"{{.*}} name = "train_sums"{{.*}} updates = 3
 // STEPS:     kind = "map"{{.*}} name = "train_sinks"
-// STEPS:     kind = "lost_sums"{{.*}} name = "train_sums"{{.*}} updates = 2
 // STEPS-NOT: rock.attention_backward
 
 // RUN: rockgen-opt %t.steps --gridwise-to-gpu | rockgen-opt | FileCheck %s --check-prefix=GPU
