@@ -49,6 +49,15 @@ def test_a_row_at_a_finite_fill_keeps_the_sum_of_its_weights(arch):
     np.testing.assert_allclose(d_sinks, -(weights[..., -1:] * d_out * out).sum(), rtol=1e-3)
 
 
+def test_a_large_lse_may_count_the_keys_of_other_calls(arch):
+    q, k, v = qkv(1, 1, 1, 40, 50, 16, dtype=np.float32)
+    d_out, bias = random(1, q.shape, (40, 50), dtype=np.float32)
+    weights, lse = softmax(q @ k.swapaxes(2, 3) / 4 + (bias := bias - 300))
+    part = k[:, :, :25], v[:, :, :25], (weights @ v).astype(np.float32), lse
+    _, _, dv = rockgen.attention_backward(d_out, q, *part, bias=bias[:, :25], arch=arch)
+    np.testing.assert_allclose(dv, weights[..., :25].swapaxes(2, 3) @ d_out, atol=1e-3)
+
+
 def test_one_bias_for_a_whole_sequence_may_be_a_fill(arch):
     q, k, v = qkv(3, 1, 1, 20, 30, 16)
     (d_out,), bias = random(1, q.shape), np.array([0, -1e9, -np.inf], np.float32).reshape(3, 1, 1, 1)

@@ -23,6 +23,7 @@ from rockgen.passes.kernel.tiles.register_tile import Accumulator
 from rockgen.passes.planning.kernel_plan import Plan
 
 _LARGE_LSE = 256  # Below this, rounding an LSE moves a weight by less than 1e-5.
+_LSE_ROUNDING = 2.0**-21  # Relative.
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,14 @@ class _SummingMainloop(CooperativeMainloop):
         is_first = (self._wave % self._plan.tiling.key_waves).equals(0) & self._staging.values.columns.first.equals(0)
         totals = self._epilogue.finished(self._rows, results)
         for row, keys, total in zip(map(to_store, self._rows), results, totals, strict=True):
-            # A row with a large sink and no key stays empty.
-            with when(is_first & row.exists & (keys.row_sum > 0)):
+            largest, given = total.row_max * deferred_scale(self._plan.attention), _given_lse(frame, work, row)
+            log_sum = self._isa.log2(total.row_sum) * math.log(2)
+            excess = given - largest - log_sum
+            # A row with a large sink and no key stays empty, and an LSE that counts further keys stays as it is.
+            with when(is_first & row.exists & (keys.row_sum > 0) & (excess <= absolute(given) * _LSE_ROUNDING)):
                 place = work.batch, row.head, row.position
-                largest = total.row_max * deferred_scale(self._plan.attention)
-                log_sum = self._isa.log2(total.row_sum) * math.log(2)
                 frame.tensor(terms.lse).at(*place).store(largest)
                 frame.tensor(terms.log_sum).at(*place).store(log_sum)
                 if self._sink_shares:
-                    shares, error = frame.tensor(self._sink_shares), _given_lse(frame, work, row) - largest - log_sum
-                    shares.at(*place).store(shares.read(*place) * self._isa.exp2(error * LOG2_E))
+                    shares = frame.tensor(self._sink_shares)
+                    shares.at(*place).store(shares.read(*place) * self._isa.exp2(excess * LOG2_E))
