@@ -237,9 +237,10 @@ def _tensor_for(result: Array, device: Any) -> Any:
 
 def _launch(call: Call, place: Any, launcher: Launcher, loaded: LoadedPlan) -> list[Any]:
     torch = sys.modules["torch"]
-    lists = [array.name for array in call.inputs if array.is_list]
+    lists = [array for array in call.inputs if array.is_list]
     if lists and torch.cuda.is_current_stream_capturing():
-        raise RockgenError(f"{lists[0]} is a list, which a captured graph cannot copy: pass a tensor on the GPU")
+        kind = "a list" if lists[0].source.ndim else "a number"
+        raise RockgenError(f"{lists[0].name} is {kind}, which a captured graph cannot copy: pass a tensor on the GPU")
     inputs = [torch.from_numpy(array.source).to(place) if array.is_list else array.source for array in call.inputs]
     results = _tensors_for(call, place)
     pairs = zip(call.inputs + call.outputs, inputs + call.written(results), strict=True)

@@ -77,6 +77,7 @@ def test_a_row_at_a_finite_fill_is_dropped_too():
     [
         ({"dropout_p": 1.5, "dropout_seed": 0}, "dropout_p must be from 0 to 1"),
         ({"dropout_p": 0.1}, "needs dropout_seed"),
+        ({"dropout_p": 0.1, "dropout_seed": 1.5}, "an integer or an int64 array, got 1.5"),
         ({"dropout_p": 0.1, "dropout_seed": 2**64}, "64 bits"),
         ({"dropout_p": 0.1, "dropout_seed": np.int64([1, 2])}, "one integer"),
         ({"dropout_p": 0.1, "dropout_seed": np.float32(1)}, "must be int64"),
