@@ -13,7 +13,6 @@ from rockgen.core.dtypes import F32, DType
 from rockgen.core.expr import IN_FULL_BLOCK, LOOKUPS, READS, Expr, product
 from rockgen.core.spec import AttentionSpec, Score
 from rockgen.core.views import View
-from rockgen.errors import Unsupported
 from rockgen.passes.kernel.attention.score_tile import before_softmax, deferred_scale, weight_gain
 from rockgen.passes.kernel.backward.input_gradient import InputGradients
 from rockgen.passes.kernel.backward.mask_condition import in_full_block
@@ -91,15 +90,13 @@ class _Formulas:
             score, score_scale = before_softmax(attention, attention.score).value, deferred_scale(attention)
             score = score.renumbered(dict(enumerate(numbers)))
         rest, factor_scale = weight_gain(attention)
-        factor = joined(rest).replaced({product(): product() * attention.scale}) if rest else None
+        factor = joined(rest) if rest else None
         held = {
             node: Expr("index", node.dtype, value=f"input{node.value}")
             for node in (factor.nodes() if factor else ())
             if node.op == "input" and not any(mode.stride for mode in inputs[node.value].layout.modes)
         }
         factor = factor and factor.replaced(held)
-        if factor is not None and derivative(factor, product()) is not None:
-            raise Unsupported("a weight factor that varies with the product has no backward pass")
         if (blocks := attention.blocks) and blocks.table:
             inputs.append(blocks.table)
             is_full = {IN_FULL_BLOCK: in_full_block(blocks, len(inputs) - 1, tiles)}
