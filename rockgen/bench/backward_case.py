@@ -61,7 +61,7 @@ class BackwardCase(Case):
     def output_of(self, results: Any) -> Any:
         return results
 
-    def our_calls(self, _program: rockgen.Program, count: int, **options: Any) -> list[Call]:
+    def our_calls(self, program: rockgen.Program, count: int, **options: Any) -> list[Call]:
         inputs = {name: tensor for name, tensor in self.tensors.items() if name not in ("d_out", "out", "lse")}
         given = {"out": self.new_output()} if self.shape.as_served else {}
         out, lse = rockgen.attention(**inputs | given | self.shape.forward.problem.options, arch=options["arch"])
