@@ -93,6 +93,17 @@ def test_it_trains_on_our_kernels(name, device, backward_calls):
 
 
 @pytest.mark.full
+def test_a_score_of_0_keeps_its_gradient_under_a_clamp(device, backward_calls):
+    def attend(q, k, v):
+        return (q @ k.mT / 4).clamp(min=0).softmax(-1) @ v
+
+    q, k, v = qkv(device=device)
+    q.detach()[:, :, 0] = 0
+    assert_same_gradients(compiled(attend), attend, [q, k, v])
+    assert len(backward_calls) == 1
+
+
+@pytest.mark.full
 def test_one_graph_trains_at_any_length(device, backward_calls):
     function = compiled(in_place, dynamic=True)
     assert_same_gradients(function, in_place, qkv(device=device))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, Protocol
 
 import torch
@@ -22,6 +23,7 @@ class Translated(Protocol):
     """What a rule may ask of the graph so far."""
 
     symbols: Symbols
+    core: Collection[Node]
     rounded: set[Node]
 
     def shape(self, node: Node) -> list[Any]: ...

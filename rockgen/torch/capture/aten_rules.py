@@ -223,7 +223,13 @@ def _extreme(name: str, left: Value, right: Value | float) -> Value:
 def _clamp(op: AtenOp) -> Value:
     value = op.at(0)
     for name, limit in (("maximum", "min"), ("minimum", "max"), ("maximum", "min_val"), ("minimum", "max_val")):
-        value = value if op.given.get(limit) is None else _extreme(name, value, op[limit])
+        if (given := op.given.get(limit)) is None:
+            continue
+        # A maximum with 0 would have relu's derivative, where a clamped score of 0 keeps its gradient.
+        if limit == "min" and type(given) in (int, float) and given == 0 and op.node in op.translation.core:
+            value = elementwise("select", elementwise("greater", op[limit], value), op[limit], value)
+        else:
+            value = _extreme(name, value, op[limit])
     return value
 
 

@@ -54,7 +54,7 @@ class Translation:
     """`members` are in the graph's order, and end with the result. Those in `core` must all have a translation."""
 
     def __init__(self, members: Sequence[Node], core: Collection[Node], symbols: Symbols) -> None:
-        self.symbols = symbols
+        self.symbols, self.core = symbols, core
         self._values: dict[Node, Value] = {}
         self._sources: dict[Value, Node] = {}
         self._elements: dict[Node, Any] = {}
