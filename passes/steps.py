@@ -27,8 +27,10 @@ from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.backward.cooperative_loop import GradientKernel
 from rockgen.passes.kernel.backward.exact_sums import RoundSums
 from rockgen.passes.kernel.backward.lost_sums import LostSums
+from rockgen.passes.kernel.backward.query_sums import RoundQuerySums
 from rockgen.passes.kernel.backward.row_terms import RowTermsKernel
 from rockgen.passes.kernel.backward.walk_listing import ListWalks
+from rockgen.passes.kernel.backward.warpgroup_kernels import WarpgroupGradients
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.matmul.gemm_kernel import GemmKernel
 from rockgen.passes.kernel.scheduler.slot_merge import MergeSlots
@@ -87,6 +89,8 @@ KINDS: dict[str, type] = {
     "gemm": GemmKernel,
     "row_terms": RowTermsKernel,
     "lost_sums": LostSums,
+    "warpgroup_gradients": WarpgroupGradients,
+    "query_sums": RoundQuerySums,
     "walk_list": ListWalks,
     "round_sums": RoundSums,
 }

@@ -21,6 +21,7 @@ from rockgen.passes.planning.gradient_plan import (
     shortest_step,
 )
 from rockgen.passes.planning.tiling import Choices, PerfConfig
+from rockgen.passes.planning.warpgroup_backward_plan import choose_warpgroup_backward
 from rockgen.passes.targets import Target
 
 _MOST_SPLITS = 32
@@ -57,14 +58,24 @@ class BackwardTiling(Choices):
         return [*_key_plans(spec, target, dkv, self.dkv_apart), GradientPlan(spec, target, dq, "q")]
 
 
+@dataclass(frozen=True)
+class _AnyTiling(BackwardTiling):
+    """The choices of both schedules, which a perf_config may name."""
+
+    dq_apart_keys: int = 1
+
+
 def choose_backward(spec: BackwardSpec, target: Target, perf_config: str | None, spare_registers: int) -> Choices:
-    config = PerfConfig.parse(perf_config, BackwardTiling)
+    config = PerfConfig.parse(perf_config, _AnyTiling)
     choices = {} if config.is_hint else config.choices
     if config.is_hint:
         logging.getLogger("rockgen").warning("a rocMLIR perf_config describes no backward pass, so it is not followed")
     spec = replace(spec, attention=spec.attention.typical())
-    if choices.get("warpgroups"):
-        raise Unsupported(f"has no backward pass with warpgroups on {target.name}")
+    try:
+        return choose_warpgroup_backward(spec, target, choices)
+    except Unsupported:
+        if choices.get("warpgroups") or "dq_apart_keys" in choices:
+            raise
     queries = choose_query_tiling(spec, target, _of_loop(choices, "dq"), spare_registers)
     is_even = spec.key_gradient.shape[HEAD] == spec.value_gradient.shape[HEAD]
     forms = [choices["dkv_apart"]] if "dkv_apart" in choices else [False, True] if is_even else [True]

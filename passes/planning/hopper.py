@@ -268,10 +268,10 @@ def _tma_serves(attention: AttentionSpec) -> bool:
     if group and (group < SWIZZLE_LINES or any(map(is_key_major, cache))):
         return False
     is_as_stored = tuple(operand.dtype for operand in cache) == attention.product_dtypes
-    return is_as_stored and not per_key_scales(attention) and all(map(_suits_tma, cache))
+    return is_as_stored and not per_key_scales(attention) and all(map(suits_tma, cache))
 
 
-def _suits_tma(operand: View) -> bool:
+def suits_tma(operand: View) -> bool:
     along, across = (POSITION, HEAD_DIM) if is_key_major(operand) else (HEAD_DIM, POSITION)
     is_plain = all(len(axis) == 1 for axis in operand.layout.axes)
     return is_plain and operand.vector_width(along) * 2 == VECTOR_BYTES and bool(operand.stride(across))

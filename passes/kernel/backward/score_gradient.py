@@ -121,8 +121,14 @@ class ScoreGradients:
         # LLVM would leave a load inside the loop, with all that follows from it.
         self._held = {leaf: frame.tensor(view).read() for leaf, view in formulas.held.items()}
 
-    def weights(self, place: ScorePlace, qk: RegisterTile, lse: Sequence[Val] | None = None) -> Weights:
-        """`lse` is that of RowTerms, for each of the place's rows. Without it, it is read from memory."""
+    def weights(
+        self,
+        place: ScorePlace,
+        qk: RegisterTile,
+        lse: Sequence[Val] | None = None,
+        log_sum: Sequence[Val] | None = None,
+    ) -> Weights:
+        """The last two are those of RowTerms, for each of the place's rows. Without them, they are read from memory."""
         frame, attention, isa = self._frame, self._spec.attention, self._frame.isa
         formulas, qk = _Formulas.of(attention, place.walk.own.tiles), place.by_rows(qk)
         named = {
@@ -134,7 +140,7 @@ class ScoreGradients:
         whole = Score(formulas.score, formulas.inputs)
         expression = place.expression(whole, [*others.values()], formulas.score_scale, self._held)
         lses = place.per_row(self._terms.lse, lse)
-        log_sums = place.per_row(self._terms.log_sum) if self._terms.log_sum else None
+        log_sums = place.per_row(self._terms.log_sum, log_sum) if self._terms.log_sum else None
         is_guarded = place.is_edge or formulas.may_hide
 
         found: list[list[_Weight]] = []

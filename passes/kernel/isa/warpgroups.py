@@ -125,9 +125,22 @@ def store_if(condition: Val, address: Val, word: Val, bits: int = 32) -> None:
 
 
 def store_line_if(condition: Val, destination: Pointer, words: Val) -> None:
-    """Four words to global memory. Under a branch, each store would wait for its own address to be worked out."""
-    store = _if_set("$0", f"st.global.v4.b32 [$1], {operand_list(2, 4)};")
-    ptx(store, condition.to(I32, signed=False), destination.address(I64), *words.elements())
+    """Up to four words to global memory. Under a branch, each store would wait for its address to be worked out."""
+    store = f"v{words.length}.b32 [$1], {operand_list(2, words.length)}" if words.length > 1 else "b32 [$1], $2"
+    flag = condition.to(I32, signed=False)
+    ptx(_if_set("$0", f"st.global.{store};"), flag, destination.address(I64), *words.elements())
+
+
+def add_in_bulk(is_leader: Val, destination: Pointer, source: Pointer, size: Val) -> None:
+    """Has the TMA add `size` bytes of f32 in shared memory to those in global memory, each atomically."""
+    add = _if_set("$0", "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$1], [$2], $3;")
+    flag = is_leader.to(I32, signed=False)
+    ptx(f"{add} cp.async.bulk.commit_group;", flag, destination.address(I64), source.address(I32), size)
+
+
+def wait_for_bulk_additions(only_reads: bool) -> None:
+    """This thread's. Once they have read their sources, those may be overwritten."""
+    ptx(f"cp.async.bulk.wait_group{'.read' * only_reads} 0;")
 
 
 @dataclass(frozen=True)
@@ -141,6 +154,15 @@ class PairBarrier:
 
     def wait(self) -> None:
         ptx(f"bar.sync {self.number}, {2 * WARPGROUP_THREADS};")
+
+
+def settle(values: Sequence[Val]) -> None:
+    """They are computed by this point. ptxas would move that past any wait or barrier, but not past a branch that uses
+    them. This one is never taken, since no grid has a second dimension.
+    """
+    uses = " ".join(f"st.volatile.shared.b32 [y], ${number};" for number in range(len(values)))
+    test = ".reg .pred p; .reg .b32 y; mov.u32 y, %nctaid.y; setp.eq.u32 p, y, 1;"
+    ptx(f"{{ {test} @p bra.uni done; never: {uses} bra.uni never; done: }}", *values)
 
 
 def sync_warp() -> None:

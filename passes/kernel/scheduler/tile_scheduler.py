@@ -102,7 +102,11 @@ class PersistentScheduler(TileScheduler):
 
     def __init__(self, frame: Frame, plan: Plan, source: TileSource = None) -> None:
         super().__init__(frame, plan)
-        self._end, self._seat = constant(plan.workgroups), self.first
+        self._deal(frame, plan.workgroups)
+
+    def _deal(self, frame: Frame, tiles: Extent) -> None:
+        self._frame, self.first = frame, frame.isa.workgroup_id()
+        self._end, self._seat = constant(tiles), self.first
         self._peers = emit("nvvm.read.ptx.sreg.nctaid.x", I32)
 
     @staticmethod
@@ -161,12 +165,16 @@ class DynamicScheduler(PersistentScheduler):
         self._prepare(source, resident_workgroups(plan))
 
     def _prepare(self, counter: TileCounter, units: Val | int) -> None:
-        frame, plan = self._frame, self._plan
+        plan = self._plan
         assert isinstance(plan, WarpgroupPlan)
-        self._counter, self._readers = counter, plan.tiling.waves + plan.producer_warps
+        self._share(counter, units, plan.tiling.waves + plan.producer_warps, plan.lds_bytes)
+
+    def _share(self, counter: TileCounter, units: Val | int, warps: int, lds_bytes: int) -> None:
+        """So many warps follow the tiles."""
+        self._counter, self._readers = counter, warps
         self._is_leader = FALSE
         self._draws = self._end > FIXED_ROUNDS * units
-        self._shown = frame.lds + (plan.lds_bytes - _SHARED_BYTES)
+        self._shown = self._frame.lds + (lds_bytes - _SHARED_BYTES)
         self._ring = Ring((self._shown + _SHOWN_TILES * I32.size).address(I32), _SHOWN_TILES)
 
     def initialize(self) -> None:

@@ -85,12 +85,23 @@ class TmaTile:
             "swizzle": PANEL_ROW_BYTES,
         }
 
+    def _coordinates(self, head: Val, piece: Piece, first_element: Val) -> list[Val]:
+        start = {POSITION: piece.position, HEAD_DIM: first_element, HEAD: head, BATCH: piece.entry}
+        return [start[axis] if self.operand.varies_along(axis) else constant(0) for axis in self._axes]
+
+    def prefetch(self, tensor_map: Pointer, head: Val, piece: Piece) -> None:
+        """A dense tile, as far as L2."""
+        along, *others = self._coordinates(head, piece, constant(0))
+        prefetch = "cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {$1, $2, $3, $4}];"
+        with when(piece.lane.equals(0)):
+            for panel in range(self._panels):
+                ptx(prefetch, tensor_map.address(I64), along + panel * self._panel_elements, *others)
+
     def load(
         self, tensor_map: Pointer, head: Val, piece: Piece, first_element: Val, address: Val, barrier: MBarrier
     ) -> None:
         """The whole warp calls this. What lies outside the tensor arrives as zeros."""
-        start = {POSITION: piece.position, HEAD_DIM: first_element, HEAD: head, BATCH: piece.entry}
-        along, *others = (start[axis] if self.operand.varies_along(axis) else constant(0) for axis in self._axes)
+        along, *others = self._coordinates(head, piece, first_element)
         with when(piece.lane.equals(0)):
             barrier.expect(self.size)
         with when(piece.lane < self._lines // self._box_lines):
@@ -123,6 +134,17 @@ class TmaTile:
             place.store(vector([select((key + at >= begin) & (key + at < end), value, 0) for at, value in elements]))
 
         loop(0, self.size // (32 * VECTOR_BYTES), None, clear)
+
+    def clear_line_if(self, is_wanted: Val, tile: Pointer, line: Val) -> None:
+        """Each lane has a line of its own. They start at different places in it, and so in different banks."""
+
+        def clear(unit: Val, _: None) -> None:
+            place = tile + (line * PANEL_ROW_BYTES + (unit + line) % _UNITS_PER_LINE * VECTOR_BYTES)
+            for panel in range(self._panels):
+                (place + panel * self._panel_bytes).store(constant(0, I32, 4))
+
+        with when(is_wanted):
+            loop(0, _UNITS_PER_LINE, None, clear)
 
     def _clear_lines(self, tile: Pointer, begin: Val, end: Val, lane: Val) -> None:
         lines_per_step = 32 // _UNITS_PER_LINE
