@@ -18,7 +18,7 @@ from rockgen.core.spec import SPLIT
 from rockgen.core.views import View
 from rockgen.verify.derivatives import derivatives
 from rockgen.verify.floats import epsilon, least_result, underflow_of
-from rockgen.verify.reference import Head, Sample, Softmax, Tensors, Values, table_indices
+from rockgen.verify.reference import Head, Sample, Softmax, Tensors, Values, read_lines, table_indices
 
 _F32_EPSILON = epsilon("f32")
 # Times the type's epsilon and the root of the terms' squares, this is at least 7 deviations of a sum's rounding error.
@@ -46,7 +46,7 @@ class Gradient:
 
     def add_product(self, where: Any, left: np.ndarray, error: np.ndarray, kept: np.ndarray, right: np.ndarray) -> None:
         """`error` is that of `left`. Both are 0 where they are not `kept`."""
-        right = np.where(kept.any(axis=0)[:, None], right, 0)
+        right = read_lines(kept, right)
         self.values[where] += left @ right
         self.magnitude[where] += np.abs(left) @ np.abs(right)
         self._squares[where] += np.square(left) @ np.square(right)
@@ -71,7 +71,7 @@ def differentiate(spec: BackwardSpec, read: Callable[[View], Any], sample: Sampl
     gradients = {view: Gradient(view.shape, view.dtype.name) for view in spec.results}
     with np.errstate(all="ignore"):
         for entry, number in np.ndindex(attention.batch, attention.heads) if sample is None else sample:
-            head, rows = Head(attention, tensors, entry, number), sample and sample[entry, number]
+            head, rows = Head(attention, tensors, entry, number), None if sample is None else sample[entry, number]
             for row, where in head.row_groups(rows):
                 _Rows(spec, head, gradients, head.softmax(row), where).add()
             if spec.sink_gradient and spec.lse_gradient and not len(head.key):  # Each row's LSE is the sink.
@@ -101,7 +101,7 @@ class _Rows:
     def add(self) -> None:
         spec, head, softmax, attention = self._spec, self._head, self._softmax, self._spec.attention
         kept, weights, factors, dtype = softmax.kept, softmax.weights, softmax.factors, attention.queries.dtype.name
-        d_out, values = self._rows_of(spec.output_gradient), np.where(kept.any(axis=0)[:, None], head.values, 0)
+        d_out, values = self._rows_of(spec.output_gradient), read_lines(kept, head.values)
         applied, lost = weights * factors, self._wide * weights + underflow_of(weights, "f32")
         self._add_to_keys(spec.value_gradient, applied, (lost + underflow_of(weights, dtype)) * np.abs(factors), d_out)
 

@@ -112,6 +112,11 @@ def table_indices(view: View, indices: list[Any], wraps: bool) -> tuple[Any, ...
     return tuple(map(inside, indices, view.shape))
 
 
+def read_lines(kept: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The right operand of a product, with 0 in the lines that no kept element of the left one multiplies."""
+    return np.where(kept.any(axis=0, keepdims=True).T, right, 0)
+
+
 class Softmax(NamedTuple):
     """Of some rows of a head, over its keys."""
 
@@ -228,7 +233,7 @@ class Head:
         weight_type = self.spec.probability_dtype.name
         for row, where in self.row_groups(sampled_rows):
             scores, kept, weights, factors, result.lse[where], result.score_bound[where], _ = self.softmax(row)
-            values, applied = np.where(kept.any(axis=0)[:, None], self.values, 0), weights * factors
+            values, applied = read_lines(kept, self.values), weights * factors
             result.output[where], result.magnitude[where] = applied @ values, np.abs(applied) @ np.abs(values)
             result.kept_keys[where], result.largest_value[where] = kept.sum(axis=1), np.abs(values).max(initial=0)
             result.sees_past_pool[where] = (kept & self._is_past_pool).any(axis=1)
