@@ -16,7 +16,7 @@ from rockgen.core.backward_spec import BackwardSpec, InputGradient
 from rockgen.core.expr import LOOKUPS, READS, product
 from rockgen.core.spec import SPLIT
 from rockgen.core.views import View
-from rockgen.verify.derivatives import derivatives
+from rockgen.verify.chain_rule import derivatives
 from rockgen.verify.floats import epsilon, least_result, underflow_of
 from rockgen.verify.reference import Head, Sample, Softmax, Tensors, Values, read_lines, table_indices
 

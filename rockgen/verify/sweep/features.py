@@ -16,7 +16,7 @@ from rockgen.frontends.flags import flags_of
 from rockgen.frontends.problem import Problem
 from rockgen.frontends.problem_fields import BIAS_AXES, DIFFERENTIABLE, FP8_NAMES, LINEAR_TAKES, SCALE_KINDS
 from rockgen.passes.targets import Target
-from rockgen.verify.sweep.wishes import Choices, draw_wishes, spell_choices
+from rockgen.verify.sweep.wishes import Choices, backward_wishes, forward_wishes, spell_choices
 
 Draft = dict[str, Any]  # A Problem's fields.
 
@@ -86,7 +86,7 @@ def draw(seed: int, number: int, targets: Sequence[Target], backward: bool = Fal
     data = {"rand": dice.randrange(2, 1000)}
     if dice.chance(0.1):
         data |= {"rand_min": -3, "rand_max": 3}  # Scores far apart, so that the running maximum matters.
-    wishes = draw_wishes(dice, target, backward) if dice.chance(0.6) else {}
+    wishes = (backward_wishes if backward else forward_wishes)(dice, target)
     _add(dice, flags, _LAST_FEATURES)
     return Sample(target.name, Problem(**flags), chip, data, wishes)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import fields
 from random import Random
 
+from rockgen.passes.planning import tiling
 from rockgen.passes.planning.backward_plan import BackwardTiling
 from rockgen.passes.planning.gradient_plan import PLACES
-from rockgen.passes.planning.tiling import Tiling
+from rockgen.passes.planning.warpgroup_backward_plan import WarpgroupBackwardTiling
 from rockgen.passes.targets import Target
 
 Choices = dict[str, int | str]  # Those of a perf_config.
@@ -20,6 +21,7 @@ _VALUES = {
     "waves": (1, 2, 4, 8, 12, 16),
     "splits": (1, 2, 3, 5, 8, 40),
     "packed_heads": (1, 2, 3, 4, 8),
+    "apart_keys": (1, 100, 300),
     "held": tuple(PLACES),
 }
 _SMALL_COUNTS = (1, 2, 3, 4)
@@ -30,11 +32,24 @@ def spell_choices(choices: Choices) -> str:
     return ",".join(f"{name}={value}" for name, value in choices.items())
 
 
-def draw_wishes(dice: Random, target: Target, backward: bool) -> Choices:
-    record = BackwardTiling if backward else Tiling
+def forward_wishes(dice: Random, target: Target) -> Choices:
+    return _some_of(tiling.Tiling, dice, target)
+
+
+def backward_wishes(dice: Random, target: Target) -> Choices:
+    if not target.warpgroups or dice.random() < 0.2:
+        return _some_of(BackwardTiling, dice, target, _MOST_BACKWARD_WISHES)
+    # By default, only a launch with more keys than most samples have adds dQ in the main kernel.
+    adding: Choices = {"dqApartKeys": 1} if dice.random() < 0.65 else {}
+    return _some_of(WarpgroupBackwardTiling, dice, target) | adding
+
+
+def _some_of(record: type[tiling.Choices], dice: Random, target: Target, most: int | None = None) -> Choices:
+    if dice.random() >= 0.6:
+        return {}
     names, switches = record.field_names(), {item.name for item in fields(record) if item.type == "bool"}
     wishes: Choices = {}
-    for name in dice.sample(list(names), dice.randint(2, _MOST_BACKWARD_WISHES if backward else len(names) - 2)):
+    for name in dice.sample(list(names), dice.randint(2, most or len(names) - 2)):
         kind = names[name].removeprefix("dq_").removeprefix("dkv_")
         if kind == "matrix":
             wishes[name] = dice.choice(target.matrix_instructions).name

@@ -39,7 +39,7 @@ def test_every_flag_target_and_tuning_choice_is_drawn():
 def test_every_flag_that_has_a_gradient_is_drawn_for_the_backward_pass():
     drawn = Counter(name for sample in BACKWARD for name in (*sample.problem.given, *sample.wishes))
     refused = {*NO_GRADIENT, "pool_layout", "kv_scale_group", "linear_eps", "split_kv", "return_lse"}
-    wanted = {flag.key for flag in PROBLEM_FLAGS} - NOT_DRAWN - refused | {*BackwardTiling.field_names()}
+    wanted = {flag.key for flag in PROBLEM_FLAGS} - NOT_DRAWN - refused | {*BackwardTiling.field_names(), "dqApartKeys"}
     assert [name for name in wanted if drawn[name] < 10] == []
     assert {name for sample in BACKWARD for name in sample.problem.gradients_of or ()} == set(DIFFERENTIABLE)
     assert all(sample.problem.call.spec.operation == "attention_backward" for sample in BACKWARD[:100])
