@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import multiprocessing
 import os
@@ -133,6 +134,7 @@ def _stop(pools: list[ProcessPool]) -> None:
 
 
 def _initialize() -> None:
+    gc.set_threshold(100_000)  # At the default of 700, collecting takes a seventh of compiling and emulating a kernel.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pebble's handler would wait for LLVM, and look like a crash.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The workers fill the cores themselves.
     silence = os.open(os.devnull, os.O_WRONLY)

@@ -72,7 +72,8 @@ def whole_number(text: str | None, what: str) -> int:
     return int(text)
 
 
-def parse_kernels(assembly: str) -> list[KernelText]:
+def parse_kernels(assembly: str, only: str | None = None) -> list[KernelText]:
+    """With `only`, the other kernels' code is not read."""
     if not isinstance(assembly, str):
         raise EmulatorError(f"assembly must be text, not {type(assembly).__name__}")
     found = _TARGET.search(assembly)
@@ -91,13 +92,14 @@ def parse_kernels(assembly: str) -> list[KernelText]:
     for kernel in kernels.values():
         if kernel.name not in labels:
             raise EmulatorError(f"kernel {kernel.name} has a descriptor but no code")
-        _read_code(kernel, lines, labels[kernel.name] + 1)
+        if only in (None, kernel.name):
+            _read_code(kernel, lines, labels[kernel.name] + 1)
     _read_metadata(assembly, kernels)
     return list(kernels.values())
 
 
 def parse_kernel(assembly: str, name: str | None) -> KernelText:
-    kernels = parse_kernels(assembly)
+    kernels = parse_kernels(assembly, name)
     chosen = [kernel for kernel in kernels if name in (None, kernel.name)]
     if len(chosen) != 1:
         problem = "name one of the assembly's kernels" if name is None else f"no kernel is named {name}; there are"
