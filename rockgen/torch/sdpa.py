@@ -41,7 +41,9 @@ def scaled_dot_product_attention(
         reason = None if fits and not is_causal else "its CausalBias does not fit its other arguments"
     if reason is None:
         layout = _torchs_layout(query, key, value, mask, dropout_p, is_causal, enable_gqa)
-        return attend(query, key, value, mask, is_causal or is_bias, scale, enable_gqa, dropout_p, diagonal, layout)
+        output = attend(query, key, value, mask, is_causal or is_bias, scale, enable_gqa, dropout_p, diagonal, layout)
+        # Where PyTorch has no fused kernel, it does not save its result, and a caller may write to that.
+        return output.clone() if output.requires_grad and not layout else output
     if reason == fallback.TANGENTS:
         with sdpa_kernel(SDPBackend.MATH):  # PyTorch's fused kernels have no forward mode either.
             result = _torchs(given, named)

@@ -62,6 +62,24 @@ def written_later(q, k, v):
     return (q @ scaled.mT).softmax(-1) @ v + keys.mean()
 
 
+def detached_and_written(q, k, v):
+    keys = k + 1
+    frozen = keys.detach().mT
+    keys.mul_(0.25)
+    scores = q @ frozen
+    weights = (scores - scores.detach().amax(-1, keepdim=True)).exp()
+    output = (weights / weights.sum(-1, keepdim=True)) @ v
+    output[..., 0] = keys.mean()
+    return output
+
+
+def written_without_gradient(q, k, v):
+    keys = (k + 1).mT
+    with torch.no_grad():
+        keys.mul_(0.25)
+    return (q @ keys).softmax(-1) @ v
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -75,18 +93,21 @@ class Reversed(torch.autograd.Function):
 TAKEN = {
     "sdpa": partial(sdpa, enable_gqa=True),
     "written later": written_later,
+    "a result that is written to": lambda *inputs: plain(*inputs).mul_(2),
+    "detached and written": detached_and_written,
     "finite fill": finite_fill,
     "detached operands": detached_operands,
     "an operand's own gradient": lambda q, k, v: plain(q, Reversed.apply(k), v),
     "checkpoint": lambda *inputs: checkpoint(plain, *inputs, use_reentrant=False),
     "weights used elsewhere": lambda q, k, v: ((weights := (q @ k.mT / 4).softmax(-1)) @ v, weights),
     "in place": in_place,
+    "written without gradient": written_without_gradient,
     "zeroed rows": zeroed_rows,
     "zeroed weights": zeroed_weights,
 }
 
 
-@pytest.mark.parametrize("name", [*list(TAKEN)[:7], *with_full(*list(TAKEN)[7:])])
+@pytest.mark.parametrize("name", [*list(TAKEN)[:9], *with_full(*list(TAKEN)[9:])])
 def test_it_trains_on_our_kernels(name, device, backward_calls):
     assert_same_gradients(compiled(lambda *inputs: TAKEN[name](*inputs)), TAKEN[name], qkv(device=device))
     assert len(backward_calls) == 1

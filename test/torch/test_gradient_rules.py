@@ -151,16 +151,18 @@ def test_dropout_drops_the_same_weights_in_both_passes(device):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
 def test_a_compiled_dropout_draws_eagers_seeds(backend, device):
-    def twice(*inputs):
-        return dropping(*inputs), checkpoint(dropping, *inputs, use_reentrant=False)
+    def thrice(*inputs):
+        return dropping(*inputs), dropping(*inputs), checkpoint(dropping, *inputs, use_reentrant=False)
 
     inputs, found = qkv(device=device), []
-    for function in (twice, torch.compile(twice, backend=backend, fullgraph=True)):
+    for function in (thrice, torch.compile(thrice, backend=backend, fullgraph=True)):
         torch.manual_seed(0)
-        outputs = function(*inputs)
-        found.append((*outputs, *torch.autograd.grad(outputs, inputs, [inputs[0].detach()] * 2)))
-    torch.testing.assert_close(*found)
-    assert not torch.equal(*outputs)
+        found.append(outputs := function(*inputs))
+    # On a GPU, PyTorch gives each random op in a compiled checkpoint a generator of its own.
+    torch.testing.assert_close(*(items[: 2 if device == "cuda" else 3] for items in found))
+    assert not torch.equal(*outputs[:2])
+    (dv,) = torch.autograd.grad(outputs[2].sum(), inputs[2])  # O is linear in V.
+    torch.testing.assert_close((dv * inputs[2]).sum(), outputs[2].sum(), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.full
@@ -245,6 +247,11 @@ def test_the_drop_in_trains_with_a_mask_and_dropout(device, backward_calls):
     kept = dropout_factors(partial(attend, attn_mask=inputs[3]), *inputs[:2])
     assert_same_gradients(attend, lambda *x: formula(*x, factors=kept / 0.75)[0], inputs)
     assert [call.bias.shape for call in backward_calls] == [(1, 2, 5, 9)] and not kept.all()
+
+
+def test_the_drop_ins_result_may_be_written_to_where_torchs_may():
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_same_gradients(lambda *x: sdpa(*x).mul_(2), lambda *x: torch_sdpa(*x).mul_(2), qkv())
 
 
 def test_the_drop_in_leaves_a_wide_head_to_torch(caplog, backward_calls):

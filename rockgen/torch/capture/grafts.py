@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rockgen.torch.capture.graph_nodes import BARRIER, is_tensor, name_of, storage_of, value_of
+from rockgen.torch.capture.graph_nodes import BARRIER, Kind, is_tensor, kind_of, name_of, storage_of, value_of
 from rockgen.torch.capture.search import Site
 from rockgen.torch.capture.twins import Twin, Twins, example_of, has_gradient, is_foreign, tensors_of
 from rockgen.torch.fallback import Declined
@@ -51,9 +51,9 @@ class Graft:
                 found.add(node)
             else:
                 pending += [user for user in node.users if not isinstance(value_of(user), torch.SymInt)]
-        if len(found) != 1:
+        if not found:
             raise Declined(_HIDDEN)
-        return found.pop()
+        return min(found)  # Any others are views that are taken again after a write.
 
     def prepare(self, function: Any, arguments: Sequence[Any]) -> None:
         """`function(*arguments)` gives the attention's result."""
@@ -89,10 +89,14 @@ class Graft:
     def insert(self) -> list[Node]:
         """Returns what the node read before."""
         module, node = self._module, self.node
+        # Our backward pass reads O, which a product's does not, so nobody may write to it.
+        returned = (storage_of(example_of(item)) for item in node.graph.output_node().all_input_nodes)
+        is_copied = self.trains and (self._twins.is_written(node) or storage_of(example_of(node)) in returned)
 
         def rockgen_attention(*given: Any) -> Any:
             with torch._C._DisableAutocast():  # The ATen ops have its conversions among them.
-                return module.forward(*given)
+                result = module.forward(*given)
+            return result.clone() if is_copied else result
 
         before, given = node.all_input_nodes, tuple(map(self._kept, self._read))
         node.op, node.target, node.args, node.kwargs = "call_function", rockgen_attention, given, {}
@@ -120,10 +124,17 @@ def _copy(tensor: Any) -> Any:
 
 
 def _is_maximum(node: Node) -> bool:
-    """The shift of the scores has no gradient in any case."""
+    """Or is read by one alone. The shift of the scores has no gradient in any case."""
+    readers = list(node.users)
+    while len(readers) == 1 and name_of(readers[0]) in ("alias", "detach"):
+        readers = list(readers[0].users)
     while name_of(node) in ("alias", "detach", "unsqueeze", "view", "expand") and is_tensor(node.args[0]):
         node = node.args[0]
-    return name_of(node) in ("amax", "max")
+    return any(_is_reduced(item) for item in (node, *readers[: len(readers) == 1]))
+
+
+def _is_reduced(node: Node) -> bool:
+    return name_of(node) in ("amax", "max") and kind_of(node) is Kind.COMBINING
 
 
 def insert_grafts(twins: Twins, grafts: Sequence[Graft]) -> None:

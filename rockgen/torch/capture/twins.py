@@ -37,6 +37,7 @@ class Twins:
     def __init__(self, source: Any) -> None:
         self._twins: list[Twin] = []
         self._graph = source.graph
+        self._barred: set[int | None] = set()  # The storages that have had a barrier.
         self._written = {
             storage_of(tensor)
             for graph in graphs_of(source)
@@ -55,22 +56,32 @@ class Twins:
         return any(storage_of(tensor) in self._written for tensor in tensors_of(node))
 
     def _marking(self, graph: Any, node: Node, copies: dict[Node, Node]) -> None:
-        def mark(twin: Twin, is_barrier: bool) -> Node:
+        def mark(copy: Node, twin: Twin, is_barrier: bool) -> None:
             self._twins.append(twin)
-            return graph.call_function(_marked, (copies[twin.node], len(self._twins) - 1, is_barrier))
+            graph.call_function(_marked, (copy, len(self._twins) - 1, is_barrier))
 
         if node.target is torch._C._set_grad_enabled:
             self._is_grad_enabled = node.args[0]
             return
-        for item in node.all_input_nodes:
-            if _is_tensor(item) and self.is_written(item):
-                mark(Twin(item, node), False)
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        # After a write, the tracer takes each view from its base again, past any marks. A copy keeps its own.
+        clones = {}
+        for item in filter(self.is_written, filter(_is_tensor, node.all_input_nodes)):
+            storage = storage_of(example_of(item))
+            if is_foreign(node):
+                self._barred.add(storage)
+            elif _only_reads(node, item):
+                clones[item] = graph.call_function(torch.clone, (copies[item],))
+                mark(clones[item], Twin(item, node), storage in self._barred)
+        copies[node] = graph.node_copy(node, lambda item: clones.get(item) or copies[item])
         if _is_tensor(node) and node.op != "output":
             is_inner = node.op == "placeholder" and node.graph is not self._graph
             is_barrier = is_inner or is_foreign(node) or self._stops_gradient(node)
-            marked = mark(Twin(node, None), is_barrier)
-            copies[node] = marked if is_barrier else copies[node]
+            if is_barrier and (storage := storage_of(example_of(node))):  # It needs an ATen node of its own.
+                copies[node] = graph.call_function(torch.ops.aten.alias.default, (copies[node],))
+                self._barred.add(storage)
+            mark(copies[node], Twin(node, None), is_barrier)
+        elif node.target is operator.setitem and not self._is_grad_enabled:
+            self._barred.add(storage_of(example_of(node.args[0])))
 
     def _stops_gradient(self, node: Node) -> bool:
         if not example_of(node).is_floating_point() or node.op in ("placeholder", "get_attr"):
@@ -84,16 +95,21 @@ class Twins:
         return is_cut and any(map(has_gradient, read))
 
 
-def _marked(tensor: Any, number: int, is_barrier: bool) -> Any:
-    """A barrier gets an ATen node of its own."""
+def _only_reads(node: Node, item: Node) -> bool:
+    """Whether it neither writes to the tensor nor takes a view of it."""
+    if node.target is operator.setitem:
+        return item is not node.args[0]
+    made = {storage_of(tensor) for tensor in tensors_of(node)}
+    return bool(made) and node.op != "output" and storage_of(example_of(item)) not in made
+
+
+def _marked(tensor: Any, number: int, is_barrier: bool) -> None:
     if type(tensor) is FunctionalTensor:
-        tensor = torch.ops.aten.alias.default(tensor) if is_barrier and tensor.layout == torch.strided else tensor
         mode = get_proxy_mode()
         if mode is not None and (slot := get_proxy_slot(tensor.from_functional(), mode.tracer, None)):
             meta = slot.proxy.node.meta
             meta[_NUMBERS] = (*meta.get(_NUMBERS, ()), number)
             meta.update({BARRIER: True} if is_barrier else {})
-    return tensor
 
 
 def copied(module: Any, copy: Callable[[Any, Node, dict[Node, Node]], None] | None = None) -> Any:
