@@ -34,6 +34,18 @@ def test_sinks_get_the_lse_s_gradient_alone_from_an_empty_row(arch):
     assert np.isfinite(np.concatenate(gradients, axis=None)).all() and not gradients[0][:, :, :50].any()
 
 
+def test_a_row_whose_sink_takes_nearly_all_is_not_taken_for_an_empty_one(arch):
+    q, k, v = qkv(2, 2, 1, 70, 20, 16, 40, np.float32)
+    d_out, d_lse = random(1, (2, 2, 70, 40), (2, 2, 70), dtype=np.float32)
+    scores = np.where(np.tri(70, 20, -50), q @ k.swapaxes(2, 3) / 4, -np.inf).astype(np.float64)
+    weights, lse = softmax(np.concatenate([scores, np.full((2, 2, 70, 1), 20.0)], -1))
+    q[:, :, :50, -1] = np.nan
+    keywords = {"causal": "bottom_right", "sinks": np.full(2, 20, np.float32), "gradients_of": ("sinks",), "arch": arch}
+    dq, dk, dv, _ = rockgen.attention_backward(d_out, q, k, 0 * v, 0 * d_out, lse, d_lse=d_lse, **keywords)
+    np.testing.assert_allclose(dv, (weights[..., :-1].swapaxes(2, 3) @ d_out).sum(1, keepdims=True), atol=1e-11)
+    assert np.isfinite(dk).all() and not dq[:, :, :50].any() and dq[:, :, 50:].all()
+
+
 def test_a_row_at_a_finite_fill_keeps_the_sum_of_its_weights(arch):
     q, k, v = qkv(1, 1, 1, 40, 50, 16, dtype=np.float32)
     d_out, bias = random(1, q.shape, (40, 50), dtype=np.float32)

@@ -16,7 +16,7 @@ from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.backward.clearing import THREADS, Clearing, owned_range
-from rockgen.passes.kernel.ir.control import when
+from rockgen.passes.kernel.ir.control import update_if, when
 from rockgen.passes.kernel.ir.values import Val, absolute, constant, float_maximum, fma, minimum, select, unravel
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.element_run import ElementRun
@@ -101,12 +101,17 @@ class RowTermsKernel:
         is_absent = (row < start) | (row >= end) | lse.equals(-math.inf)
         is_empty, stored = is_absent, []
         if attention.sinks:
-            # An empty row then has its sink for an LSE.
+            # An empty row then has its sink for an LSE, but so has one whose keys weigh next to nothing. The masks
+            # give an empty one no weights anyway, so it need be told apart only where it would spread a NaN.
             sink = frame.tensor(attention.sinks).read(head).to(F32)
             is_near = absolute(lse - sink) <= (absolute(sink) + 1) * _SINK_ROUNDING
-            is_empty |= largest.equals(0) & (lse.equals(sink) | (is_near & (sink > -math.inf)))
+            may_be_empty = largest.equals(0) & (lse.equals(sink) | (is_near & (sink > -math.inf)))
+            zero = dot + given * 0
+            zero = update_if(frame.isa.any(may_be_empty), zero, lambda: zero + self._zeroed_query(frame, place, lane))
+            is_empty |= may_be_empty & ~zero.equals(0)
             weight = frame.isa.exp2((sink - lse) * math.log2(math.e))
-            stored.append((self.sink_shares, select(is_absent, 0.0, select(is_empty, given, weight * (given - dot)))))
+            share = select(may_be_empty, given, weight * (given - dot))
+            stored.append((self.sink_shares, select(is_absent, 0.0, share)))
         stored.append((self.terms.lse, select(is_empty, math.inf, lse * self.terms.lse_unit)))
         stored.append((self.terms.delta, select(is_empty, 0.0, dot - given)))
         stored.append((self.terms.log_sum, constant(0, F32)))
@@ -115,11 +120,22 @@ class RowTermsKernel:
                 if view is not None:
                     frame.tensor(view).at(batch, head, row).store(value)
 
+    def _zeroed_query(self, frame: Frame, place: list[Val], lane: Val) -> Val:
+        """The sum of 0 times the row's Q, which is NaN unless that is finite."""
+        view, lanes = self.spec.attention.queries, self._lanes
+        width = power_factor(view.shape[HEAD_DIM], VECTOR_BYTES // view.dtype.size)
+        run, count = _in_f32(frame, view, width), view.shape[HEAD_DIM] // width
+        columns = (minimum(lane + first, count - 1) * width for first in range(0, count, lanes))
+        total = constant(0, F32)
+        for value in (value for column in columns for value in run.values([*place, column])):
+            total = fma(value, constant(0, F32), total)
+        return frame.isa.reduce_lanes(total, powers(lanes), add)
+
     def _sums(self, frame: Frame, place: list[Val], lane: Val) -> tuple[Val, Val]:
         """The row's sum(dO * O), and its largest |O| where there are sinks."""
         attention, width, lanes = self.spec.attention, self._width, self._lanes
         views = self.spec.output_gradient, attention.output.without_axis(SPLIT)
-        runs = [ElementRun(frame, TensorExpr(load(0, view.dtype).to(F32), (view,)), HEAD_DIM, width) for view in views]
+        runs = [_in_f32(frame, view, width) for view in views]
         count, dots, largest = attention.head_dim_v // width, [], constant(0, F32)
         for first in range(0, count, lanes):
             is_whole, dot = first + lanes <= count, constant(0, F32)
@@ -131,3 +147,7 @@ class RowTermsKernel:
         if attention.sinks:
             largest = frame.isa.reduce_lanes(largest, powers(lanes), float_maximum)
         return frame.isa.reduce_lanes(reduce(add, dots), powers(lanes), add), largest
+
+
+def _in_f32(frame: Frame, view: View, width: int) -> ElementRun:
+    return ElementRun(frame, TensorExpr(load(0, view.dtype).to(F32), (view,)), HEAD_DIM, width)
