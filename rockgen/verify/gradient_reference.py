@@ -41,7 +41,8 @@ class Gradient:
         if is_random:  # Rounding toward zero shrinks all terms, and so their sum.
             rounded = np.minimum(rounded, _SPREAD * np.sqrt(self._squares) + np.abs(self.values))
         summing = _F32_EPSILON * (4 + 2 * np.sqrt(self.terms)) * self.magnitude
-        error = epsilon(self.dtype) * (rounded + np.abs(self.values) / 2) + summing + self._error
+        # What is rounded, first as a term and then as the sum, has the earlier error in it.
+        error = epsilon(self.dtype) * (rounded + np.abs(self.values) / 2 + 2 * self._error) + summing + self._error
         return np.where(self.terms == 0, 0, error + least_result(self.dtype))
 
     def add_product(self, where: Any, left: np.ndarray, error: np.ndarray, kept: np.ndarray, right: np.ndarray) -> None:
