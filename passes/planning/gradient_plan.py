@@ -239,7 +239,7 @@ class GradientPlan:
         """Of one workgroup, with no splits."""
         attention = self.spec.attention
         length = attention.rows if self.owns_keys else attention.key_count
-        if (look_back := attention.masks.causal_look_back) is not None:
+        if (look_back := attention.masks.band) is not None:
             length = smallest(length, look_back + self.held_length)
         return self.group * ceil_div(length, self.step_length)
 

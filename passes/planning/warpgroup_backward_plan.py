@@ -176,7 +176,7 @@ class Pipeline:
         """A head's shortest tiles, of which each is shorter than the one before by as much. They come in pairs."""
         if not self.is_uneven or self.is_packed:
             return 0
-        window = self.attention.masks.causal_look_back
+        window = self.attention.masks.band
         return self.head_tiles if window is None else smallest(self.head_tiles, (window + 1) // self.owned_lines)
 
     def last_groups(self, target: Target) -> Extent:
@@ -191,7 +191,7 @@ class Pipeline:
     def splits(self, target: Target) -> Extent:
         """Workgroups that share a tile's steps, so that few tiles fill the chip. A triangle's must fill it twice."""
         attention, masks = self.attention, self.attention.masks
-        room = target.compute_units * (5 if masks.causal and masks.causal_look_back is None else 2) // 2
+        room = target.compute_units * (5 if masks.causal and masks.band is None else 2) // 2
         steps = attention.rows * (attention.heads // self.heads) // self.step
         if attention.cu_seqlens_q:
             steps //= largest(attention.batch, 1)

@@ -80,6 +80,11 @@ class Masks:
     def look_backs(self) -> dict[str, int]:
         return {name: value for name, value in self.given.items() if type(value) is int}
 
+    @property
+    def band(self) -> int | None:
+        """How far a row's first key lies from its last at most, where both move with the row."""
+        return self.causal_look_back
+
     def most_keys(self, keys: Extent, rows: Extent, tile_rows: Extent = 1, alignment: int = 1) -> Extent:
         """The most keys that so many neighbouring rows span, from a multiple of `alignment`, whatever the bounds."""
         spans = [keys]

@@ -129,7 +129,7 @@ class TaskScheduler(DynamicScheduler):
         number += 0 if pipeline.is_packed else group // pipeline.heads * tiles
         tile = OwnedTile.find(self._frame, attention, pipeline.score_tiles, number)
         is_turned, is_reversed = FALSE, FALSE
-        if attention.masks.causal_look_back is not None:
+        if attention.masks.band is not None:
             is_turned = rank < tiles - self._sloping
         if pipeline.is_uneven:
             is_long = TRUE if self._sloping == 0 else rank < tiles - self._sloping // 2
