@@ -37,6 +37,7 @@ from rockgen.passes.workarounds import (
     pad_shorter_paths,
     selects_high_half,
     split_same_parity_pairs,
+    wait_for_lds_at_barriers,
     widen_extrema,
 )
 
@@ -118,6 +119,7 @@ def _sound_assembly(generic_text: str, target: str) -> str:
         features = ",".join(filter(None, [fields["features"], "-packed-fp32-ops"]))
         unpacked = re.sub(r', features = "[^"]*"', "", target).removesuffix(">") + f', features = "{features}">'
         assembly = _emit_assembly(generic_text.replace(target, unpacked))
+    assembly = wait_for_lds_at_barriers(assembly)
     if Erratum.CLAUSE_REPLAY in errata:
         assembly = break_unreplayable_clauses(assembly)
     if Erratum.COEXECUTION in errata:

@@ -157,6 +157,34 @@ def break_unreplayable_clauses(assembly: str) -> str:
     return "\n".join(lines)
 
 
+_LDS_ACCESS = re.compile(r"ds_(read|write|load|store)")
+_LDS_WAIT = re.compile(r"s_waitcnt .*lgkmcnt\(0\)|s_wait_\w*dscnt (0x0|0x\w+00|0)$")
+
+
+def wait_for_lds_at_barriers(assembly: str) -> str:
+    """Restores a barrier's wait for the wave's own LDS accesses, wherever some path reaches it without one.
+
+    At the head of a loop, LLVM may drop that wait as needless before it has seen the end of the loop.
+    """
+    lines = assembly.split("\n")
+    code = [line.partition(";")[0].strip() for line in lines]
+    labels = {text[:-1]: index for index, text in enumerate(code) if text.endswith(":")}
+    stack, seen = [index for index, text in enumerate(code) if _LDS_ACCESS.match(text)], set()
+    while stack:
+        index = stack.pop()
+        if index in seen or index == len(code) or _LDS_WAIT.match(text := code[index]):
+            continue
+        seen.add(index)
+        if text == "s_barrier" or text.startswith("s_barrier_signal"):
+            lines[index] = f"\t{'s_waitcnt lgkmcnt(0)' if text == 's_barrier' else 's_wait_dscnt 0x0'}\n{lines[index]}"
+            continue
+        if text.startswith("s_") and (jump := _JUMP.match(text)):
+            stack.append(labels[jump[1]])
+        if not text.startswith(("s_branch", "s_endpgm", "s_add_pc", "s_set_pc", "s_setpc")):
+            stack.append(index + 1)
+    return "\n".join(lines)
+
+
 _LOOK_BACK = 20  # The most wait states that any hazard needs, and so how far LLVM looks.
 
 

@@ -15,6 +15,7 @@ from rockgen.passes.workarounds import (
     pad_coexecution,
     pad_shorter_paths,
     split_same_parity_pairs,
+    wait_for_lds_at_barriers,
 )
 from support import handwritten
 
@@ -124,6 +125,20 @@ def test_the_shorter_of_two_paths_gets_its_wait_states(first, second, skipped, i
     mended = pad_shorter_paths(text)
     assert (mended != text) == is_padded and re.sub(r"\ts_nop \d\n", "", mended) == text
     assert bool(decode(text).hazards) == is_padded and not decode(mended).hazards
+
+
+@pytest.mark.parametrize(
+    ("barrier", "wait", "added"),
+    [
+        ("s_barrier", "s_waitcnt vmcnt(0) lgkmcnt(1)", "s_waitcnt lgkmcnt(0)"),
+        ("s_barrier", "s_waitcnt vmcnt(2) lgkmcnt(0)", None),
+        ("s_barrier_signal -1", "s_wait_loadcnt_dscnt 0x1", "s_wait_dscnt 0x0"),
+        ("s_barrier_signal -1", "s_wait_loadcnt_dscnt 0x100", None),
+    ],
+)
+def test_a_barrier_at_the_head_of_a_loop_waits_for_the_write_at_its_end(barrier, wait, added):
+    text = f".LBB0_1:\n\t{barrier}\n\tds_write_b32 v0, v1\n\t{wait}\n\ts_cbranch_scc0 .LBB0_1\n\ts_endpgm"
+    assert wait_for_lds_at_barriers(text) == (text.replace(barrier, f"{added}\n\t{barrier}") if added else text)
 
 
 def test_a_branch_that_is_jumped_over_is_no_wait_state():
