@@ -306,8 +306,8 @@ def _build_read(d: Decoder, transfer: Transfer, offsets: list[int], transposed: 
     if len(offsets) == 1:
         writers = [transfer.destination(d, result)]
     else:
-        first = d.register(result, 2 * transfer.registers, "v", write=True)
-        parts = [Operand("v", first + part * transfer.registers, transfer.registers) for part in (0, 1)]
+        d.register(result, 2 * transfer.registers, "v", write=True)
+        parts = [Operand(result.file, result.index + part * transfer.registers, transfer.registers) for part in (0, 1)]
         writers = [transfer.destination(d, part) for part in parts]
     d.queue, registers = Queue.LDS, d.writes
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from rockgen.emulator import SanitizerError
-from support.handwritten import run
+from rockgen.emulator import SanitizerError, decode
+from support.handwritten import kernel_text, run
 
 LANE = np.arange(64)
 AB = "v_mov_b32 v3, 0x11228384\nv_mov_b32 v4, 0x55667788\n"
@@ -158,3 +158,8 @@ def test_bank_conflicts(arch, instruction, address, extra_cycles):
     assert (
         counters.lds_bank_conflicts == counters.lds_bank_conflicts_by_line[7 + address.count("\n")] == 3 * extra_cycles
     )
+
+
+def test_a_paired_read_may_fill_the_last_accumulators():
+    text = kernel_text("ds_read2_b64 a[252:255], v1 offset1:1\ns_waitcnt lgkmcnt(0)\nv_accvgpr_read_b32 v2, a255")
+    assert decode(text.replace("free_vgpr 64", "free_vgpr 512").replace("accum_offset 48", "accum_offset 256")).name
