@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from rockgen.torch.fallback import TANGENTS, log
 from rockgen.torch.findings import Finding, Findings
@@ -22,7 +23,7 @@ def compile_graph(
     from rockgen.torch.capture.twins import copied
 
     def compiled() -> Any:
-        return _with_inductor(module, inputs, mode, options) if uses_gpu(module) else module.forward
+        return _with_inductor(module, inputs, mode, options) if uses_gpu(module) else _uncompiled(module)
 
     findings = _before_tracing(module, rewrites=True)
     trace, plans = _plan(module, inputs, explaining=False)
@@ -107,6 +108,20 @@ def _plan(module: Any, inputs: list[Any], *, explaining: bool) -> tuple[Any, lis
     if trace.twins:
         prepare_grafts(trace.module, plans)
     return trace, plans
+
+
+def _uncompiled(module: Any) -> Any:
+    """Dynamo's checkpoints leave the generator's state to a compiler. Without one, a dropout would draw anew."""
+    for inner in (inner for inner in module.modules() if isinstance(inner, torch.fx.GraphModule)):
+        for node in inner.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
+            node.target, node.kwargs = _checkpointed, {}
+            inner.recompile()
+    return module.forward
+
+
+def _checkpointed(body: Any, *given: Any) -> Any:
+    policy = body.meta.get("_checkpoint_context_fn", noop_context_fn)
+    return checkpoint(body, *given, use_reentrant=False, context_fn=policy)
 
 
 def _compiled_part(module: Any, inputs: list[Any], mode: str | None, options: dict[str, Any] | None) -> Any:

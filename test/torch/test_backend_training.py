@@ -173,6 +173,21 @@ def test_dropout_is_the_kernels(function, trains, device, backward_calls):
     assert len(backward_calls) == trains
 
 
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda q, k, v: dropout((q @ k.mT / 4).softmax(-1), 0.25) @ v,
+        lambda q, k, v: rockgen.torch.attention(q, k, v, dropout_p=0.25),
+        lambda q, k, v: dropout(v, 0.25),
+    ],
+)
+def test_a_checkpoint_drops_the_same_weights_again(attend):
+    q, k, v = qkv()
+    output = compiled(lambda *inputs: checkpoint(attend, *inputs, use_reentrant=False))(q, k, v).sum()
+    (dv,) = torch.autograd.grad(output, v)  # The result is linear in V.
+    torch.testing.assert_close((dv * v).sum(), output, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("function", [in_place, lambda q, k, v: dropout((q @ k.mT).softmax(-1), 0.25) @ v])
 def test_torch_computes_no_scores(function):
     shapes = []
