@@ -28,6 +28,8 @@ _NO_BLOCKS = 1 << 30  # The size of the one block that stands for a missing Bloc
 _MOST_GRAPHS = 1024  # Of one pair of functions.
 # Some releases of Dynamo take the 3 of `lambda ..., window=3` to be the same in every function with that code.
 _GUARDS = {"skip_guards_on_constant_func_defaults": False}
+# After these a value's gradient is not that of the arithmetic that made it, and an expression holds only that.
+_OWN_GRADIENTS = ("detach", "_get_data_attr", "_set_grad_enabled", "autograd_function_apply")
 
 
 def flex_attention(
@@ -188,6 +190,8 @@ def _our_arguments(module: Any, node: Any, finding: Finding) -> tuple[Any, ...]:
     used = {user.args[1] if user.target is operator.getitem else 2 for user in node.users if user.users}
     if output.requires_grad and (reason := missing_gradient(q, k, _example(value), {})):
         raise Declined(fallback.GRADIENTS.format(reason))
+    if output.requires_grad and _has_own_gradient(module.get_submodule(score_mod.target)):
+        raise Declined(fallback.GRADIENTS.format("its score_mod detaches a value, or has an autograd function"))
     if 2 in used:
         raise Declined("it returns the rows' maxima")
     if reason := fallback.refusal(output):
@@ -224,6 +228,11 @@ def _our_arguments(module: Any, node: Any, finding: Finding) -> tuple[Any, ...]:
     order = sorted(range(4), key=lambda axis: -_hint(output.stride(axis)))
     lse_unit = 0.0 if 1 not in used else 1.0 if options.get("BACKEND") == "FLASH" else math.log2(math.e)
     return description, output.dtype, order, scale, lse_unit, query, key, value, *lists, *(captured[at] for at in read)
+
+
+def _has_own_gradient(mod: Any) -> bool:
+    targets = (node.target for node in mod.graph.nodes if node.op.startswith("call"))
+    return any(word in getattr(target, "__name__", str(target)) for target in targets for word in _OWN_GRADIENTS)
 
 
 def _hint(number: Any) -> int:

@@ -191,3 +191,24 @@ def test_captured_tensors_and_the_lse_have_gradients(is_compiled, device, backwa
     function = torch.compile(ours, backend="rockgen") if is_compiled else ours
     assert_same_gradients(function, lambda *x: written_out(*x[:3], score_mod(*x[3:]), keeps), inputs, 1e-2)
     assert [len(call.gradients_of) for call in backward_calls] == [2]
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x + 0
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+@pytest.mark.parametrize("cut", [torch.detach, lambda x: x.data, torch.no_grad()(torch.neg), Reversed.apply])
+@pytest.mark.parametrize("trains", ["q", "gain", None])
+def test_a_score_with_a_gradient_of_its_own_stays_with_pytorch(cut, trains, backward_calls, monkeypatch, caplog):
+    monkeypatch.setattr(pytorch, "flex_attention", lambda *_, **__: "PyTorch's")  # It has no gradients on the CPU.
+    caplog.set_level("DEBUG", "rockgen")
+    q, k, v = operands("meta", 8, 8, kv_heads=HEADS)
+    gain = torch.ones((), device="meta", requires_grad=trains == "gain")
+    output = flex_attention(q.requires_grad_(trains == "q"), k, v, lambda score, *_: score + cut(score * gain))
+    assert isinstance(output, str) == ("detaches a value" in caplog.text) == bool(trains)
