@@ -67,6 +67,8 @@ def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
     families: guards.Families = {}
     _all_families.append(families)
     name, parameters = describe.__name__.lstrip("_"), list(signature(describe).parameters)
+    is_append = name == "append_kv"
+    fills_none = frozenset(("dq", "dk", "dv") if name.endswith("backward") else ("out",)).isdisjoint
     # Every call asks this, so it is torch's own function where torch came first.
     is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling if sys.modules.get("torch") else _is_compiling
 
@@ -98,10 +100,20 @@ def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
             if is_traced(values) or (name == "attention" and _draws_seed(values, keywords)):
                 return as_op(name, arrays, keywords)
             results = (_hidden(in_full) if "torch._dynamo" in sys.modules else in_full)(key, values, arrays, keywords)
+        if is_append:
+            _mark_written(arrays[:1] if arrays[1] is None else arrays[:2])
+        elif not fills_none(keywords):
+            _mark_written(results)
         return results[0] if len(results) == 1 else tuple(results)
 
     function.families = families  # type: ignore[attr-defined]
     return function
+
+
+def _mark_written(arrays: Sequence[Any]) -> None:
+    """A backward pass that has saved one of them then fails, where it would give a wrong gradient."""
+    if (torch := sys.modules.get("torch")) is not None:
+        torch._C._increment_version([array for array in arrays if isinstance(array, torch.Tensor)])
 
 
 def _is_compiling() -> bool:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 import rockgen
 from rockgen import api, calls
@@ -120,7 +122,12 @@ def _for_op(options: dict[str, Any], device: Any) -> dict[str, Any]:
     for name, value in list(options.items()):
         if name not in _TAKES_TENSOR:
             raise TypeError(f"attention() got an unexpected keyword argument '{name}'")
-        if _TAKES_TENSOR[name] and value is not None and not isinstance(value, torch.Tensor):
+        if value is None:
+            continue
+        if not _TAKES_TENSOR[name]:
+            if isinstance(value, torch.Tensor) and transforms.needs_gradient(value):  # The op would take its value.
+                raise RockgenError(f"{name} must be a number, so it gets no gradient: multiply q by a learned scale")
+        elif not isinstance(value, torch.Tensor):
             options[name] = _as_tensor(name, value, device)
     if options.get("out_dtype") is not None and not isinstance(options["out_dtype"], torch.dtype):
         options["out_dtype"] = getattr(torch, output_dtype(F32, options["out_dtype"]).array_name)
@@ -193,13 +200,16 @@ _TRACEABLE: dict[str, Callable[..., Any]] = {
 def traced(name: str, arrays: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """What the function of this name in `rockgen` does while PyTorch traces or transforms its caller."""
     first = arrays[0] if arrays else keywords.get("q")
-    if isinstance(first[0] if isinstance(first, (list, tuple)) and first else first, torch.Tensor):
+    is_torch = isinstance(first[0] if isinstance(first, (list, tuple)) and first else first, torch.Tensor)
+    if is_torch and not any(isinstance(array, np.ndarray) for array in arrays[:3]):
         return _TRACEABLE[name](*arrays, **keywords)
     return _outside_the_graph(name, arrays, keywords)
 
 
 @torch.compiler.disable
 def _outside_the_graph(name: str, arrays: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if calls.is_traced((*arrays, *keywords.values())):
+        raise RockgenError(f"an input of {name} requires a gradient or is traced, so its operands must all be tensors")
     return getattr(api, name)(*arrays, **keywords)
 
 
@@ -211,6 +221,8 @@ def _as_tensor(name: str, value: Any, device: Any) -> Any:
         is_index = name in BOUNDS and not isinstance(value, (float, torch.SymFloat))
         return torch.full((1,), value, dtype=torch.int64 if is_index else torch.float32, device=device)
     values = list(value) if isinstance(value, range) else value
+    if transforms.needs_gradient(*tree_leaves(values)):
+        raise RockgenError(f"{name} is a list of tensors, which would get no gradient: join them with torch.stack")
     return torch.tensor(values, dtype=torch.float32 if is_float else None, device=device)
 
 

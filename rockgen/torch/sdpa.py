@@ -11,6 +11,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from rockgen.torch import fallback
 from rockgen.torch.custom_ops import autocast, drawn_seed
+from rockgen.torch.transforms import needs_gradient
 
 # The function itself, since a user may put ours in its place in torch.nn.functional.
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
@@ -36,14 +37,18 @@ def scaled_dot_product_attention(
     is_bias = isinstance(attn_mask, CausalBias)
     mask, diagonal = (None, _diagonal(attn_mask)) if is_bias else (attn_mask, 0)
     reason = refusal(query, key, value, mask, dropout_p, enable_gqa)
+    if needs_gradient(scale):
+        reason = "its scale requires a gradient"
     if is_bias and reason is None:
         fits = diagonal == 0 or (attn_mask.seq_len_q, attn_mask.seq_len_kv) == (query.shape[-2], key.shape[-2])
         reason = None if fits and not is_causal else "its CausalBias does not fit its other arguments"
     if reason is None:
         layout = _torchs_layout(query, key, value, mask, dropout_p, is_causal, enable_gqa)
+        # Where PyTorch has no fused kernel, it saves neither Q, K nor its result, and a caller may write to those.
+        if is_copied := not layout and needs_gradient(query, key, value, mask):
+            query, key = query.clone(), key.clone()
         output = attend(query, key, value, mask, is_causal or is_bias, scale, enable_gqa, dropout_p, diagonal, layout)
-        # Where PyTorch has no fused kernel, it does not save its result, and a caller may write to that.
-        return output.clone() if output.requires_grad and not layout else output
+        return output.clone() if is_copied else output
     if reason == fallback.TANGENTS:
         with sdpa_kernel(SDPBackend.MATH):  # PyTorch's fused kernels have no forward mode either.
             result = _torchs(given, named)

@@ -70,7 +70,7 @@ class Rockgen(torch.autograd.Function):
                 results = derivative.forward(named)
         context.names, context.rule = list(named), targeting.carried(derivative.backward)
         context.set_materialize_grads(False)
-        context.save_for_backward(*tensors, *(results if derivative.reads_results else ()))
+        context.save_for_backward(*map(_savable, tensors), *(results if derivative.reads_results else ()))
         return tuple(results)
 
     @staticmethod
@@ -81,6 +81,14 @@ class Rockgen(torch.autograd.Function):
         if any(gradient is not None for gradient in gradients):
             found = context.rule(dict(zip(names, saved, strict=False)), saved[len(names) :], gradients, wanted)
         return None, *(found.get(name) if name in wanted else None for name in names)
+
+
+def _savable(tensor: Any) -> Any:
+    """A model may keep a mask that it made in inference mode. PyTorch's attention saves none, and so takes it."""
+    if not tensor.is_inference():
+        return tensor
+    stored = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return stored.clone().expand(tensor.shape)
 
 
 def recorded(derivative: Derivative) -> Any:

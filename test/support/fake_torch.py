@@ -47,7 +47,7 @@ class FakeTorch:
 
     Tensor, version = Tensor, SimpleNamespace(hip=None)
     _C = SimpleNamespace(_are_functorch_transforms_active=bool, _dispatch_tls_is_dispatch_key_excluded=bool)
-    _C.DispatchKey = SimpleNamespace(AutogradFunctionality=None)
+    _C.DispatchKey, _C._increment_version = SimpleNamespace(AutogradFunctionality=None), bool
     compiler = SimpleNamespace(is_compiling=bool, is_dynamo_compiling=bool, disable=lambda function: function)
 
     def __init__(self):

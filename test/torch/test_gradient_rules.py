@@ -249,12 +249,60 @@ def test_the_drop_in_trains_with_a_mask_and_dropout(device, backward_calls):
     assert [call.bias.shape for call in backward_calls] == [(1, 2, 5, 9)] and not kept.all()
 
 
-def test_the_drop_ins_result_may_be_written_to_where_torchs_may():
+def overwriting(attend, q, k, v):
+    q, k = q + 1, k + 1
+    q += attend(q, k, v).mul_(2)
+    return q, k.neg_()
+
+
+def test_the_drop_ins_tensors_may_be_written_to_where_torchs_may():
     with sdpa_kernel(SDPBackend.MATH):
-        assert_same_gradients(lambda *x: sdpa(*x).mul_(2), lambda *x: torch_sdpa(*x).mul_(2), qkv())
+        assert_same_gradients(partial(overwriting, sdpa), partial(overwriting, torch_sdpa), qkv())
 
 
 def test_the_drop_in_leaves_a_wide_head_to_torch(caplog, backward_calls):
     with sdpa_kernel(SDPBackend.MATH):
         assert_same_gradients(sdpa, torch_sdpa, leaves(*[(1, 1, 3, 272)] * 3))
     assert "head dims to 256" in caplog.text and not backward_calls
+
+
+@calls.recording(None)
+def test_a_mask_from_inference_mode_trains(backward_calls):
+    with torch.inference_mode():
+        mask = torch.ones(5, 9).tril().bool().expand(2, 2, 5, 9)
+    sdpa(*qkv(), mask).sum().backward()
+    torch.testing.assert_close(backward_calls[0].bias, mask, check_stride=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x, p: rockgen.attention(*x, scale=p), RockgenError, "scale must be a number"),
+        (lambda x, p: attention(*x, softcap=p), RockgenError, "softcap must be a number"),
+        (lambda x, p: sdpa(*x, scale=p), TypeError, "'scale' must be float"),
+        (lambda x, p: rockgen.attention(*x, sinks=[p, p]), RockgenError, "sinks is a list of tensors"),
+        (lambda x, p: rockgen.attention(x[0].numpy(), *x[1:], bias=p), RockgenError, "must all be tensors"),
+        (lambda x, p: rockgen.attention(*x[:2], x[2].numpy(), bias=p), RockgenError, "must all be tensors"),
+    ],
+)
+def test_a_parameter_that_would_get_no_gradient_is_refused(call, error, message):
+    with pytest.raises(error, match=message):
+        call([item.detach() for item in qkv()], torch.ones((), requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: rockgen.attention(x + 1, x + 2, x + 3, out=x),
+        lambda x: rockgen.attention_backward(*(x + n for n in range(5)), x[..., 0] + 1, dq=x),
+        lambda x: rockgen.append_kv(x, None, x[:1, :, 0] + 1, None, [0]),
+        lambda x: rockgen.torch.append_kv(x, None, x[:1, :, 0] + 1, None, [0]),
+    ],
+)
+@calls.recording(None)
+def test_autograd_notices_a_kernels_write_to_a_saved_tensor(write):
+    (weight,), saved = leaves(16), torch.zeros(2, 2, 5, 16)
+    loss = (saved * weight).sum()
+    write(saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
