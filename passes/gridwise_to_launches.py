@@ -46,15 +46,15 @@ from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.schedules import append_kernel, scheduled_signature, tile_listing
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.kernel.schedules.map_kernel import MapKernel
-from rockgen.passes.kernel.schedules.widened_cache import WidenCache, WidenedCache
+from rockgen.passes.kernel.schedules.prepared_cache import PrepareCache, PreparedCache
 from rockgen.passes.linear_attention import LinearAttention
 from rockgen.passes.parameters import KernelNames, arranged, whole_arguments
 from rockgen.passes.planning.choose import second_pass_plan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.map_plan import in_two_passes, plan_map
+from rockgen.passes.planning.preparation import prepared_keys
 from rockgen.passes.planning.splits import long_splits
 from rockgen.passes.planning.tile_kinds import TileKind, can_deal, tile_kinds
-from rockgen.passes.planning.widening import widened_keys
 from rockgen.passes.steps import AttentionKernel, ClearCounter, read_plan, work_attributes
 from rockgen.passes.targets import Target
 from rockgen.passes.workspaces import (
@@ -62,9 +62,9 @@ from rockgen.passes.workspaces import (
     block_table,
     partial_results,
     partial_tiles,
+    prepared_cache,
     tile_counter,
     tile_lists,
-    widened_cache,
     work_list,
     workspace,
 )
@@ -193,16 +193,16 @@ class _Splitter:
         tables = [listed.table.buffer for listed in lists]
         signature = Signature(f"{name}_work", inputs, tables, len(kinds), work_listing.THREADS, work_listing.LDS_BYTES)
         produced |= self._launch(op, target, signature, work_listing.ListWork(tuple(kinds), tuple(lists)), produced)
-        partials, widened = {}, self._widen(op, kinds[0].plan, name, produced, follows_list=True)
+        partials, prepared = {}, self._prepare(op, kinds[0].plan, name, produced, follows_list=True)
         for plan, listed in zip((kind.plan for kind in kinds), lists, strict=True):
             destination = results
             if listed.slots != 0:  # A short window leaves nothing to split.
                 destination = partial_tiles(plan, listed.slots, results)
                 partials[listed] = replace(destination, unsplit=None)
             stem = name if plan.tiling == own.tiling else f"{name}_rows{plan.tiling.block_m}"
-            copy = widened if listed is lists[0] else None
+            copy = prepared if listed is lists[0] else None
             signature = Signature(stem, inputs + _copy_of(copy), _buffers(destination), 0, plan.threads, plan.lds_bytes)
-            kernel = AttentionKernel(plan, destination, work_list=listed, widened=copy)
+            kernel = AttentionKernel(plan, destination, work_list=listed, prepared=copy)
             produced |= self._launch(op, target, scheduled_signature(plan, signature, listed), kernel, produced)
         if partials:
             units, zeroes = target.compute_units, attention.zeroes_nan_rows
@@ -245,14 +245,14 @@ class _Splitter:
         destination = partial_results(plan, results) if plan.merges else results
         inputs = _in_argument_order(operand.buffer for operand in replace(attention, hidden=None).inputs)
         produced = dict(produced)
-        # splitKV promises one kernel and no workspace.
-        widened = None if "splitKV" in op.attributes else self._widen(op, plan, name, produced)
-        inputs += _copy_of(widened)
+        prepared = self._prepare(op, plan, name, produced)
+        inputs += _copy_of(prepared)
         signature = Signature(name, inputs, _buffers(destination), plan.workgroups, plan.threads, plan.lds_bytes)
+        # splitKV promises one kernel and no workspace.
         if counter := None if "splitKV" in op.attributes else tile_counter(plan):
             clearing = counter.clearing(f"{name}_counter")
             produced = produced | self._launch(op, plan.target, clearing, ClearCounter(counter), {})
-        kernel = AttentionKernel(plan, destination, counter, widened=widened)
+        kernel = AttentionKernel(plan, destination, counter, prepared=prepared)
         produced = self._launch(op, plan.target, scheduled_signature(plan, signature, counter), kernel, produced)
         if not plan.merges:
             return produced
@@ -270,19 +270,21 @@ class _Splitter:
         )
         return self._launch(op, plan.target, signature, merging, produced)
 
-    def _widen(
+    def _prepare(
         self, op: Any, plan: Plan, name: str, produced: dict[Any, ir.Value], follows_list: bool = False
-    ) -> WidenedCache | None:
-        """Launches the kernel that widens a cache of bytes, where that may pay, and adds its result to `produced`."""
-        if (room := widened_keys(plan)) == 0:
+    ) -> PreparedCache | None:
+        """Launches the kernel that copies a cache of bytes, where that may pay, and adds its result to `produced`."""
+        if (room := prepared_keys(plan)) == 0:
             return None
-        widening = WidenCache(plan, widened_cache(plan, _named(op, "widened_keys", room)))
+        preparing = PrepareCache(plan, prepared_cache(plan, _named(op, "prepared_keys", room)))
         inputs = _in_argument_order(operand.buffer for operand in replace(plan.attention, hidden=None).inputs)
-        signature = Signature(f"{name}_widen", inputs, _copy_of(widening.copy), widening.workgroups, widening.threads)
-        produced |= self._launch(
-            op, plan.target, replace(signature, overlaps_previous=follows_list), widening, produced
+        signature = Signature(
+            f"{name}_prepare", inputs, _copy_of(preparing.copy), preparing.workgroups, preparing.threads
         )
-        return widening.copy
+        produced |= self._launch(
+            op, plan.target, replace(signature, overlaps_previous=follows_list), preparing, produced
+        )
+        return preparing.copy
 
     def _list_slots(self, op: Any, attention: AttentionSpec, name: str) -> tuple[AttentionSpec, dict[Any, ir.Value]]:
         """Launches the kernel that finds each row's listed keys, and returns the attention that reads its tables."""
@@ -381,8 +383,8 @@ def _buffers(destination: Destination) -> list[Any]:
     return list(dict.fromkeys(own)) + (_buffers(destination.unsplit) if destination.unsplit else [])
 
 
-def _copy_of(widened: WidenedCache | None) -> list[Any]:
-    return [widened.keys.buffer] if widened else []
+def _copy_of(prepared: PreparedCache | None) -> list[Any]:
+    return [prepared.values.buffer] if prepared else []
 
 
 def _in_argument_order(buffers: Iterable[ir.Value]) -> list[ir.Value]:

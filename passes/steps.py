@@ -41,8 +41,8 @@ from rockgen.passes.kernel.schedules import emit_attention
 from rockgen.passes.kernel.schedules.append_kernel import AppendKernel
 from rockgen.passes.kernel.schedules.cooperative import SecondPass
 from rockgen.passes.kernel.schedules.map_kernel import MapKernel
+from rockgen.passes.kernel.schedules.prepared_cache import PrepareCache, PreparedCache
 from rockgen.passes.kernel.schedules.tile_listing import ListTiles
-from rockgen.passes.kernel.schedules.widened_cache import WidenCache, WidenedCache
 from rockgen.passes.planning.choose import checked_plan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.tiling import Choices, Tiling
@@ -55,10 +55,10 @@ class AttentionKernel:
     destination: Destination
     counter: TileCounter | None = None
     work_list: WorkList | None = None
-    widened: WidenedCache | None = None
+    prepared: PreparedCache | None = None
 
     def emit(self, frame: Frame) -> None:
-        emit_attention(frame, self.plan, self.destination, self.work_list or self.counter, self.widened)
+        emit_attention(frame, self.plan, self.destination, self.work_list or self.counter, self.prepared)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ KINDS: dict[str, type] = {
     "block_index": sparse.IndexBlocks,
     "slot_list": slot_listing.ListSlots,
     "counter": ClearCounter,
-    "widen": WidenCache,
+    "prepare": PrepareCache,
     "attention": AttentionKernel,
     "merge": merge.Merge,
     "work_list": ListWork,

@@ -11,7 +11,7 @@ from torch_mlir import ir
 from rockgen.core.conditions import lists_tiles
 from rockgen.core.dtypes import F32, I32, DType
 from rockgen.core.extents import Extent, ceil_div, largest, one_if_below, round_up
-from rockgen.core.spec import HEAD, HEAD_DIM, AttentionSpec, SparseBlocks
+from rockgen.core.spec import AttentionSpec, SparseBlocks
 from rockgen.core.views import VECTOR_BYTES, Layout, View
 from rockgen.dialect.signature import tensor_type
 from rockgen.passes.kernel.attention.epilogue import Destination
@@ -20,9 +20,10 @@ from rockgen.passes.kernel.attention.visibility import FIRST_ENTRY
 from rockgen.passes.kernel.ir.values import ir_type
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileCounter
 from rockgen.passes.kernel.scheduler.work_list import LINE_WORDS, WorkList
-from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
-from rockgen.passes.planning.hopper import FIXED_ROUNDS, PANEL_ELEMENTS, WarpgroupPlan, panels
+from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache
+from rockgen.passes.planning.hopper import FIXED_ROUNDS, PANEL_ROW_BYTES, WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.preparation import prepared_shapes
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,18 +81,17 @@ def work_list(items: Extent, slots: Extent, is_first: Extent) -> WorkList:
     return WorkList(workspace(I32, 1 + items + slots, LINE_WORDS), items, slots, is_first)
 
 
-def widened_cache(plan: Plan, room: Extent) -> WidenedCache:
-    attention, spans = plan.attention, workspace(I32, plan.attention.batch, 2)
-    keys, values = (
-        workspace(product.dtype, operand.shape[HEAD], panels(operand.shape[HEAD_DIM]), room, PANEL_ELEMENTS)
-        for operand, product in ((attention.keys, plan.qk), (attention.values, plan.pv))
-    )
-    keys_start = round_up(attention.batch * (2 * I32.size // keys.dtype.size), PANEL_ELEMENTS)
-    values_start = keys_start + prod(keys.shape)
-    buffer = Workspace.of(keys.dtype, (values_start + prod(values.shape)) * one_if_below(0, room))
-    return WidenedCache(
-        _moved(spans, buffer, 0), _moved(keys, buffer, keys_start), _moved(values, buffer, values_start), room
-    )
+def prepared_cache(plan: Plan, room: Extent) -> PreparedCache:
+    spans = workspace(I32, plan.attention.batch, 2)
+    key_shape, value_shape = prepared_shapes(plan, room)
+    keys = workspace(plan.qk.dtype, *key_shape) if key_shape else None
+    values = workspace(plan.pv.dtype, *value_shape)
+    unit = values.dtype.size
+    keys_start = round_up(plan.attention.batch * (2 * I32.size // unit), PANEL_ROW_BYTES // unit)
+    values_start = keys_start + (prod(keys.shape) if keys else 0)
+    buffer = Workspace.of(values.dtype, (values_start + prod(values.shape)) * one_if_below(0, room))
+    keys = keys and _moved(keys, buffer, keys_start)
+    return PreparedCache(_moved(spans, buffer, 0), keys, _moved(values, buffer, values_start), room)
 
 
 def _moved(operand: View, buffer: Workspace, start: Extent) -> View:

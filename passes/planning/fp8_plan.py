@@ -16,6 +16,7 @@ from rockgen.errors import Unsupported
 from rockgen.passes.planning.hopper import (
     MAX_COLUMNS,
     PANEL_ROW_BYTES,
+    SLAB_KEYS,
     SWIZZLE_LINES,
     WARPGROUP_ROWS,
     WARPGROUP_WAVES,
@@ -29,7 +30,7 @@ from rockgen.passes.targets import MatrixInstruction, Target
 from rockgen.passes.targets.matrix_instructions import mma
 
 INSTRUCTION = mma("f32.e4m3.e4m3.f32", F8_OCP, 32)  # A warp's share of the wgmma.
-PART_KEYS = PANEL_ROW_BYTES  # They fill one line of V's transposed tile.
+PART_KEYS = 128  # Each of the producer's warps transposes 32.
 # O's columns come from one PV product if they are at most so many. Else from narrow ones, two at a time.
 WIDE_PIECE, NARROW_PIECE = 128, 64
 MAX_STAGES = 4
@@ -94,13 +95,21 @@ class Fp8Plan(WarpgroupPlan):
         return []
 
     @property
-    def transposed_panel_bytes(self) -> int:
-        """Each part of a tile has a panel."""
-        return (self.tiling.block_dv + self.summing_columns) * PANEL_ROW_BYTES
+    def slab_bytes(self) -> int:
+        return (self.tiling.block_dv + self.summing_columns) * SLAB_KEYS
+
+    @property
+    def slabs(self) -> int:
+        """Of a tile."""
+        return self.tiling.block_n // SLAB_KEYS
+
+    @property
+    def reworks_cache(self) -> bool:
+        return True
 
     @property
     def lds_bytes(self) -> int:
-        return super().lds_bytes + self.tiling.stages * len(self.parts) * self.transposed_panel_bytes
+        return super().lds_bytes + self.tiling.stages * self.slabs * self.slab_bytes
 
     def _left_beside(self, registers: int) -> int:
         return self.register_shares[0] - self.tiling.block_dv // 2 - registers - _BOOKKEEPING_REGISTERS

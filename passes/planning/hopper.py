@@ -23,6 +23,7 @@ WARPGROUP_WAVES = 4
 WARPGROUP_ROWS = 64
 PANEL_ELEMENTS, PANEL_ROW_BYTES = 64, 128  # One row of the 128-byte swizzle.
 SWIZZLE_LINES = 8
+SLAB_KEYS = 16  # A transposed V is a row of slabs, each with so many keys of every column.
 MAX_COLUMNS = 256  # Of one wgmma, and of a TMA box.
 BARRIER_BYTES = 512
 # Registers per thread of a consumer and of the producer, by the number of consumer warpgroups.
@@ -118,10 +119,26 @@ class WarpgroupPlan(Plan):
             self.value_tile_bytes // 2 * (values.dtype != self.pv.dtype),
         )
 
+    @property
+    def reworks_cache(self) -> bool:
+        """Whether the producer does more to its tiles than to move them."""
+        return all(self.landing_bytes)
+
+    @property
+    def may_prepare_cache(self) -> bool:
+        """Whether an earlier kernel may do that work. Fixed splits promise no such workspace.
+
+        Aligned tiles would make a packed sequence's bits depend on where it starts.
+        """
+        attention = self.attention
+        slides_over_packed_keys = attention.masks.causal_look_back is not None and attention.cu_seqlens_k
+        return self.reworks_cache and not (attention.split_count or attention.merged_splits or slides_over_packed_keys)
+
     @cached_property
     def key_alignment(self) -> int:
-        """A widened cache lies swizzled, so its tiles must start where the pattern does."""
-        return max(super().key_alignment, SWIZZLE_LINES * all(self.landing_bytes))
+        """A sequence's tiles start whole slabs apart in its copy. Only a look-back moves one from another."""
+        slides = self.may_prepare_cache and self.attention.masks.causal_look_back is not None
+        return max(super().key_alignment, SLAB_KEYS * slides)
 
     @property
     def scale_bytes(self) -> int:

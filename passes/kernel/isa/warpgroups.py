@@ -177,6 +177,7 @@ def publish_to_async_units() -> None:
 STEP = 16  # The inner dim of one instruction, in 16-bit elements. It takes twice as many bytes.
 # A descriptor's high word: 1024 bytes from one group of eight lines to the next, and the 128-byte swizzle.
 _DESCRIPTOR_HIGH = 8 * PANEL_ROW_BYTES // 16 | 1 << 30
+_UNSWIZZLED_HIGH = 8  # Eight lines of 16 bytes.
 
 
 @dataclass(frozen=True)
@@ -194,7 +195,23 @@ class SharedOperand:
         """PTX that leaves the descriptor for one step in `register`."""
         panel, element = divmod(step * STEP, PANEL_ELEMENTS)
         offset = step * STEP * PANEL_ROW_BYTES if self.transposed else panel * self.panel_bytes + element * 2
-        return f"add.s32 low, {descriptor}, {offset // 16}; mov.b64 {register}, {{low, {_DESCRIPTOR_HIGH}}};"
+        return _descriptor(register, descriptor, offset, _DESCRIPTOR_HIGH)
+
+
+@dataclass(frozen=True)
+class SlabOperand(SharedOperand):
+    """With no swizzle: a panel holds 16 bytes of every line, so a tile may start at any panel."""
+
+    @property
+    def descriptor(self) -> Val:
+        return (self.address >> 4) + (self.panel_bytes // 16 << 16)
+
+    def advance(self, register: str, descriptor: str, step: int) -> str:
+        return _descriptor(register, descriptor, 2 * step * self.panel_bytes, _UNSWIZZLED_HIGH)
+
+
+def _descriptor(register: str, low: str, offset: int, high: int) -> str:
+    return f"add.s32 low, {low}, {offset // 16}; mov.b64 {register}, {{low, {high}}};"
 
 
 def start_wgmma(

@@ -20,9 +20,9 @@ from rockgen.passes.kernel.scheduler.work_list import WorkList
 from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop
 from rockgen.passes.kernel.schedules.latent import emit_latent, latent_tile
 from rockgen.passes.kernel.schedules.ping_pong import PingPongMainloop
+from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache
 from rockgen.passes.kernel.schedules.tma_staging import tma_tiles
 from rockgen.passes.kernel.schedules.warp_specialized import emit_warp_specialized
-from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
 from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.latent_plan import LatentPlan
@@ -51,14 +51,14 @@ def scheduled_signature(plan: Plan, signature: Signature, source: TileSource) ->
 
 
 def emit_attention(
-    frame: Frame, plan: Plan, destination: Destination, source: TileSource, widened: WidenedCache | None
+    frame: Frame, plan: Plan, destination: Destination, source: TileSource, prepared: PreparedCache | None
 ) -> None:
     tiles = scheduler_for(plan, source)(frame, plan, source)
     with tiles.if_any():
         if isinstance(plan, LatentPlan):
             emit_latent(frame, plan, tiles, destination)
         elif isinstance(plan, WarpgroupPlan):
-            emit_warp_specialized(frame, plan, tiles, destination, widened)
+            emit_warp_specialized(frame, plan, tiles, destination, prepared)
         else:
             mainloop = PingPongMainloop if plan.tiling.ping_pong else CooperativeMainloop
             tiles.for_each(None, lambda work, _: mainloop(frame, work, destination).emit())

@@ -21,8 +21,8 @@ from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, select, 
 from rockgen.passes.kernel.isa.nvptx import ptx, start_copy
 from rockgen.passes.kernel.isa.warpgroups import WARPGROUP_THREADS, Slot, publish_to_async_units, store_if, sync_warp
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
+from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache
 from rockgen.passes.kernel.schedules.tma_staging import SharedStorage, end_queries, start_queries
-from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
 from rockgen.passes.kernel.tiles.register_tile import Columns
 from rockgen.passes.planning.hopper import (
     PANEL_ELEMENTS,
@@ -37,7 +37,9 @@ _READS_AHEAD = 2  # Pieces that a thread has read from the landing space and not
 _SCALES_PER_READ = 4
 
 
-def produce_by_copies(shared: SharedStorage, scheduler: TileScheduler, warp: Val, widened: WidenedCache | None) -> None:
+def produce_by_copies(
+    shared: SharedStorage, scheduler: TileScheduler, warp: Val, widened: PreparedCache | None
+) -> None:
     def query_tile(work: Work, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
         slot, parity = state
         if shared.plan.prefetches_queries:
@@ -80,7 +82,7 @@ class _State:
 class _Producer:
     """One query tile's loads."""
 
-    def __init__(self, shared: SharedStorage, work: Work, warp: Val, widened: WidenedCache | None) -> None:
+    def __init__(self, shared: SharedStorage, work: Work, warp: Val, widened: PreparedCache | None) -> None:
         self._shared, self._work, self._warp, self._widened = shared, work, warp, widened
         self._frame, self._plan = frame, plan = shared.frame, shared.plan
         self._table, self._visibility = work.page_table(frame), work.visibility(frame)
@@ -146,6 +148,7 @@ class _Producer:
         if self._widened and self._span:
             with when(is_widened):
                 copy = self._widened.keys if stream is self._keys else self._widened.values
+                assert copy is not None
                 line = self._walk.first_key(step) + self._span.shift
                 stream.load_widened(slot, self._frame.tensor(copy), self._work.head_of(stream.tensor.operand), line)
         with when(~is_widened):

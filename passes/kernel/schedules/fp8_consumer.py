@@ -22,8 +22,9 @@ from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.nvptx import ptx
 from rockgen.passes.kernel.isa.warpgroups import Slot, Turns, start_wgmma, wait_for_wgmma
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
+from rockgen.passes.kernel.schedules.prepared_cache import OUTPUT_ORDER
 from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, as_row_operand
-from rockgen.passes.kernel.schedules.transposing_staging import OUTPUT_ORDER, TransposingStorage
+from rockgen.passes.kernel.schedules.transposing_staging import TransposingStorage
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
 from rockgen.passes.planning.hopper import PANEL_ROW_BYTES, WARPGROUP_WAVES
 

@@ -1,39 +1,40 @@
 """The staging of fp8 products, whose wgmma needs V with the keys along its lines.
 
 One warp loads K with TMA and another V. All four transpose each V tile into a second ring, since a warp that did more
-would slow the consumers' warps that share its issue slots, and the others with them. They also bring Q.
+would slow the consumers' warps that share its issue slots, and the others with them. They also bring Q. Where an
+earlier kernel has transposed all that a query tile sees, V's warp fills the second ring from that copy instead.
 """
 
 from __future__ import annotations
 
 from collections import deque
+from dataclasses import dataclass, replace
 from functools import partial
 
 from rockgen.core.dtypes import I32
 from rockgen.core.views import VECTOR_BYTES
 from rockgen.passes.kernel.attention.work import Work
 from rockgen.passes.kernel.ir.control import loop, update_if, when
-from rockgen.passes.kernel.ir.values import TRUE, Val, call, constant, select
+from rockgen.passes.kernel.ir.pointers import Pointer
+from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, call, constant, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import operand_list, ptx
 from rockgen.passes.kernel.isa.warpgroups import (
     MBARRIER_BYTES,
     Ring,
-    SharedOperand,
+    SlabOperand,
     Slot,
     publish_to_async_units,
     sync_warp,
 )
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
+from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache
 from rockgen.passes.kernel.schedules.tma_staging import KeyTile, QoBuffer, SharedStorage, load_tile, tma_streams
-from rockgen.passes.kernel.tiles.register_tile import ColumnOrder
-from rockgen.passes.planning.fp8_plan import INSTRUCTION, Fp8Plan
-from rockgen.passes.planning.hopper import PANEL_ROW_BYTES, SWIZZLE_LINES, WARPGROUP_WAVES
+from rockgen.passes.planning.fp8_plan import PART_KEYS, Fp8Plan
+from rockgen.passes.planning.hopper import PANEL_ROW_BYTES, SLAB_KEYS, SWIZZLE_LINES, WARPGROUP_WAVES
 
-# The lines of a transposed tile. Each lane of a consumer gets four neighbours in O, to store at once.
-OUTPUT_ORDER = ColumnOrder.in_runs(INSTRUCTION, VECTOR_BYTES, run=4, spread=False)
-_WARP_KEYS = PANEL_ROW_BYTES // WARPGROUP_WAVES  # A warp's share of a panel, of which one step moves 16 columns.
+_WARP_KEYS = PART_KEYS // WARPGROUP_WAVES  # A warp's share of a part, of which one step moves 16 columns.
 _READS_AHEAD = 3
 _EVEN_BYTES, _ODD_BYTES = 0x6420, 0x7531  # As prmt picks them from two words.
 _QUARTERS = 0x28282828  # In e4m3. Each of a row's four lanes gets a quarter of its sum.
@@ -46,7 +47,7 @@ class TransposingStorage(SharedStorage):
 
     def __init__(self, frame: Frame, plan: Fp8Plan) -> None:
         super().__init__(frame, plan)
-        self._transposed = self.qo_buffer(constant(plan.consumers)).address(I32)
+        self._transposed = self.qo_buffer(constant(plan.consumers))
         self.transposed_ring = Ring(self.cleaning.address + MBARRIER_BYTES, plan.tiling.stages)
         self.delivery_ring = Ring(self.transposed_ring.end, plan.consumers)  # Each consumer's Q is a stage.
 
@@ -56,56 +57,102 @@ class TransposingStorage(SharedStorage):
         self.transposed_ring.initialize(self.plan.tiling.waves, WARPGROUP_WAVES)
         self.delivery_ring.initialize(WARPGROUP_WAVES, WARPGROUP_WAVES)
 
-    def transposed_panel(self, stage: Val | int, first_key: int) -> Val:
-        panel = stage * len(self.plan.parts) + first_key // PANEL_ROW_BYTES
-        return self._transposed + panel * self.plan.transposed_panel_bytes
+    def slab(self, stage: Val | int, number: Val | int) -> Pointer:
+        return self._transposed + (stage * self.plan.slabs + number) * self.plan.slab_bytes
 
-    def transposed_operand(self, stage: Val, first_key: int, first_column: int) -> SharedOperand:
-        start = self.transposed_panel(stage, first_key) + first_column * PANEL_ROW_BYTES
-        return SharedOperand(start, self.plan.transposed_panel_bytes)
+    def transposed_operand(self, stage: Val, first_key: int, first_column: int) -> SlabOperand:
+        start = self.slab(stage, first_key // SLAB_KEYS) + first_column * SLAB_KEYS
+        return SlabOperand(start.address(I32), self.plan.slab_bytes)
 
 
-def produce_transposed(shared: TransposingStorage, scheduler: TileScheduler, warp: Val) -> None:
-    """Each step loads a tile, and transposes the one before it."""
-    frame, stages = shared.frame, shared.plan.tiling.stages
+@dataclass(frozen=True)
+class _State:
+    slot: Slot  # In the rings that the consumers read.
+    value_slot: Slot
+    cleaning_parity: Val
+
+
+def produce_transposed(
+    shared: TransposingStorage, scheduler: TileScheduler, warp: Val, prepared: PreparedCache | None
+) -> None:
     _fill_summing_columns(shared, warp)
 
-    def query_tile(work: Work, state: tuple[Slot, Val, Val]) -> tuple[Slot, Val, Val]:
-        visibility = work.visibility(frame)
-        walk = visibility.walk(work.split, work.splits)
-        slot, cleaning_parity, query_parity = state
+    def query_tile(work: Work, carried: tuple[_State, Val]) -> tuple[_State, Val]:
+        producer, (state, query_parity) = _Producer(shared, work, warp, prepared), carried
 
-        def load(step: Val, slot: Slot, parity: Val) -> Val:
-            tile = KeyTile(work, visibility, walk.first_key(step), slot)
-            for number, stream in enumerate(tma_streams(shared)):
-                is_own = warp.equals(number) & (step < walk.count)
-                parity = update_if(is_own, parity, partial(load_tile, shared, stream, tile, parity))
-            sync_warp()  # No lane may fall a whole phase behind the first.
-            return parity
-
-        def key_tile(step: Val, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
-            slot, cleaning_parity = state
-            following = slot.next(stages)
-            cleaning_parity = load(step + 1, following, cleaning_parity)
-            _transpose_tile(shared, warp, slot)
-            return following, cleaning_parity
-
-        def all_tiles() -> tuple[Slot, Val, Val]:
-            parity = load(constant(0), slot, cleaning_parity)
+        def all_tiles() -> tuple[_State, Val]:
+            started = producer.start(state)
             _deliver_queries(shared, work, warp, query_parity)
-            return *loop(0, walk.count, (slot, parity), key_tile), query_parity ^ 1
+            return producer.finish(started), query_parity ^ 1
 
-        return update_if(walk.count > 0, state, all_tiles)
+        return update_if(producer.walk.count > 0, carried, all_tiles)
 
-    scheduler.led_by(warp.equals(0)).for_each((Slot.first(), constant(0), constant(0)), query_tile)
+    first = _State(Slot.first(), Slot.first(), constant(0))
+    scheduler.led_by(warp.equals(0)).for_each((first, constant(0)), query_tile)
+
+
+class _Producer:
+    """One query tile's loads."""
+
+    def __init__(self, shared: TransposingStorage, work: Work, warp: Val, prepared: PreparedCache | None) -> None:
+        self._shared, self._work, self._warp, self._prepared = shared, work, warp, prepared
+        self._stages, self._visibility = shared.plan.tiling.stages, work.visibility(shared.frame)
+        self.walk = walk = self._visibility.walk(work.split, work.splits)
+        self._is_prepared, self._shift = FALSE, constant(0)
+        if prepared:
+            span = prepared.span(shared.frame, work.batch)
+            self._is_prepared, self._shift = walk.origin + walk.count * walk.tile_keys <= span.stop, span.shift
+
+    def start(self, state: _State) -> _State:
+        """What comes before Q."""
+        return self._load(constant(0), state, loads_values=~self._is_prepared)
+
+    def finish(self, state: _State) -> _State:
+        state = update_if(~self._is_prepared, state, partial(loop, 0, self.walk.count, state, self._transposing_step))
+        return update_if(self._is_prepared, state, partial(loop, 0, self.walk.count, state, self._prepared_step))
+
+    def _load(self, step: Val, state: _State, loads_values: Val) -> _State:
+        parity, streams = state.cleaning_parity, tma_streams(self._shared)
+        for number, (slot, is_wanted) in enumerate(((state.slot, TRUE), (state.value_slot, loads_values))):
+            tile = KeyTile(self._work, self._visibility, self.walk.first_key(step), slot)
+            is_own = self._warp.equals(number) & (step < self.walk.count) & is_wanted
+            parity = update_if(is_own, parity, partial(load_tile, self._shared, streams[number], tile, parity))
+        sync_warp()  # No lane may fall a whole phase behind the first.
+        return replace(state, cleaning_parity=parity)
+
+    def _transposing_step(self, step: Val, state: _State) -> _State:
+        """Loads a tile, and transposes the one before it."""
+        slot = state.slot.next(self._stages)
+        value_slot = state.value_slot.next(self._stages) if self._prepared else slot
+        following = self._load(step + 1, _State(slot, value_slot, state.cleaning_parity), loads_values=TRUE)
+        _transpose_tile(self._shared, self._warp, state)
+        return following
+
+    def _prepared_step(self, step: Val, state: _State) -> _State:
+        """Two warps only count. They cannot get a phase ahead of the ring, as they wait to deliver the next Q."""
+        assert self._prepared is not None
+        shared, slot, lane = self._shared, state.slot, self._shared.frame.isa.lane
+        following = self._load(step + 1, replace(state, slot=slot.next(self._stages)), loads_values=FALSE)
+        with when(self._warp.equals(1)):
+            copy, full = shared.frame.tensor(self._prepared.values), shared.transposed_ring.full(slot.stage)
+            first = (self.walk.first_key(step) + self._shift) // SLAB_KEYS
+            run = shared.slab(slot.stage, lane), copy.at(self._work.head_of(shared.values.operand), first + lane)
+            shared.transposed_ring.empty(slot.stage).wait(slot.parity ^ 1)
+            full.copy([run], shared.plan.tiling.block_dv * SLAB_KEYS, lane < shared.plan.slabs)
+            sync_warp()
+            full.arrive(lane < WARPGROUP_WAVES)
+        return following
 
 
 def _fill_summing_columns(shared: TransposingStorage, warp: Val) -> None:
-    """They follow V's own in each panel, and are published with the first tile."""
-    plan, thread = shared.plan, warp * shared.plan.target.wave_size + shared.frame.isa.lane
-    start = shared.transposed_panel(0, 0) + (thread * 8 + plan.tiling.block_dv * PANEL_ROW_BYTES)
-    for panel in range(plan.tiling.stages * len(plan.parts) * bool(plan.summing_columns)):
-        ptx("st.shared.v2.b32 [$0], {$1, $1};", start + panel * plan.transposed_panel_bytes, constant(_QUARTERS))
+    """They follow V's own in each slab, and are published with the first Q."""
+    plan, isa = shared.plan, shared.frame.isa
+
+    def fill(slab: Val) -> None:
+        (shared.slab(0, slab) + (isa.lane * I32.size + plan.tiling.block_dv * SLAB_KEYS)).store(constant(_QUARTERS))
+
+    if plan.summing_columns:
+        isa.stride(warp, constant(plan.tiling.stages * plan.slabs), constant(WARPGROUP_WAVES), fill)
 
 
 def _deliver_queries(shared: TransposingStorage, work: Work, warp: Val, parity: Val) -> None:
@@ -123,26 +170,25 @@ def _deliver_queries(shared: TransposingStorage, work: Work, warp: Val, parity: 
     loop(0, shared.plan.consumers, None, deliver)
 
 
-def _transpose_tile(shared: TransposingStorage, warp: Val, slot: Slot) -> None:
-    lane, tiling = shared.frame.isa.lane, shared.plan.tiling
+def _transpose_tile(shared: TransposingStorage, warp: Val, state: _State) -> None:
+    lane, plan, slot, value_slot = shared.frame.isa.lane, shared.plan, state.slot, state.value_slot
     shared.transposed_ring.empty(slot.stage).wait(slot.parity ^ 1)
-    shared.value_ring.full(slot.stage).wait(slot.parity)
-    for part in shared.plan.parts:
-        source = shared.value_stage(slot.stage).address(I32) + part.start * PANEL_ROW_BYTES
-        with when(TRUE if len(part) == PANEL_ROW_BYTES else warp * _WARP_KEYS < len(part)):
-            destination = shared.transposed_panel(slot.stage, part.start)
-            _transpose(source, destination, warp * _WARP_KEYS, lane, (tiling.block_n, tiling.block_dv))
+    shared.value_ring.full(value_slot.stage).wait(value_slot.parity)
+    for part in plan.parts:
+        source = shared.value_stage(value_slot.stage).address(I32) + part.start * PANEL_ROW_BYTES
+        with when(TRUE if len(part) == PART_KEYS else warp * _WARP_KEYS < len(part)):
+            destination = shared.slab(slot.stage, part.start // SLAB_KEYS).address(I32)
+            shape = plan.tiling.block_n, plan.tiling.block_dv
+            _transpose(source, destination, warp * _WARP_KEYS, lane, shape, plan.slab_bytes)
     publish_to_async_units()
     sync_warp()
     shared.transposed_ring.full(slot.stage).arrive(lane.equals(0))
-    shared.value_ring.empty(slot.stage).arrive(lane.equals(0))
+    shared.value_ring.empty(value_slot.stage).arrive(lane.equals(0))
 
 
-def _swizzled(line: Val, unit: Val | int) -> Val:
-    return line * PANEL_ROW_BYTES + (line % SWIZZLE_LINES ^ unit) * VECTOR_BYTES
-
-
-def _transpose(source: Val, destination: Val, first_key: Val, lane: Val, shape: tuple[int, int]) -> None:
+def _transpose(
+    source: Val, destination: Val, first_key: Val, lane: Val, shape: tuple[int, int], slab_bytes: int
+) -> None:
     """One warp's keys of a tile of (keys, columns). ldmatrix turns pairs of columns, and prmt parts them.
 
     That leaves each 16 keys in the order 0 1 8 9, 2 3 10 11 and so on, which is how the QK product deals them to the
@@ -152,9 +198,9 @@ def _transpose(source: Val, destination: Val, first_key: Val, lane: Val, shape: 
     # A stored matrix takes the even column of one pair and the odd one of the next, or the reverse. Its eight lines
     # then lie in different banks.
     picks = [select((lane & 4).equals(0), *both) for both in ((_EVEN_BYTES, _ODD_BYTES), (_ODD_BYTES, _EVEN_BYTES))]
-    source += _swizzled(first_key + lane, 0)
+    source += (first_key + lane) * PANEL_ROW_BYTES + lane % SWIZZLE_LINES * VECTOR_BYTES
     line = lane % 2 * 8 + (lane & 6) + (lane ^ lane // 8) % 2
-    destination += _swizzled(line, first_key // VECTOR_BYTES + lane // 16)
+    destination += (first_key + lane) // SLAB_KEYS * slab_bytes + line * SLAB_KEYS
 
     def read(column: int) -> Words:
         panel, within = divmod(column, PANEL_ROW_BYTES)
@@ -169,4 +215,4 @@ def _transpose(source: Val, destination: Val, first_key: Val, lane: Val, shape: 
         if number < len(steps):
             ahead.append(read(steps[number]))
         store = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};"
-        ptx(store, destination + column * PANEL_ROW_BYTES, *parted)
+        ptx(store, destination + column * SLAB_KEYS, *parted)

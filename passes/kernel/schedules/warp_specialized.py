@@ -35,9 +35,9 @@ from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.copy_staging import SharedScales, produce_by_copies
 from rockgen.passes.kernel.schedules.fp8_consumer import consume_in_fp8
 from rockgen.passes.kernel.schedules.input_staging import InputStaging
+from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache
 from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage, as_row_operand, produce_by_tma
 from rockgen.passes.kernel.schedules.transposing_staging import TransposingStorage, produce_transposed
-from rockgen.passes.kernel.schedules.widened_cache import WidenedCache
 from rockgen.passes.kernel.tiles.gemm import Gemm
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
 from rockgen.passes.planning.fp8_plan import Fp8Plan
@@ -45,7 +45,11 @@ from rockgen.passes.planning.hopper import WARPGROUP_WAVES, WarpgroupPlan, per_k
 
 
 def emit_warp_specialized(
-    frame: Frame, plan: WarpgroupPlan, scheduler: TileScheduler, destination: Destination, widened: WidenedCache | None
+    frame: Frame,
+    plan: WarpgroupPlan,
+    scheduler: TileScheduler,
+    destination: Destination,
+    prepared: PreparedCache | None,
 ) -> None:
     """Sets up the barriers, and gives each warpgroup its role and its share of the registers."""
     isa = frame.isa
@@ -57,11 +61,11 @@ def emit_warp_specialized(
         if hands_over:
             ptx(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
         if isinstance(shared, TransposingStorage):
-            produce_transposed(shared, scheduler, warp)
+            produce_transposed(shared, scheduler, warp, prepared)
         elif plan.uses_tma:
             produce_by_tma(shared, scheduler, warp)
         else:
-            produce_by_copies(shared, scheduler, warp, widened)
+            produce_by_copies(shared, scheduler, warp, prepared)
         # If the consumers' code could follow this, ptxas would keep their addresses out of the uniform registers.
         ptx("exit;")
     with when(warp >= WARPGROUP_WAVES):

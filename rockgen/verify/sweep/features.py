@@ -77,10 +77,12 @@ def draw(seed: int, number: int, targets: Sequence[Target], backward: bool = Fal
         flags, features = _backward_sizes(dice, _BACKWARD_WORK[target.vendor]), BACKWARD_FEATURES
     else:
         flags = _sizes(dice, _WORK[target.vendor])
-        features = _WIDENED_CACHE if target.warpgroups and dice.chance(0.03) else FEATURES
+        features = _PREPARED_CACHE if target.warpgroups and dice.chance(0.03) else FEATURES
     _add(dice, flags, features)
     # On a small chip, a small problem gets the tiles, and the rounds of work per unit, that a large one would.
     chip = {"num_cu": dice.choice((1, 2, 3, 8, 20))} if dice.chance(0.5) else {}
+    if features is _PREPARED_CACHE and "kv_type" not in flags:  # V is copied only if the chip is kept busy.
+        chip["num_cu"] = dice.choice((1, 2, 3))
     if dice.chance(0.1):
         chip["num_chiplets"] = dice.choice((1, 2, 3, 8))
     data = {"rand": dice.randrange(2, 1000)}
@@ -237,6 +239,19 @@ def _much_read_keys(dice: Dice, flags: Draft) -> None:
     flags |= {"g": dice.choice((1, 1, 2)), "num_heads_q": heads, "num_heads_kv": 1, "dynamic": True, "trans_k": True}
     flags |= {"seq_len_q": dice.between(3300 // heads, 3700 // heads), "seq_len_k": dice.between(2048, 2600)}
     flags |= {"head_dim_qk": depth, "head_dim_v": depth, "dtype": dice.choice(("f16", "bf16"))}
+
+
+def _much_read_fp8_values(dice: Dice, flags: Draft) -> None:
+    del flags["kv_type"]
+    if flags.get("page_size", 0) % 8:  # wgmma takes no such pages in fp8.
+        del flags["page_size"], flags["pool_layout"]
+    flags |= {"dtype": "e4m3", "kv_scale": "head", "kv_scale_group": None, "trans_q": False, "trans_v": False}
+    flags["head_dim_v"] = dice.choice((144, 192, 256))
+    flags["seq_len_q"] = dice.between(7700, 8200) // flags["num_heads_q"]
+
+
+def _long_row_window(dice: Dice, flags: Draft) -> None:
+    flags["causal_look_back"] = dice.between(1900, 2600)
 
 
 def _fp8_queries(dice: Dice, flags: Draft) -> None:
@@ -415,14 +430,16 @@ _LAST_FEATURES: Features = (
     (0.15, _dropout, "dynamic"),
     (0.1, _key_ranges, "dynamic"),
 )
-# Hopper widens a cache of bytes once only where it is larger than the others, and most of it is visible.
-_WIDENED_CACHE: Features = (
+# Hopper widens or transposes a cache of bytes once only where it is larger than the others, and most of it is visible.
+_PREPARED_CACHE: Features = (
     (1.0, _much_read_keys, None),
     (1.0, _fp8, None),
     (0.5, _pages, None),
+    (0.35, _much_read_fp8_values, None),
     (0.5, _packed("q"), None),
     (1.0, _packed("k"), None),
     (0.6, _bottom_right, None),
+    (0.25, _long_row_window, "bottom_right"),
     (0.15, _left_padding, None),
     (0.2, _softcap, None),
     (0.3, switch("return_lse"), None),

@@ -5,12 +5,17 @@ import pytest
 
 from rockgen.passes.kernel.ir.values import constant
 from rockgen.passes.kernel.schedules import transposing_staging
+from rockgen.passes.kernel.schedules.prepared_cache import OUTPUT_ORDER
 
 SOURCE, DESTINATION = 1024, 65536
 
 
 def swizzled(line, byte):
     return line * 128 + (byte ^ line % 8 * 16)
+
+
+def slab_bytes(columns):
+    return (columns + 8) * 16
 
 
 def trace(monkeypatch, first_key, lane, columns):
@@ -23,7 +28,9 @@ def trace(monkeypatch, first_key, lane, columns):
 
     monkeypatch.setattr(transposing_staging, "ptx", ptx)
     monkeypatch.setattr(transposing_staging, "call", lambda name, dtype, low, high, picks: (low, high, picks.known))
-    transposing_staging._transpose(*map(constant, (SOURCE, DESTINATION, first_key, lane)), (128, columns))
+    transposing_staging._transpose(
+        *map(constant, (SOURCE, DESTINATION, first_key, lane)), (128, columns), slab_bytes(columns)
+    )
     return accesses
 
 
@@ -48,6 +55,8 @@ def test_each_lane_meets_the_keys_whose_scores_it_holds(monkeypatch, columns):
         run_warp(memory, [trace(monkeypatch, first_key, lane, columns) for lane in range(32)])
     # Lane t of a quad has the scores of keys 2t and 2t + 1 of every 8, and supplies bytes 4t to 4t + 3 of every 16.
     byte = key // 16 * 16 + key % 8 // 2 * 4 + key % 16 // 8 * 2 + key % 2
-    line = np.vectorize(transposing_staging.OUTPUT_ORDER.position)(column)
-    np.testing.assert_array_equal(memory[DESTINATION + swizzled(line, byte)], key * 1000 + column)
+    line = np.vectorize(OUTPUT_ORDER.position)(column)
+    np.testing.assert_array_equal(
+        memory[DESTINATION + byte // 16 * slab_bytes(columns) + line * 16 + byte % 16], key * 1000 + column
+    )
     assert np.count_nonzero(memory[DESTINATION:] >= 0) == key.size
