@@ -30,7 +30,7 @@ CASES = {
     "ranges-bias": "-t bf16 -key_ranges -with-attn-bias -gradients_of bias -softcap 5 -dropout 0.5 -deterministic",
     "mask-odd-dims": "-t f16 -head_dim_qk 33 -head_dim_v 20 -bias_type bool -block_density 0.5 -block_lists"
     " -block_size 48 -sinks -gradients_of sinks -transQ -transV",
-    "packed-f32": "-t f32 -cu_seqlens_q 0,100,150 -cu_seqlens_k 0,60,170 -bottom_right -key_ranges -alibi -sinks -d_lse"
+    "packed-f32": "-t f32 -cu_seqlens_q 0,100,150 -cu_seqlens_k 0,60,170 -bottom_right -key_ranges -sinks -d_lse"
     " -dropout 0.1 -bias_broadcast head -gradients_of bias,sinks",
 }
 

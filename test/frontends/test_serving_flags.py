@@ -93,3 +93,24 @@ def test_the_manuals_example_passes(command):
     flags, printed = re.search(r"\$ rockgen (.*?-pv)\n(.*?)```", manual, re.DOTALL).groups()
     assert command(flags.replace("\\\n", "") + " -kernel-repeats 2 -o decode.hsaco")[:2] == (0, printed)
     assert Path("decode.hsaco").read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-backward -page_size 16", "an attention with -page_size has no backward pass"),
+        ("-backward -t i8", "an attention with -t i8 has no backward pass"),
+        ("-backward -kv_type e4m3", "an attention with -kv_type has no backward pass"),
+        ("-backward -linear", "an attention with -linear has no backward pass"),
+        ("-backward -head_dim_v 512", "head dims to 256"),
+        ("-backward -split_kv 2", "for the forward pass alone"),
+        ("-backward -gradients_of sinks", "-gradients_of sinks requires -sinks"),
+        ("-backward -bias_type bool -gradients_of bias", "bool has no gradient"),
+        ("-backward --emit=tiles", "only a forward pass is tuned or drawn"),
+        ("-deterministic", "-deterministic requires -backward"),
+        ("-dropout 1.5", "dropout must be from 0 to 1"),
+    ],
+)
+def test_what_has_no_gradient_is_refused_by_name(flags, message, capfd):
+    assert main(f"-p {flags}".split()) == 1
+    assert message in capfd.readouterr().err
