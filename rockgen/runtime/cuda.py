@@ -175,13 +175,13 @@ def _load_module(ptx: bytes) -> Any:
 class _LaunchState:
     """The parameters and the configuration stay in place, so that a launch only overwrites them."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, function: Any, launch: Launch) -> None:
         formats = launch.parameter_formats
         ends = [struct.calcsize("".join(formats[: count + 1])) for count in range(len(formats))]
         starts = [end - struct.calcsize(item) for end, item in zip(ends, formats, strict=True)]
-        self.values = ctypes.create_string_buffer(max(ends, default=0))
-        self._pointers = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(self.values) + at for at in starts))
-        self.pointers = ctypes.addressof(self._pointers)
+        values = ctypes.create_string_buffer(launch.parameter_layout.size)
+        self.values = memoryview(values).cast("B")
+        self._pointers = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(values) + at for at in starts))
         self.config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.block
         config.sharedMemBytes = launch.dynamic_lds_bytes
@@ -192,27 +192,35 @@ class _LaunchState:
             config.attrs, config.numAttrs = [attribute], 1
         self.grid: Sequence[int] = ()
         self.stream = 0
+        addresses = config.getPtr(), int(function), ctypes.addressof(self._pointers), None
+        self.arguments = tuple(map(ctypes.c_void_p.from_param, addresses))
+
+
+@cache
+def _launch_kernel() -> Any:
+    """From the library that the bindings have loaded. They would convert its arguments and its status at each call."""
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
 
 def _loaded_kernel(function: Any, launch: Launch) -> LoadedKernel:
-    pack, launch_kernel = launch.parameter_layout.pack, driver.cuLaunchKernelEx
+    launch_kernel = _launch_kernel()
     # The driver reads a state without the GIL, so each launch takes one for itself. That costs less than a lock.
-    idle = [_LaunchState(launch)]
+    idle = [_LaunchState(function, launch)]
 
-    def run(grid: Sequence[int], stream: int, parameters: Sequence[object]) -> None:
+    def run(grid: Sequence[int], stream: int, parameters: bytes) -> None:
         try:
             state = idle.pop()
         except IndexError:
-            state = _LaunchState(launch)
-        config = state.config
+            state = _LaunchState(function, launch)
         if grid != state.grid:
+            config = state.config
             config.gridDimX, config.gridDimY, config.gridDimZ = state.grid = grid
         if stream != state.stream:
-            config.hStream = state.stream = stream
-        state.values.raw = pack(*parameters)
-        (status,) = launch_kernel(config, function, state.pointers, 0)
+            state.config.hStream = state.stream = stream
+        state.values[:] = parameters
+        status = launch_kernel(*state.arguments)
         idle.append(state)
         if status:
-            raise DeviceError(f"launching {launch.kernel.name} failed with {status.name}")
+            raise DeviceError(f"launching {launch.kernel.name} failed with {driver.CUresult(status).name}")
 
     return run

@@ -15,8 +15,8 @@ from rockgen.runtime.plan import Launch, TensorMap
 
 _MODULES = {"nvidia": "rockgen.runtime.cuda", "amd": "rockgen.runtime.hip"}
 
-LoadedKernel = Callable[[Sequence[int], int, Sequence[object]], None]
-"""Takes the grid, the stream and the values for the launch's `parameter_layout`."""
+LoadedKernel = Callable[[Sequence[int], int, bytes], None]
+"""Takes the grid, the stream and the parameters, packed by the launch's `parameter_layout`."""
 
 
 class DeviceError(RockgenError):

@@ -107,7 +107,6 @@ class _HipKernel:
         self._function, self._name = function, launch.kernel.name
         self._shape = (*launch.kernel.block, launch.dynamic_lds_bytes)
         layout = launch.parameter_layout
-        self._pack = layout.pack_into
         self._values, self._size = ctypes.create_string_buffer(layout.size), ctypes.c_size_t(layout.size)
         self._extra = (ctypes.c_void_p * 5)(
             LAUNCH_PARAM_BUFFER_POINTER,
@@ -120,9 +119,9 @@ class _HipKernel:
         # The driver reads the arguments without the GIL.
         self._lock = threading.Lock()
 
-    def launch(self, grid: Sequence[int], stream: int, parameters: Sequence[object]) -> None:
+    def launch(self, grid: Sequence[int], stream: int, parameters: bytes) -> None:
         with self._lock:
-            self._pack(self._values, 0, *parameters)
+            self._values.raw = parameters
             status = self._launch(self._function, *grid, *self._shape, stream, None, ctypes.addressof(self._extra))
         if status:
             raise HipError(f"launching {self._name}", status)

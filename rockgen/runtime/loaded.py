@@ -13,17 +13,20 @@ import numpy as np
 
 from rockgen.errors import RockgenError
 from rockgen.runtime.binding import Binding
-from rockgen.runtime.device import Device, LoadedKernel
+from rockgen.runtime.device import Device
 from rockgen.runtime.emulated import HostSteps
 from rockgen.runtime.host_arrays import aligned_empty
 from rockgen.runtime.plan import Copy, HostStep, Launch, Plan, Step, TensorMap
 
 # An engine passes a few tensors per layer, at addresses that its allocator hands out again and again.
-_CACHED_TENSOR_MAPS = 4096
+_CACHED_ADDRESSES = 4096
 
 Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
-_LoadedStep = tuple[LoadedKernel, Picker, Picker, list[tuple["_TensorMaps", Picker]]]
-"""What to call, and what picks its grid, its parameters and the numbers of each tensor map."""
+_Run = Callable[[Sequence[int], int, Any], None]  # As a LoadedKernel.
+_LoadedStep = tuple[_Run, Picker, Picker, list[tuple["_TensorMaps", Picker]], Callable[..., Any]]
+"""What to call; what picks its grid, its parameters and the numbers of each tensor map; and what packs those."""
+_Call = tuple[_Run, tuple[Any, ...], Any]  # With its grid and its packed parameters.
+_NO_CALLS: tuple[None, list[_Call]] = None, []
 
 
 def picker(places: Iterable[int]) -> Picker:
@@ -34,6 +37,10 @@ def picker(places: Iterable[int]) -> Picker:
     return (lambda items: (items[chosen[0]],)) if chosen else lambda items: ()
 
 
+def _unpacked(*parameters: Any) -> tuple[Any, ...]:
+    return parameters
+
+
 class _TensorMaps(dict[tuple[int, bytes], tuple[bytes]]):
     """One parameter's encodings, by the buffer's address and the packed offset, sizes and strides."""
 
@@ -41,7 +48,7 @@ class _TensorMaps(dict[tuple[int, bytes], tuple[bytes]]):
         self._device, self._spec = device, spec
 
     def __missing__(self, key: tuple[int, bytes]) -> tuple[bytes]:
-        if len(self) >= _CACHED_TENSOR_MAPS:
+        if len(self) >= _CACHED_ADDRESSES:
             self.clear()
         (offset, *numbers), rank = memoryview(key[1]).cast("q"), len(self._spec.sizes)
         encoded = self._device.encode_tensor_map(self._spec, key[0] + offset, numbers[:rank], numbers[rank:])
@@ -64,6 +71,8 @@ class LoadedPlan:
         self._slots |= {index: slot for slot, (index, _) in enumerate(plan.constants, -len(plan.constants))}
         self._offsets = tuple(range(1, 1 + len(plan.workspaces)))
         self._unused = count(len(order) + 1 + len(self._offsets))
+        # By the addresses: the numbers of the last call on them, and what it called.
+        self._calls: dict[tuple[int, ...], tuple[Sequence[Any], list[_Call]]] = {}
         with device.current():
             self._steps = [self._load(step) for step in plan.steps]
             self._constants = [device.constant(data) for _, data in plan.constants]
@@ -88,32 +97,43 @@ class LoadedPlan:
     def run(self, binding: Binding, given: list[int], workspace: int, stream: int) -> None:
         """Queues the steps. `given` holds the addresses of the arguments and then of the results."""
         with self.device.current():
-            self.queue(self.numbers(binding), given.copy(), workspace, stream)
+            self.queue(self.numbers(binding), given, workspace, stream)
 
-    def queue(self, numbers: Sequence[Any], frame: list[Any], workspace: int, stream: int) -> None:
-        """As `run`, where this device is current. `frame` starts as the given addresses, and is filled here."""
+    def queue(self, numbers: Sequence[Any], given: list[int], workspace: int, stream: int) -> None:
+        """As `run`, where this device is current. `numbers` must never change."""
+        last_numbers, calls = self._calls.get(key := (workspace, *given), _NO_CALLS)
+        if numbers is not last_numbers:
+            if len(self._calls) >= _CACHED_ADDRESSES:
+                self._calls.clear()
+            _, calls = self._calls[key] = numbers, self._calls_for(numbers, given, workspace)
+        for run, grid, parameters in calls:
+            run(grid, stream, parameters)
+
+    def _calls_for(self, numbers: Sequence[Any], given: list[int], workspace: int) -> list[_Call]:
+        frame, calls = given.copy(), []
         for place in self._offsets:
             frame.append(workspace + numbers[place])
         frame += numbers
-        for run, grid_of, parameters_of, tensor_maps in self._steps:
+        for run, grid_of, parameters_of, tensor_maps, pack in self._steps:
             if 0 not in (grid := grid_of(frame)):
                 parameters = parameters_of(frame)
                 for encoded, numbers_of in tensor_maps:
                     parameters += encoded[numbers_of(frame)]
-                run(grid, stream, parameters)
+                calls.append((run, grid, pack(*parameters)))
+        return calls
 
     def _load(self, step: Step) -> _LoadedStep:
         def picks(buffers: Iterable[int], numbers: int) -> Picker:
             return picker([*(self._slots[index] for index in buffers), *islice(self._unused, numbers)])
 
         if isinstance(step, Copy):
-            return self._copy, picks((), 0), picks((step.destination, step.source), 1), []
+            return self._copy, picks((), 0), picks((step.destination, step.source), 1), [], _unpacked
         if isinstance(step, HostStep):
             self._host_steps.compile(step)  # Without MLIR this fails, which must not be between two launches.
-            return partial(self._run_on_host, step), picks((), 0), picks(step.inputs + step.outputs, 1), []
+            return partial(self._run_on_host, step), picks((), 0), picks(step.inputs + step.outputs, 1), [], _unpacked
         grid_of, parameters_of = picks((), 3), picks(step.inputs + step.outputs, 1)
         tensor_maps = [(_TensorMaps(self.device, spec), picks([spec.buffer], 1)) for spec in step.tensor_maps]
-        return self.device.load(step), grid_of, parameters_of, tensor_maps
+        return self.device.load(step), grid_of, parameters_of, tensor_maps, step.parameter_layout.pack
 
     def _copy(self, _grid: Sequence[int], stream: int, parameters: Sequence[Any]) -> None:
         destination, source, nbytes = parameters

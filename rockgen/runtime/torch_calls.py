@@ -22,7 +22,7 @@ _kind = attrgetter("dtype", "device", "requires_grad", "layout", "is_nested")
 def torch_launch(loaded: LoadedPlan) -> Callable[[Sequence[Any], list[int], Sequence[ResultLayout]], list[Any]]:
     """The function takes LoadedPlan's numbers, the addresses, which it uses up, and the results that it is to make."""
     torch, device, index, queue = sys.modules["torch"], loaded.device, loaded.device.index, loaded.queue
-    cuda, count = torch.cuda, len(loaded.plan.parameters)
+    cuda = torch.cuda
     current_device = _private("_cuda_getDevice") or cuda.current_device
     current_stream = _private("_cuda_getCurrentRawStream") or (lambda index: cuda.current_stream(index).cuda_stream)
     empty = _private("_dynamo.guards._empty_strided_cuda") or (
@@ -50,7 +50,7 @@ def torch_launch(loaded: LoadedPlan) -> Callable[[Sequence[Any], list[int], Sequ
             if (previous := device.enter()) is None:
                 raise
             try:
-                queue(numbers, addresses[:count], workspace, stream)
+                queue(numbers, addresses, workspace, stream)
             finally:
                 device.leave(previous)
         finally:

@@ -99,6 +99,14 @@ def test_scalars_and_a_grid_that_depends_on_them(inputs):
         assert driver.launches[-1].parameters[3:] == [struct.pack("f", 0.5), struct.pack("q", 64)]
 
 
+def test_the_same_addresses_with_other_scalars(inputs):
+    program, out = small_kernels.dynamic_program("sm_90a"), upload(inputs[0].device, A)
+    driver.parameter_sizes += [4, 8]
+    for factor in (0.5, 2, 0.5):
+        program(*inputs, out=out, factor=factor)
+        assert driver.launches[-1].parameters[3] == struct.pack("f", factor)
+
+
 def test_host_arrays_go_to_the_gpu_and_come_back_poisoned_where_nothing_wrote(inputs):
     result = rockgen.compile(small_kernels.two_launches("sm_90a"))(A, A)
     assert len(driver.launches) == 2
