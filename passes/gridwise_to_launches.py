@@ -185,15 +185,19 @@ class _Splitter:
         """One kernel lists the work, one for each kind of tile does it, and one merges."""
         attention, target, kinds = own.attention, own.target, _read_kinds(op, own)
         results = Destination.of(attention)
+        sizes = [(_named(op, "items", kind.items), _named(op, "slots", kind.slots)) for kind in kinds]
         lists: list[WorkList] = []
-        for kind in kinds:
-            is_first = one_if_below(sum(earlier.items for earlier in lists), 1)
-            lists.append(work_list(_named(op, "items", kind.items), _named(op, "slots", kind.slots), is_first))
+        for at, room in enumerate(sizes):
+            others = (sum(items for items, _ in side) for side in (sizes[:at], sizes[at + 1 :]))
+            lists.append(work_list(*room, *(one_if_below(items, 1) for items in others)))
         inputs = _in_argument_order(operand.buffer for operand in attention.inputs)
         tables = [listed.table.buffer for listed in lists]
         signature = Signature(f"{name}_work", inputs, tables, len(kinds), work_listing.THREADS, work_listing.LDS_BYTES)
-        produced |= self._launch(op, target, signature, work_listing.ListWork(tuple(kinds), tuple(lists)), produced)
-        partials, prepared = {}, self._prepare(op, kinds[0].plan, name, produced, follows_list=True)
+        listing = work_listing.ListWork(tuple(kinds), tuple(lists), follows_slots=op.key_indices is not None)
+        signature = replace(signature, overlaps_previous=listing.follows_slots and target.early_launch)
+        produced |= self._launch(op, target, signature, listing, produced)
+        partials = {}
+        prepared = self._prepare(op, kinds[0].plan, name, produced, follows_list=not listing.follows_slots)
         for plan, listed in zip((kind.plan for kind in kinds), lists, strict=True):
             destination = results
             if listed.slots != 0:  # A short window leaves nothing to split.

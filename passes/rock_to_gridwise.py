@@ -107,7 +107,7 @@ class RockToGridwise:
     def _lower(self, op: Any) -> None:
         plan, config = self._plan(op)
         added: dict[str, Any] = target_attributes(plan.target) | {"fused": list(plan.attention.fused.given) or None}
-        if wants_kinds(plan, config):
+        if wants_kinds(plan, config, lists_keys=op.key_indices is not None):
             kinds, row_limits = choose_kinds(plan, replace(config, choices={}, is_hint=False))
             plan = replace(plan, tiling=without_splits(plan.tiling))
             added |= {"tileKinds": [tiling.to_choices() for tiling in kinds], "kindRows": row_limits or None}

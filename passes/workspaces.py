@@ -77,8 +77,8 @@ def partial_tiles(plan: Plan, slots: Extent, results: Destination) -> Destinatio
     return Destination(_moved(output, buffer, 0), _moved(lse, buffer, lse_start), None, results, totals, by_tile=True)
 
 
-def work_list(items: Extent, slots: Extent, is_first: Extent) -> WorkList:
-    return WorkList(workspace(I32, 1 + items + slots, LINE_WORDS), items, slots, is_first)
+def work_list(items: Extent, slots: Extent, is_first: Extent, is_last: Extent) -> WorkList:
+    return WorkList(workspace(I32, 1 + items + slots, LINE_WORDS), items, slots, is_first, is_last)
 
 
 def prepared_cache(plan: Plan, room: Extent) -> PreparedCache:

@@ -23,7 +23,7 @@ from rockgen.passes.parameters import is_embedded
 from rockgen.passes.planning.fit import check_fit, check_grid, register_estimate, register_limit
 from rockgen.passes.planning.fp8_plan import Fp8Plan, fp8_tilings, has_fp8_products, why_no_fp8_warpgroups
 from rockgen.passes.planning.hopper import WarpgroupPlan, decode_choices, warpgroup_tilings, why_no_warpgroups
-from rockgen.passes.planning.kernel_plan import LONG_HEAD_DIM, Plan, matrix_pairs
+from rockgen.passes.planning.kernel_plan import DECODE_ROWS, LONG_HEAD_DIM, Plan, matrix_pairs
 from rockgen.passes.planning.latent_plan import (
     LatentPlan,
     is_latent_tiling,
@@ -31,7 +31,7 @@ from rockgen.passes.planning.latent_plan import (
     wants_latent_schedule,
 )
 from rockgen.passes.planning.ping_pong_plan import wants_ping_pong
-from rockgen.passes.planning.splits import DECODE_ROWS, choose_splits
+from rockgen.passes.planning.splits import choose_splits
 from rockgen.passes.planning.tiling import FIELD_NAMES, PerfConfig, Tiling
 from rockgen.passes.targets import MatrixInstruction, Target
 from rockgen.passes.targets.target import SIMDS, WARPGROUP_MIN_ROWS, DirectCopy

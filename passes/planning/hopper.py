@@ -67,6 +67,16 @@ class WarpgroupPlan(Plan):
         return 2 + self.query_warps if self.uses_tma else WARPGROUP_WAVES
 
     @property
+    def copies_in_place(self) -> bool:
+        """Whether the producer's threads copy the tiles as they are, and so need not wait for them."""
+        return not (self.uses_tma or any(self.landing_bytes))
+
+    @property
+    def tile_arrivals(self) -> int:
+        """At a full stage's barrier: each producer warp's, and one for each thread's copies in place."""
+        return 1 if self.uses_tma else WARPGROUP_WAVES * (1 + self.copies_in_place * self.target.wave_size)
+
+    @property
     def query_warps(self) -> int:
         """Those of them that bring Q."""
         return self.prefetches_queries * (2 if self.uses_tma else WARPGROUP_WAVES)

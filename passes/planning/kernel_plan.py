@@ -18,6 +18,7 @@ from rockgen.passes.targets.target import DirectCopy
 
 PAGE_GROUP = 16  # The most neighbouring keys that share one look-up of their page.
 LONG_HEAD_DIM = 256
+DECODE_ROWS = 16  # Query rows per head, up to which an attention counts as decode.
 MAX_READING_WAVES = 2  # Up to this many waves may each convert or transpose the same part of a tile.
 _EARLY_OUTPUT_ROWS, _EARLY_OUTPUT_WORDS = 32, 36
 TF32_REGISTERS = 80  # For the parts of f32 operands, and for tiles that pass through registers.
@@ -336,6 +337,20 @@ class Plan:
         # At the end, key waves hand over their accumulators and two numbers per row in the same space.
         handing = (tiling.waves - self.row_waves) * self.target.wave_size
         return max(tiles, handing * (self.accumulator_registers + 4 * self.lane_rows) * 4)
+
+    @property
+    def cache_bytes_per_key(self) -> int:
+        attention = self.attention
+        return attention.head_dim * attention.keys.dtype.size if attention.values_in_keys else attention.key_bytes
+
+    @property
+    def reads_keys_once(self) -> bool:
+        """Whether this is a decode whose K and V may pass through L2, and leave it what it holds."""
+        attention, tiling = self.attention, self.tiling
+        is_decode_kind = attention.cu_seqlens_q is not None and tiling.key_waves > 1
+        # Two query tiles of a sequence run side by side.
+        is_decode = attention.most_rows <= min(DECODE_ROWS, 2 * tiling.block_m // attention.shared_heads)
+        return self.target.eviction_hints and (is_decode or is_decode_kind)
 
     @property
     def can_balance(self) -> bool:

@@ -8,11 +8,10 @@ from typing import Any
 from rockgen.core.extents import Extent, Symbolic, ceil_div, largest, one_if_below, smallest, typical
 from rockgen.core.row_classes import FEW_SEQUENCES
 from rockgen.passes.planning.hopper import WarpgroupPlan
-from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.kernel_plan import DECODE_ROWS, Plan
 from rockgen.passes.planning.latent_plan import LatentPlan
 
 MAX_SPLITS = 512
-DECODE_ROWS = 16  # Query rows per head, up to which an attention counts as decode.
 # A prefill split writes a tile of partial results, which takes several key tiles to pay for.
 PREFILL_TILES_PER_SPLIT = 16
 # Sequences shorter than this many tiles cannot differ enough to be worth balancing.
@@ -134,6 +133,10 @@ def _fill_chip(plan: Plan) -> Extent:
         # Measured: a grid just past one resident wave leaves the chip idle, so take one wave or at least four.
         even = largest(resident // workgroups, one_if_below(resident, workgroups) * ceil_div(4 * resident, workgroups))
         even = smallest(even, largest(tiles // STREAMING_TILES_PER_SPLIT, units // workgroups))
+        if plan.row_waves > 1 and not plan.keeps_bytes:
+            # Its partial results are tall, so one workgroup on nearly every unit is quicker than two.
+            fills = one_if_below(units % workgroups, units // 20)
+            even = smallest(even, units // workgroups + (1 - fills) * even)
     # Each sequence keeps one split of its own, and the rest are dealt out.
     dealt = _wants_balance(plan) * (1 + ceil_div(resident * (1 if streams(plan) else 2), workgroups))
     return largest(1, smallest(largest(even, dealt), tiles, MAX_SPLITS))

@@ -15,13 +15,14 @@ from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import Mode
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.hopper import WARPGROUP_ROWS
-from rockgen.passes.planning.kernel_plan import Plan
+from rockgen.passes.planning.kernel_plan import DECODE_ROWS, Plan
 from rockgen.passes.planning.latent_plan import LatentPlan
-from rockgen.passes.planning.splits import DECODE_ROWS, MAX_SPLITS, is_light, is_ragged, resident_workgroups
+from rockgen.passes.planning.splits import MAX_SPLITS, is_light, is_ragged, resident_workgroups
 from rockgen.passes.planning.tiling import PerfConfig, Tiling
 
 # A split sees at least this many keys for each row of the partial results that it writes.
 KEYS_PER_PARTIAL_ROW = 4
+_FEW_TILES = 8
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,12 @@ class TileKind:
         return tiles * one_if_below(self.above_rows, self.most_rows)
 
     @property
+    def is_small(self) -> Extent:
+        """1 if even full sequences would leave each unit so few key tiles that their true lengths hardly matter."""
+        most = int(_FEW_TILES * self.resident_items)
+        return one_if_below(self.query_tiles, most // largest(self.plan.most_tiles, 1) + 1)
+
+    @property
     def _most_splits(self) -> Extent:
         return largest(1, smallest(self.plan.most_tiles // self.tiles_per_split, MAX_SPLITS))
 
@@ -89,20 +96,23 @@ class TileKind:
         return most * one_if_below(1, self._most_splits)
 
 
-def wants_kinds(plan: Plan, config: PerfConfig) -> bool:
+def wants_kinds(plan: Plan, config: PerfConfig, lists_keys: bool = False) -> bool:
     """A chosen tiling takes all sequences. The tuner spells out the default, which stays what it is."""
     if not can_deal(plan.attention) or is_light(plan) or config.choices.keys() & {"splits", "balanced"}:
         return False
-    if plan.attention.cu_seqlens_q is None and not _gains_from_a_list(plan):
+    if plan.attention.cu_seqlens_q is None and not _gains_from_a_list(plan, lists_keys):
         return False
     default = choose_plan(plan.attention.typical(), plan.target, PerfConfig({})) if config.choices else plan
     return without_splits(default.tiling) == without_splits(plan.tiling)
 
 
-def _gains_from_a_list(plan: Plan) -> bool:
-    """A ragged decode with tall tiles. `balanced` would send even its short sequences through the merge."""
-    is_full = typical(plan.packed_rows) >= WARPGROUP_ROWS
-    return plan.tiling.warpgroups and is_full and plan.attention.most_rows <= DECODE_ROWS and is_ragged(plan)
+def _gains_from_a_list(plan: Plan, lists_keys: bool) -> bool:
+    """A ragged decode with tall tiles. `balanced` would send even its short sequences through the merge.
+
+    Where the rows list their keys, the work is listed beside the kernel that finds those.
+    """
+    pays = lists_keys or typical(plan.packed_rows) >= WARPGROUP_ROWS
+    return plan.tiling.warpgroups and pays and plan.attention.most_rows <= DECODE_ROWS and is_ragged(plan)
 
 
 def choose_kinds(own: Plan, config: PerfConfig) -> tuple[list[Tiling], list[int]]:

@@ -305,6 +305,7 @@ SM_90A = replace(
     spares_registers=False,
     read_ahead_words=0,
     warpgroups=True,
+    eviction_hints=True,
     early_launch=True,
 )
 SM_120 = replace(SM_89, name="sm_120", ptx_version=87, compute_units=170, l2_bytes=96 * MIB, early_launch=True)

@@ -108,6 +108,7 @@ class Target:
     tall_waves: bool = False  # LDS keeps up with the matrix unit only if each read serves two instructions' rows.
     spares_registers: bool = False  # Q may wait in LDS, and addresses are computed anew rather than kept.
     has_tanh: bool = False  # As one instruction, which is less accurate than f32.
+    eviction_hints: bool = False  # A copy can tell L2 to drop its lines before any others.
     early_launch: bool = False  # A kernel may start while the one before it still runs.
     dynamic_lds: bool = False  # LDS is asked for at launch, as CUDA grants more than 48 KiB in no other way.
     grid_in_threads: bool = False  # The driver counts a grid in threads, in 32 bits, and not in workgroups.

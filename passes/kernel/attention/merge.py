@@ -12,7 +12,7 @@ from rockgen.core.dtypes import F32
 from rockgen.core.extents import Extent, ceil_div, highest, largest, lowest, one_if_below, smallest
 from rockgen.core.fused_work import leaf_of
 from rockgen.core.views import View
-from rockgen.passes.bits import powers
+from rockgen.passes.bits import log2, powers
 from rockgen.passes.kernel.attention.epilogue import VALUE_AXIS, Destination
 from rockgen.passes.kernel.attention.softmax import RowResult, inverse_or_zero, lse_weight
 from rockgen.passes.kernel.ir.control import loop, when
@@ -23,6 +23,7 @@ from rockgen.passes.kernel.ir.values import (
     float_maximum,
     fma,
     index,
+    int_attribute,
     minimum,
     select,
     unravel,
@@ -33,15 +34,16 @@ from rockgen.passes.kernel.isa.expressions import LN_2
 from rockgen.passes.kernel.isa.frame import Frame
 
 THREADS = 256
+WORKGROUPS_PER_UNIT = 4  # That are resident at once.
 MAX_SPLIT_LANES = 16
 SPLITS_PER_LANE = 4  # Loaded together, so that their latencies overlap.
-RESIDENT_THREADS = 2**18  # About what a chip runs at once. More lanes than these would slow every sequence.
+RESIDENT_THREADS = 2**17  # About what a chip runs at once. More lanes than these would slow every sequence.
 Place = tuple[Val, Val, Val, Val]  # A batch entry, a head, a row and a first column.
 
 
 @dataclass(frozen=True)
 class Merge:
-    """A thread takes a few neighbouring outputs of one row. Neighbouring lanes share out the splits."""
+    """A thread takes a few neighbouring outputs of one row. Several lanes of a wave share out the splits."""
 
     partial: Destination
     merged: Destination
@@ -79,12 +81,13 @@ class Merge:
 
     def emit(self, frame: Frame) -> None:
         isa, lanes = frame.isa, self._split_lanes
+        give_registers(frame, self.merged)
         # Whole groups of lanes may repeat the last piece: all must stay for the exchange.
-        piece = isa.workgroup_id() * (THREADS // lanes) + isa.thread // lanes
+        own, lane = piece_and_lane(isa, lanes)
+        piece = isa.workgroup_id() * (THREADS // lanes) + own
         pieces = prod(self._pieces)
         digits = unravel(minimum(piece, pieces - 1), self._pieces)
         column, row, head, batch = digits[0] * self.width, *digits[1:]
-        lane = isa.thread % lanes
 
         # These were whole before the previous kernel started.
         fetched = self.merged.fetch_for_output(frame, (batch, head, constant(0), row, column), self.width)
@@ -98,7 +101,7 @@ class Merge:
             self.store(frame, (batch, head, row, column), total, fetched)
 
     def total(self, frame: Frame, place: Place, slots: tuple[Val, Val], lane: Val, lanes: Extent | Val) -> RowResult:
-        """Of a piece of the partial results, over the slots from the first on. `lanes` neighbours share these."""
+        """Of a piece of the partial results, over the slots from the first on. `lanes` lanes share these."""
         assert self.partial.lse is not None
         isa, width, (batch, head, row, column), (first, count) = frame.isa, self.width, place, slots
         outputs, lses = frame.tensor(self.partial.output), frame.tensor(self.partial.lse)
@@ -144,10 +147,29 @@ class Merge:
                 self.merged.store_lse(frame, of_row, lse())
 
 
+def give_registers(frame: Frame, merged: Destination) -> None:
+    """Left to itself, ptxas saves them by waiting for one split's loads after another. Fused work may need more."""
+    if frame.isa.target.warpgroups and merged.output_work is None:
+        frame.function.attributes["nvvm.minctasm"] = int_attribute(WORKGROUPS_PER_UNIT)
+
+
+def piece_and_lane(isa: Isa, lanes: Extent | Val) -> tuple[Val, Val]:
+    """A thread's piece among the workgroup's, and its place among the lanes that share it.
+
+    Those lie far apart in the wave, so that neighbours read neighbouring bytes of one split.
+    """
+    wave = isa.target.wave_size
+    if isinstance(lanes, int) and lanes == 1:
+        return isa.thread, constant(0)
+    shifts = (select(index(lanes) > distance, 1, 0) for distance in powers(MAX_SPLIT_LANES))
+    shift = log2(wave) - reduce(Val.__add__, shifts)
+    return (isa.thread // wave << shift) + (isa.lane & (constant(1) << shift) - 1), isa.lane >> shift
+
+
 def _reduce(isa: Isa, value: Val, lanes: Extent | Val, combine: Callable[[Val, Val], Val]) -> Val:
     """Over the lanes that share a piece."""
     least, most = (1, MAX_SPLIT_LANES) if isinstance(lanes, Val) else (lowest(lanes), highest(lanes))
     for distance in powers(most):
-        combined = isa.reduce_lanes(value, [distance], combine)
+        combined = isa.reduce_lanes(value, [isa.target.wave_size // 2 // distance], combine)
         value = combined if distance < least else select(index(lanes) > distance, combined, value)
     return value

@@ -37,6 +37,7 @@ class ListSlots:
     def emit(self, frame: Frame) -> None:
         attention, isa = self.attention, frame.isa
         assert attention.key_indices is not None
+        isa.let_next_kernel_start()
         number, indices, length = isa.workgroup_id(), frame.tensor(attention.key_indices), self.slots.shape[1]
         owner, row = number // attention.rows, number % attention.rows
         batch, sequence = (owner, None) if attention.cu_seqlens_q is None else self._sequence_of(frame, row)

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rockgen.core.conditions import lists_tiles
+from rockgen.core.dtypes import F32
 from rockgen.core.spec import BATCH, HEAD, HEAD_DIM, POSITION
 from rockgen.core.views import View
 from rockgen.passes.bits import apply, powers
-from rockgen.passes.kernel.attention.visibility import ListedTiles, PackedRows, Visibility
+from rockgen.passes.kernel.attention.visibility import ListedTiles, PackedRows, TileWalk, Visibility
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor, bits_type
 from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, lane_index, minimum, select, vector
 from rockgen.passes.kernel.isa.base import Isa, Words, to_words
@@ -21,6 +22,7 @@ from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.targets import MatrixInstruction
 
 _FETCHED_QUERY_BYTES = 640  # Of a lane. They lie in registers that O and the scores do not need yet.
+_PASSING_L2_SIZES = 5.5  # Measured on an H100 whose L2 is full of written lines.
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,16 @@ class Work:
     slot: Val  # Where the split's partial result goes: its number, or when balanced its number in the whole batch.
     sequence: PackedRows | None = None
     tiles: tuple[Val, Val] | None = None  # The split's first key tile and its end, where the splits are not equal.
+    all_tiles: Val | None = None  # In f32, the key tiles that the whole kernel reads, where the scheduler knows them.
+
+    def eviction_policy(self, isa: Isa, walk: TileWalk) -> Val | None:
+        """For K and V. A long stream of such lines only delays the writing back of others, which then costs more."""
+        plan = self.plan
+        if not plan.reads_keys_once:
+            return None
+        most = _PASSING_L2_SIZES * plan.target.l2_bytes / (plan.tiling.block_n * plan.cache_bytes_per_key)
+        tiles = walk.count.to(F32) * constant(plan.workgroups).to(F32) if self.all_tiles is None else self.all_tiles
+        return isa.eviction_policy(tiles < most)
 
     def row(self, offset: Val | int) -> Row:
         plan, packed, exists = self.plan, self.first_row + offset, TRUE

@@ -262,7 +262,7 @@ class AmdGpu(Isa):
             operands = (resource, destination.value, width, offset, zero, zero, zero)
             intrinsic("amdgcn.raw.ptr.buffer.load.async.lds", None, *operands)
 
-    def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val) -> None:
+    def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val, policy: Val | None = None) -> None:
         with when(wanted):
             zero = constant(0)
             intrinsic("amdgcn.global.load.async.to.lds.b128", None, source.value, destination.value, zero, zero)

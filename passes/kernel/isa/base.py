@@ -265,8 +265,19 @@ class Isa(ABC):
         """Like load_in_range for 16 bytes, but straight to LDS, from each destination on. See DirectCopy.BY_WAVE."""
         raise NotImplementedError
 
-    def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val) -> None:
-        """Starts a 16-byte copy, or a fill with zeros where it is not wanted. Needs DirectCopy.BY_LANE."""
+    def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val, policy: Val | None = None) -> None:
+        """Starts a 16-byte copy, or a fill with zeros where it is not wanted. Needs DirectCopy.BY_LANE.
+
+        With an `eviction_policy`, the destination must come from `in_lanes`.
+        """
+        raise NotImplementedError
+
+    def eviction_policy(self, evicts_first: Val) -> Val:
+        """What tells L2 whether to drop a copy's lines before any others. Needs `eviction_hints`."""
+        raise NotImplementedError
+
+    def in_lanes(self, shared: Pointer) -> Pointer:
+        """The same address, with no part of it in a register that the lanes share."""
         raise NotImplementedError
 
     def close_copy_group(self) -> None:

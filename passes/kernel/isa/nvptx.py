@@ -29,6 +29,7 @@ from rockgen.passes.targets import MatrixInstruction, Target
 ALL_LANES = constant(-1)
 _CONSTRAINTS = {I16: "h", I32: "r", I64: "l", F32: "f"}
 _TF32_BITS = 0xFFFFE000
+_EVICT_FIRST, _EVICT_NORMAL = 0x12F0 << 48, 0x1000 << 48  # Hopper's policies, as createpolicy encodes them.
 
 
 def ptx(
@@ -51,11 +52,25 @@ def operand_list(start: int, count: int) -> str:
     return "{" + ", ".join(f"${number}" for number in range(start, start + count)) + "}"
 
 
-def start_copy(destination: Pointer, source: Pointer | Val, size: int, wanted: Val) -> None:
+def ptx_with_policy(start: str, rest: str, operands: Sequence[Val], policy: Val | None) -> None:
+    """A copy, whose qualifier for an eviction policy would stand between the two parts of its text."""
+    if policy is None:
+        ptx(f"{start}{rest};", *operands)
+    else:
+        ptx(f"{start}.L2::cache_hint{rest}, ${len(operands)};", *operands, policy)
+
+
+def start_copy(destination: Pointer, source: Pointer | Val, size: int, wanted: Val, policy: Val | None = None) -> None:
     """Of 4, 8 or 16 bytes to shared memory, or a fill with zeros where it is not wanted. Only 16 can pass L1 by."""
     read = select(wanted, size, 0)
-    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [$0], [$1], {size}, $2;"
-    ptx(copy, destination.address(I32), source if isinstance(source, Val) else source.address(I64), read)
+    operands = destination.address(I32), source if isinstance(source, Val) else source.address(I64), read
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+    ptx_with_policy(copy, f".L2::128B [$0], [$1], {size}, $2", operands, policy)
+
+
+def read_neighbour(word: Val, lane: int, group: int) -> Val:
+    """From the same place in each group of neighbouring lanes, which takes no register for the lane's number."""
+    return call("nvvm.shfl.sync.idx.i32", I32, ALL_LANES, word, constant(lane), constant(32 - group << 8 | 31))
 
 
 class Nvptx(Isa):
@@ -163,8 +178,18 @@ class Nvptx(Isa):
     def read_transposed(self, pointer: Pointer) -> Words:
         return call_many("nvvm.ldmatrix.sync.aligned.m8n8.x4.trans.b16", [I32] * 4, pointer.value)
 
-    def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val) -> None:
-        start_copy(destination, source, 16, wanted)
+    def copy_to_shared(self, destination: Pointer, source: Pointer, wanted: Val, policy: Val | None = None) -> None:
+        start_copy(destination, source, 16, wanted, policy)
+
+    def eviction_policy(self, evicts_first: Val) -> Val:
+        # Read from one lane, it is known to be uniform, as a copy needs it.
+        high = select(evicts_first, _EVICT_FIRST >> 32, _EVICT_NORMAL >> 32)
+        return (self.read_lane(high, constant(0)) if high.known is None else high).to(I64, signed=False) << 32
+
+    def in_lanes(self, shared: Pointer) -> Pointer:
+        """ptxas makes an illegal instruction of a copy that has both a policy and a uniform register in its address."""
+        (address,) = ptx("min.u32 $0, $1, $2;", shared.address(I32), -1 - self.thread, results=[I32], pure=True)
+        return Pointer(create("llvm.inttoptr", [shared.value.type], [address]).result)
 
     def close_copy_group(self) -> None:
         ptx("cp.async.commit_group;")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from rockgen.core.dtypes import F32
 from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, largest, one_if_below
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.visibility import Visibility
@@ -33,8 +34,8 @@ class StreamScheduler(TileScheduler):
         isa, plan, tiling = self._frame.isa, self._plan, self._plan.tiling
         value_tile, group, stretch = unravel(self.first, (plan.value_tiles, plan.head_groups, MAX_EXTENT))
         is_split = constant(plan.splits) > 1
-        whole = constant(MAX_EXTENT), stretch, constant(0)
-        length, first, before = update_if(is_split, whole, lambda: self._locate(stretch))
+        whole = constant(MAX_EXTENT), stretch, constant(0), constant(0)
+        length, first, before, total = update_if(is_split, whole, lambda: self._locate(stretch))
         own = select(is_split, stretch, 0)
         begin = own * length
 
@@ -47,7 +48,9 @@ class StreamScheduler(TileScheduler):
             share = maximum(begin - before, 0), select(own < latest, begin + length - before, MAX_EXTENT)
             place = group * tiling.packed_heads, constant(0), value_tile * tiling.block_dv
             splits = own - earliest, latest - earliest + 1, sequence + own
-            state = body(Work(plan, sequence, *place, *splits, tiles=share), state)
+            per_group = select(is_split, total.to(F32), tiles.to(F32) * constant(plan.attention.batch).to(F32))
+            all_tiles = per_group * (plan.head_groups * plan.value_tiles)
+            state = body(Work(plan, sequence, *place, *splits, tiles=share, all_tiles=all_tiles), state)
             isa.barrier()
             sequence, before = sequence + 1, before + tiles + _START_TILES
             return (sequence, before, state), is_split & (sequence < plan.attention.batch) & (before < begin + length)
@@ -62,8 +65,8 @@ class StreamScheduler(TileScheduler):
         tiles = Visibility(self._frame, self._plan, minimum(sequence, batch - 1), constant(0), rows).tiles
         return maximum(minimum(tiles, MAX_EXTENT // 2 // batch), 1)
 
-    def _locate(self, stretch: Val) -> tuple[Val, Val, Val]:
-        """The stretches' length, the first sequence with a tile in or after this one, and where that one starts.
+    def _locate(self, stretch: Val) -> tuple[Val, Val, Val, Val]:
+        """The stretches' length, the first sequence with a tile in or after this one, its start, and the last's end.
 
         Each wave works this out for itself, a sequence per lane.
         """
@@ -90,4 +93,4 @@ class StreamScheduler(TileScheduler):
             return passed, sequences + select(is_over, 1, 0), before + select(is_over, own, 0)
 
         _, sequences, before = loop(0, rounds, (constant(0), constant(0), constant(0)), skip)
-        return length, wave_sum(sequences), wave_sum(before)
+        return length, wave_sum(sequences), wave_sum(before), total

@@ -11,13 +11,20 @@ from functools import reduce
 from rockgen.core.extents import Extent, ceil_div, smallest
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.epilogue import Destination
-from rockgen.passes.kernel.attention.merge import MAX_SPLIT_LANES, SPLITS_PER_LANE, THREADS, Merge
+from rockgen.passes.kernel.attention.merge import (
+    MAX_SPLIT_LANES,
+    SPLITS_PER_LANE,
+    THREADS,
+    WORKGROUPS_PER_UNIT,
+    Merge,
+    give_registers,
+    piece_and_lane,
+)
 from rockgen.passes.kernel.ir.control import when
 from rockgen.passes.kernel.ir.values import Val, constant, divide_up, maximum, minimum, select, unravel
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.work_list import WorkList, read_item
 
-WORKGROUPS_PER_UNIT = 4  # All resident at once, so that a batch with no splits pays for one look at the counts.
 _VALUES_PER_WORKGROUP = 4096  # Of a tile's. Two splits of a larger tile would take it in too many turns.
 
 
@@ -31,11 +38,13 @@ class MergeSlots:
 
     @property
     def workgroups(self) -> Extent:
+        """All are resident at once, so that a batch with no splits pays for one look at the counts."""
         kinds = zip(self.lists, self.partials, strict=True)
         most = sum(listed.slots * (partial.output.shape[1] * _parts(partial)) for listed, partial in kinds)
         return smallest(most, WORKGROUPS_PER_UNIT * self.compute_units)
 
     def emit(self, frame: Frame) -> None:
+        give_registers(frame, self.merged)
         # The lists were whole before the previous kernel let this one start.
         counts = [listed.counts(frame).slots for listed in self.lists]
         frame.isa.wait_for_previous_kernel()
@@ -53,10 +62,11 @@ class MergeSlots:
             doubles = (select(item.splits > lanes * SPLITS_PER_LANE, 1, 0) for lanes in powers(MAX_SPLIT_LANES))
             shift = reduce(Val.__add__, doubles)
             lanes, per_turn = constant(1) << shift, constant(THREADS) >> shift
+            own, lane = piece_and_lane(isa, lanes)
             pieces = minimum(item.end * heads - item.first_row, tile_rows) * row_pieces
 
             def merge_pieces(turn: Val) -> None:
-                piece, lane = turn * per_turn + (isa.thread >> shift), isa.thread & lanes - 1
+                piece = turn * per_turn + own
                 column, row = (index := minimum(piece, pieces - 1)) % row_pieces * merge.width, index // row_pieces
                 slots = item.slot - item.split, item.splits
                 total = merge.total(frame, (constant(0), group, row, column), slots, lane, lanes)

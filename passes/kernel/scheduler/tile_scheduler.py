@@ -237,7 +237,9 @@ class ListScheduler(TileScheduler):
         if plan.target.early_launch:
             with when(constant(source.is_first) > 0):
                 frame.isa.wait_for_previous_kernel()
-            frame.isa.let_next_kernel_start()
+            # An early merge would crowd its workgroups onto the few units that are idle.
+            with when(constant(source.is_last).equals(0)):
+                frame.isa.let_next_kernel_start()
         self._counts = source.counts(frame)
         self._end = self._busy = self._counts.items * (plan.value_tiles * plan.head_groups)
 
@@ -251,6 +253,7 @@ class ListScheduler(TileScheduler):
         with when(self.first < self._busy):
             yield
         if self._plan.target.early_launch:
+            self._frame.isa.let_next_kernel_start()
             with when((self.first + 1).equals(self.workgroups(self._plan, self._list))):
                 self._frame.isa.wait_for_previous_kernel()
 
@@ -263,7 +266,9 @@ class ListScheduler(TileScheduler):
         if plan.attention.cu_seqlens_q is not None:
             rows = PackedRows(item.start, item.end, item.sequence.equals(plan.attention.batch), number)
         place = group * tiling.packed_heads, item.first_row, value_tile * tiling.block_dv
-        return Work(plan, minimum(item.sequence, plan.attention.batch - 1), *place, *item[-3:], rows)
+        all_tiles = self._counts.key_tiles.bitcast(F32) * (plan.head_groups * plan.value_tiles)
+        batch = minimum(item.sequence, plan.attention.batch - 1)
+        return Work(plan, batch, *place, *item[-3:], rows, all_tiles=all_tiles)
 
 
 class DynamicListScheduler(ListScheduler, DynamicScheduler):

@@ -32,6 +32,7 @@ class Counts(NamedTuple):
     items: Val
     slots: Val
     units: Val  # How many a kernel may take whose workgroups stay on theirs.
+    key_tiles: Val  # Of all items, as the bits of an f32.
 
 
 def load_line(pointer: Pointer) -> list[Val]:
@@ -52,6 +53,7 @@ class WorkList:
     items: Extent  # The room for them. With none, the kind's kernel is not launched.
     slots: Extent
     is_first: Extent  # 1 if no other kind's kernel runs between the listing and this kind's.
+    is_last: Extent  # Likewise between this kind's and the merge.
 
     def counts(self, frame: Frame) -> Counts:
         words = frame.tensor(self.table).at(0, 4).load(I32, 4).elements()

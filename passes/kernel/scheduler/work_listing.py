@@ -5,6 +5,7 @@ A workgroup lists one kind's work, the longest first. A thread takes a sequence,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
@@ -16,6 +17,7 @@ from rockgen.passes.kernel.attention.visibility import whole_sequence
 from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import (
+    FALSE,
     TRUE,
     Val,
     clamp,
@@ -31,8 +33,8 @@ from rockgen.passes.kernel.ir.values import (
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.scheduler.work_list import LINE_WORDS, Counts, Item, WorkList, load_line, store_line
 from rockgen.passes.planning.hopper import WarpgroupPlan
+from rockgen.passes.planning.kernel_plan import DECODE_ROWS
 from rockgen.passes.planning.splits import (
-    DECODE_ROWS,
     MAX_SPLITS,
     PREFILL_TILES_PER_SPLIT,
     START_TILES,
@@ -57,12 +59,18 @@ _EXCESS = 1 + 2.0**-10  # Keeps a share that is a whole number from being rounde
 class ListWork:
     kinds: tuple[TileKind, ...]
     lists: tuple[WorkList, ...]
+    follows_slots: bool = False  # The kernel before it finds how many keys each row lists.
 
     def emit(self, frame: Frame) -> None:
         frame.isa.let_next_kernel_start()
         for number, (kind, listed) in enumerate(zip(self.kinds, self.lists, strict=True)):
             with when(frame.isa.workgroup_id().equals(number)):
-                _Listing(frame, kind, listed).emit()
+                takes_full = constant(kind.is_small) > 0 if self.follows_slots else FALSE
+                with when(~takes_full if self.follows_slots else FALSE):
+                    frame.isa.wait_for_previous_kernel()
+                _Listing(frame, kind, listed, takes_full).emit()
+        if self.follows_slots:
+            frame.isa.wait_for_previous_kernel()
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,9 @@ def _capped_sum(left: Val, right: Val) -> Val:
 
 
 class _Listing:
-    def __init__(self, frame: Frame, kind: TileKind, listed: WorkList) -> None:
+    def __init__(self, frame: Frame, kind: TileKind, listed: WorkList, takes_full: Val) -> None:
+        """With `takes_full`, each sequence is one row whose list counts as full, so no length is waited for."""
+        self._takes_full = takes_full
         self._frame, self._isa, self._kind, self._plan, self._list = frame, frame.isa, kind, kind.plan, listed
         self._count = kind.plan.attention.batch + 1
         self._rounds = ceil_div(self._count, THREADS)
@@ -98,7 +108,8 @@ class _Listing:
         rounds = select(totals.query_tiles <= self._kind.query_tiles, constant(self._rounds), 0)
         counts = loop(0, rounds, (constant(0), constant(0)), lambda round_, counts: self._add(round_, totals, *counts))
         with when(self._isa.thread.equals(0)):
-            self._list.write_counts(self._frame, Counts(*counts, self._units(counts[0], totals)))
+            units = self._units(counts[0], totals)
+            self._list.write_counts(self._frame, Counts(*counts, units, totals.key_tiles.bitcast(I32)))
 
     def _units(self, items: Val, totals: _Totals) -> Val:
         """Decodes keep memory busy from a part of the chip. So a prefill takes more rounds, and leaves them units."""
@@ -114,10 +125,11 @@ class _Listing:
     def _sequence(self, round_: Val) -> _Sequence:
         number = round_ * THREADS + self._isa.thread
         rows, visibility = whole_sequence(self._frame, self._plan, number)
-        start, end = rows.start, rows.end
+        start, end, most = rows.start, rows.end, self._plan.most_tiles
         is_own = (end - start > self._kind.above_rows) & (end - start <= self._kind.most_rows)
         query_tiles = select(is_own, self._query_tiles(start, end), 0)
-        return _Sequence(number, start, end, query_tiles, minimum(visibility.tiles, self._plan.most_tiles))
+        known = minimum(select(self._takes_full, 0, visibility.tiles), most)
+        return _Sequence(number, start, end, query_tiles, select(self._takes_full & is_own, constant(most), known))
 
     def _query_tiles(self, start: Val, end: Val) -> Val:
         return divide_up((end - start) * self._plan.tiling.packed_heads, self._plan.tiling.block_m)
@@ -165,7 +177,7 @@ class _Listing:
         return clamp(select(is_decode, decode, prefill), 1, MAX_SPLITS)
 
     def _in_even_rounds(self, round_: Val, sequence: _Sequence, totals: _Totals, otherwise: Val) -> Val:
-        """Whole tiles fill as many rounds as they can, and the rest are cut alike. Unless `otherwise` is quicker."""
+        """Whole tiles fill as many rounds as they can, and the rest are cut alike. Unless another way is quicker."""
         isa, kind, resident = self._isa, self._kind, max(int(self._kind.resident_items), 1)
         count = maximum(totals.query_tiles, 1)
         whole_rounds, of_a_sequence = (count - 1) // resident, divide_up(count, largest(self._count - 1, 1))
@@ -190,13 +202,26 @@ class _Listing:
         is_cut = update_if((whole_rounds > 0) & (splits > 1), TRUE, is_among_first)
         even = select(is_cut, minimum(splits, sequence.key_tiles // kind.tiles_per_split), 1)
         overhead = kind.decode_rounds * (_SPLIT_TILES + resident * _MERGE_TILES)
-        return select(best < fma(totals.key_tiles, _ROUNDING_LOSS / resident, overhead), even, otherwise)
+        by_length = fma(totals.key_tiles, _ROUNDING_LOSS / resident, overhead)
+        splits, best = select(best < by_length, even, otherwise), select(best < by_length, best, by_length)
+        time, in_one_round = self._in_one_round(sequence, totals, resident)
+        return select(time < best, in_one_round, splits)
+
+    def _in_one_round(self, sequence: _Sequence, totals: _Totals, resident: int) -> tuple[Val, Val]:
+        """The time and the splits where all are cut to one length, at which they fit the chip however each rounds."""
+        kind, count = self._kind, totals.query_tiles.to(F32)
+        length = (totals.key_tiles - count) * self._isa.reciprocal(maximum(resident - totals.query_tiles, 1).to(F32))
+        tiles = select(length < totals.longest.to(F32), length.to(I32) + 1, totals.longest)
+        tiles = maximum(tiles, kind.tiles_per_split)
+        splits = minimum(divide_up(sequence.key_tiles, tiles), sequence.key_tiles // kind.tiles_per_split)
+        merged = fma(totals.key_tiles, self._isa.reciprocal(tiles.to(F32)), count * 0.5)
+        time = fma(merged, _MERGE_TILES, tiles.to(F32) + _SPLIT_TILES)
+        return select(totals.query_tiles < resident, time, math.inf), splits
 
     @property
     def _read_cost(self) -> float:
         """The time to read a key, against that of its products with one query tile."""
-        attention = self._plan.attention
-        size = attention.head_dim * attention.keys.dtype.size if attention.values_in_keys else attention.key_bytes
+        attention, size = self._plan.attention, self._plan.cache_bytes_per_key
         return size * _FLOPS_PER_BYTE / (2 * self._plan.tiling.block_m * (attention.head_dim + attention.head_dim_v))
 
     def _entry(self, number: Val | int) -> Pointer:

@@ -1,8 +1,9 @@
 """The warp-specialized schedule's producer for what TMA cannot bring: all four warps copy K and V with cp.async.
 
-Each thread finds one key of a tile, and hands its address to the lanes that copy it. A cache of bytes lands in a
-space of its own first, from which each thread widens what it has copied itself. Hidden keys and stray pages are not
-read: they and their scales arrive as zeros. A tile that an earlier kernel has widened is fetched whole instead.
+Each thread finds one key of a tile, and hands its address to the lanes that copy it. Copies of 16-bit elements
+go in place, and complete their stage's barrier themselves. A cache of bytes lands in a space of its own first, from
+which each thread widens what it has copied itself. Hidden keys and stray pages are not read: they and their scales
+arrive as zeros. A tile that an earlier kernel has widened is fetched whole instead.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from rockgen.passes.kernel.attention.work import Work, locate_key
 from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
 from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, select, vector
-from rockgen.passes.kernel.isa.nvptx import ptx, start_copy
+from rockgen.passes.kernel.isa.nvptx import ptx, read_neighbour, start_copy
 from rockgen.passes.kernel.isa.warpgroups import WARPGROUP_THREADS, Slot, publish_to_async_units, store_if, sync_warp
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache
@@ -49,6 +50,8 @@ def produce_by_copies(
     _, parity = scheduler.led_by(warp.equals(0)).for_each((Slot.first(), constant(0)), query_tile)
     if shared.plan.prefetches_queries:
         end_queries(shared, parity)
+    elif shared.plan.copies_in_place:
+        ptx("cp.async.wait_all;")
 
 
 def produce_latent_by_copies(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -> None:
@@ -56,6 +59,7 @@ def produce_latent_by_copies(shared: SharedStorage, scheduler: TileScheduler, wa
     scheduler.led_by(warp.equals(0)).for_each(
         Slot.first(), lambda work, slot: _Producer(shared, work, warp, None).run_for_keys(slot)
     )
+    ptx("cp.async.wait_all;")
 
 
 def _lane() -> Val:
@@ -88,31 +92,50 @@ class _Producer:
         self._table, self._visibility = work.page_table(frame), work.visibility(frame)
         self._walk = self._visibility.walk(work.split, work.splits)
         self._warp_keys = plan.tiling.block_n // WARPGROUP_WAVES
-        self._has_key = TRUE if self._warp_keys == plan.target.wave_size else frame.isa.lane < self._warp_keys
-        self._keys = _Stream(shared, work, warp, is_keys=True)
-        self._values = _Stream(shared, work, warp, is_keys=False) if plan.value_tile_bytes else self._keys
+        policy = work.eviction_policy(frame.isa, self._walk)
+        self._keys = _Stream(shared, work, warp, policy, is_keys=True)
+        self._values = _Stream(shared, work, warp, policy, is_keys=False) if plan.value_tile_bytes else self._keys
+        is_full = self._warp_keys == plan.target.wave_size
+        self._has_key = TRUE if is_full else self._keys.key_found_by(frame.isa.lane) < self._warp_keys
         self._span = widened and widened.span(frame, work.batch)
         self._scales = [frame.tensor(scale) for scale in per_key_scales(plan.attention)]
 
     def _own_key(self) -> Val:
-        return self._warp * self._warp_keys + _lane()
+        return self._warp * self._warp_keys + self._keys.key_found_by(_lane())
 
     def run(self, slot: Slot) -> Slot:
         first = self._find(constant(0))
+        if self._plan.copies_in_place:
+            return loop(0, self._walk.count + 1, _State(first, first, slot, slot), self._step_in_place).key_slot
         return loop(0, self._walk.count + 2, _State(first, first, slot, slot), self._step).key_slot
 
     def run_for_keys(self, slot: Slot) -> Slot:
-        """With one stream. The next tile's pages are looked up while this tile's copies run."""
+        """With one stream, in place. The next tile's pages are looked up before the wait for this tile's stage."""
 
         def key_tile(step: Val, state: tuple[_Key, Slot]) -> tuple[_Key, Slot]:
             key, slot = state
-            self._start(self._keys, step, slot, key)
-            later = self._find(step + 1)
-            for _ in range(2):  # The second group is the other stream's, which the wait leaves running.
-                self._frame.isa.close_copy_group()
-            return later, self._finish_keys(step, _State(key, key, slot, slot))
+            return self._find(step + 1), self._copy_keys(slot, key)
 
         return loop(0, self._walk.count, (self._find(constant(0)), slot), key_tile)[1]
+
+    def _copy_keys(self, slot: Slot, key: _Key) -> Slot:
+        self._keys.start(slot, *self._locate(self._keys.tensor, key))
+        self._start_scales(slot, key)
+        self._flag_strays(slot, key)
+        return self._keys.publish(slot)
+
+    def _copy_values(self, slot: Slot, key: _Key) -> Slot:
+        self._values.start(slot, *self._locate(self._values.tensor, key))
+        return self._values.publish(slot)
+
+    def _step_in_place(self, step: Val, state: _State) -> _State:
+        """K runs a tile ahead of V, as the consumers use them."""
+        key_slot = update_if(
+            step < self._walk.count, state.key_slot, partial(self._copy_keys, state.key_slot, state.key)
+        )
+        later = self._find(step + 1)
+        value_slot = update_if(step > 0, state.value_slot, partial(self._copy_values, state.value_slot, state.earlier))
+        return _State(state.key, later, key_slot, value_slot)
 
     def _step(self, step: Val, state: _State) -> _State:
         """K runs a tile ahead of V, as the consumers use them. Each always closes a group, so the waits can count."""
@@ -187,13 +210,15 @@ class _Producer:
                 store_if(self._has_key, place.address(I32), value.to(F32).bitcast(I32))
 
     def _finish_keys(self, step: Val, state: _State) -> Slot:
-        shared, isa, slot = self._shared, self._frame.isa, state.key_slot
-        self._finish(self._keys, step, slot)
+        self._finish(self._keys, step, state.key_slot)
+        self._flag_strays(state.key_slot, state.earlier)
+        return self._keys.publish(state.key_slot)
+
+    def _flag_strays(self, slot: Slot, key: _Key) -> None:
+        """Each warp has a byte of the flag."""
         if self._plan.attention.checks_pages:
-            has_strays = isa.any(self._is_stray(state.earlier)).to(I32, signed=False)
-            # Each warp has a byte of the flag.
-            store_if(isa.lane.equals(0), shared.stray_flag(slot.stage).address(I32) + self._warp, has_strays, bits=8)
-        return self._keys.publish(slot)
+            isa, flag = self._frame.isa, self._shared.stray_flag(slot.stage).address(I32) + self._warp
+            store_if(isa.lane.equals(0), flag, isa.any(self._is_stray(key)).to(I32, signed=False), bits=8)
 
     def _finish_values(self, step: Val, state: _State) -> Slot:
         self._finish(self._values, step, state.value_slot)
@@ -203,7 +228,8 @@ class _Producer:
 class _Stream:
     """K's or V's tiles. A warp takes a quarter of the keys, and neighbouring lanes one key's part of a panel."""
 
-    def __init__(self, shared: SharedStorage, work: Work, warp: Val, is_keys: bool) -> None:
+    def __init__(self, shared: SharedStorage, work: Work, warp: Val, policy: Val | None, is_keys: bool) -> None:
+        self._policy = policy
         self._isa, self._plan = isa, plan = shared.frame.isa, shared.plan
         tile = shared.keys if is_keys else shared.values
         operand: View = tile.operand
@@ -213,20 +239,28 @@ class _Stream:
         self._stage = shared.key_stage if is_keys else shared.value_stage
         self._widens = operand.dtype != self._dtype
         if self._widens:
-            self._landing = shared.landing(is_keys) + isa.thread * VECTOR_BYTES
+            self._landing = self._for_copies(shared.landing(is_keys) + isa.thread * VECTOR_BYTES)
         self._unit = VECTOR_BYTES // operand.dtype.size
         self._lanes_per_key = lanes_per_key = PANEL_ELEMENTS // self._unit
+        self._finders = PANEL_ELEMENTS * plan.attention.keys.dtype.size // VECTOR_BYTES  # K's lanes per key.
         self._lane_unit, self._first_element = isa.lane % lanes_per_key, constant(0) if is_keys else work.first_value
         warp_keys = tile.keys // WARPGROUP_WAVES
         self._first_row = warp * warp_keys
         self._row = self._first_row + isa.lane // lanes_per_key
         self._rounds = range(0, warp_keys, plan.target.wave_size // lanes_per_key)  # The first key of each.
 
+    def key_found_by(self, lane: Val) -> Val:
+        """Among the warp's. The lanes that copy a key together find their own keys, one for each round."""
+        return lane % self._lanes_per_key * self._rounds.step + lane // self._lanes_per_key
+
+    def _for_copies(self, place: Pointer) -> Pointer:
+        return place if self._policy is None else self._isa.in_lanes(place)
+
     def _place(self, slot: Slot, key: int, panel: int, half: int = 0) -> Pointer:
         """In the stage. `key` counts from the thread's own row, and a widened piece has two halves."""
         unit = (self._lane_unit * (1 + self._widens) ^ self._row % SWIZZLE_LINES) ^ (key % SWIZZLE_LINES | half)
         own = self._stage(slot.stage) + (self._row * PANEL_ROW_BYTES + unit * VECTOR_BYTES)
-        return own + (panel * self._plan.tiling.block_n + key) * PANEL_ROW_BYTES
+        return self._for_copies(own) + (panel * self._plan.tiling.block_n + key) * PANEL_ROW_BYTES
 
     def _pieces(self) -> list[tuple[int, int]]:
         return [(key, panel) for key in self._rounds for panel in range(panels(self._block))]
@@ -239,15 +273,22 @@ class _Stream:
             self._ring.empty(slot.stage).wait(slot.parity ^ 1)
         # No address has its top bit set, so that can tell the other lanes not to read.
         low, high = own_key.address(I64).bitcast(I32).elements()
-        high, lane = select(is_read, high, -1), _lane()
-        first_element = self._first_element + lane % self._lanes_per_key * self._unit
+        high = select(is_read, high, -1)
+        first_element = self._first_element + _lane() % self._lanes_per_key * self._unit
         for key in self._rounds:
-            words = [self._isa.read_lane(word, lane // self._lanes_per_key + key) for word in (low, high)]
+            words = [self._read(word, key) for word in (low, high)]
             source = vector(words).bitcast(I64)
             for panel in range(panels(self._block)):
                 place = self._landed(key, panel) if self._widens else self._place(slot, key, panel)
                 for byte, offset, size, is_inside in self._copies(first_element, panel):
-                    start_copy(place + byte, source + offset, size, (words[1] >= 0) & is_inside)
+                    start_copy(place + byte, source + offset, size, (words[1] >= 0) & is_inside, self._policy)
+
+    def _read(self, word: Val, key: int) -> Val:
+        """From the lane that has found the key, which counts from the thread's own row."""
+        if self._lanes_per_key == self._finders:
+            return read_neighbour(word, key // self._rounds.step, self._lanes_per_key)
+        row, step = _lane() // self._lanes_per_key + key, self._plan.target.wave_size // self._finders
+        return self._isa.read_lane(word, row % step * self._finders + row // step)
 
     def _copies(self, first_element: Val, panel: int) -> Iterator[tuple[int, Val, int, Val]]:
         """A thread's 16 bytes, as wide as their alignment allows: each copy's start here and in the key, its size,
@@ -287,6 +328,8 @@ class _Stream:
         self._ring.full(slot.stage).copy(runs, lines // WARPGROUP_WAVES * PANEL_ROW_BYTES, self._isa.lane.equals(0))
 
     def publish(self, slot: Slot) -> Slot:
+        if self._plan.copies_in_place:
+            self._ring.full(slot.stage).arrive_after_copies()
         sync_warp()
         self._ring.full(slot.stage).arrive(self._isa.lane.equals(0))
         return slot.next(self._plan.tiling.stages)

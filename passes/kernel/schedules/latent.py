@@ -91,7 +91,7 @@ class _Storage(SharedStorage):
         self.cleaning = MBarrier(self.key_ring.end)
 
     def initialize_rings(self) -> None:
-        self.key_ring.initialize(self.plan.tiling.waves, self.plan.producer_warps)
+        self.key_ring.initialize(self.plan.tiling.waves, self.plan.tile_arrivals)
 
 
 class _Handover:

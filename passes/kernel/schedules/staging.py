@@ -54,6 +54,7 @@ class Staging:
         self._visibility, self.walk = visibility, visibility.walk(work.split, work.splits)
         self.keys, self.values = _streams(frame, work)
         self.has_strays = FALSE
+        self._policy = work.eviction_policy(frame.isa, self.walk) if work.plan.direct else None
         self._tiles_ahead = work.plan.tiling.stages - 1 if work.plan.direct else 1
         self._is_whole = work.plan.head_dim_chunks == 1  # Else K comes through key_chunk.
         self._values_lag = work.plan.tiling.ping_pong  # A step then brings V's tile of the step before.
@@ -121,7 +122,9 @@ class Staging:
         visibility, walk = self._visibility, self.walk
         end = select(step < walk.count, visibility.end, 0)
         begin = visibility.begin if visibility.starts_early else None
-        return TileSpan(walk.first_key(step), begin, end, first_element, has_strays=self.has_strays)
+        return TileSpan(
+            walk.first_key(step), begin, end, first_element, has_strays=self.has_strays, policy=self._policy
+        )
 
     def _of_values(self, step: Val, key_span: TileSpan) -> tuple[Val, TileSpan] | None:
         """V's step and span, if the step brings a tile of V."""

@@ -115,7 +115,7 @@ class SharedStorage(RingStorage):
 
     def initialize_rings(self) -> None:
         for ring in (self.key_ring, self.value_ring):
-            ring.initialize(self.plan.tiling.waves, 1 if self.plan.uses_tma else WARPGROUP_WAVES)
+            ring.initialize(self.plan.tiling.waves, self.plan.tile_arrivals)
 
     def wait_for_keys(self, slot: Slot) -> Val:
         """For a consumer. Returns whether the tile has a stray page."""
@@ -318,6 +318,7 @@ class KeyTile:
     visibility: Visibility
     first_key: Val
     slot: Slot
+    policy: Val | None = None  # Of eviction.
 
 
 def tma_streams(shared: SharedStorage) -> tuple[TmaStream, TmaStream]:
@@ -382,10 +383,11 @@ def fill_rings(shared: RingStorage, scheduler: TileScheduler, streams: Sequence[
     def query_tile(work: Work, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
         visibility = work.visibility(shared.frame)
         walk = visibility.walk(work.split, work.splits)
+        policy = work.eviction_policy(shared.frame.isa, walk)
 
         def key_tile(step: Val, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
             slot, cleaning_parity = state
-            tile = KeyTile(work, visibility, walk.first_key(step), slot)
+            tile = KeyTile(work, visibility, walk.first_key(step), slot, policy)
             for stream in streams:
                 cleaning_parity = load_tile(shared, stream, tile, cleaning_parity)
             # No lane may fall a whole phase behind the first.
@@ -425,7 +427,7 @@ def load_tile(shared: RingStorage, stream: TmaStream, tile: KeyTile, cleaning_pa
     def load(barrier: MBarrier) -> None:
         address, head = stage.address(I32), work.head_of(stream.tile.operand)
         first_element = constant(0) if stream.has_keys else work.first_value
-        stream.tile.load(stream.tensor_map, head, piece, first_element, address, barrier)
+        stream.tile.load(stream.tensor_map, head, piece, first_element, address, barrier, tile.policy)
 
     def load_and_clean() -> Val:
         load(shared.cleaning)

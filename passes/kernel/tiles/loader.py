@@ -167,6 +167,7 @@ class TileSpan:
     pages: Sequence[Val] = ()  # What the loader's look_up gave for this tile.
     has_strays: Val = FALSE  # Whether an edge tile's pages may lie outside the pool.
     is_inside: bool = False  # It starts inside the operand, so loads of the nearest elements need no branch.
+    policy: Val | None = None  # Of eviction, for direct copies.
 
     def holds(self, key: Val) -> Val:
         """`key` counts from the tile's start."""
@@ -409,6 +410,7 @@ class TileLoader:
         with when(self._is_busy):
             # Counted from the thread's own key, no copy has an address or a bound to keep in registers between tiles.
             is_frugal = self._isa.target.spares_registers
+            stage = stage if span.policy is None else self._isa.in_lanes(stage)
             own = replace(span, first_key=self._isa.opaque(span.first_key + self._key)) if is_frugal else span
             for key, element in pattern.patches:
                 if is_frugal and self._table is None:
@@ -419,4 +421,4 @@ class TileLoader:
                 destination = self._tile.at(stage, pattern.access, next(pattern.writes((key, element))))
                 holds = own.holds(constant(key)) if is_frugal else span.holds(self._key + key)
                 wanted = holds & self._in_head(span, element) & ~self._is_stray(span.pages, key)
-                self._isa.copy_to_shared(destination, self._head + along + across, wanted)
+                self._isa.copy_to_shared(destination, self._head + along + across, wanted, span.policy)

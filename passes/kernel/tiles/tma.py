@@ -12,13 +12,14 @@ from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.kernel.ir.control import loop, when
 from rockgen.passes.kernel.ir.pointers import Pointer
 from rockgen.passes.kernel.ir.values import Val, constant, divide_up, maximum, minimum, select, vector
-from rockgen.passes.kernel.isa.nvptx import ptx
+from rockgen.passes.kernel.isa.nvptx import ptx, ptx_with_policy
 from rockgen.passes.kernel.isa.warpgroups import MBarrier, SharedOperand
 from rockgen.passes.planning.hopper import PANEL_ELEMENTS, PANEL_ROW_BYTES
 from rockgen.passes.planning.kernel_plan import is_key_major
 
 _UNIT = VECTOR_BYTES // 2  # Elements that the swizzle keeps together.
 _UNITS_PER_LINE = PANEL_ELEMENTS // _UNIT
+_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,14 @@ class TmaTile:
                 ptx(prefetch, tensor_map.address(I64), along + panel * self._panel_elements, *others)
 
     def load(
-        self, tensor_map: Pointer, head: Val, piece: Piece, first_element: Val, address: Val, barrier: MBarrier
+        self,
+        tensor_map: Pointer,
+        head: Val,
+        piece: Piece,
+        first_element: Val,
+        address: Val,
+        barrier: MBarrier,
+        policy: Val | None = None,
     ) -> None:
         """The whole warp calls this. What lies outside the tensor arrives as zeros."""
         along, *others = self._coordinates(head, piece, first_element)
@@ -108,15 +116,9 @@ class TmaTile:
             if self.page_group:
                 address += piece.lane * (self.page_group * PANEL_ROW_BYTES)
             for panel in range(self._panels):
-                ptx(
-                    "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                    " [$0], [$1, {$2, $3, $4, $5}], [$6];",
-                    address + panel * self._panel_bytes,
-                    tensor_map.address(I64),
-                    along + panel * self._panel_elements,
-                    *others,
-                    barrier.address,
-                )
+                places = address + panel * self._panel_bytes, tensor_map.address(I64)
+                operands = *places, along + panel * self._panel_elements, *others, barrier.address
+                ptx_with_policy(_LOAD, " [$0], [$1, {$2, $3, $4, $5}], [$6]", operands, policy)
 
     def clear_outside(self, tile: Pointer, begin: Val, end: Val, lane: Val) -> None:
         """One warp zeroes the keys outside [begin, end), counted from the tile's start."""

@@ -185,8 +185,15 @@ def test_a_narrow_tile_count_is_compared_in_32_bits():
     assert not re.search(r"(min|max)\.[us]16", ptx)
 
 
-@pytest.mark.parametrize("flags", COPIED_CACHES)
-def test_every_copied_tile_is_fenced_before_wgmma_may_read_it(flags):
+def test_a_tile_copied_in_place_completes_its_barrier_itself():
+    ptx = rockgen.compile(problem("-transK -page_size 1"), arch=ARCH).kernels[0].assembly
+    assert "cp.async.wait_group 1;" not in ptx and "cp.async.bulk.tensor" not in ptx
+    # Both stages of K and of V count each copying thread, and each of their warps.
+    assert len(re.findall(r"mbarrier\.init\S+ \S+, 132;", ptx)) == 4
+
+
+@pytest.mark.parametrize("flags", COPIED_CACHES[1:])
+def test_every_widened_tile_is_fenced_before_wgmma_may_read_it(flags):
     program = rockgen.compile(problem(f"-transK {flags}"), arch=ARCH)
     ptx = max((kernel.assembly for kernel in program.kernels), key=len)
     assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" not in ptx
