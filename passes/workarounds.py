@@ -15,7 +15,10 @@ _REGISTERS = re.compile(r"\b([vas])(?:(\d+)|\[(\d+):(\d+)\])")
 _MEMORY = re.compile(r"(?P<vector>buffer_|global_|flat_|scratch_)|(?P<scalar>s_load_|s_buffer_load_)")
 _TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos|tanh)_")
 _HIGH_REGISTER = re.compile(r"v(?:\d+|\[\d+:\d+\])(?:\.[lh])? /\*(v[^*]+)\*/")  # The comment has the whole number.
-_JUMP = re.compile(r"(?:s_c?branch\w* |.*?(?=[\w.$]+-\.Lpost_addpc))([\w.$]+)")
+_NEAR_JUMPS = ("s_branch", "s_cbranch")
+_FAR_JUMPS = ("s_setpc", "s_set_pc", "s_add_pc")  # Past the 128 KiB that s_branch reaches.
+_ENDS_PATH = ("s_branch", "s_endpgm", *_FAR_JUMPS)
+_FAR_LABEL = re.compile(r"([\w.$]+)-\.Lpost_(?:get|add)pc")
 _WMMA_SLOTS = {"fp8": 1, "bf8": 1, "f16": 4, "bf16": 4, "iu8": 8}
 _RETURNS_A_VALUE = re.compile(r"\w+_load_(?!lds_)(?!.* lds\b)|\w+_atomic_.* (glc|sc0)\b")
 
@@ -80,6 +83,21 @@ def _registers(text: str) -> set[tuple[str, int]]:
     }
 
 
+def _labels(code: list[str]) -> dict[str, int]:
+    return {text[:-1]: index for index, text in enumerate(code) if text.endswith(":")}
+
+
+def _successors(code: list[str], labels: dict[str, int], index: int) -> list[int]:
+    """The lines that may run next. A far jump names its label itself, or in the sum just before it."""
+    following = [] if code[index].startswith(_ENDS_PATH) or index + 1 == len(code) else [index + 1]
+    if code[index].startswith(_NEAR_JUMPS):
+        return [labels[code[index].split()[1]], *following]
+    if code[index].startswith(_FAR_JUMPS):
+        block = takewhile(lambda text: not text.endswith(":"), code[index::-1])
+        return [labels[label] for label in set(_FAR_LABEL.findall(" ".join(block)))]
+    return following
+
+
 def pad_coexecution(assembly: str) -> str:
     """Adds v_nops where gfx1250's vector ALU would touch the registers of a WMMA or a transcendental that still runs.
 
@@ -87,7 +105,7 @@ def pad_coexecution(assembly: str) -> str:
     """
     lines = assembly.split("\n")
     code = [_HIGH_REGISTER.sub(r"\1", line.partition(";")[0].strip()) for line in lines]
-    labels = {text[:-1]: index for index, text in enumerate(code) if text.endswith(":")}
+    labels = _labels(code)
     padding: dict[int, int] = defaultdict(int)
     for first, text in enumerate(code):
         if not (slots := _busy_slots(text)):
@@ -101,10 +119,7 @@ def pad_coexecution(assembly: str) -> str:
             if code[index].startswith("v_"):
                 missing = _slots_needed(text, code[index], slots) - between
                 padding[index], between = max(padding[index], missing), between + 1
-            elif jump := _JUMP.match(code[index]):
-                stack.append((labels[jump[1]], between))
-            if not code[index].startswith(("s_branch", "s_endpgm", "s_add_pc", "s_set_pc")):
-                stack.append((index + 1, between))
+            stack += [(successor, between) for successor in _successors(code, labels, index)]
     return "\n".join("\tv_nop\n" * padding[index] + line for index, line in enumerate(lines))
 
 
@@ -168,20 +183,17 @@ def wait_for_lds_at_barriers(assembly: str) -> str:
     """
     lines = assembly.split("\n")
     code = [line.partition(";")[0].strip() for line in lines]
-    labels = {text[:-1]: index for index, text in enumerate(code) if text.endswith(":")}
+    labels = _labels(code)
     stack, seen = [index for index, text in enumerate(code) if _LDS_ACCESS.match(text)], set()
     while stack:
         index = stack.pop()
-        if index in seen or index == len(code) or _LDS_WAIT.match(text := code[index]):
+        if index in seen or _LDS_WAIT.match(text := code[index]):
             continue
         seen.add(index)
         if text == "s_barrier" or text.startswith("s_barrier_signal"):
             lines[index] = f"\t{'s_waitcnt lgkmcnt(0)' if text == 's_barrier' else 's_wait_dscnt 0x0'}\n{lines[index]}"
-            continue
-        if text.startswith("s_") and (jump := _JUMP.match(text)):
-            stack.append(labels[jump[1]])
-        if not text.startswith(("s_branch", "s_endpgm", "s_add_pc", "s_set_pc", "s_setpc")):
-            stack.append(index + 1)
+        else:
+            stack += _successors(code, labels, index)
     return "\n".join(lines)
 
 
@@ -205,8 +217,8 @@ def _longest_wait(first: str, second: str) -> int:
 
 def _branches_after(code: list[str], branch: int) -> int:
     """In the same block. They do not run if this one is taken, but LLVM counts a whole block."""
-    following = takewhile(lambda text: text.startswith(("s_branch", "s_cbranch")), code[branch + 1 : branch + 3])
-    return 0 if code[branch].startswith("s_branch") else len(list(following))
+    following = takewhile(lambda text: text.startswith(_NEAR_JUMPS), code[branch + 1 : branch + 3])
+    return 0 if code[branch].startswith(_ENDS_PATH) else len(list(following))
 
 
 def _path_lengths(code: list[str], labels: dict[str, int], branch: int) -> dict[int, set[int]]:
@@ -215,14 +227,12 @@ def _path_lengths(code: list[str], labels: dict[str, int], branch: int) -> dict[
     stack = [(branch, 0)]
     while stack:
         index, length = stack.pop()
-        if index < len(code) and length <= 2 * _LOOK_BACK and length not in lengths[index]:
+        if length <= 2 * _LOOK_BACK and length not in lengths[index]:
             lengths[index].add(length)
             length += _wait_states(code[index])
-            if code[index].startswith(("s_branch", "s_cbranch")):
-                target = labels[code[index].split()[1]]
-                stack += [(target, length + skipped) for skipped in range(_branches_after(code, index) + 1)]
-            if not code[index].startswith(("s_branch", "s_endpgm")):
-                stack.append((index + 1, length))
+            for successor in _successors(code, labels, index):
+                skipped = 0 if successor == index + 1 else _branches_after(code, index)
+                stack += [(successor, length + extra) for extra in range(skipped + 1)]
     return lengths
 
 
@@ -235,14 +245,14 @@ def pad_shorter_paths(assembly: str) -> str:
     stripped = (line.partition(";")[0].strip() for line in lines)
     listed = {n: text for n, text in enumerate(stripped) if text.endswith(":") or text[:1].isalpha()}
     numbers, code = list(listed), list(listed.values())
-    labels = {text[:-1]: index for index, text in enumerate(code) if text.endswith(":")}
+    labels = _labels(code)
     padding: dict[int, int] = defaultdict(int)
-    for branch in (index for index, text in enumerate(code) if text.startswith(("s_branch", "s_cbranch"))):
+    for branch in (index for index, text in enumerate(code) if text.startswith(_NEAR_JUMPS)):
         for second, lengths in _path_lengths(code, labels, branch).items():
             if len(lengths) == 1 or second == branch:
                 continue
             first, gap, spread = branch - 1, min(lengths), max(lengths) - min(lengths)
-            while first >= 0 and gap < _LOOK_BACK and not code[first].startswith("s_branch"):
+            while first >= 0 and gap < _LOOK_BACK and not code[first].startswith(_ENDS_PATH):
                 missing = min(spread, _longest_wait(code[first], code[second]) - gap)
                 padding[numbers[second]] = max(padding[numbers[second]], missing)
                 first, gap = first - 1, gap + _wait_states(code[first])

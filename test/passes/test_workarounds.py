@@ -141,6 +141,70 @@ def test_a_barrier_at_the_head_of_a_loop_waits_for_the_write_at_its_end(barrier,
     assert wait_for_lds_at_barriers(text) == (text.replace(barrier, f"{added}\n\t{barrier}") if added else text)
 
 
+def far_jump(label, arch="gfx942", number=0):
+    """What LLVM writes for a branch of over 128 KiB."""
+    here = f".Lpost_getpc{number}"
+    if arch == "gfx1250":
+        return f"s_get_pc_i64 s[8:9]\n{here}:\ns_add_nc_u64 s[8:9], s[8:9], {label}-{here}\ns_set_pc_i64 s[8:9]"
+    sums = f"s_add_u32 s8, s8, ({label}-{here})&4294967295\ns_addc_u32 s9, s9, ({label}-{here})>>32"
+    return f"s_getpc_b64 s[8:9]\n{here}:\n{sums}\ns_setpc_b64 s[8:9]"
+
+
+@pytest.mark.parametrize(
+    "jump", [far_jump(".Lhead"), far_jump(".Lhead", "gfx1250"), "s_add_pc_i64 .Lhead-.Lpost_addpc0\n.Lpost_addpc0:"]
+)
+def test_a_write_is_followed_over_a_far_jump_and_not_past_it(jump):
+    text = f".Lhead:\n\ts_barrier\n\tds_write_b32 v0, v1\n{jump}\n.Lother:\n\ts_barrier\n\ts_endpgm"
+    assert wait_for_lds_at_barriers(text) == text.replace("s_barrier", "s_waitcnt lgkmcnt(0)\n\ts_barrier", 1)
+
+
+def test_a_product_is_waited_for_over_a_far_jump():
+    paths = f"s_cbranch_scc0 .Lslow\n{far_jump('.Luse')}\n.Lslow:\ns_nop 7\n{far_jump('.Luse', number=1)}"
+    product = "v_mfma_f32_32x32x8_f16 v[8:23], v[4:5], v[6:7], 0"
+    text = handwritten.kernel_text(f"{product}\n{paths}\n.Luse:\nv_mov_b32 v2, v9")
+    assert decode(text).hazards and not decode(pad_shorter_paths(text)).hazards
+
+
+def test_a_wmma_has_ended_after_a_far_jump():
+    product = "v_wmma_f32_16x16x32_f16 v[8:15], v[16:23], v[24:31], v[8:15]"
+    text = handwritten.kernel_text(
+        f"{product}\n{far_jump('.Luse', 'gfx1250')}\n.Luse:\nv_mov_b32_e32 v16, 0", "gfx1250"
+    )
+    assert decode(text).hazards and not decode(pad_coexecution(text)).hazards
+
+
+def exchange_in_a_loop(arch):
+    """Each turn begins with a barrier and a read, and ends with the write that another wave reads next."""
+    text = f"""gpu.module @kernels [#rocdl.target<O = 3, chip = "{arch}">] {{
+      llvm.func @turns(%lds: !llvm.ptr<3>, %turns: i32) attributes {{gpu.kernel, rocdl.kernel}} {{
+        %one = llvm.mlir.constant(1 : i32) : i32
+        %thread = rocdl.workitem.id.x : i32
+        %own = llvm.getelementptr %lds[%thread] : (!llvm.ptr<3>, i32) -> !llvm.ptr<3>, i32
+        llvm.br ^head(%turns : i32)
+      ^head(%left: i32):
+        llvm.fence syncscope("workgroup") release
+        rocdl.s.barrier
+        llvm.fence syncscope("workgroup") acquire
+        %other = llvm.getelementptr %own[%left] : (!llvm.ptr<3>, i32) -> !llvm.ptr<3>, i32
+        %word = llvm.load %other : !llvm.ptr<3> -> i32
+        llvm.store %word, %own : i32, !llvm.ptr<3>
+        %next = llvm.ashr %left, %one : i32
+        %more = llvm.icmp "sgt" %next, %one : i32
+        llvm.cond_br %more, ^head(%next : i32), ^end
+      ^end:
+        llvm.return
+      }}
+    }}"""
+    with ir.Context():
+        return codegen.generate(ir.Module.parse(text))[0].assembly
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "gfx1250"])
+def test_a_compiled_loop_waits_for_its_write_before_its_barrier(arch):
+    head = exchange_in_a_loop(arch).partition(".LBB0_1:")[2].partition("s_barrier")[0]
+    assert re.search(r"lgkmcnt\(0\)|dscnt 0x0", head)
+
+
 def test_a_branch_that_is_jumped_over_is_no_wait_state():
     product = "v_mfma_f32_16x16x16_f16 v[8:11], v[4:5], v[6:7], v[8:11]\ns_nop 4"
     branches = "s_cbranch_scc0 .LBB0_1\ns_branch .LBB0_2\n.LBB0_1:\nv_mov_b32 v3, v8\n.LBB0_2:"
