@@ -27,6 +27,7 @@ from rockgen.passes.kernel.backward.row_terms import ROW_PADDING, RowTerms, RowT
 from rockgen.passes.kernel.isa.frame import Signature
 from rockgen.passes.kernel.schedules.map_kernel import MapKernel
 from rockgen.passes.planning.choose import unsplit_plan
+from rockgen.passes.planning.gradient_plan import needs_balance
 from rockgen.passes.planning.map_plan import in_two_passes, plan_map
 from rockgen.passes.steps import read_choices
 from rockgen.passes.targets import Target
@@ -51,14 +52,14 @@ def backward_steps(op: Any, name: str) -> Iterator[tuple[Signature, Any]]:
 
 
 def _launches(spec: BackwardSpec, target: Target, choices: dict[str, Any]) -> Iterator[KernelLaunch]:
-    attention = spec.attention
+    attention, is_balanced = spec.attention, needs_balance(spec, target)
 
     def per_row() -> View:
         return workspace(F32, *attention.queries.shape[:ROW], round_up(attention.rows, ROW_PADDING))
 
-    terms = RowTerms(per_row(), per_row(), per_row() if attention.may_yield_fill else None)
+    terms = RowTerms(per_row(), per_row(), per_row() if attention.may_yield_fill or is_balanced else None)
     shares = spec.sink_gradient and per_row()
-    main = list(main_kernels(spec, target, choices, terms, workspace))
+    main = list(main_kernels(spec, target, choices, terms, shares, workspace))
     sums = {gradient.view.buffer: gradient.view for gradient in spec.input_gradients}
     sums |= {view.buffer: view for launch in main for view in launch.adds_to}
     row_starts, key_starts = attention.cu_seqlens_q, attention.cu_seqlens_k
@@ -67,11 +68,10 @@ def _launches(spec: BackwardSpec, target: Target, choices: dict[str, Any]) -> It
     first = RowTermsKernel(spec, terms, shares, clearings)
     writes = [*parts_of((terms, shares), View), *(clearing.view for clearing in clearings)]
     yield KernelLaunch("rows", first, writes, first.workgroups, THREADS)
-    if terms.log_sum:
+    if attention.may_yield_fill:
         yield from _lost_sums(attention, terms, shares, target)
-    if spec.sink_gradient and shares:
-        yield from _sink_sums(shares, spec.sink_gradient, target)
-    yield from main
+    sinks = list(_sink_sums(shares, spec.sink_gradient, target)) if spec.sink_gradient and shares else []
+    yield from main + sinks if is_balanced else sinks + main  # The balance corrects the shares.
 
 
 def _sink_sums(shares: View, gradient: View, target: Target) -> Iterator[KernelLaunch]:

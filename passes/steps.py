@@ -28,6 +28,7 @@ from rockgen.passes.kernel.backward.cooperative_loop import GradientKernel
 from rockgen.passes.kernel.backward.exact_sums import RoundSums
 from rockgen.passes.kernel.backward.lost_sums import LostSums
 from rockgen.passes.kernel.backward.query_sums import RoundQuerySums
+from rockgen.passes.kernel.backward.row_balance import RowBalance
 from rockgen.passes.kernel.backward.row_terms import RowTermsKernel
 from rockgen.passes.kernel.backward.walk_listing import ListWalks
 from rockgen.passes.kernel.backward.warpgroup_kernels import WarpgroupGradients
@@ -89,6 +90,7 @@ KINDS: dict[str, type] = {
     "gemm": GemmKernel,
     "row_terms": RowTermsKernel,
     "lost_sums": LostSums,
+    "row_balance": RowBalance,
     "warpgroup_gradients": WarpgroupGradients,
     "query_sums": RoundQuerySums,
     "walk_list": ListWalks,

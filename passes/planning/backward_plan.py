@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import product
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from rockgen.passes.planning.gradient_plan import (
     LoopTiling,
     can_copy_directly,
     instructions_for,
+    needs_balance,
     shortest_step,
 )
 from rockgen.passes.planning.tiling import Choices, PerfConfig
@@ -76,14 +78,29 @@ def choose_backward(spec: BackwardSpec, target: Target, perf_config: str | None,
     except Unsupported:
         if choices.get("warpgroups") or "dq_apart_keys" in choices:
             raise
+    alike = []
+    if needs_balance(spec, target) and not {"dq_matrix", "dkv_matrix"} & choices.keys():
+        # The balance holds for dK and dV only if their kernel rounds the products as that of dQ does.
+        for instruction in instructions_for(spec, target):
+            with suppress(Unsupported):
+                both = dict.fromkeys(("dq_matrix", "dkv_matrix"), instruction.name)
+                alike.append(_cooperative_plans(spec, target, choices | both, spare_registers))
+    *keys, queries = _cheapest(alike or [_cooperative_plans(spec, target, choices, spare_registers)], spare_registers)
+    chosen = {f"dq_{name}": value for name, value in asdict(queries.tiling).items()}
+    chosen |= {f"dkv_{name}": value for name, value in asdict(keys[0].tiling).items()}
+    return BackwardTiling(**chosen, dkv_apart=len(keys) > 1)
+
+
+def _cooperative_plans(
+    spec: BackwardSpec, target: Target, choices: dict[str, Any], spare_registers: int
+) -> list[GradientPlan]:
+    """That of dQ comes last."""
     queries = choose_query_tiling(spec, target, _of_loop(choices, "dq"), spare_registers)
     is_even = spec.key_gradient.shape[HEAD] == spec.value_gradient.shape[HEAD]
     forms = [choices["dkv_apart"]] if "dkv_apart" in choices else [False, True] if is_even else [True]
     tilings = _candidates(spec, target, True, _of_loop(choices, "dkv"))
     keys = _cheapest([_key_plans(spec, target, *pair) for pair in product(tilings, forms)], spare_registers)
-    chosen = {f"dq_{name}": value for name, value in asdict(queries).items()}
-    chosen |= {f"dkv_{name}": value for name, value in asdict(keys[0].tiling).items()}
-    return BackwardTiling(**chosen, dkv_apart=len(keys) > 1)
+    return [*keys, GradientPlan(spec, target, queries, "q")]
 
 
 def choose_query_tiling(
@@ -124,7 +141,7 @@ def _candidates(spec: BackwardSpec, target: Target, owns_keys: bool, choices: di
 
 
 def _cheapest(candidates: list[list[GradientPlan]], spare_registers: int) -> list[GradientPlan]:
-    """A candidate is one or two kernels. If all would spill, this takes the one that spills least."""
+    """A candidate is up to three kernels. If all would spill, this takes the one that spills least."""
     fitting, refusal = [], None
     for plans in candidates:
         try:

@@ -58,6 +58,14 @@ def instructions_for(spec: BackwardSpec, target: Target) -> list[MatrixInstructi
     return own or widened
 
 
+def needs_balance(spec: BackwardSpec, target: Target) -> bool:
+    """Whether the row terms are corrected first, as row_balance.py does. A narrower type rounds P and dS by far more.
+
+    On NVIDIA, that kernel has yet to be run.
+    """
+    return spec.query_gradient.dtype == F32 and target.backend is Backend.AMDGPU
+
+
 def shortest_step(instruction: MatrixInstruction) -> int:
     return max(16, instruction.columns, instruction.inner)
 

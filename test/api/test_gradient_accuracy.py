@@ -39,8 +39,8 @@ def first_by_default(first, *others):
     return [first, *(pytest.param(other, marks=pytest.mark.full) for other in others)]
 
 
-def arrays_of(problem):
-    inputs = backward_inputs(problem, DataOptions())
+def arrays_of(problem, **options):
+    inputs = backward_inputs(problem, DataOptions(**options))
     return logical(problem, dict(zip((array.name for array in problem.call.inputs), inputs, strict=True)))
 
 
@@ -64,11 +64,15 @@ def fused(problem, arrays):
     return [gradient.double().cpu().numpy() for gradient in torch.autograd.grad(output, leaves, d_out)]
 
 
-def require_accuracy(problem, arrays, arch, pytorch=eager):
-    results = both_passes(problem, arrays, arch), pytorch(problem, arrays), autograd(problem, arrays)
-    ratios = {}
-    for name, ours, theirs, exact in zip(["q", "k", "v", *(problem.gradients_of or ())], *results, strict=True):
-        ratios[name] = float(np.linalg.norm(ours.astype(np.float64) - exact) / np.linalg.norm(theirs - exact))
+def require_accuracy(problem, *draws, arch, pytorch=eager, ours=both_passes):
+    """The errors of all draws of the arrays count together."""
+    names = ["q", "k", "v", *(problem.gradients_of or ())]
+    squares = np.zeros((len(names), 2))
+    for arrays in draws:
+        results = ours(problem, arrays, arch), pytorch(problem, arrays), autograd(problem, arrays)
+        for total, *both, exact in zip(squares, *results, strict=True):
+            total += [np.sum((own.astype(np.float64) - exact) ** 2) for own in both]
+    ratios = dict(zip(names, np.sqrt(squares[:, 0] / squares[:, 1]).tolist(), strict=True))
     print(arch, {name: round(ratio, 2) for name, ratio in ratios.items()})
     assert all(ratio <= 2 for ratio in ratios.values()), str(ratios)
 
@@ -76,14 +80,14 @@ def require_accuracy(problem, arrays, arch, pytorch=eager):
 @pytest.mark.parametrize("case", first_by_default(*CASES))
 def test_each_gradient_errs_at_most_twice_as_much_as_pytorch(case, chip):
     problem = parse_problem(f"{SIZES} {DIMS} {CASES[case]}")
-    require_accuracy(problem, arrays_of(problem), chip)
+    require_accuracy(problem, arrays_of(problem), arch=chip)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("flags", ["-t f16", "-t bf16 -head_dim_qk 128 -head_dim_v 128 -causal", "-t f32 -causal"])
 def test_and_as_its_fused_kernel(flags, chip):
     problem = parse_problem(f"{SIZES} {DIMS} {flags}")
-    require_accuracy(problem, arrays_of(problem), chip, fused)
+    require_accuracy(problem, arrays_of(problem), arch=chip, pytorch=fused)
 
 
 @pytest.mark.full
@@ -93,7 +97,7 @@ def test_f16_takes_the_gradient_of_a_mean_and_of_a_scaled_loss(size, chip):
     arrays = arrays_of(problem)
     # gfx90a reads a denormal as zero.
     arrays["d_out"][...] = (arrays["d_out"] + np.sign(arrays["d_out"])) * size
-    require_accuracy(problem, arrays, chip)
+    require_accuracy(problem, arrays, arch=chip)
 
 
 @pytest.mark.full
@@ -101,7 +105,7 @@ def test_a_strong_sink_at_the_first_key(chip):
     problem = parse_problem(f"{SIZES} {DIMS} -t f16 -bias_broadcast head,row")
     arrays = arrays_of(problem)
     arrays["bias"][..., 0] = 14
-    require_accuracy(problem, arrays, chip)
+    require_accuracy(problem, arrays, arch=chip)
 
 
 @pytest.mark.full
@@ -109,7 +113,55 @@ def test_rows_that_lie_wholly_at_a_finite_fill(chip):
     problem = parse_problem(f"{SIZES} {DIMS} -t bf16 -bias_broadcast head -gradients_of bias")
     arrays = arrays_of(problem)
     arrays["bias"][..., :40, :] = arrays["bias"][..., :40] = torch.finfo(torch.bfloat16).min
-    require_accuracy(problem, arrays, chip)
+    require_accuracy(problem, arrays, arch=chip)
+
+
+def balanced_problem(flags, chip):
+    if chip == gpu.ARCH:
+        pytest.skip("only AMD kernels correct the row terms in f32")
+    return parse_problem(f"{SIZES} {DIMS} -t f32 {flags}")
+
+
+@pytest.mark.full
+def test_f32_with_alibi(chip):
+    problem = balanced_problem(f"{CASES['packed-f32']} -alibi", chip)
+    require_accuracy(problem, arrays_of(problem), arch=chip)
+
+
+@pytest.mark.full
+def test_the_slopes_gradient_in_f32(chip):
+    """It is four numbers, and in one draw PyTorch's may all be right to the last bit by chance."""
+    problem = balanced_problem(f"{CASES['packed-f32']} -alibi -gradients_of alibi_slopes", chip)
+    draws = arrays_of(problem), *(arrays_of(problem, rand=seed) for seed in (20, 30, 40))
+    require_accuracy(problem, *draws, arch=chip)
+
+
+def test_f32_rows_with_one_dominant_key(arch):
+    problem = balanced_problem("-seq_len_q 70 -bias_broadcast head -gradients_of bias", arch)
+    arrays = arrays_of(problem)
+    arrays["bias"][..., 0] = 14
+    require_accuracy(problem, arrays, arch=arch)
+
+
+@pytest.mark.full
+def test_f32_counts_the_keys_of_another_call_however_little_they_weigh(arch):
+    def in_two_calls(problem, arrays, arch):
+        q, k, v, bias, d_out = (arrays[name] for name in ("q", "k", "v", "bias", "d_out"))
+        options = {"scale": problem.scale, "arch": arch}
+        out, lse = rockgen.attention(q, k, v, bias=bias, return_lse=True, **options)
+        parts = [
+            rockgen.attention_backward(
+                d_out, q, k[:, :, keys], v[:, :, keys], out, lse, bias=bias[..., keys], **options
+            )
+            for keys in (slice(80), slice(80, None))
+        ]
+        dq, dk, dv = zip(*parts, strict=True)
+        return sum(dq), np.concatenate(dk, 2), np.concatenate(dv, 2)
+
+    problem = balanced_problem("-seq_len_k 160 -bias_broadcast head", arch)
+    arrays = arrays_of(problem)
+    arrays["bias"][..., 80:] -= np.linspace(0, 20, 150, dtype=np.float32)[:, None]
+    require_accuracy(problem, arrays, arch=arch, ours=in_two_calls)
 
 
 @pytest.mark.parametrize("flags", first_by_default("-causal", "-causal_look_back 4095 -deterministic", "-dropout 0.1"))

@@ -11,9 +11,11 @@ of a sum stay in the registers where a product left them, and no two workgroups 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any, Generic, TypeVar
 
 from rockgen.core.backward_spec import BackwardSpec
 from rockgen.core.extents import largest
@@ -25,7 +27,7 @@ from rockgen.passes.kernel.backward.held_operands import Held, hold
 from rockgen.passes.kernel.backward.operand_range import ScaledSum
 from rockgen.passes.kernel.backward.owned_tile import OwnedTile, walks_follow_heads
 from rockgen.passes.kernel.backward.row_terms import RowTerms
-from rockgen.passes.kernel.backward.score_gradient import ScoreGradients, ScorePlace
+from rockgen.passes.kernel.backward.score_gradient import ScoreGradients, ScorePlace, Weights
 from rockgen.passes.kernel.backward.step_weaving import weave_step
 from rockgen.passes.kernel.ir.control import loop, when
 from rockgen.passes.kernel.ir.reordering import recorded
@@ -36,7 +38,7 @@ from rockgen.passes.kernel.tiles.loader import TileSpan
 from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
 from rockgen.passes.planning.gradient_plan import GradientPlan, LoopTiling
 
-Sums = list[ScaledSum]  # In the order of the plan's results.
+Sums = TypeVar("Sums")
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,10 @@ class GradientKernel:
         tile, head = _tile_and_head(frame, plan, number)
         own = OwnedTile.find(frame, self.spec.attention, plan.score_tiles, tile)
         with when(own.first < own.end if plan.score_tiles.starts(self.spec.attention) else TRUE):
-            _GradientLoop(frame, self, plan, own, head, split).emit()
+            self._loop(frame, plan, own, head, split).emit()
+
+    def _loop(self, frame: Frame, plan: GradientPlan, own: OwnedTile, head: Val, split: Val) -> WeightLoop[Any]:
+        return _GradientLoop(frame, self, plan, own, head, split)
 
 
 def _tile_and_head(frame: Frame, plan: GradientPlan, number: Val) -> tuple[Val, Val]:
@@ -100,7 +105,9 @@ class _Steps:
         return Source(self._first_head + number % self._heads, span, step < self.count)
 
 
-class _GradientLoop:
+class WeightLoop(ABC, Generic[Sums]):
+    """It computes each step's weights and dP. A subclass says what is summed of them."""
+
     def __init__(
         self, frame: Frame, kernel: GradientKernel, plan: GradientPlan, own: OwnedTile, head: Val, split: Val
     ) -> None:
@@ -120,16 +127,17 @@ class _GradientLoop:
             for view in (() if plan.owns_keys else (kernel.terms.lse, kernel.terms.delta))
         ]
 
+    @abstractmethod
+    def _zeros(self) -> Sums: ...
+
+    @abstractmethod
+    def _added(self, earlier: Sums, step: Val, weights: Weights, dp: Callable[[], RegisterTile]) -> Sums: ...
+
+    @abstractmethod
+    def _store(self, sums: Sums) -> None: ...
+
     def emit(self) -> None:
-        plan, attention = self._plan, self._plan.spec.attention
-        sums = [
-            ScaledSum.of(
-                self._staging.operands[operand].sum.zeros(plan.lane_rows),
-                plan.lane_rows,
-                is_at_most_one=operand == 1 and attention.weight_factor is None,
-            )
-            for operand in plan.results
-        ]
+        plan, attention, sums = self._plan, self._plan.spec.attention, self._zeros()
         sharing = [attention.heads // view.shape[HEAD] for view in plan.held]
         together = 1 if walks_follow_heads(attention) else math.gcd(plan.group, *sharing)
         # Where K and V differ in their heads, one of them changes within the other's group.
@@ -181,20 +189,41 @@ class _GradientLoop:
             zeros = streamed.product.zeros(plan.lane_rows)
             return streamed.multiply(streamed.product, held[operand](), step, zeros).tile()
 
-        def row_terms(term: int) -> list[Val]:
-            return staging.row_terms(step, term) if plan.owns_keys else self._held_terms[term]
-
-        columns, sums = staging.columns.shifted(source.span.first_key), dict(zip(plan.results, earlier, strict=True))
+        columns = staging.columns.shifted(source.span.first_key)
         rows, keys = (columns, self._rows) if plan.owns_keys else (self._rows, columns)
         place = ScorePlace(steps.walk, source.query_head, rows, keys, is_edge, plan.owns_keys)
         scores = product(0)
-        if plan.is_woven and 0 in sums:  # The weights are computed under it. Later, it would take fewer registers.
+        if plan.is_woven and 0 in plan.results:  # The weights are computed under it. Later takes fewer registers.
             product(1)
-        weights = self._scores.weights(place, scores, row_terms(LSE))
+        weights = self._scores.weights(place, scores, self._row_terms(step, LSE))
+        return self._added(earlier, step, weights, partial(product, 1))
+
+    def _row_terms(self, step: Val, term: int) -> list[Val]:
+        return self._staging.row_terms(step, term) if self._plan.owns_keys else self._held_terms[term]
+
+
+class _GradientLoop(WeightLoop[list[ScaledSum]]):
+    """Its sums are in the order of the plan's results."""
+
+    def _zeros(self) -> list[ScaledSum]:
+        plan, attention = self._plan, self._plan.spec.attention
+        return [
+            ScaledSum.of(
+                self._staging.operands[operand].sum.zeros(plan.lane_rows),
+                plan.lane_rows,
+                is_at_most_one=operand == 1 and attention.weight_factor is None,
+            )
+            for operand in plan.results
+        ]
+
+    def _added(
+        self, earlier: list[ScaledSum], step: Val, weights: Weights, dp: Callable[[], RegisterTile]
+    ) -> list[ScaledSum]:
+        sums = dict(zip(self._plan.results, earlier, strict=True))
         if 1 in sums:
             sums[1] = self._add(1, weights.tile, step, sums[1])
         if 0 in sums:
-            sums[0] = self._add(0, weights.score_gradient(product(1), row_terms(DELTA)), step, sums[0])
+            sums[0] = self._add(0, weights.score_gradient(dp(), self._row_terms(step, DELTA)), step, sums[0])
         return list(sums.values())
 
     def _add(self, operand: int, weights: RegisterTile, step: Val, total: ScaledSum) -> ScaledSum:
@@ -208,7 +237,7 @@ class _GradientLoop:
         streamed = staging.operands[operand]
         return replace(total, total=streamed.multiply(streamed.sum, rows, step, total.total))
 
-    def _store(self, sums: Sums) -> None:
+    def _store(self, sums: list[ScaledSum]) -> None:
         plan, own = self._plan, self._own
         is_split = constant(plan.splits) > 1
         for at, (operand, result) in enumerate(plan.results.items()):

@@ -22,8 +22,8 @@ from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop, Sum
 from rockgen.passes.kernel.tiles.register_tile import Accumulator
 from rockgen.passes.planning.kernel_plan import Plan
 
-_LARGE_LSE = 256  # Below this, rounding an LSE moves a weight by less than 1e-5.
-_LSE_ROUNDING = 2.0**-21  # Relative.
+LARGE_LSE = 256  # Below this, rounding an LSE moves a weight by less than 1e-5.
+LSE_ROUNDING = 2.0**-21  # Relative.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class LostSums:
 
         def if_lost(row: Row) -> Row:
             size = absolute(_given_lse(frame, work, row))
-            return replace(row, exists=row.exists & (size >= _LARGE_LSE) & (size < math.inf))
+            return replace(row, exists=row.exists & (size >= LARGE_LSE) & (size < math.inf))
 
         # Each wave looks at all of the tile's rows, so the waves agree with no barrier.
         any_lost = FALSE
@@ -78,7 +78,7 @@ class _SummingMainloop(CooperativeMainloop):
             log_sum = self._isa.log2(total.row_sum) * math.log(2)
             excess = given - largest - log_sum
             # A row with a large sink and no key stays empty, and an LSE that counts further keys stays as it is.
-            with when(is_first & row.exists & (keys.row_sum > 0) & (excess <= absolute(given) * _LSE_ROUNDING)):
+            with when(is_first & row.exists & (keys.row_sum > 0) & (excess <= absolute(given) * LSE_ROUNDING)):
                 place = work.batch, row.head, row.position
                 frame.tensor(terms.lse).at(*place).store(largest)
                 frame.tensor(terms.log_sum).at(*place).store(log_sum)

@@ -11,16 +11,22 @@ from rockgen.core.views import View
 from rockgen.passes.kernel.backward.cooperative_loop import GradientKernel
 from rockgen.passes.kernel.backward.kernel_launch import KernelLaunch
 from rockgen.passes.kernel.backward.part_launches import finishing_launches, input_sums, mask_launches
+from rockgen.passes.kernel.backward.row_balance import balance_launch
 from rockgen.passes.kernel.backward.row_terms import RowTerms
 from rockgen.passes.kernel.backward.split_sums import SplitSums
 from rockgen.passes.kernel.backward.warpgroup_kernels import warpgroup_kernels
 from rockgen.passes.planning.backward_plan import BackwardTiling
-from rockgen.passes.planning.gradient_plan import GradientPlan
+from rockgen.passes.planning.gradient_plan import GradientPlan, needs_balance
 from rockgen.passes.targets import Target
 
 
 def main_kernels(
-    spec: BackwardSpec, target: Target, choices: dict[str, Any], terms: RowTerms, workspace: Callable[..., View]
+    spec: BackwardSpec,
+    target: Target,
+    choices: dict[str, Any],
+    terms: RowTerms,
+    sink_shares: View | None,
+    workspace: Callable[..., View],
 ) -> Iterator[KernelLaunch]:
     if choices.get("warpgroups"):
         yield from warpgroup_kernels(spec, target, choices, terms, workspace)
@@ -28,7 +34,10 @@ def main_kernels(
     *of_keys, of_queries = BackwardTiling.from_choices(choices).plans(spec, target)
     tiles = [of_keys[0].score_tiles, of_queries.score_tiles]
     key_spec, query_spec = yield from mask_launches(spec, target, terms, workspace, tiles)
-    for plan in (*(replace(plan, spec=key_spec) for plan in of_keys), replace(of_queries, spec=query_spec)):
+    of_queries = replace(of_queries, spec=query_spec)
+    if needs_balance(spec, target):
+        yield balance_launch(of_queries, terms, sink_shares)
+    for plan in (*(replace(plan, spec=key_spec) for plan in of_keys), of_queries):
         yield from cooperative_launches(plan, terms, workspace)
     yield from finishing_launches(query_spec, target)
 

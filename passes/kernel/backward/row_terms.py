@@ -35,7 +35,7 @@ class RowTerms:
 
     lse: View  # Times `lse_unit`. +inf for a row that sees no key, so that its weights come out as 0.
     delta: View  # sum(dO * O) - dLSE, or 0 for a row that sees no key.
-    # Where the attention may_yield_fill, a weight is exp((score - lse) - log_sum). It is 0 in most rows.
+    # In f32, and where the attention may_yield_fill, a weight is exp((score - lse) - log_sum). It starts as 0.
     log_sum: View | None = None
 
     @property

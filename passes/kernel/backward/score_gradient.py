@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rockgen.core.backward_spec import BackwardSpec
@@ -199,14 +199,25 @@ class Weights:
     def score_gradient(self, dp: RegisterTile, delta: Sequence[Val] | None = None) -> RegisterTile:
         """By the product, less ScoreGradients.scale. `dp` is dO V^T, and `delta` is given as the LSE was."""
         place, by_score, by_product = self.place, [], []
-
-        def difference(own: _Weight, dp: Val, delta: Val) -> Val:
-            return dp - delta if own.factor is None else fma(dp, own.factor * self.factor_scale, -delta)
-
-        for row, dps, term in zip(self.weights, place.by_rows(dp).rows, place.per_row(self.delta, delta), strict=True):
-            pairs = [(own, difference(own, value, term)) for own, value in zip(row, dps, strict=True)]
+        for pairs in self._differences(dp, delta):
             by_product.append([own.times(value if own.slope is None else value * own.slope) for own, value in pairs])
             if self.inputs.are_wanted:
                 by_score.append([own.times(value) for own, value in pairs])
         self.inputs.add(RegisterTile(by_score))
         return place.as_held(RegisterTile(by_product))
+
+    def softmax_terms(self, dp: RegisterTile, delta: Sequence[Val]) -> tuple[RegisterTile, RegisterTile]:
+        """The softmax's own weights and the gradient of its own scores, with no factor and no slope."""
+        weights = [[own.probability for own in row] for row in self.weights]
+        by_score = [[own.times(value) for own, value in pairs] for pairs in self._differences(dp, delta)]
+        return self.place.as_held(RegisterTile(weights)), self.place.as_held(RegisterTile(by_score))
+
+    def _differences(self, dp: RegisterTile, delta: Sequence[Val] | None) -> Iterator[list[tuple[_Weight, Val]]]:
+        """For each row, its weights with their gradients less delta."""
+        place = self.place
+
+        def difference(own: _Weight, dp: Val, delta: Val) -> Val:
+            return dp - delta if own.factor is None else fma(dp, own.factor * self.factor_scale, -delta)
+
+        for row, dps, term in zip(self.weights, place.by_rows(dp).rows, place.per_row(self.delta, delta), strict=True):
+            yield [(own, difference(own, value, term)) for own, value in zip(row, dps, strict=True)]
