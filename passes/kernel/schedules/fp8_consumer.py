@@ -9,7 +9,8 @@ The softmax takes longer than these products. So they start as early as register
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 
 from rockgen.core.dtypes import F32, I32
 from rockgen.passes.kernel.attention.epilogue import Destination, Epilogue
@@ -42,6 +43,11 @@ def consume_in_fp8(shared: TransposingStorage, scheduler: TileScheduler, warp: V
         return place
 
     scheduler.for_each((Slot.first(), constant(0)), query_tile)
+
+
+def _after(slot: Slot, words: Words) -> Slot:
+    """The same slot, as no weight or sum has a sign bit, even a NaN. ptxas cannot tell, so it computes them first."""
+    return replace(slot, parity=slot.parity ^ select(reduce(and_, words) < 0, constant(1), 0)) if words else slot
 
 
 @dataclass(frozen=True)
@@ -115,12 +121,17 @@ class _Mainloop:
         has_strays = FALSE
         for part in plan.parts:
             rows, words = self._weigh(rows, state.scores, part)
+            # Left to itself, ptxas adds the weights up late. That holds their registers, or the turn.
+            sums = [] if plan.summing_columns else [row.row_sum.bitcast(I32) for row in rows]
             if part is plan.parts[0]:
-                shared.transposed_ring.full(state.slot.stage).wait(state.slot.parity)
+                own = _after(state.slot, [*words, *sums] if sums and not plan.overlaps_products else [])
+                shared.transposed_ring.full(own.stage).wait(own.parity)
             if is_short:
                 self._turns.take()
             if early and part is plan.parts[-1]:
-                has_strays = shared.wait_for_keys(slot)
+                has_strays = shared.wait_for_keys(_after(slot, sums if is_long else []))
+            if is_long and sums and part is plan.parts[-1]:
+                self._turns.hand_over()
             piece = self._start_pv(state.slot, words, part, plan.pieces[0], piece and wait_for_wgmma(0, piece))
             weights += words
 
@@ -128,7 +139,7 @@ class _Mainloop:
         for columns in plan.pieces[1:]:
             earlier, piece = piece, self._start_pv(state.slot, weights, range(plan.tiling.block_n), columns, [])
             output += self._added(state, corrections, len(output), wait_for_wgmma(1, earlier))
-        if is_long:
+        if is_long and plan.summing_columns:
             self._turns.hand_over()
 
         qk = [self._start_qk(slot, part) for part in early]
