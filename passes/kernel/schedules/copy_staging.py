@@ -166,8 +166,10 @@ class _Producer:
 
     def _finish(self, stream: _Stream, step: Val, slot: Slot) -> None:
         """After this the warp's part of the tile is in its stage, or holds the stage's barrier open."""
-        self._frame.isa.wait_for_copies(1)  # Only the other stream's are newer.
         is_widened = self._is_widened(step)
+        # Q's copies are among the first, and a tile that needs none of its own must not wait for them.
+        with when(TRUE if self._scales else ~is_widened):
+            self._frame.isa.wait_for_copies(1)  # Only the other stream's are newer.
         if self._widened and self._span:
             with when(is_widened):
                 copy = self._widened.keys if stream is self._keys else self._widened.values
