@@ -14,6 +14,7 @@ SHORT_CLASSES = (
     (range(193, 257), 208),
     (range(193, 257), 256),
 )
+FEW_KEYS = 128  # A long prefill in fp8 has tiles of twice as many, so it has a class for up to these.
 FEW_SEQUENCES = 16  # The most in the class of light batches: packed, with one sequence, or little work.
 
 

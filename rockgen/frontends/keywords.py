@@ -29,7 +29,7 @@ from rockgen.core.dtypes import (
 from rockgen.core.expr import HEAD_INDEX, load
 from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
-from rockgen.core.row_classes import FEW_SEQUENCES, ROW_CLASSES, SHORT_CLASSES, row_class, short_class
+from rockgen.core.row_classes import FEW_KEYS, FEW_SEQUENCES, ROW_CLASSES, SHORT_CLASSES, row_class, short_class
 from rockgen.core.spec import (
     BATCH,
     BLOCK_OPERANDS,
@@ -293,6 +293,11 @@ class AttentionKeywords(Operands):
         return short_class(self.rows, self.keys) if self._may_be_short else None
 
     @property
+    def _may_have_few_keys(self) -> bool:
+        is_long = self.rows > ROW_CLASSES[-1][0] and not self._short_class
+        return self._may_be_short and is_long and DTYPES[self.q.dtype] in FP8_TYPES
+
+    @property
     def _may_be_light(self) -> bool:
         """Whether a larger batch could have its work listed: it is packed."""
         return self.row_starts is not None and not (self._splits or self._lists_keys)
@@ -324,8 +329,9 @@ class AttentionKeywords(Operands):
             table = call.view(self.table, (batch, pages))
             keys, entries, positions = pages * page, call.extent("pool", k.shape[BATCH], 1024), page
         else:
-            short = self._short_class
-            typical, high = (short[1] - key_run, short[1]) if short else (_TYPICAL_KEYS + key_run, MAX_EXTENT)
+            short, has_few = self._short_class, self._may_have_few_keys and 0 < self.keys <= FEW_KEYS
+            most_keys = short[1] if short else FEW_KEYS * has_few
+            typical, high = (most_keys - key_run, most_keys) if most_keys else (_TYPICAL_KEYS + key_run, MAX_EXTENT)
             keys = call.extent("keys", self.keys, typical, high=high, factor=key_run)
             entries, positions = 1 if self.key_starts else batch, keys
         if has_runs:
@@ -333,6 +339,8 @@ class AttentionKeywords(Operands):
         if self._may_be_short and self.rows > 1:
             call.depends_on(self._rows, *(border for span, _ in SHORT_CLASSES for border in (span.start, span.stop)))
             call.depends_on(keys, *(most + 1 for span, most in SHORT_CLASSES if self.rows in span))
+        if self._may_have_few_keys:
+            call.depends_on(keys, FEW_KEYS + 1)
         if self._may_be_light and 1 < self.batch <= FEW_SEQUENCES:
             call.depends_on(self._spare_keys(batch, self._rows, keys), 0)
         self._key_count, key_starts = keys, row_starts

@@ -137,6 +137,7 @@ def hopper_case(q, k, v, tiling, copies=1, **options):
         ((64, 64), "blockN=160,waves=12", {"causal": True, "return_lse": True}),
         ((96, 80), "waves=4", {"causal_look_back": 100, "causal": "bottom_right"}),
         ((192, 128), "warpgroups=1", {}),
+        ((128, 128), "blockN=256,stages=2", {"causal": "bottom_right", "return_lse": True}),
         ((256, 256), "warpgroups=1", {"causal": "bottom_right", "return_lse": True}),
     ],
 )
@@ -170,10 +171,11 @@ def test_wgmma_keeps_the_mean_of_many_values(depth):
         (4096, 128, {}, (128, 256)),
         (4096, 256, {}, (128, 128)),
         (3072, 64, {}, (192, 128)),
+        (77, 128, {}, (128, 128)),
     ],
 )
 def test_the_wgmma_tile_follows_the_head_dim_and_the_range(keys, depth, options, tile):
-    arrays = [np.zeros((1, 66, keys, depth), OCP)] * 3
+    arrays = [np.zeros((1, 66, length, depth), OCP) for length in (max(keys, 3072), keys, keys)]
     report = rockgen.compile_attention(*arrays, arch=ARCH, **options).report
     tiling = report["attentions"][0]["tiling"]
     assert all((kernel["spills"] or 0) <= 16 for kernel in report["kernels"])

@@ -353,18 +353,18 @@ def start_queries(shared: SharedStorage, rank: Val, work: Work, parity: Val) -> 
     def fetch(round_: Val, _: None) -> None:
         QoBuffer(shared.frame, plan, shared.qo_buffer, round_ * plan.query_warps + rank).start_queries(work)
 
-    _prefetch_queries(shared, rank, work)
+    prefetch_queries(shared, work, rank, plan.query_warps)
     shared.query_ring.empty(0).wait(parity ^ 1)
     loop(0, plan.tiling.waves // plan.query_warps, None, fetch)
     shared.query_ring.full(0).arrive_after_copies()
     return parity ^ 1
 
 
-def _prefetch_queries(shared: SharedStorage, rank: Val, work: Work) -> None:
+def prefetch_queries(shared: SharedStorage, work: Work, rank: Val, warps: int) -> None:
     """As far as L2. In a short tile, the copies have too little time to reach memory."""
     plan, lanes = shared.plan, shared.plan.target.wave_size
     queries = shared.frame.tensor(plan.attention.queries)
-    for first in range(0, plan.tiling.block_m, plan.query_warps * lanes):
+    for first in range(0, plan.tiling.block_m, warps * lanes):
         row = work.row(minimum(rank * lanes + shared.frame.isa.lane + first, plan.tiling.block_m - 1))
         for byte in range(0, plan.attention.head_dim * queries.dtype.size, PANEL_ROW_BYTES):
             ptx("prefetch.global.L2 [$0];", (queries.at(work.batch, row.head, row.position) + byte).address(I64))

@@ -30,7 +30,14 @@ from rockgen.passes.kernel.isa.warpgroups import (
 )
 from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
 from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache
-from rockgen.passes.kernel.schedules.tma_staging import KeyTile, QoBuffer, SharedStorage, load_tile, tma_streams
+from rockgen.passes.kernel.schedules.tma_staging import (
+    KeyTile,
+    QoBuffer,
+    SharedStorage,
+    load_tile,
+    prefetch_queries,
+    tma_streams,
+)
 from rockgen.passes.planning.fp8_plan import PART_KEYS, Fp8Plan
 from rockgen.passes.planning.hopper import PANEL_ROW_BYTES, SLAB_KEYS, SWIZZLE_LINES, WARPGROUP_WAVES
 
@@ -167,6 +174,8 @@ def _deliver_queries(shared: TransposingStorage, work: Work, warp: Val, parity: 
         sync_warp()
         shared.delivery_ring.full(consumer).arrive(shared.frame.isa.lane.equals(0))
 
+    if shared.plan.has_one_key_tile:
+        prefetch_queries(shared, work, warp, WARPGROUP_WAVES)
     loop(0, shared.plan.consumers, None, deliver)
 
 
