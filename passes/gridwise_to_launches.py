@@ -256,7 +256,10 @@ class _Splitter:
         if counter := None if "splitKV" in op.attributes else tile_counter(plan):
             clearing = counter.clearing(f"{name}_counter")
             produced = produced | self._launch(op, plan.target, clearing, ClearCounter(counter), {})
-        kernel = AttentionKernel(plan, destination, counter, prepared=prepared)
+        lists_keys = getattr(op, "key_indices", None) is not None  # A linear attention has no such operand.
+        follows_slots = lists_keys and plan.target.early_launch and not (counter or prepared)
+        kernel = AttentionKernel(plan, destination, counter, prepared=prepared, follows_slots=follows_slots)
+        signature = replace(signature, overlaps_previous=follows_slots)
         produced = self._launch(op, plan.target, scheduled_signature(plan, signature, counter), kernel, produced)
         if not plan.merges:
             return produced

@@ -57,8 +57,11 @@ class AttentionKernel:
     counter: TileCounter | None = None
     work_list: WorkList | None = None
     prepared: PreparedCache | None = None
+    follows_slots: bool = False  # It starts while the kernel that finds the listed keys still runs.
 
     def emit(self, frame: Frame) -> None:
+        if self.follows_slots:
+            frame.isa.wait_for_previous_kernel()
         emit_attention(frame, self.plan, self.destination, self.work_list or self.counter, self.prepared)
 
 

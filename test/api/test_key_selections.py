@@ -122,6 +122,15 @@ def test_a_latent_prefill_in_which_a_workgroup_takes_many_rows():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("batch", [3, 150])
+def test_short_lists_whether_or_not_the_work_waits_for_their_lengths(batch):
+    q, k = random(0, (batch, 16, 1, 576), (1, 1, 640, 576), dtype=BF16)
+    k, table = paged([k], 64)
+    listed = np.where(np.arange(600) < np.linspace(0, 600, batch)[:, None, None], lists(batch, 1, 600, keys=640), -1)
+    check(q, k, k[..., :512], gpu.ARCH, block_table=table.repeat(batch, 0), key_indices=listed)
+
+
+@pytest.mark.gpu
 def test_trees_among_prompts_in_every_kind_of_tile():
     (q,), (_, k, v) = random(0, (400, 8, 128)), qkv(18, 8, 2, 1, 512, 128)
     k, v, table = paged([k, v], 16)

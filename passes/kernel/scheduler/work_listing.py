@@ -124,12 +124,16 @@ class _Listing:
 
     def _sequence(self, round_: Val) -> _Sequence:
         number = round_ * THREADS + self._isa.thread
-        rows, visibility = whole_sequence(self._frame, self._plan, number)
-        start, end, most = rows.start, rows.end, self._plan.most_tiles
+        plan, is_present = self._plan, number < self._plan.attention.batch
+
+        def read() -> tuple[Val, Val, Val]:
+            rows, visibility = whole_sequence(self._frame, plan, number)
+            return rows.start, rows.end, minimum(visibility.tiles, plan.most_tiles)
+
+        full = constant(0), select(is_present, 1, 0), select(is_present, constant(plan.most_tiles), 0)
+        start, end, key_tiles = update_if(~self._takes_full, full, read)
         is_own = (end - start > self._kind.above_rows) & (end - start <= self._kind.most_rows)
-        query_tiles = select(is_own, self._query_tiles(start, end), 0)
-        known = minimum(select(self._takes_full, 0, visibility.tiles), most)
-        return _Sequence(number, start, end, query_tiles, select(self._takes_full & is_own, constant(most), known))
+        return _Sequence(number, start, end, select(is_own, self._query_tiles(start, end), 0), key_tiles)
 
     def _query_tiles(self, start: Val, end: Val) -> Val:
         return divide_up((end - start) * self._plan.tiling.packed_heads, self._plan.tiling.block_m)

@@ -63,3 +63,10 @@ def test_scales_per_key_of_any_size(page, dtype, alibi):
     options = {"alibi_slopes": np.float32([0.01] * 4)} if alibi else {}
     options |= {"k_scale": k_scale, "v_scale": v_scale, "last_valid_kv_index": ints(719, 401)}
     check_on_warpgroups(q, k, v, block_table=table, causal="bottom_right", **options)
+
+
+@pytest.mark.parametrize("stored", [(BF16, OCP), (OCP, BF16)])
+def test_only_one_of_k_and_v_is_widened(stored):
+    q, k, v = qkv(2, 4, 2, 150, 420, 128, dtype=BF16)
+    k, v, table = paged((k.astype(stored[0]), v.astype(stored[1])), 3)
+    check_on_warpgroups(q, k, v, block_table=table, last_valid_kv_index=ints(419, 300), causal="bottom_right")

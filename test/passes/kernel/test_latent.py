@@ -130,3 +130,11 @@ def test_small_pages_with_strays():
     table[0, 20], table[2, 40] = -1, 10**6
     bounds = {"last_valid_kv_index": ints(299, 70, 250), "first_valid_kv_index": ints(3, 0, 9)}
     check(q, k, k[..., :512], ARCH, block_table=table, may_be_nan=True, **bounds)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lasts", [(4999, 300, -1, 2100), (4999, *range(60, 1300, 61))])
+def test_unequal_sequences_cut_to_one_length(lasts):
+    q, k = random(0, (len(lasts), 128, 1, 576), (1, 1, 5056, 576), dtype=BF16)
+    k, table = paged([k], 64)
+    check(q, k, k[..., :512], ARCH, block_table=table.repeat(len(lasts), 0), last_valid_kv_index=ints(*lasts))
