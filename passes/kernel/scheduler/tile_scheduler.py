@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from rockgen.core.dtypes import F32, I32, I64
 from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, highest, largest, one_if_below, smallest
@@ -92,7 +92,7 @@ class TileScheduler:
     def wait_for_inputs(self) -> None:
         """Every thread calls this before it touches global memory."""
 
-    def led_by(self, is_leader: Val = TRUE) -> TileScheduler:
+    def led_by(self, is_leader: Val = TRUE) -> Self:
         """For the producer warp that runs furthest ahead. It picks each tile for all the others."""
         return self
 
@@ -185,7 +185,7 @@ class DynamicScheduler(PersistentScheduler):
         with when(~self._draws):
             self._frame.isa.wait_for_previous_kernel()
 
-    def led_by(self, is_leader: Val = TRUE) -> TileScheduler:
+    def led_by(self, is_leader: Val = TRUE) -> Self:
         scheduler = copy(self)
         scheduler._is_leader = is_leader
         return scheduler
