@@ -135,7 +135,7 @@ def _fill_chip(plan: Plan) -> Extent:
         even = smallest(even, largest(tiles // STREAMING_TILES_PER_SPLIT, units // workgroups))
         if plan.row_waves > 1 and not plan.keeps_bytes:
             # Its partial results are tall, so one workgroup on nearly every unit is quicker than two.
-            fills = one_if_below(units % workgroups, units // 20)
+            fills = one_if_below(units - units // workgroups * workgroups, units // 20)
             even = smallest(even, units // workgroups + (1 - fills) * even)
     # Each sequence keeps one split of its own, and the rest are dealt out.
     dealt = _wants_balance(plan) * (1 + ceil_div(resident * (1 if streams(plan) else 2), workgroups))
