@@ -52,7 +52,7 @@ def backward_steps(op: Any, name: str) -> Iterator[tuple[Signature, Any]]:
 
 
 def _launches(spec: BackwardSpec, target: Target, choices: dict[str, Any]) -> Iterator[KernelLaunch]:
-    attention, is_balanced = spec.attention, needs_balance(spec, target)
+    attention, is_balanced = spec.attention, needs_balance(spec)
 
     def per_row() -> View:
         return workspace(F32, *attention.queries.shape[:ROW], round_up(attention.rows, ROW_PADDING))

@@ -79,7 +79,7 @@ def choose_backward(spec: BackwardSpec, target: Target, perf_config: str | None,
         if choices.get("warpgroups") or "dq_apart_keys" in choices:
             raise
     alike = []
-    if needs_balance(spec, target) and not {"dq_matrix", "dkv_matrix"} & choices.keys():
+    if needs_balance(spec) and not {"dq_matrix", "dkv_matrix"} & choices.keys():
         # The balance holds for dK and dV only if their kernel rounds the products as that of dQ does.
         for instruction in instructions_for(spec, target):
             with suppress(Unsupported):

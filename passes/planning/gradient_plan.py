@@ -58,12 +58,9 @@ def instructions_for(spec: BackwardSpec, target: Target) -> list[MatrixInstructi
     return own or widened
 
 
-def needs_balance(spec: BackwardSpec, target: Target) -> bool:
-    """Whether the row terms are corrected first, as row_balance.py does. A narrower type rounds P and dS by far more.
-
-    On NVIDIA, that kernel has yet to be run.
-    """
-    return spec.query_gradient.dtype == F32 and target.backend is Backend.AMDGPU
+def needs_balance(spec: BackwardSpec) -> bool:
+    """Whether row_balance.py first corrects the row terms. A narrower type rounds P and dS by far more."""
+    return spec.query_gradient.dtype == F32
 
 
 def shortest_step(instruction: MatrixInstruction) -> int:

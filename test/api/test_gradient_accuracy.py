@@ -116,28 +116,26 @@ def test_rows_that_lie_wholly_at_a_finite_fill(chip):
     require_accuracy(problem, arrays, arch=chip)
 
 
-def balanced_problem(flags, chip):
-    if chip == gpu.ARCH:
-        pytest.skip("only AMD kernels correct the row terms in f32")
+def balanced_problem(flags):
     return parse_problem(f"{SIZES} {DIMS} -t f32 {flags}")
 
 
 @pytest.mark.full
 def test_f32_with_alibi(chip):
-    problem = balanced_problem(f"{CASES['packed-f32']} -alibi", chip)
+    problem = balanced_problem(f"{CASES['packed-f32']} -alibi")
     require_accuracy(problem, arrays_of(problem), arch=chip)
 
 
 @pytest.mark.full
 def test_the_slopes_gradient_in_f32(chip):
     """It is four numbers, and in one draw PyTorch's may all be right to the last bit by chance."""
-    problem = balanced_problem(f"{CASES['packed-f32']} -alibi -gradients_of alibi_slopes", chip)
+    problem = balanced_problem(f"{CASES['packed-f32']} -alibi -gradients_of alibi_slopes")
     draws = arrays_of(problem), *(arrays_of(problem, rand=seed) for seed in (20, 30, 40))
     require_accuracy(problem, *draws, arch=chip)
 
 
 def test_f32_rows_with_one_dominant_key(arch):
-    problem = balanced_problem("-seq_len_q 70 -bias_broadcast head -gradients_of bias", arch)
+    problem = balanced_problem("-seq_len_q 70 -bias_broadcast head -gradients_of bias")
     arrays = arrays_of(problem)
     arrays["bias"][..., 0] = 14
     require_accuracy(problem, arrays, arch=arch)
@@ -158,7 +156,7 @@ def test_f32_counts_the_keys_of_another_call_however_little_they_weigh(arch):
         dq, dk, dv = zip(*parts, strict=True)
         return sum(dq), np.concatenate(dk, 2), np.concatenate(dv, 2)
 
-    problem = balanced_problem("-seq_len_k 160 -bias_broadcast head", arch)
+    problem = balanced_problem("-seq_len_k 160 -bias_broadcast head")
     arrays = arrays_of(problem)
     arrays["bias"][..., 80:] -= np.linspace(0, 20, 150, dtype=np.float32)[:, None]
     require_accuracy(problem, arrays, arch=arch, ours=in_two_calls)

@@ -35,7 +35,7 @@ def main_kernels(
     tiles = [of_keys[0].score_tiles, of_queries.score_tiles]
     key_spec, query_spec = yield from mask_launches(spec, target, terms, workspace, tiles)
     of_queries = replace(of_queries, spec=query_spec)
-    if needs_balance(spec, target):
+    if needs_balance(spec):
         yield balance_launch(of_queries, terms, sink_shares)
     for plan in (*(replace(plan, spec=key_spec) for plan in of_keys), of_queries):
         yield from cooperative_launches(plan, terms, workspace)
