@@ -141,13 +141,13 @@ class WarpgroupPlan(Plan):
         Aligned tiles would make a packed sequence's bits depend on where it starts.
         """
         attention = self.attention
-        slides_over_packed_keys = attention.masks.causal_look_back is not None and attention.cu_seqlens_k
+        slides_over_packed_keys = attention.masks.band is not None and attention.cu_seqlens_k
         return self.reworks_cache and not (attention.split_count or attention.merged_splits or slides_over_packed_keys)
 
     @cached_property
     def key_alignment(self) -> int:
         """A sequence's tiles start whole slabs apart in its copy. Only a look-back moves one from another."""
-        slides = self.may_prepare_cache and self.attention.masks.causal_look_back is not None
+        slides = self.may_prepare_cache and self.attention.masks.band is not None
         return max(super().key_alignment, SLAB_KEYS * slides)
 
     @property

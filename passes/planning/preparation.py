@@ -48,8 +48,8 @@ def _most_readers(attention: AttentionSpec) -> Extent:
     rows, keys, masks = attention.rows, attention.key_count, attention.masks
     if masks.causal:
         rows = smallest(rows, largest(keys // 2, rows - keys // 2))
-    if masks.causal_look_back is not None:
-        rows = smallest(rows, masks.causal_look_back + 1)
+    if masks.band is not None:
+        rows = smallest(rows, masks.band + 1)
     return rows * attention.shared_heads
 
 
