@@ -23,7 +23,7 @@ from rockgen.passes.kernel.isa.frame import Frame
 
 DIGITS, THREADS = 8, 256
 _DIGIT_BITS, _LAST_PLACE = 32, -126
-_LEAST_EXPONENT = _LAST_PLACE + 127 + 23  # As an f32 stores it. A term below 2^-103 counts as 0.
+_LEAST_EXPONENT = _LAST_PLACE + 127 + 23  # As an f32 stores it. A smaller term loses its last bits.
 
 
 def add_exactly(isa: Isa, result: Tensor, sums: Tensor, terms: Sequence[tuple[Sequence[Val], Val]]) -> None:
@@ -34,7 +34,7 @@ def add_exactly(isa: Isa, result: Tensor, sums: Tensor, terms: Sequence[tuple[Se
     for indices, term in terms:
         bits = term.bitcast(I32)
         shift = (bits >> 23 & 0xFF) - _LEAST_EXPONENT
-        mantissa, shift = select(shift < 0, 0, bits & 0x7FFFFF | 0x800000), maximum(shift, 0)
+        mantissa, shift = (bits & 0x7FFFFF | 0x800000) >> maximum(-shift, 0), maximum(shift, 0)
         mantissa = select(bits < 0, -mantissa, mantissa)
         digit = minimum(shift // _DIGIT_BITS, DIGITS - 2)
         whole = mantissa.to(I64) << (shift - digit * _DIGIT_BITS).to(I64)

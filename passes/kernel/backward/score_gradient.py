@@ -138,7 +138,9 @@ class ScoreGradients:
         }
         others = {name: value for name, value in named.items() if value is not None}
         whole = Score(formulas.score, formulas.inputs)
-        expression = place.expression(whole, [*others.values()], formulas.score_scale, self._held)
+        # An input's gradient is in f32, so it would show the error of the chip's own tanh.
+        is_rounded = attention.probability_dtype.size <= 2 and not self._spec.input_gradients
+        expression = place.expression(whole, [*others.values()], formulas.score_scale, self._held, is_rounded)
         lses = place.per_row(self._terms.lse, lse)
         log_sums = place.per_row(self._terms.log_sum, log_sum) if self._terms.log_sum else None
         is_guarded = place.is_edge or formulas.may_hide

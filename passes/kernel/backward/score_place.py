@@ -62,10 +62,16 @@ class ScorePlace:
         return [tensor.load_from(start + tensor.byte_offset(ROW, row.position))[0] for row in self.query_rows]
 
     def expression(
-        self, score: Score, others: Sequence[Expr], gain: float, leaves: Mapping[Expr, Val] | None = None
+        self,
+        score: Score,
+        others: Sequence[Expr],
+        gain: float,
+        leaves: Mapping[Expr, Val] | None = None,
+        is_rounded: bool = False,
     ) -> TileExpression:
+        """`is_rounded` says that all that follows from it is rounded to 16 bits."""
         own = self.walk.own
-        scope = self.walk.scope(self.rows.first, self.keys.first, own.attention.probability_dtype.size <= 2)
+        scope = self.walk.scope(self.rows.first, self.keys.first, is_rounded)
         scope = replace(scope, indices={**scope.indices, **(leaves or {})})
         return TileExpression(own.frame, scope, self.query_rows, score, gain=gain, others=others)
 

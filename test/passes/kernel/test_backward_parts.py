@@ -5,11 +5,13 @@ import math
 import numpy as np
 import pytest
 
+import rockgen
 from rockgen import calls
 from rockgen.core.dtypes import F32, KERNEL_TYPES
 from rockgen.core.expr import HEAD_INDEX, IN_FULL_BLOCK, KEY_INDEX, ROW_INDEX, lookup, product
 from rockgen.core.spec import Score
 from rockgen.frontends.backward_call import backward_call
+from rockgen.frontends.flags import parse_problem
 from rockgen.runtime import emulated
 from rockgen.runtime.readers import read_array
 from support import gpu
@@ -180,7 +182,7 @@ def test_an_exact_sum_has_the_range_of_f32_and_keeps_an_infinity(arch):
     given = {"q": case.q * 0, "k": case.k, "v": case.v, "d_out": case.q * 0, "out": case.q * 0, "lse": zeros}
     given |= {"bias": zeros[0, 0, :, None].copy(), "gradients_of": ("bias",), "deterministic": True}
     # Each weight is 1, so each score's gradient is that of its row's LSE.
-    d_lse = case.floats(1, 2, 40) * np.float32(2) ** np.linspace(-95, 118, 40, dtype=np.float32)
+    d_lse = case.floats(1, 2, 40) * np.float32(2) ** np.linspace(-108, 118, 40, dtype=np.float32)
     d_lse[0, 0, 7], d_lse[0, :, 9] = -np.inf, (np.inf, -np.inf)
     with np.errstate(invalid="ignore"):
         wanted = 70 * d_lse.astype(float).sum((0, 1))
@@ -258,3 +260,9 @@ def test_a_deterministic_gradient_does_not_follow_the_order_of_the_additions(arc
         return case.check(arch, modify, score, tables, ("table0",), deterministic=True)[3]
 
     np.testing.assert_array_equal(gradient([0, 1, 2, 3, 4]), gradient([3, 0, 4, 2, 1]))
+
+
+def test_an_input_gradient_takes_no_coarse_tanh():
+    flags = "-backward -transK -seq_len_q 64 -seq_len_k 64 -head_dim_qk 16 -head_dim_v 16 -softcap 30 -with-attn-bias"
+    program = rockgen.compile(parse_problem(f"{flags} -gradients_of bias"), arch="sm_80")
+    assert not any("tanh.approx" in kernel.assembly for kernel in program.kernels)
