@@ -1,6 +1,7 @@
 """However launches are ordered and placed, each computes all its tiles."""
 
 import ctypes
+import struct
 from functools import partial
 from itertools import pairwise
 
@@ -199,5 +200,5 @@ def test_a_launch_that_may_start_early_waits_for_its_inputs(batch):
     write_late = gpu.require().load(Launch(kernel, (), (0,)))
     for _ in range(5):
         v[0, 0, 0, :2] = 1000
-        write_late(kernel.grid, torch.cuda.current_stream().cuda_stream, (v.data_ptr(), b""))
+        write_late(kernel.grid, torch.cuda.current_stream().cuda_stream, struct.pack("Q", v.data_ptr()))
         assert not rockgen.attention(q, k, v, causal=True).any()

@@ -102,7 +102,7 @@ def test_the_list_of_a_batch_that_is_not_packed(monkeypatch, tmp_path):
     from rockgen.passes.planning import tile_kinds
 
     monkeypatch.setenv("ROCKGEN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(tile_kinds, "_gains_from_a_list", lambda plan: True)
+    monkeypatch.setattr(tile_kinds, "_gains_from_a_list", lambda *_: True)
     monkeypatch.setattr(tile_kinds.TileKind, "has_costly_splits", True)
 
     def busy_workgroups(keys):
