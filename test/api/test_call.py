@@ -96,7 +96,7 @@ def test_cpu_tensors():
     assert output is out and lse.dtype == torch.float32
     np.testing.assert_allclose(output.float(), wanted[0], atol=2e-2)
     np.testing.assert_allclose(lse, wanted[1], atol=1e-5)
-    with pytest.raises(rockgen.RockgenError, match="requires a gradient, but an attention in torch.float8_e4m3fn"):
+    with pytest.raises(rockgen.RockgenError, match=r"requires a gradient, but .*float8_e4m3fn"):
         rockgen.attention(q, k, v.requires_grad_())
 
 
