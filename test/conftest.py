@@ -10,6 +10,7 @@ between these two commands:
     python -m pytest -m gpu             # with the GPU
 """
 
+import gc
 import importlib.util
 import os
 import re
@@ -44,6 +45,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(30_000)  # Compiling makes many objects, and by default much of its time goes to collecting.
     os.environ["ROCKGEN_TUNING_DB"] = os.devnull  # A developer's own rows would change what the tests compile.
     config.addinivalue_line("markers", f"gpu: needs an {gpu.ARCH} GPU")
     config.addinivalue_line("markers", "full: a further case, which runs only with --full")
