@@ -23,7 +23,7 @@ import pytest
 
 from rockgen import RockgenError
 from rockgen.passes.targets import DEFAULT_TARGET, lookup
-from support import gpu
+from support import compile_ahead, gpu
 
 # One of each family. The others differ from these only in their records.
 MAIN_TARGETS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "gfx1250", gpu.ARCH)
@@ -55,7 +55,7 @@ def pytest_configure(config):
         directory = os.environ["ROCKGEN_CACHE_DIR"] = tempfile.mkdtemp(prefix="rockgen-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
     if config.getoption("--compile-ahead"):
-        gpu.compile_ahead()
+        compile_ahead.start()
 
 
 def leaves_open(test, argument):
@@ -89,7 +89,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not item.config.getoption("--compile-ahead"):
+    if item.config.getoption("--compile-ahead"):
+        compile_ahead.start_test()
+    elif item.get_closest_marker("gpu"):
         gpu.require()
 
 

@@ -1,13 +1,7 @@
 """What tests need to run on a GPU, or to compile for one that is elsewhere."""
 
-import os
-import tempfile
-from unittest import mock
-
 import pytest
 
-import rockgen
-import rockgen.driver
 from rockgen.passes.targets import lookup
 from rockgen.runtime.device import find_device
 
@@ -41,26 +35,3 @@ class Foreign:
 
     def __init__(self, tensor):
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
-
-
-def compile_ahead():
-    """From now on a GPU program is compiled and cached as usual, but a call runs its gfx942 twin on the emulator.
-
-    So a test goes on to its end, and every program that it will ask for is cached.
-    """
-    cached_plan, call, sources = rockgen.driver.cached_plan, rockgen.Program.__call__, {}
-    twins = tempfile.TemporaryDirectory(prefix="rockgen-twins-")
-
-    def remembered(source, options):
-        plan = cached_plan(source, options)
-        sources[id(plan)] = plan, source, options.function
-        return plan
-
-    def call_twin(program, *inputs, **keywords):
-        if program.plan.vendor == "nvidia" and id(program.plan) in sources:
-            _, source, function = sources[id(program.plan)]
-            with mock.patch.dict(os.environ, ROCKGEN_CACHE_DIR=twins.name):
-                program = rockgen.compile(source, arch="gfx942", function=function)
-        return call(program, *inputs, **keywords)
-
-    rockgen.driver.cached_plan, rockgen.Program.__call__ = remembered, call_twin
