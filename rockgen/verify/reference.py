@@ -44,7 +44,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "minnumf": np.fmin,
     "negf": np.negative,
     "divf": np.divide,
-    "powf": np.power,
+    "powf": np.float_power,  # np.power takes a square root for 0.5, which is NaN at -inf.
     "roundeven": np.rint,
     "rsqrt": lambda value: 1 / np.sqrt(value),
     "erf": np.vectorize(math.erf),

@@ -97,11 +97,13 @@ def _log2(isa: Isa, x: Val) -> Val:
 
 
 def _power(isa: Isa, base: Val, exponent: Val) -> Val:
-    magnitude = isa.exp2(exponent * _log2(isa, absolute(base)))
+    """With the special cases of C's pow."""
+    size = absolute(base)
+    magnitude = select(exponent.equals(0) | size.equals(1), 1.0, isa.exp2(exponent * _log2(isa, size)))
     is_whole = call("floor", F32, exponent).equals(exponent)
-    is_even = call("floor", F32, exponent * 0.5).equals(exponent * 0.5)
-    of_negative = select(is_whole, select(is_even, magnitude, -magnitude), math.nan)
-    return select(exponent.equals(0) | base.equals(1), 1.0, select(base < 0, of_negative, magnitude))
+    is_odd = is_whole & ~call("floor", F32, exponent * 0.5).equals(exponent * 0.5)
+    is_complex = (base < 0) & (base > -math.inf) & ~is_whole
+    return select(is_complex, math.nan, select(is_odd, _with_sign_of(magnitude, base), magnitude))
 
 
 def tanh(isa: Isa, x: Val) -> Val:

@@ -53,3 +53,14 @@ def test_an_op_keeps_the_accuracy_of_f32(arch, op, x, function):
     x, y = (values.astype(np.float32).reshape(1, 1, ROWS, 1) for values in (x, EXPONENTS))
     _, lse = program(x, np.ones((1, 1, 1, 1), np.float32), y)
     np.testing.assert_allclose(lse.ravel(), function(x.ravel().astype(np.float64)), rtol=4e-6, atol=5e-7)
+
+
+def test_a_power_has_the_special_cases_of_c(arch):
+    """A tanh keeps the infinite ones finite."""
+    numbers = [0.0, 0.5, 1, 2, 2.5, 3, np.inf]
+    numbers = np.float32([*numbers, *np.negative(numbers), 2.0**24 + 2, np.nan])
+    x, y = (values.reshape(1, 1, ROWS, 1) for values in np.meshgrid(numbers, numbers))
+    graph = GRAPH.replace("%r = {op}", "%p = math.powf %x, %z : f32\n%r = math.tanh %p").format(rows=ROWS)
+    _, lse = rockgen.compile(graph, arch=arch)(x, np.ones((1, 1, 1, 1), np.float32), y)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(lse.ravel(), np.tanh(np.float_power(x, y)).ravel(), rtol=4e-6, atol=5e-7)
