@@ -93,7 +93,11 @@ class OnlineSoftmax:
         lanes = powers(isa.target.wave_size)
         self._row_mates = [lane for lane, column in zip(lanes, instruction.column_lanes, strict=True) if column]
         self._sums_rounded = not exact_sum and isa.sums_packed(instruction.dtype)
-        truncates = self._sums_rounded and self._dtype not in isa.target.packed_conversions
+        converts = self._dtype in isa.target.packed_conversions
+        # A speculating row may rest on one weight far above 1, and only a sum of what PV sees undoes its rounding.
+        # Without a conversion, cutting a weight before it is summed costs no more than rounding it afterwards.
+        self._cuts = plan.tiling.ping_pong and self._dtype == BF16 and not (exact_sum or self._sums_rounded or converts)
+        self._truncates = truncates = self._cuts or (self._sums_rounded and not converts)
         self._lift, self._headroom = 0, HEADROOM
         if self._dtype == F16:
             self._lift = _LIFT_IF_FLUSHED if isa.target.flushes_denormals else _LIFT_IF_TRUNCATED * truncates
@@ -170,11 +174,15 @@ class OnlineSoftmax:
     def _groups(self, row: Sequence[Val]) -> list[Val]:
         return [vector(row[start : start + self._together]) for start in range(0, len(row), self._together)]
 
+    def _terms(self, row: Sequence[Val]) -> list[Val]:
+        """Of a row's sum."""
+        if self._cuts:  # LLVM would gather the masks of an `and` into vectors, after the last exponential.
+            row = [self._isa.pick_bytes(constant(0), weight.bitcast(I32), (0, 0, 6, 7)).bitcast(F32) for weight in row]
+        return self._groups(row)
+
     def pack(self, weights: RegisterTile, keys: Columns) -> list[Words]:
         """They may be truncated where the total is of the packed weights, and so agrees with the PV product."""
-        return [
-            self._isa.pack_probabilities(keys.ascending(row), self._dtype, self._sums_rounded) for row in weights.rows
-        ]
+        return [self._isa.pack_probabilities(keys.ascending(row), self._dtype, self._truncates) for row in weights.rows]
 
     def add_row_sum(
         self, states: Sequence[RowState], weights: RegisterTile, packed: Sequence[Words] = ()
@@ -183,7 +191,7 @@ class OnlineSoftmax:
             add = partial(self._isa.add_packed, dtype=self._dtype)
             return [replace(state, row_sum=reduce(add, packed[at], state.row_sum)) for at, state in enumerate(states)]
         pairs = zip(states, weights.rows, strict=True)
-        return [replace(state, row_sum=reduce(Val.__add__, self._groups(row), state.row_sum)) for state, row in pairs]
+        return [replace(state, row_sum=reduce(Val.__add__, self._terms(row), state.row_sum)) for state, row in pairs]
 
     @property
     def can_speculate(self) -> bool:
@@ -205,7 +213,7 @@ class OnlineSoftmax:
         if self._sums_rounded:
             sums = [state.row_sum for state in self.add_row_sum(self.start(len(states)), weights, packed)]
         else:
-            sums = [reduce(Val.__add__, self._groups(row)) for row in weights.rows]
+            sums = [reduce(Val.__add__, self._terms(row)) for row in weights.rows]
         sizes = sums if scaled is None or scaled is weights else scaled.map(absolute).row_sum()
         # With no row_max yet, a weight may also have been too small. A NaN counts as too large.
         limit = _SPECULATIVE_BF16_SUM if self._dtype == BF16 else _SPECULATIVE_SUM
