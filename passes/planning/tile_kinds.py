@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import eq, ge
 
 from rockgen.core.extents import Extent, Symbolic, ceil_div, evaluate, largest, one_if_below, plain, smallest, typical
 from rockgen.core.row_classes import LONG_PREFILL, ROW_CLASSES, row_class
@@ -116,7 +117,7 @@ def _gains_from_a_list(plan: Plan, lists_keys: bool) -> bool:
 
 
 def choose_kinds(own: Plan, config: PerfConfig) -> tuple[list[Tiling], list[int]]:
-    """The tilings from short to tall, and the most rows of each but the last.
+    """The tilings from few rows to many, and the most rows of each but the last.
 
     `own` suits the mean number of rows, and is among them. Each is what such a sequence would get in a call by itself.
     """
@@ -129,16 +130,21 @@ def choose_kinds(own: Plan, config: PerfConfig) -> tuple[list[Tiling], list[int]
         plan = own if sizes == mean else choose_plan(_typical_at(attention, *sizes), own.target, config)
         return without_splits(plan.tiling)
 
-    tilings = {sizes: tiling_for(sizes) for sizes in ([] if mean == decode else [decode, LONG_PREFILL])}
-    tilings[mean] = tiling_for(mean)
-    if len({tiling.block_m for tiling in tilings.values()}) == 2 and mean[0] < chunk[0]:
+    def most_rows(tiling: Tiling, rows: int) -> int:
+        return max(rows, tiling.block_m // tiling.packed_heads)
+
+    # Hopper's kinds run side by side, each started early by the one before, so it keeps to three that grow taller.
+    has_few, others = own.target.warpgroups, ROW_CLASSES[:1] if own.target.warpgroups else ROW_CLASSES
+    tilings = {sizes: tiling_for(sizes) for sizes in {mean, *([] if mean == decode else [*others, LONG_PREFILL])}}
+    if has_few and len({tiling.block_m for tiling in tilings.values()}) == 2 and mean[0] < chunk[0]:
         tilings[chunk] = tiling_for(chunk)
+    is_redundant = ge if has_few else eq
     kinds: list[tuple[Tiling, int]] = []
     for (rows, _), tiling in sorted(tilings.items()):
-        while kinds and kinds[-1][0].block_m >= tiling.block_m:
-            if (shorter := kinds.pop()[0]) == tilings[mean]:
-                tiling = shorter
-        kinds.append((tiling, max(rows, tiling.block_m // tiling.packed_heads)))
+        while kinds and (is_redundant(kinds[-1][0].block_m, tiling.block_m) or kinds[-1][1] >= most_rows(tiling, rows)):
+            if (earlier := kinds.pop()[0]) == tilings[mean]:
+                tiling = earlier
+        kinds.append((tiling, most_rows(tiling, rows)))
     return [tiling for tiling, _ in kinds], [rows for _, rows in kinds[:-1]]
 
 
@@ -176,7 +182,7 @@ def _typical_at(attention: AttentionSpec, rows: int, batch: int) -> AttentionSpe
 
 
 def tile_kinds(plans: Sequence[Plan], row_limits: Sequence[int], own: int) -> list[TileKind]:
-    """Tallest first, as they are launched. One sequence alone has the mean length, so the other kinds get nothing."""
+    """In the order of their launches. One sequence alone has the mean length, so the other kinds get nothing."""
     attention = plans[own].attention
     is_mixed = one_if_below(1, attention.batch)
     borders = [

@@ -27,7 +27,7 @@ from rockgen.core.dtypes import (
     DType,
 )
 from rockgen.core.expr import HEAD_INDEX, load
-from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, symbol
+from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, smallest, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
 from rockgen.core.row_classes import FEW_KEYS, FEW_SEQUENCES, ROW_CLASSES, SHORT_CLASSES, row_class, short_class
 from rockgen.core.spec import (
@@ -265,6 +265,8 @@ class AttentionKeywords(Operands):
         # With the splits fixed, the other sequences must not choose a sequence's tile.
         own_rows = rows if not is_packed else 128 if self._splits else ceil_div(rows, self.batch)
         typical_rows, typical_batch = row_class(own_rows)
+        if self._may_be_light and _room_for_a_prefill(self.batch, rows) > 0:
+            typical_rows, typical_batch = ROW_CLASSES[1]
         high = typical_rows if not is_packed and own_rows <= ROW_CLASSES[-1][0] else MAX_EXTENT // self.heads
         if self._short_class:
             typical_rows = high = self._short_class[0]
@@ -277,6 +279,7 @@ class AttentionKeywords(Operands):
             self._call.depends_on(ceil_div(extent, batch if is_packed else 1), *(most + 1 for most, _ in ROW_CLASSES))
         if self._may_be_light:
             self._call.depends_on(batch, 2, FEW_SEQUENCES + 1)
+            self._call.depends_on(_room_for_a_prefill(batch, extent), 1)
         return batch, extent
 
     @property
@@ -464,6 +467,11 @@ def output_dtype(queries: DType, named: Any = None, given: DType | None = None) 
     if given and (given in FP8_TYPES or queries in FP8_TYPES):
         return given
     return BF16 if queries in FP8_TYPES else queries if queries.is_float else F16
+
+
+def _room_for_a_prefill(batch: Extent, rows: Extent) -> Extent:
+    """Positive where some packed sequences must be empty, so that a mean of one row does not tell of decodes alone."""
+    return smallest(batch - rows, rows - ROW_CLASSES[2][0])
 
 
 def _is_start_of(v: Array, k: Array) -> bool:

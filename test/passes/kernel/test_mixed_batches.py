@@ -1,11 +1,18 @@
 """Packed batches whose sequences take different kinds of tile, and their own shares of the splits."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 
 import rockgen
+from rockgen.passes.planning.choose import choose_plan
+from rockgen.passes.planning.tile_kinds import choose_kinds
+from rockgen.passes.planning.tiling import PerfConfig
+from rockgen.passes.targets import TARGETS
 from support.gpu import ARCH
-from support.serving import check, emulate, ints, random
+from support.serving import call_of, check, emulate, ints, random
 
 PAGE = 16
 
@@ -23,8 +30,8 @@ def batch(sequences, heads=4, kv_heads=1, depth=32, padding=0):
     return (q, k, v), {"block_table": table, "causal": "bottom_right", "return_lse": True, **lengths}
 
 
-def work_of(sequences, arch):
-    arrays, options = batch(sequences)
+def work_of(sequences, arch, **sizes):
+    arrays, options = batch(sequences, **sizes)
     counters = emulate(*arrays, arch, **options)[1]
     return np.array([counters.bytes_read, counters.matrix_flops])
 
@@ -40,6 +47,40 @@ def test_a_mixed_batch_works_no_more_than_its_halves(arch, full):
         assert (work_of([*decodes[:3], prefill, *decodes[3:]], arch) <= 1.1 * halves).all()
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("heads", "short", "long"),
+    [
+        (4, [*DECODES[:10], *[(0, 0)] * 300], [(200, 700)]),
+        (4, [(16, 900)] * 3, [(600, 600)]),
+        (8, [(4, 1500)] * 30, [(130, 1500)]),
+        (8, [(20, 900)] * 3, [(16, 900)] * 9),
+    ],
+    ids=["empty sequences", "drafts beside a long prompt", "short drafts", "chunks"],
+)
+def test_no_sequence_pays_for_its_neighbours(heads, short, long):
+    work = partial(work_of, arch="gfx942", heads=heads)
+    assert (work(short + long) <= 1.1 * (work(short) + work(long))).all()
+
+
+def planned_kinds(sequences, heads):
+    arrays, options = batch(sequences, heads=heads)
+    attention = call_of(*arrays, **options).spec
+    plan = choose_plan(attention.typical(), TARGETS["gfx942"], PerfConfig({}))
+    tilings, limits = choose_kinds(replace(plan, attention=attention), PerfConfig({}))
+    return [tiling.block_m for tiling in tilings], limits
+
+
+@pytest.mark.parametrize(
+    ("heads", "kinds"), [(4, ([16, 64, 256], [4, 128])), (8, ([16, 32, 128, 64, 256], [2, 4, 16, 128]))]
+)
+def test_the_kinds_do_not_follow_the_mean(heads, kinds):
+    for rows in (2, 9, 40, 300):
+        assert planned_kinds([(rows, 600)] * 2, heads) == kinds
+    assert planned_kinds([(17, 600), *[(0, 0)] * 17], heads) == kinds
+    assert planned_kinds([(1, 600)] * 18, heads) == ([16], [])
+
+
 EVERY_KIND = [(1, 4500), (70, 2200), (0, 50), (3, 700), (1, 0), (140, 140), (16, 900), (5, 2), *[(1, 33)] * 30]
 
 
@@ -47,6 +88,12 @@ def test_every_kind_of_tile_split_or_not(arch):
     arrays, options = batch(EVERY_KIND, heads=6, kv_heads=2, padding=3)
     output, _ = check(*arrays, arch, sinks=random(1, (6,))[0], **options)
     assert not output[-3:].any()
+
+
+@pytest.mark.full
+def test_five_kinds():
+    arrays, options = batch(EVERY_KIND, heads=8)
+    check(*arrays, "gfx942", **options)
 
 
 def test_more_sequences_than_the_listing_has_threads(arch):
