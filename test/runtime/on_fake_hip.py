@@ -19,7 +19,7 @@ from rockgen.runtime.device import find_device, get_device
 from rockgen.runtime.hip_library import DeviceProperties
 from rockgen.tools import checkup_main
 from rockgen.verify.sweep import sample_checks
-from rockgen.verify.sweep.features import Sample
+from rockgen.verify.sweep.drawing import Sample
 from rockgen.verify.sweep.sample_checks import Place, check
 from rockgen.workers import Failure
 from support import small_kernels

@@ -1,22 +1,17 @@
-"""The samples of a sweep. They are valid by construction: each feature draws its fields to suit those before it."""
+"""The problems of a sweep. They are valid by construction: each feature draws its fields to suit those before it."""
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from itertools import accumulate
 from math import gcd, isqrt
 from random import Random
 from typing import Any
 
 from rockgen.core.dtypes import INT32_MAX
+from rockgen.core.row_classes import FEW_SEQUENCES
 from rockgen.frontends.backward_call import MAX_HEAD_DIM
-from rockgen.frontends.flags import flags_of
-from rockgen.frontends.problem import Problem
 from rockgen.frontends.problem_fields import BIAS_AXES, DIFFERENTIABLE, FP8_NAMES, LINEAR_TAKES, SCALE_KINDS
-from rockgen.passes.targets import Target
-from rockgen.verify.sweep.wishes import Choices, backward_wishes, forward_wishes, spell_choices
 
 Draft = dict[str, Any]  # A Problem's fields.
 
@@ -26,31 +21,6 @@ _ALIGNED_HEAD_DIMS = (8, 24, 40, 72, 112, 136, 160, 224, 264, 320, 512, 576)
 _LATENT_HEAD_DIMS = ((576, 512), (576, 512), (576, 512), (320, 256), (288, 256), (512, 512), (392, 328))
 _ODD_HEAD_DIMS = (1, 2, 3, 4, 7, 12, 15, 17, 20, 31, 33, 36, 63, 65, 100, 127, 129, 130, 257)
 _MOST_KEYS, _MOST_BACKWARD_LENGTH = 2200, 1100
-# In multiply-adds. The emulator sets the first, and the float64 reference the second.
-_WORK = {"amd": 2**27, "nvidia": 2**29}
-_BACKWARD_WORK = {"amd": 2**25, "nvidia": 2**28}  # Of its forward pass.
-
-
-@dataclass(frozen=True)
-class Sample:
-    """`wishes` are tuning choices that the planner has not seen yet. Those that it takes become `choices`."""
-
-    arch: str
-    problem: Problem
-    chip: dict[str, Any] = field(default_factory=dict)
-    data: dict[str, Any] = field(default_factory=dict)
-    wishes: Choices = field(default_factory=dict)
-    choices: Choices = field(default_factory=dict)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The keywords of rockgen.compile, but for the arch."""
-        return self.chip | ({"perf_config": spell_choices(self.choices)} if self.choices else {})
-
-    @property
-    def command(self) -> str:
-        others = (word for name, value in (self.options | self.data).items() for word in (f"-{name}", str(value)))
-        return shlex.join(["rockgen", "-arch", self.arch, *flags_of(self.problem), *others, "-pv"])
 
 
 class Dice(Random):
@@ -69,49 +39,11 @@ class Dice(Random):
         return min(max(edge + self.choice((-1, 0, 0, 1)), low), high)
 
 
-def draw(seed: int, number: int, targets: Sequence[Target], backward: bool = False) -> Sample:
-    """It depends on nothing else, so that any range of a sweep can be run by itself."""
-    dice = Dice(f"{seed} {number}" + " backward" * backward)
-    target = _target(dice, number, targets)
-    if backward:
-        flags, features = _backward_sizes(dice, _BACKWARD_WORK[target.vendor]), BACKWARD_FEATURES
-    else:
-        flags = _sizes(dice, _WORK[target.vendor])
-        features = _PREPARED_CACHE if target.warpgroups and dice.chance(0.03) else FEATURES
-    _add(dice, flags, features)
-    # On a small chip, a small problem gets the tiles, and the rounds of work per unit, that a large one would.
-    chip = {"num_cu": dice.choice((1, 2, 3, 8, 20))} if dice.chance(0.5) else {}
-    if features is _PREPARED_CACHE and "kv_type" not in flags:  # V is copied only if the chip is kept busy.
-        chip["num_cu"] = dice.choice((1, 2, 3))
-    if dice.chance(0.1):
-        chip["num_chiplets"] = dice.choice((1, 2, 3, 8))
-    data = {"rand": dice.randrange(2, 1000)}
-    if dice.chance(0.1):
-        data |= {"rand_min": -3, "rand_max": 3}  # Scores far apart, so that the running maximum matters.
-    wishes = (backward_wishes if backward else forward_wishes)(dice, target)
-    _add(dice, flags, _LAST_FEATURES)
-    return Sample(target.name, Problem(**flags), chip, data, wishes)
-
-
-def _add(dice: Dice, flags: Draft, features: Features) -> None:
-    for share, feature, needed in features:
-        if (needed is None or needed in flags) and dice.chance(share):
-            feature(dice, flags)
-
-
-def _target(dice: Dice, number: int, targets: Sequence[Target]) -> Target:
-    """Families take turns, so that one with many chips gets no more samples."""
-    families: dict[object, list[Target]] = {}
-    for target in targets:
-        families.setdefault(target.matrix_instructions, []).append(target)
-    return dice.choice(list(families.values())[number % len(families)])
-
-
 def _head_dim(dice: Dice) -> int:
     return dice.choice(dice.choices((_USUAL_HEAD_DIMS, _ALIGNED_HEAD_DIMS, _ODD_HEAD_DIMS), (13, 3, 4))[0])
 
 
-def _sizes(dice: Dice, multiply_adds: int) -> Draft:
+def forward_sizes(dice: Dice, multiply_adds: int) -> Draft:
     depth = _head_dim(dice)
     value_depth = depth if dice.chance(0.65) else _head_dim(dice)
     batch, kv_heads = dice.choice((1, 1, 2, 2, 3, 5)), dice.choice((1, 1, 2, 3))
@@ -134,7 +66,7 @@ def _sizes(dice: Dice, multiply_adds: int) -> Draft:
     }
 
 
-def _backward_sizes(dice: Dice, multiply_adds: int) -> Draft:
+def backward_sizes(dice: Dice, multiply_adds: int) -> Draft:
     """Rows and keys both come in tiles here, so neither is favoured."""
     dims = (size for size in iter(lambda: _head_dim(dice), 0) if size <= MAX_HEAD_DIM)
     depth = next(dims)
@@ -248,6 +180,39 @@ def _much_read_fp8_values(dice: Dice, flags: Draft) -> None:
     flags |= {"dtype": "e4m3", "kv_scale": "head", "kv_scale_group": None, "trans_q": False, "trans_v": False}
     flags["head_dim_v"] = dice.choice((144, 192, 256))
     flags["seq_len_q"] = dice.between(7700, 8200) // flags["num_heads_q"]
+
+
+def _usual_layout(dice: Dice, flags: Draft, heads: int, kv_heads: int, depth: int) -> None:
+    flags |= {"num_heads_q": heads, "num_heads_kv": kv_heads, "head_dim_qk": depth, "head_dim_v": depth}
+    flags |= {"dtype": dice.choice(("f16", "bf16")), "dynamic": True, "trans_k": True}
+
+
+def _mixed_batch(dice: Dice, flags: Draft) -> None:
+    kv_heads, draft = dice.choice((1, 2)), dice.choice((1, 1, 3, 4, 16))
+    _usual_layout(dice, flags, kv_heads * dice.choice((1, 2, 4, 7)), kv_heads, dice.choice((64, 64, 96, 128, 128, 256)))
+    lengths = [dice.choice((0, 1, 1, draft)) for _ in range(dice.randint(FEW_SEQUENCES, 2 * FEW_SEQUENCES))]
+    lengths += [dice.between(1, 300) for _ in range(dice.choice((1, 1, 2)))]
+    dice.shuffle(lengths)
+    flags |= {"g": len(lengths), "cu_seqlens_q": list(accumulate(lengths, initial=0))}
+    flags |= {"seq_len_q": sum(lengths) + dice.choice((0, 0, 3)), "seq_len_k": dice.between(200, 1200)}
+
+
+def _tall_decode(dice: Dice, flags: Draft) -> None:
+    _usual_layout(dice, flags, dice.choice((8, 16)), 1, dice.choice((64, 128)))
+    flags |= {"g": dice.randint(1, 8), "seq_len_q": dice.between(5, 16), "seq_len_k": dice.between(200, _MOST_KEYS)}
+
+
+def _latent_decode(dice: Dice, flags: Draft) -> None:
+    depth, value_depth = dice.choice(_LATENT_HEAD_DIMS)
+    _usual_layout(dice, flags, dice.choice((16, 20, 32, 64, 128)), 1, depth)
+    flags |= {"g": dice.randint(1, 3), "seq_len_q": dice.randint(1, 4), "seq_len_k": dice.between(1, 1200)}
+    flags |= {"latent_v": True, "head_dim_v": value_depth}
+
+
+def _fp8_prefill(dice: Dice, flags: Draft) -> None:
+    _usual_layout(dice, flags, dice.choice((2, 4, 6)), dice.choice((1, 2)), dice.choice((64, 96, 128, 128, 192, 256)))
+    flags |= {"g": dice.randint(1, 2), "seq_len_q": dice.between(17, 400), "seq_len_k": dice.between(1, 1200)}
+    flags |= {"dtype": "e4m3", "q_scale": dice.choice(SCALE_KINDS), "kv_scale": dice.choice(("tensor", "head"))}
 
 
 def _long_row_window(dice: Dice, flags: Draft) -> None:
@@ -426,12 +391,12 @@ BACKWARD_FEATURES: Features = (
     (1.0, _further_gradients, None),
 )
 # Drawn after all else, so an entry that is added here leaves the samples without it as they were.
-_LAST_FEATURES: Features = (
+LAST_FEATURES: Features = (
     (0.15, _dropout, "dynamic"),
     (0.1, _key_ranges, "dynamic"),
 )
 # Hopper widens or transposes a cache of bytes once only where it is larger than the others, and most of it is visible.
-_PREPARED_CACHE: Features = (
+PREPARED_CACHE: Features = (
     (1.0, _much_read_keys, None),
     (1.0, _fp8, None),
     (0.5, _pages, None),
@@ -443,4 +408,24 @@ _PREPARED_CACHE: Features = (
     (0.15, _left_padding, None),
     (0.2, _softcap, None),
     (0.3, switch("return_lse"), None),
+)
+_SERVING: Features = (
+    (0.9, _last_valid_key, None),
+    (0.7, _pages, None),
+    (0.7, _bottom_right, None),
+    (0.2, _window, "last_valid_kv_index"),
+    (0.15, _left_padding, None),
+    (0.15, _softcap, None),
+    (0.2, switch("sinks"), None),
+    (0.15, _output_type, None),
+    (0.3, switch("return_lse"), None),
+)
+MIXED_BATCH: Features = ((1.0, _mixed_batch, None), *_SERVING, (0.25, _fp8, None), (0.4, _fp8_queries, "kv_type"))
+# Hopper has kernels of their own for these, which FEATURES would seldom reach. Each comes with its share.
+HOPPER_PATHS: tuple[tuple[Features, float], ...] = (
+    (FEATURES, 0.88),
+    (MIXED_BATCH, 0.03),
+    (((1.0, _tall_decode, None), *_SERVING, (0.25, _fp8, None)), 0.02),
+    (((1.0, _latent_decode, None), *_SERVING), 0.03),
+    (((1.0, _fp8_prefill, None), *_SERVING, (0.25, _packed("q"), None), (1.0, _packed("k"), None)), 0.04),
 )

@@ -19,7 +19,7 @@ from rockgen.passes.planning.backward_plan import choose_backward
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.targets import Target, lookup
 from rockgen.runtime.device import DeviceError
-from rockgen.verify.sweep.features import Sample, draw
+from rockgen.verify.sweep.drawing import Sample, draw
 from rockgen.verify.sweep.shrinker import shrink
 from rockgen.verify.sweep.wishes import Choices, spell_choices
 from rockgen.workers import Failure, Workers

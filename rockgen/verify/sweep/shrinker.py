@@ -11,7 +11,7 @@ from typing import Any
 from rockgen.core.masks import BOUNDS, RULES
 from rockgen.errors import RockgenError
 from rockgen.frontends.problem import Problem
-from rockgen.verify.sweep.features import Sample
+from rockgen.verify.sweep.drawing import Sample
 
 MAX_TRIES = 120
 _PER_GROUP = (*BOUNDS, "cu_seqlens_q", "cu_seqlens_k")

@@ -18,7 +18,7 @@ COMMAND = [sys.executable, "-m", "rockgen.tools.sweep_main", "--jobs", "1"]
 SMALL_SAMPLES = """
 from rockgen import Problem
 from rockgen.verify.sweep import sample_checks
-from rockgen.verify.sweep.features import Sample
+from rockgen.verify.sweep.drawing import Sample
 
 def draw(seed, number, targets, backward):
     sizes = {"seq_len_q": 1, "seq_len_k": 1, "head_dim_qk": 32, "head_dim_v": 32}

@@ -9,10 +9,12 @@ from rockgen.frontends.flag_syntax import parse
 from rockgen.frontends.flags import DYNAMIC_FLAGS, PROBLEM_FLAGS, STATIC_FLAGS, problem_from_values
 from rockgen.frontends.problem_fields import DIFFERENTIABLE, NO_GRADIENT
 from rockgen.passes.planning.backward_plan import BackwardTiling
-from rockgen.passes.planning.tiling import FIELD_NAMES
+from rockgen.passes.planning.choose import choose_plan
+from rockgen.passes.planning.tile_kinds import wants_kinds
+from rockgen.passes.planning.tiling import FIELD_NAMES, PerfConfig
 from rockgen.passes.targets import TARGETS
 from rockgen.tools.rockgen_main import ALL_FLAGS
-from rockgen.verify.sweep.features import Sample, draw
+from rockgen.verify.sweep.drawing import Sample, draw
 from rockgen.verify.sweep.shrinker import shrink
 
 SAMPLES = [draw(7, number, list(TARGETS.values())) for number in range(1500)]
@@ -43,6 +45,18 @@ def test_every_flag_that_has_a_gradient_is_drawn_for_the_backward_pass():
     assert [name for name in wanted if drawn[name] < 10] == []
     assert {name for sample in BACKWARD for name in sample.problem.gradients_of or ()} == set(DIFFERENTIABLE)
     assert all(sample.problem.call.spec.operation == "attention_backward" for sample in BACKWARD[:100])
+
+
+def test_hoppers_rarer_kernels_are_each_drawn_often():
+    target, reached = TARGETS["sm_90a"], Counter()
+    problems = [draw(0, number, [target]).problem for number in range(500)]
+    for problem in problems:
+        if problem.dynamic and not (problem.linear or problem.top_k):
+            plan = choose_plan(problem.call.spec.typical(), target, PerfConfig({}))
+            reached[type(plan).__name__] += 1
+            if wants_kinds(replace(plan, attention=problem.call.spec), PerfConfig({})):
+                reached["mixed" if problem.cu_seqlens_q else "ragged"] += 1
+    assert min(reached[path] for path in ("Fp8Plan", "LatentPlan", "mixed", "ragged")) >= 5, reached
 
 
 def test_lengths_favour_tile_edges():
