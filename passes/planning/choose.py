@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -92,21 +92,20 @@ def unsplit_plan(attention: AttentionSpec, target: Target) -> Plan:
 
 
 def _choose_warpgroups(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Plan:
-    refusals = []
-    for candidate in (fp8_tilings if has_fp8_products(attention) else warpgroup_tilings)(attention, target, choices):
-        tiling = replace(candidate, **choices)
-        try:
-            # Choosing the splits takes a sound tile.
-            plan = checked_plan(attention, target, replace(tiling, splits=attention.split_count or 1, balanced=False))
-            return checked_plan(attention, target, choose_splits(replace(plan, tiling=tiling), choices).tiling)
-        except Unsupported as refusal:
-            refusals.append(refusal)
-    raise refusals[0]
+    candidates = (fp8_tilings if has_fp8_products(attention) else warpgroup_tilings)(attention, target, choices)
+    return _first_sound_plan(attention, target, choices, candidates, reported=0)
 
 
 def _choose_latent(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> Plan:
+    return _first_sound_plan(attention, target, choices, latent_warpgroup_tilings(attention), reported=-1)
+
+
+def _first_sound_plan(
+    attention: AttentionSpec, target: Target, choices: dict[str, Any], candidates: Iterable[Tiling], reported: int
+) -> Plan:
+    """If none does, the error is that of the candidate at `reported`."""
     refusals = []
-    for candidate in latent_warpgroup_tilings(attention):
+    for candidate in candidates:
         tiling = replace(candidate, **choices)
         try:
             # Choosing the splits takes a sound tile.
@@ -114,7 +113,7 @@ def _choose_latent(attention: AttentionSpec, target: Target, choices: dict[str, 
             return checked_plan(attention, target, choose_splits(replace(plan, tiling=tiling), choices).tiling)
         except Unsupported as refusal:
             refusals.append(refusal)
-    raise refusals[-1]
+    raise refusals[reported]
 
 
 def checked_plan(attention: AttentionSpec, target: Target, tiling: Tiling) -> Plan:
