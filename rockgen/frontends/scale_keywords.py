@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from numbers import Real
 
 from rockgen.core.arrays import Array
@@ -23,8 +24,8 @@ def cache_scale(
     if len(scale.shape) == 4 - is_flat and scale.shape[-1] != 1:
         scale = _by_group(scale, cache, is_flat)
         return call.view(scale, (entries, cache.shape[HEAD], positions, scale.shape[-1]))
-    scale = _by_position(scale, is_flat)
-    scale = scale.broadcast(cache.shape[:HEAD_DIM], f"{cache.name}'s batch or pool, heads and keys")
+    axes = f"{cache.name}'s batch or pool, heads and keys"
+    scale = _broadcast(scale, _by_position(scale, is_flat), cache.shape[:HEAD_DIM], axes)
     per_key = scale.varies_along(POSITION)
     entries = entries if per_key or scale.varies_along(BATCH) else 1
     return call.view(scale, (entries, cache.shape[HEAD], positions if per_key else 1))
@@ -35,10 +36,11 @@ def row_scale(
 ) -> View | Extent | None:
     """Q's or O's. It may have the heads of K, as FlashAttention's q_descale does."""
     if not isinstance(scale := _read(given, call, name), Array):
+        require(name != "out_scale" or given.get(name) != 0, "out_scale must not be 0: the result is divided by it")
         return scale
-    scale = _by_position(scale, is_flat)
-    heads = kv_heads if scale.shape[HEAD:ROW] == (kv_heads,) else q.shape[HEAD]
-    scale = scale.broadcast((q.shape[BATCH], heads, q.shape[ROW]), "q's batch, heads and rows")
+    arranged = _by_position(scale, is_flat)
+    heads = kv_heads if arranged.shape[HEAD:ROW] == (kv_heads,) else q.shape[HEAD]
+    scale = _broadcast(scale, arranged, (q.shape[BATCH], heads, q.shape[ROW]), "q's batch, heads and rows")
     return call.view(scale, (entries, heads, rows))
 
 
@@ -58,9 +60,16 @@ def _by_group(scale: Array, cache: Array, is_flat: bool) -> Array:
         groups > 0 and columns % groups == 0,
         f"{scale.name}'s last axis, {groups}, must divide {cache.name}'s head dim, {columns}, into equal groups",
     )
-    scale = scale.axes(None, 1, 0, 2) if is_flat else scale
     axes = f"{cache.name}'s batch or pool, heads, keys and groups of columns"
-    return scale.broadcast((*cache.shape[:HEAD_DIM], groups), axes)
+    return _broadcast(scale, scale.axes(None, 1, 0, 2) if is_flat else scale, (*cache.shape[:HEAD_DIM], groups), axes)
+
+
+def _broadcast(given: Array, arranged: Array, shape: Sequence[int], axes: str) -> Array:
+    """An error also names the shape that the caller gave."""
+    if arranged.shape == given.shape:
+        return arranged.broadcast(shape, axes)
+    named = arranged._replace(name=f"{given.name} {list(given.shape)}, read as an array")
+    return named.broadcast(shape, axes)._replace(name=given.name)
 
 
 def _by_position(scale: Array, is_flat: bool) -> Array:

@@ -112,6 +112,25 @@ def test_wgmma_on_pages(page, depth, value_depth):
     assert program.report["attentions"][0]["tiling"]["warpgroups"]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("queries", "cache", "result", "depth"),
+    [(BF16, E5M2, OCP, 128), (np.float16, np.int8, E5M2, 64), (OCP, OCP, OCP, 128), (BF16, BF16, FNUZ, 576)],
+)
+def test_each_wgmma_schedule_stores_an_fp8_result(queries, cache, result, depth):
+    """Part of it saturates."""
+    q, k, v = qkv(2, 4, 2, 150, 300, depth)
+    q, k = q.astype(queries), k.astype(cache)
+    v = k[..., :512] if depth > 512 else v.astype(cache)
+    limits, options = ml_dtypes.finfo(result), {"causal": True, "split_kv": 1}
+    wanted, _, magnitude = reference(*map(dequantised, (q, k, v)), **options)
+    options |= {"out_dtype": result, "out_scale": 0.5 / float(limits.max), "arch": ARCH}
+    assert rockgen.compile_attention(q, k, v, **options).report["attentions"][0]["tiling"]["warpgroups"]
+    output, wanted = dequantised(rockgen.attention(q, k, v, **options), options["out_scale"]), wanted.clip(-0.5, 0.5)
+    of_weights = 2**-4 + 2**-7 if queries is OCP else 2**-6
+    assert_within(output, wanted, float(limits.eps) / 2 * np.abs(wanted) + of_weights * magnitude)
+
+
 def hopper_case(q, k, v, tiling, copies=1, **options):
     """Each head is there `copies` times. O is in f32, so the error that comes back is that of the weights alone."""
     copied = partial(np.tile, reps=(1, copies, 1, 1))
@@ -186,7 +205,8 @@ def test_the_wgmma_tile_follows_the_head_dim_and_the_range(keys, depth, options,
     ("message", "changes"),
     [
         ("k must have q's type, float8_e4m3fn, or be fp8 or int8", {"k": np.zeros((1, 2, 8, 32), np.float16)}),
-        ("q_scale of shape .* does not broadcast", {"q_scale": [1.0, 2.0, 3.0]}),
+        (r"q_scale \[3\], read as an array of shape \[1, 3, 1\] does not broadcast", {"q_scale": [1.0, 2.0, 3.0]}),
+        ("out_scale must not be 0", {"out_scale": 0}),
         ("q_scale cannot vary along the head dim", {"q_scale": np.ones((1, 4, 2, 32), np.float32)}),
         ("v_scale's last axis, 3, must divide", {"v_scale": np.ones((1, 2, 8, 3), np.float32)}),
         ("out_dtype must be one of float16", {"out_dtype": np.int8}),

@@ -297,7 +297,7 @@ class ValueScales:
     """V's scales for one tile, where each key has its own.
 
     The PV product takes weight times scale, in 16 bits or 8. So the softmax's row_max follows the largest such
-    product rather than the largest weight, and no size of scale underflows or overflows.
+    product rather than the largest weight, and no scale from 2^-60 to 2^60 underflows or overflows.
     """
 
     def __init__(self, factors: list[Val] | None, score_scale: float) -> None:

@@ -186,8 +186,9 @@ def test_the_default_spelt_out_keeps_the_kinds(full):
         [(200, 4200)],
         [(1, 300), (0, 5), (290, 300)],
         [(1, 9000), *[(1, 100)] * 7],
+        [(1, 700), *[(0, 0)] * 300, (200, 900), (1, 30)],
     ],
-    ids=["every kind", "overlapped", "long", "alone", "light", "decodes"],
+    ids=["every kind", "overlapped", "long", "alone", "light", "decodes", "among empty ones"],
 )
 def test_on_hopper(sequences):
     arrays, options = batch(sequences, heads=16, kv_heads=4, depth=128)
