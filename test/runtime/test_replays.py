@@ -102,6 +102,14 @@ def test_calls_that_cross_the_borders_of_short_and_light_classes(call):
         call(Tensor(batch, 8, 64), pool, pool.but(address=1 << 45), block_table=table, **lengths)
 
 
+def test_packed_calls_with_more_sequences_than_rows(call):
+    pool = Tensor(500, 2, 16, 64)
+    for batch, rows in [(40, 40), (50, 50), (50, 49), (60, 17), (60, 16), (30, 30), (30, 31), (70, 20), (20, 20)]:
+        table, lasts = Tensor(batch, 30, dtype="int32"), Tensor(batch, dtype="int32")
+        lengths = {"cu_seqlens": Tensor(batch + 1, dtype="int32"), "last_valid_kv_index": lasts}
+        call(Tensor(rows, 8, 64), pool, pool.but(address=1 << 45), block_table=table, **lengths)
+
+
 def test_pages_and_packed_rows_that_change_at_random(call):
     dice, pool = random.Random(0), Tensor(500, 2, 16, 64)
     for _ in range(60):
