@@ -18,7 +18,7 @@ def build_backward(spec: BackwardSpec, values: Mapping[str, ir.Value], results: 
     """As conversion.build_op, but returns the op's results, in the spec's order."""
     attention, types = spec.attention, dict(zip(spec.results, results, strict=True))
     given = {"output": attention.output, "lse": attention.lse}
-    given |= {"output_gradient": spec.output_gradient, "lse_gradient": spec.lse_gradient}
+    given |= {"output_gradient": spec.output_gradient, "lse_gradient": spec.lse_gradient, "share": spec.share}
     written = [*spec.results[:3], spec.sink_gradient, *(gradient.view for gradient in spec.input_gradients)]
 
     def create(*operands: ir.Value, attributes: dict[str, Any], **parts: Any) -> Any:
@@ -54,6 +54,7 @@ def read_backward(op: Any) -> BackwardSpec:
         written_view(op.key_gradient),
         written_view(op.value_gradient),
         lse_gradient=None if op.lse_gradient is None else read_view(op.lse_gradient),
+        share=None if op.share is None else read_view(op.share),
         sink_gradient=None if op.sink_gradient is None else written_view(op.sink_gradient),
         input_gradients=tuple(map(input_gradient, op.attributes.get("gradientsOf", ()), op.input_gradients)),
         is_deterministic=op.has("deterministic"),

@@ -15,7 +15,7 @@ from rockgen.dialect.attention_rules import ATTRIBUTES, SEGMENTS, verify_semanti
 from rockgen.dialect.attributes import require
 from rockgen.dialect.verifiers import FLOAT_TYPES, check_attributes, check_broadcast, element_name, shape_of
 
-BACKWARD_SEGMENTS = (*SEGMENTS[:-1], "output", "lse", "outputGradient", "lseGradient", SEGMENTS[-1])
+BACKWARD_SEGMENTS = (*SEGMENTS[:-1], "output", "lse", "outputGradient", "lseGradient", "share", SEGMENTS[-1])
 _OWN_ATTRIBUTES = {
     "gradientsOf": ir.DenseI64ArrayAttr,
     "deterministic": ir.UnitAttr,
@@ -50,6 +50,7 @@ def verify_backward(op: Any) -> None:
         ("LSE", op.lse, rows, "f32"),
         ("dO", op.output_gradient, output, dtype),
         ("dLSE", op.lse_gradient, rows, "f32"),
+        ("the share", op.share, rows, "f32"),
         ("dQ", op.query_gradient, shape_of(op.queries, "Q"), dtype),
         ("dK", op.key_gradient, shape_of(op.keys, "K"), dtype),
         ("dV", op.value_gradient, (*shape_of(op.values, "V")[:3], output[3]), dtype),

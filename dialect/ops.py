@@ -318,6 +318,7 @@ class BackwardOp(ScoredOp, name="attention_backward", traits=_ISOLATED):
     lse: Operand[Any]
     output_gradient: Operand[Any]
     lse_gradient: Operand[Any] | None
+    share: Operand[Any] | None
     bundled_score_inputs: Sequence[Operand[Any]]
     query_gradient: Result[Any]
     key_gradient: Result[Any]

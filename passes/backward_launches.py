@@ -13,7 +13,7 @@ from rockgen.core.dtypes import F32
 from rockgen.core.expr import Expr, load
 from rockgen.core.extents import round_up
 from rockgen.core.map_spec import REDUCE, MapSpec
-from rockgen.core.spec import BATCH, ROW, AttentionSpec, parts_of
+from rockgen.core.spec import BATCH, ROW, parts_of
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import View
 from rockgen.dialect.backward_conversion import read_backward
@@ -69,7 +69,7 @@ def _launches(spec: BackwardSpec, target: Target, choices: dict[str, Any]) -> It
     writes = [*parts_of((terms, shares), View), *(clearing.view for clearing in clearings)]
     yield KernelLaunch("rows", first, writes, first.workgroups, THREADS)
     if attention.may_yield_fill:
-        yield from _lost_sums(attention, terms, shares, target)
+        yield from _lost_sums(spec, terms, shares, target)
     sinks = list(_sink_sums(shares, spec.sink_gradient, target)) if spec.sink_gradient and shares else []
     yield from main + sinks if is_balanced else sinks + main  # The balance corrects the shares.
 
@@ -86,14 +86,14 @@ def _sink_sums(shares: View, gradient: View, target: Target) -> Iterator[KernelL
         )
 
 
-def _lost_sums(
-    attention: AttentionSpec, terms: RowTerms, shares: View | None, target: Target
-) -> Iterator[KernelLaunch]:
+def _lost_sums(spec: BackwardSpec, terms: RowTerms, shares: View | None, target: Target) -> Iterator[KernelLaunch]:
     assert terms.log_sum is not None
+    attention = spec.attention
     plan = unsplit_plan(replace(attention, weight_factor=None), target)
     if (blocks := attention.blocks) is not None:
         indexing = IndexBlocks(blocks := replace(blocks, table=(table := block_table(attention, blocks))))
         yield KernelLaunch("sum_blocks", indexing, [table], indexing.workgroups, target.wave_size)
         plan = replace(plan, attention=replace(plan.attention, blocks=blocks))
     writes = [view for view in (terms.lse, terms.log_sum, shares) if view]
-    yield KernelLaunch("sums", LostSums(plan, terms, shares), writes, plan.workgroups, plan.threads, plan.lds_bytes)
+    kernel = LostSums(plan, terms, shares, spec.share)
+    yield KernelLaunch("sums", kernel, writes, plan.workgroups, plan.threads, plan.lds_bytes)

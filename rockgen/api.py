@@ -81,6 +81,7 @@ def attention_backward(
     lse: Any,
     *,
     d_lse: Any = None,
+    share: Any = None,
     gradients_of: Sequence[str] = (),
     dq: Any = None,
     dk: Any = None,
@@ -93,6 +94,7 @@ def attention_backward(
     """(dq, dk, dv) of `out, lse = attention(q, k, v, return_lse=True, **keywords)`, from the gradients of those two.
 
     `gradients_of` names further keywords, such as "bias" and "sinks", whose gradients then follow, in f32.
+    For one part of a `merge_attention`, `out` is the merged O, `lse` its own, and `share` its row of softmax(lses, 0).
     docs/training.md describes the call.
     """
     given = locals()

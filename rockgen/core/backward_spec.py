@@ -27,6 +27,8 @@ class BackwardSpec(Spec):
     key_gradient: View
     value_gradient: View
     lse_gradient: View | None = None  # [B,Hq,Sq], in f32. It is given, as dO is.
+    # [B,Hq,Sq], in f32: the weight of this attention in a merge. O, dO and dLSE are then the merge's, but not the LSE.
+    share: View | None = None
     sink_gradient: View | None = None  # [Hq], in f32.
     input_gradients: tuple[InputGradient, ...] = ()
     is_deterministic: bool = False  # Every run must give the same bits.
@@ -34,7 +36,7 @@ class BackwardSpec(Spec):
 
     @property
     def inputs(self) -> list[View]:
-        given = self.output_gradient, self.lse_gradient
+        given = self.output_gradient, self.lse_gradient, self.share
         return [*self.attention.inputs, *self.attention.results, *(view for view in given if view is not None)]
 
     @property

@@ -56,11 +56,13 @@ class _BackwardKeywords(AttentionKeywords):
         call, further = self.call(formulas), self._further_inputs(formulas.score)
         out, lse = call.results
         output_gradient = self._matching("d_out", out.shape, [DTYPES[self.q.dtype]])
-        lse_gradient = None if self.get("d_lse") is None else self._matching("d_lse", lse.shape, [F32])
+        lse_gradient, share = (
+            None if self.get(name) is None else self._matching(name, lse.shape, [F32]) for name in ("d_lse", "share")
+        )
         gradients = list(map(self._gradient, "qkv"))
         others = {array.name: Array.row_major(f"d_{array.name}", array.shape, F32.name) for array in further}
         call.results = [*gradients, *others.values()]
-        for array in filter(None, (output_gradient, lse_gradient, *gradients)):
+        for array in filter(None, (output_gradient, lse_gradient, share, *gradients)):
             call.check_device(array)
         if (attention := call.spec) is None:
             call.zeros = [result.name for result in call.results]
@@ -72,15 +74,18 @@ class _BackwardKeywords(AttentionKeywords):
         sinks, names = others.get("sinks"), [name for name in others if name != "sinks"]
         if self.keys == 0:  # The attention then has no score.
             call.zeros, names = [others[name].name for name in names], []
-        if lse_gradient and self.has_flat_rows:
-            lse_gradient = lse_gradient.axes(None, 1, 0)
+
+        def per_row(array: Array | None) -> View | None:
+            return array and call.view(array.axes(None, 1, 0) if self.has_flat_rows else array, (entries, heads, rows))
+
         call.spec = BackwardSpec(
             attention,
             self._queries(_with_four_axes(output_gradient), entries, heads, rows),
             call.rows(dq, entries, heads, rows),
             self._cache_gradient(dk, attention.keys),
             self._cache_gradient(dv, attention.values),
-            lse_gradient=lse_gradient and call.view(lse_gradient, (entries, heads, rows)),
+            lse_gradient=per_row(lse_gradient),
+            share=per_row(share),
             sink_gradient=sinks and self._dense(sinks, (heads,)),
             input_gradients=tuple(self._input_gradient(attention, name, others[name]) for name in names),
             is_deterministic=is_deterministic,

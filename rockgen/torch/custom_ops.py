@@ -58,7 +58,7 @@ _library.define("spec_lse(str description, Tensor[] tensors, SymInt[] numbers, b
 _library.define("flex(str description, Tensor[] tensors, int[] order, float scale, bool return_lse) -> Tensor[]")
 # These give dQ, dK, dV, and the gradients of the tensors whose names `gradients_of` joins with spaces.
 _BACKWARD_ARGUMENTS = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, str gradients_of"
-_library.define(f"attention_backward({_BACKWARD_ARGUMENTS}, {_arguments()}) -> Tensor[]")
+_library.define(f"attention_backward({_BACKWARD_ARGUMENTS}, {_arguments()}, Tensor? share=None) -> Tensor[]")
 _library.define(
     f"spec_backward({_BACKWARD_ARGUMENTS}, str description, Tensor[] tensors, SymInt[] numbers, float? scale) "
     "-> Tensor[]"
@@ -94,6 +94,7 @@ def attention_backward(
     lse: Any,
     *,
     d_lse: Any = None,
+    share: Any = None,
     gradients_of: Sequence[str] = (),
     **options: Any,
 ) -> Any:
@@ -102,7 +103,7 @@ def attention_backward(
         raise RockgenError(f"gradients_of must be a tuple of names, such as ('bias',), got {gradients_of!r}")
     given = [(name, options.pop(name, None)) for name in ("dq", "dk", "dv")]
     results = torch.ops.rockgen.attention_backward.default(
-        d_out, d_lse, out, lse, " ".join(gradients_of), q, k, v, **_for_op(options, q.device)
+        d_out, d_lse, out, lse, " ".join(gradients_of), q, k, v, **_for_op(options, q.device), share=share
     )
     pairs = zip(given, results[:3], strict=True)
     return *(made.contiguous() if own is None else _filled(name, own, made) for (name, own), made in pairs), *results[
@@ -311,7 +312,7 @@ def _flex(
 
 
 def _attention_backward(run: Callable[..., Any], *given: Any, **named: Any) -> list[Any]:
-    options = _keywords(given[8:], named)
+    options = _keywords(given[8:], named) | dict(zip(["share"], given[8 + len(_OPTIONS) :], strict=False))
     del options["rows_first"], options["like_q"]
     return _backward(run, rockgen.attention_backward, given[:5], given[5:8], options)
 

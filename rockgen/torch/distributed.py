@@ -160,7 +160,10 @@ class _Ring:
     def backward(
         self, tensors: dict[str, Any], results: Sequence[Any], given: Sequence[Any], wanted: list[str]
     ) -> dict[str, Any]:
-        """The sums of dK and dV follow K and V one step behind, so they too travel while a rank computes."""
+        """The sums of dK and dV follow K and V one step behind, so they too travel while a rank computes.
+
+        With no bias no row lies at a fill. So the merged LSE holds each pair's share, and no pair's LSE need be kept.
+        """
         require(not torch.is_grad_enabled(), "ring_attention has no second derivative")
         (out, lse), (d_out, d_lse), q = results, given, tensors["q"]
         d_out = torch.zeros_like(out) if d_out is None else d_out.contiguous()

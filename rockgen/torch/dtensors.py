@@ -71,7 +71,7 @@ def _axes(name: str, count: int, is_packed: bool, is_paged: bool) -> str:
         return "."
     if name.endswith("_scale") and count == 1:
         return "h"
-    if name in ("q", "k", "v", "out", "lse", "d_out", "d_lse", *BOUNDS) or name.endswith("_scale"):
+    if name in ("q", "k", "v", "out", "lse", "d_out", "d_lse", "share", *BOUNDS) or name.endswith("_scale"):
         has_batch = name in BOUNDS or not (is_packed or (is_paged and name in _CACHE))
         return ("bh" if has_batch else ".h")[:count]
     raise RockgenError(f"{name} cannot be combined with DTensors")

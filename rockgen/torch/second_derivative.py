@@ -20,6 +20,7 @@ def of_backward_pass(tensors: dict[str, Any], options: Mapping[str, Any], gradie
     """Takes the arguments of the op attention_backward, and the gradients of its results."""
     require("alibi_slopes" not in tensors, "an attention with alibi_slopes has no second derivative")
     require(tensors["q"].dim() == tensors["k"].dim() == 4, "operands of three axes have no second derivative")
+    require("share" not in tensors, "a backward call with a share has no derivative: use autograd for both passes")
     _warn()
     given = {name: value for name, value in {**options, **tensors}.items() if name not in _OF_BACKWARD}
     masks = {name: value for name, value in given.items() if name not in _OF_SCORES}
@@ -59,6 +60,7 @@ def _counted(q: Any, k: Any, masks: Mapping[str, Any]) -> Any:
 
 
 def _written_out(given: Mapping[str, Any], is_visible: Any, factors: Any) -> tuple[Any, Any]:
+    """O, and the LSE less a constant."""
     q, bias, sinks = given["q"], given.get("bias"), given.get("sinks")
     k, v = (given[name].repeat_interleave(q.shape[1] // given[name].shape[1], 1) for name in "kv")
     scores = q @ k.mT * given.get("scale", q.shape[3] ** -0.5)
@@ -71,5 +73,7 @@ def _written_out(given: Mapping[str, Any], is_visible: Any, factors: Any) -> tup
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
     is_empty = (scores == -torch.inf).all(3, keepdim=True)
     scores = scores.masked_fill(is_empty, 0)
+    if scores.shape[3]:  # The gradient of logsumexp is exp(score - LSE), and at a fill the LSE has lost the sum.
+        scores = scores - scores.detach().amax(3, keepdim=True)
     weights = scores.softmax(3).masked_fill(is_empty, 0)[..., : k.shape[2]]
     return weights * factors @ v, scores.logsumexp(3)

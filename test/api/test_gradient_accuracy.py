@@ -142,16 +142,23 @@ def test_f32_rows_with_one_dominant_key(arch):
 
 
 @pytest.mark.full
-def test_f32_counts_the_keys_of_another_call_however_little_they_weigh(arch):
+@pytest.mark.parametrize("has_shares", [True, False])
+def test_f32_counts_the_keys_of_another_call_however_little_they_weigh(has_shares, arch):
+    """A ring gives the merged LSE in place of a share."""
+
     def in_two_calls(problem, arrays, arch):
         q, k, v, bias, d_out = (arrays[name] for name in ("q", "k", "v", "bias", "d_out"))
-        options = {"scale": problem.scale, "arch": arch}
-        out, lse = rockgen.attention(q, k, v, bias=bias, return_lse=True, **options)
-        parts = [
-            rockgen.attention_backward(
-                d_out, q, k[:, :, keys], v[:, :, keys], out, lse, bias=bias[..., keys], **options
-            )
+        calls = [
+            ((q, k[:, :, keys], v[:, :, keys]), {"bias": bias[..., keys], "scale": problem.scale, "arch": arch})
             for keys in (slice(80), slice(80, None))
+        ]
+        outputs, lses = zip(*(rockgen.attention(*own, return_lse=True, **given) for own, given in calls), strict=True)
+        out, merged = rockgen.merge_attention(outputs, lses, arch=arch)
+        shares = torch.from_numpy(np.stack(lses)).softmax(0).numpy()
+        terms = zip(lses, shares, strict=True) if has_shares else [(merged, None)] * 2
+        parts = [
+            rockgen.attention_backward(d_out, *own, out, lse, share=share, **given)
+            for (own, given), (lse, share) in zip(calls, terms, strict=True)
         ]
         dq, dk, dv = zip(*parts, strict=True)
         return sum(dq), np.concatenate(dk, 2), np.concatenate(dv, 2)

@@ -35,6 +35,7 @@ def floats(*shape):
         ({"out": floats(2, 4, 6, 32)}, r"out must have shape \[2, 4, 5, 32\]"),
         ({"lse": None}, "lse must be a NumPy array"),
         ({"d_lse": floats(2, 4)}, r"d_lse must have shape \[2, 4, 5\]"),
+        ({"share": floats(3, 2, 4, 5)}, r"share must have shape \[2, 4, 5\]"),
         ({"dk": np.zeros((2, 4, 8, 32), np.float16)}, r"dk must have shape \[2, 2, 8, 32\]"),
         ({"dq": np.zeros((2, 4, 5, 32), np.float16)[::-1]}, "dq must have positive strides"),
         ({"dv": np.broadcast_to(np.float16(0), (2, 2, 8, 32))}, "dv must be writable"),

@@ -83,6 +83,16 @@ def test_the_backward_call_can_be_compiled():
     assert found[1] is dk
 
 
+@pytest.mark.full
+def test_the_backward_op_takes_a_share():
+    q, k, v = (item.detach() for item in qkv())
+    given, share = (q, k, v, *formula(q, k, v)), torch.rand(q.shape[:3])
+    found = rockgen.torch.attention_backward((q + 1).requires_grad_(), *given, share=share)
+    torch.testing.assert_close(found, rockgen.attention_backward((q + 1) * share[..., None], *given))
+    with pytest.raises(RockgenError, match="with a share has no derivative"):
+        found[0].sum().backward()
+
+
 @calls.recording(None)
 def test_it_follows_deterministic_algorithms(backward_calls):
     output = attention(*qkv()).sum()
@@ -122,6 +132,33 @@ def test_merged_parts_have_the_gradient_of_the_whole(device):
         return rockgen.merge_attention(*zip(*parts, strict=True))
 
     assert_same_gradients(ours, formula, qkv(device=device))
+
+
+def filled(keys):
+    """A bias whose first row is a fill."""
+    return torch.zeros(5, keys).index_fill(0, torch.tensor(0), torch.finfo(torch.float32).min)
+
+
+def in_two_parts(attend, merge):
+    def merged(q, k, v):
+        parts = [attend(q, k[:, :, keys], v[:, :, keys], filled(9)[:, keys]) for keys in (slice(2), slice(2, None))]
+        return merge(*map(torch.stack, zip(*parts, strict=True)))[0]
+
+    return merged
+
+
+@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_merged_parts_at_a_fill_weigh_alike(order):
+    def attend(q, k, v, bias):
+        scores = q @ k.mT / 4 + bias
+        weights = scores.softmax(-1)
+        # Its value is the LSE, and its gradient the weights, which that of logsumexp is not at a fill.
+        largest = scores.detach().amax(-1, keepdim=True)
+        return weights @ v, (scores - largest).logsumexp(-1) + largest[..., 0]
+
+    ours = in_two_parts(lambda q, k, v, bias: attention(q, k, v, bias=bias, return_lse=True), rockgen.merge_attention)
+    theirs = in_two_parts(attend, lambda outputs, lses: [(lses.softmax(0)[..., None] * outputs).sum(0)])
+    assert_same_gradients(*(penalised(own) if order == 2 else own for own in (ours, theirs)), qkv(), 1e-3)
 
 
 def test_torch_func_takes_gradients():

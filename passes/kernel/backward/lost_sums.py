@@ -33,6 +33,7 @@ class LostSums:
     plan: Plan  # Cooperative, with no splits.
     terms: RowTerms
     sink_shares: View | None = None  # Those of RowTermsKernel, which it corrects likewise.
+    share: View | None = None  # That of BackwardSpec.
 
     def emit(self, frame: Frame) -> None:
         TileScheduler(frame, self.plan).for_each(None, lambda work, _: self._emit_tile(frame, work))
@@ -42,7 +43,10 @@ class LostSums:
 
         def if_lost(row: Row) -> Row:
             size = absolute(_given_lse(frame, work, row))
-            return replace(row, exists=row.exists & (size >= LARGE_LSE) & (size < math.inf))
+            is_lost = row.exists & (size >= LARGE_LSE) & (size < math.inf)
+            if self.share:  # A part at a fill mostly has no share.
+                is_lost &= frame.tensor(self.share).read(work.batch, row.head, row.position) > 0
+            return replace(row, exists=is_lost)
 
         # Each wave looks at all of the tile's rows, so the waves agree with no barrier.
         any_lost = FALSE
@@ -62,7 +66,7 @@ class _SummingMainloop(CooperativeMainloop):
 
     def __init__(self, frame: Frame, work: Work, kernel: LostSums) -> None:
         super().__init__(frame, work, Destination.of(work.plan.attention))
-        self._terms, self._sink_shares = kernel.terms, kernel.sink_shares
+        self._terms, self._sink_shares, self._share = kernel.terms, kernel.sink_shares, kernel.share
 
     def _pv(self, step: Val, weights: list[Words], output: Accumulator) -> Accumulator:
         return output
@@ -81,7 +85,8 @@ class _SummingMainloop(CooperativeMainloop):
             with when(is_first & row.exists & (keys.row_sum > 0) & (excess <= absolute(given) * LSE_ROUNDING)):
                 place = work.batch, row.head, row.position
                 frame.tensor(terms.lse).at(*place).store(largest)
-                frame.tensor(terms.log_sum).at(*place).store(log_sum)
+                log_sums = frame.tensor(terms.log_sum)
+                log_sums.at(*place).store(log_sum + log_sums.read(*place) if self._share else log_sum)
                 if self._sink_shares:
                     shares = frame.tensor(self._sink_shares)
                     shares.at(*place).store(shares.read(*place) * self._isa.exp2(excess * LOG2_E))

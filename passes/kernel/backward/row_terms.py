@@ -33,9 +33,10 @@ class RowTerms:
     The padding, and packed rows that no sequence owns, count as rows that see no key.
     """
 
-    lse: View  # Times `lse_unit`. +inf for a row that sees no key, so that its weights come out as 0.
+    lse: View  # Times `lse_unit`. +inf for a row that sees no key or has no share, so that its weights come out as 0.
     delta: View  # sum(dO * O) - dLSE, or 0 for a row that sees no key.
-    # In f32, and where the attention may_yield_fill, a weight is exp((score - lse) - log_sum). It starts as 0.
+    # In f32, and where the attention may_yield_fill, a weight is exp((score - lse) - log_sum).
+    # It starts as -log(share). Where there is none, the LSE takes that in.
     log_sum: View | None = None
 
     @property
@@ -99,6 +100,9 @@ class RowTermsKernel:
         given = frame.tensor(spec.lse_gradient).read(*place) if spec.lse_gradient else constant(0, F32)
         dot, largest = self._sums(frame, place, lane)
         is_absent = (row < start) | (row >= end) | lse.equals(-math.inf)
+        log_share = frame.isa.log2(frame.tensor(spec.share).read(*place)) if spec.share else None
+        if log_share is not None:
+            is_absent |= log_share.equals(-math.inf)
         is_empty, stored = is_absent, []
         if attention.sinks:
             # An empty row then has its sink for an LSE, but so has one whose keys weigh next to nothing. The masks
@@ -110,11 +114,17 @@ class RowTermsKernel:
             zero = update_if(frame.isa.any(may_be_empty), zero, lambda: zero + self._zeroed_query(frame, place, lane))
             is_empty |= may_be_empty & ~zero.equals(0)
             weight = frame.isa.exp2((sink - lse) * math.log2(math.e))
-            share = select(may_be_empty, given, weight * (given - dot))
-            stored.append((self.sink_shares, select(is_absent, 0.0, share)))
-        stored.append((self.terms.lse, select(is_empty, math.inf, lse * self.terms.lse_unit)))
+            of_sink = select(may_be_empty, given, weight * (given - dot))
+            of_sink = of_sink * frame.tensor(spec.share).read(*place) if spec.share else of_sink
+            stored.append((self.sink_shares, select(is_absent, 0.0, of_sink)))
+        lse, log_sum = lse * self.terms.lse_unit, constant(0, F32)
+        if log_share is not None and self.terms.log_sum:
+            log_sum = select(is_empty, 0.0, log_share * -math.log(2))
+        elif log_share is not None:
+            lse -= log_share
+        stored.append((self.terms.lse, select(is_empty, math.inf, lse)))
         stored.append((self.terms.delta, select(is_empty, 0.0, dot - given)))
-        stored.append((self.terms.log_sum, constant(0, F32)))
+        stored.append((self.terms.log_sum, log_sum))
         with when(lane.equals(0)):
             for view, value in stored:
                 if view is not None:

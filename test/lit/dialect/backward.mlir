@@ -5,7 +5,7 @@ func.func @narrow_gradient(%q: tensor<1x2x8x16xf16>, %k: tensor<1x1x8x16xf16>, %
   %d:3 = "rock.attention_backward"(%q, %k, %v, %o, %lse, %do) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0>,
+  }) {operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 0>,
       resultSegmentSizes = array<i32: 1, 1, 1, 0, 0>}
       : (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x2x8x16xf16>, tensor<1x2x8xf32>, tensor<1x2x8x8xf16>)
       -> (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>)
@@ -19,7 +19,7 @@ func.func @gradient_per_query_head(%q: tensor<1x2x8x16xf16>, %k: tensor<1x1x8x16
   %d:3 = "rock.attention_backward"(%q, %k, %v, %o, %lse, %do) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0>,
+  }) {operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 0>,
       resultSegmentSizes = array<i32: 1, 1, 1, 0, 0>}
       : (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x2x8x16xf16>, tensor<1x2x8xf32>, tensor<1x2x8x16xf16>)
       -> (tensor<1x2x8x16xf16>, tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>)
@@ -33,7 +33,7 @@ func.func @no_sinks(%q: tensor<1x2x8x16xf16>, %k: tensor<1x1x8x16xf16>, %v: tens
   %d:4 = "rock.attention_backward"(%q, %k, %v, %o, %lse, %do) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0>,
+  }) {operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 0>,
       resultSegmentSizes = array<i32: 1, 1, 1, 1, 0>}
       : (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x2x8x16xf16>, tensor<1x2x8xf32>, tensor<1x2x8x16xf16>)
       -> (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<2xf32>)
@@ -47,7 +47,7 @@ func.func @forward_only(%q: tensor<1x2x8x16xf16>, %k: tensor<1x1x8x16xf16>, %v: 
   %d:3 = "rock.attention_backward"(%q, %k, %v, %o, %lse, %do) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {zeroesNanRows, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0>,
+  }) {zeroesNanRows, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 0>,
       resultSegmentSizes = array<i32: 1, 1, 1, 0, 0>}
       : (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x2x8x16xf16>, tensor<1x2x8xf32>, tensor<1x2x8x16xf16>)
       -> (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>)
@@ -61,7 +61,7 @@ func.func @rule_of_the_attention(%q: tensor<1x2x8x16xf16>, %k: tensor<1x1x8x16xf
   %d:3 = "rock.attention_backward"(%q, %k, %v, %o, %lse, %do) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {causalLookBack = 3 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0>,
+  }) {causalLookBack = 3 : i32, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 0>,
       resultSegmentSizes = array<i32: 1, 1, 1, 0, 0>}
       : (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x2x8x16xf16>, tensor<1x2x8xf32>, tensor<1x2x8x16xf16>)
       -> (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>)
@@ -75,7 +75,7 @@ func.func @half_planned(%q: tensor<1x2x8x16xf16>, %k: tensor<1x1x8x16xf16>, %v: 
   %d:3 = "rock.attention_backward"(%q, %k, %v, %o, %lse, %do) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "rock.yield"(%s) : (f32) -> ()
-  }) {arch = "gfx942", operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0>,
+  }) {arch = "gfx942", operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 0>,
       resultSegmentSizes = array<i32: 1, 1, 1, 0, 0>}
       : (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x2x8x16xf16>, tensor<1x2x8xf32>, tensor<1x2x8x16xf16>)
       -> (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>)
@@ -90,7 +90,7 @@ func.func @unnumbered(%q: tensor<1x2x8x16xf16>, %k: tensor<1x1x8x16xf16>, %v: te
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32, %x: f32):
     %sum = arith.addf %s, %x : f32
     "rock.yield"(%sum) : (f32) -> ()
-  }) {operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 1>,
+  }) {operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 1>,
       resultSegmentSizes = array<i32: 1, 1, 1, 0, 1>}
       : (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x2x8x16xf16>, tensor<1x2x8xf32>, tensor<1x2x8x16xf16>, tensor<1x1x8x8xf32>)
       -> (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x8xf32>)
@@ -104,7 +104,7 @@ func.func @of_a_mask(%q: tensor<1x2x8x16xf16>, %k: tensor<1x1x8x16xf16>, %v: ten
   %d:4 = "rock.attention_backward"(%q, %k, %v, %o, %lse, %do, %bias) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32, %x: i1):
     "rock.yield"(%s) : (f32) -> ()
-  }) {gradientsOf = array<i64: 0>, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 1>,
+  }) {gradientsOf = array<i64: 0>, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 1>,
       resultSegmentSizes = array<i32: 1, 1, 1, 0, 1>}
       : (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x2x8x16xf16>, tensor<1x2x8xf32>, tensor<1x2x8x16xf16>, tensor<1x1x8x8xi1>)
       -> (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x8xf32>)
@@ -119,7 +119,7 @@ func.func @misshapen(%q: tensor<1x2x8x16xf16>, %k: tensor<1x1x8x16xf16>, %v: ten
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32, %x: f32):
     %sum = arith.addf %s, %x : f32
     "rock.yield"(%sum) : (f32) -> ()
-  }) {gradientsOf = array<i64: 0>, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 1>,
+  }) {gradientsOf = array<i64: 0>, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 1>,
       resultSegmentSizes = array<i32: 1, 1, 1, 0, 1>}
       : (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x2x8x16xf16>, tensor<1x2x8xf32>, tensor<1x2x8x16xf16>, tensor<1x1x8x8xf32>)
       -> (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x4xf32>)

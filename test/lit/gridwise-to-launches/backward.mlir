@@ -21,7 +21,7 @@ func.func @train(%q: tensor<1x2x8x16xf16>, %k: tensor<1x1x8x16xf16>, %v: tensor<
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32, %x: f32):
     %sum = arith.addf %s, %x : f32
     "rock.yield"(%sum) : (f32) -> ()
-  }) {causal, gradientsOf = array<i64: 0>, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 1>,
+  }) {causal, gradientsOf = array<i64: 0>, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 1>,
       resultSegmentSizes = array<i32: 1, 1, 1, 1, 1>}
       : (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<2xf32>, tensor<1x2x8x16xf16>, tensor<1x2x8xf32>, tensor<1x2x8x16xf16>, tensor<1x1x8x8xf32>)
       -> (tensor<1x2x8x16xf16>, tensor<1x1x8x16xf16>, tensor<1x1x8x16xf16>, tensor<2xf32>, tensor<1x1x8x8xf32>)
