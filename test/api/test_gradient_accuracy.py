@@ -100,6 +100,16 @@ def test_f16_takes_the_gradient_of_a_mean_and_of_a_scaled_loss(size, chip):
     require_accuracy(problem, arrays, arch=chip)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2**-16, 2**-10, 2**11])
+def test_unscaled_f16_score_gradients_on_hopper_err_as_pytorch_s_kernel(size):
+    """With so many keys, most of dS lies among the denormals."""
+    problem = parse_problem(f"{SIZES} {DIMS} -t f16 -seq_len_k 2000")
+    arrays = arrays_of(problem)
+    arrays["d_out"][...] *= size
+    require_accuracy(problem, arrays, arch=gpu.ARCH, pytorch=fused)
+
+
 @pytest.mark.full
 def test_a_strong_sink_at_the_first_key(chip):
     problem = parse_problem(f"{SIZES} {DIMS} -t f16 -bias_broadcast head,row")

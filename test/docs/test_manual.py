@@ -75,6 +75,14 @@ def test_the_engine_s_calls_follow_on_from_the_first_example():
     assert names["pools"][0, 7, 0, 4, 0] == 20 and names["o"].shape == (2, 8, 3, 64) and len(names["programs"]) == 2
 
 
+@pytest.mark.full
+def test_the_parts_of_a_merge_add_up_to_the_gradient_of_the_whole():
+    exec("\n".join(blocks(ROOT / "docs" / "training.md", "python")[1:]), names := {})
+    d_out, *operands = (names[name] for name in ("d_out", "q", "k", "v"))
+    whole = rockgen.attention_backward(d_out, *operands, *rockgen.attention(*operands, return_lse=True))
+    np.testing.assert_allclose(names["dq"], whole[0], atol=1e-5)
+
+
 def test_the_emulator_runs_other_assembly():
     copy = "global_load_dword v2, v1, s[4:5]\ns_waitcnt vmcnt(0)\nglobal_store_dword v1, v2, s[6:7]"
     names = {"assembly": kernel_text(copy), "x": np.arange(256, dtype=np.uint32), "y": np.zeros(256, np.uint32)}
