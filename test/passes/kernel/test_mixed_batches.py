@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 import rockgen
-from rockgen.passes.planning.choose import choose_plan
-from rockgen.passes.planning.tile_kinds import choose_kinds
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.targets import TARGETS
 from support.gpu import ARCH
@@ -64,6 +62,10 @@ def test_no_sequence_pays_for_its_neighbours(heads, short, long):
 
 
 def planned_kinds(sequences, heads):
+    # These need MLIR, without which this file's GPU tests must still run.
+    from rockgen.passes.planning.choose import choose_plan
+    from rockgen.passes.planning.tile_kinds import choose_kinds
+
     arrays, options = batch(sequences, heads=heads)
     attention = call_of(*arrays, **options).spec
     plan = choose_plan(attention.typical(), TARGETS["gfx942"], PerfConfig({}))
