@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from inspect import signature
 from numbers import Real
 from typing import Any, NamedTuple, ParamSpec
@@ -28,6 +28,7 @@ from rockgen.runtime import host_arrays
 from rockgen.runtime.device import Device, get_device
 from rockgen.runtime.launcher import Launcher, OnTorch
 from rockgen.runtime.loaded import LoadedPlan
+from rockgen.runtime.replays import Arguments, Replays
 
 _CACHED_PROGRAMS = 1024
 P = ParamSpec("P")
@@ -41,7 +42,6 @@ class Request(NamedTuple):
     gpu: tuple[str, int] | None  # The vendor and the index of the one that is to run it.
 
 
-_all_families: list[guards.Families] = []
 _recording: ContextVar[tuple[str | None, dict[Request, None]] | None] = ContextVar("recording", default=None)
 
 
@@ -49,8 +49,6 @@ _recording: ContextVar[tuple[str | None, dict[Request, None]] | None] = ContextV
 def recording(arch: str | None) -> Iterator[dict[Request, None]]:
     """Inside, a call only adds its request, and its results hold anything. `arch` is for those that name none."""
     requests: dict[Request, None] = {}
-    for families in _all_families:  # A replay would launch.
-        families.clear()
     token = _recording.set((arch, requests))
     try:
         yield requests
@@ -64,49 +62,37 @@ def is_recording() -> bool:
 
 def launching(describe: Callable[P, Call]) -> Callable[P, Any]:
     """Makes a function that describes a call run it. A call like an earlier one only passes that one's guards."""
-    families: guards.Families = {}
-    _all_families.append(families)
+    replays, recorded = Replays(), _recording.get
     name, parameters = describe.__name__.lstrip("_"), list(signature(describe).parameters)
     is_append = name == "append_kv"
     fills_none = frozenset(("dq", "dk", "dv") if name.endswith("backward") else ("out",)).isdisjoint
     # Every call asks this, so it is torch's own function where torch came first.
     is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling if sys.modules.get("torch") else _is_compiling
 
-    def in_full(key: Any, values: tuple[Any, ...], arrays: Any, keywords: Any) -> Any:
-        call, arguments = describe(*arrays, **keywords), dict(zip(parameters, arrays, strict=False)) | keywords
-        results, loaded = run(call, arguments[parameters[0]], keywords)
-        if loaded is not None and (learner := guards.group_of(families, key, values)) is not None:
-            learner.learn(arguments, call, loaded, _tuned_sizes(call))
+    def in_full(arrays: Any, keywords: Any) -> Any:
+        call, named = describe(*arrays, **keywords), dict(zip(parameters, arrays, strict=False)) | keywords
+        results, loaded = run(call, named[parameters[0]], keywords)
+        if loaded is not None:
+            arguments = Arguments(named, len(arrays))
+            replays.learn(arguments, loaded, partial(guards.replay_of, arguments, call, loaded, _tuned_sizes(call)))
         return results
 
     @wraps(describe)
     def function(*arrays: P.args, **keywords: P.kwargs) -> Any:
         if is_compiling():
             return as_op(name, arrays, keywords)
-        values = (*arrays, *keywords.values())
-        key = (*keywords, *map(type, values))
-        try:
-            options, groups = families[key]
-            group = groups[options(values)]
-            replays = group.replays
-        except (KeyError, TypeError):
-            replays = []
-        for replay in replays:
-            if (results := replay(values)) is not None:
-                if replay is not replays[0]:
-                    group.replays = [replay, *(other for other in replays if other is not replay)]
-                break
-        else:
+        if recorded() or not (results := replays.last(arrays, keywords) or replays.search(arrays, keywords)):
+            values = (*arrays, *keywords.values())
             if is_traced(values) or (name == "attention" and _draws_seed(values, keywords)):
                 return as_op(name, arrays, keywords)
-            results = (_hidden(in_full) if "torch._dynamo" in sys.modules else in_full)(key, values, arrays, keywords)
+            results = (_hidden(in_full) if "torch._dynamo" in sys.modules else in_full)(arrays, keywords)
         if is_append:
             _mark_written(arrays[:1] if arrays[1] is None else arrays[:2])
         elif not fills_none(keywords):
             _mark_written(results)
         return results[0] if len(results) == 1 else tuple(results)
 
-    function.families = families  # type: ignore[attr-defined]
+    function.families = replays  # type: ignore[attr-defined]
     return function
 
 

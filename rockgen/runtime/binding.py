@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -60,14 +60,19 @@ def check_counts(plan: Plan, inputs: Sequence[Any], out: Any) -> list[Any] | Non
 
 def bind(plan: Plan, arrays: Sequence[Array], keywords: Mapping[str, Any]) -> Binding:
     """`arrays` describes the inputs, and then the outputs if the caller gave them."""
-    given = [(plan.buffers[index], array) for index, array in zip(plan.parameters, arrays, strict=False)]
-    binding = measure(plan, _read_scalars(plan, given, keywords))
+    scalars = {scalar.name: _checked_scalar(scalar, value) for scalar, value in given_scalars(plan, arrays, keywords)}
+    binding = measure(plan, scalars)
     for number, low, high, complaint in limits(plan, binding):
         if not low <= number <= high:
             raise RockgenError(complaint.replace("{}", str(number)))
-    for index, (buffer, array) in zip(plan.parameters, given, strict=False):
-        _check_array(buffer, array, binding.shapes[index], binding.strides[index])
+    for index, array in zip(plan.parameters, arrays, strict=False):
+        _check_array(plan.buffers[index], array, binding.shapes[index], binding.strides[index])
     return binding
+
+
+def missing_results(plan: Plan, binding: Binding, given: int) -> list[tuple[tuple[int, ...], str]]:
+    """The shape and the type of each parameter after the first `given`."""
+    return [(binding.shapes[index], plan.buffers[index].dtype) for index in plan.parameters[given:]]
 
 
 def measure(plan: Plan, given: Mapping[str, Extent]) -> Binding:
@@ -126,7 +131,16 @@ def _integers(dtype: str) -> tuple[int, int]:
     return -half, half - 1
 
 
-def _read_scalars(plan: Plan, given: list[tuple[Buffer, Array]], keywords: Mapping[str, Any]) -> dict[str, Any]:
+def range_of(scalar: Scalar) -> tuple[int, int, int]:
+    """Of an integer: its least and greatest value, and a number that divides it."""
+    least, greatest = _integers(scalar.dtype)
+    low, high, factor = scalar.limits or (least, greatest, 1)
+    return max(low, least), min(high, greatest), factor
+
+
+def given_scalars(plan: Plan, arrays: Sequence[Array], keywords: Mapping[str, Any]) -> list[tuple[Scalar, Any]]:
+    """Each scalar that a call must give, and its unchecked value. The arrays' sizes and strides may be symbols."""
+    given = [(plan.buffers[index], array) for index, array in zip(plan.parameters, arrays, strict=False)]
     wanted = {scalar.name: scalar for scalar in plan.scalars if scalar.value is None}
     for name in keywords.keys() - wanted.keys():
         raise RockgenError(f"{plan.name} has no parameter '{name}'")
@@ -158,7 +172,7 @@ def _read_scalars(plan: Plan, given: list[tuple[Buffer, Array]], keywords: Mappi
             read_strides(buffer, shape, row_major_strides(shape))
     scalars = unused | scalars
     _require_scalars(plan, list(wanted), scalars)
-    return {name: _checked_scalar(scalar, scalars[name]) for name, scalar in wanted.items()}
+    return [(scalar, scalars[name]) for name, scalar in wanted.items()]
 
 
 def _require_scalars(plan: Plan, names: list[str], scalars: Mapping[str, Any]) -> None:
@@ -178,7 +192,7 @@ def _checked_scalar(scalar: Scalar, value: Any) -> Any:
     low, high = _integers(dtype)
     if not isinstance(value, int) or not low <= value <= high:
         raise RockgenError(f"{name} must fit in an {dtype}, got {value!r}")
-    low, high, factor = scalar.limits or (low, high, 1)
+    low, high, factor = range_of(scalar)
     if not low <= value <= high:
         raise RockgenError(f"{name} must be from {low} to {high}, got {value}")
     if value % factor:
@@ -206,21 +220,35 @@ def _is_plain_reshape(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 
 
 def check_addresses(plan: Plan, binding: Binding, addresses: Sequence[int]) -> None:
-    """`addresses` is as `arrays` was. An output shares memory with nothing else, but for an update in place."""
+    """`addresses` is as `arrays` was."""
     indices = plan.parameters
+    buffers = [plan.buffers[index] for index in indices]
 
-    def array_at(index: int, address: int) -> Array:
-        return Array("", binding.shapes[index], binding.strides[index], plan.buffers[index].dtype, address)
+    def array_at(place: int) -> Array:
+        index = indices[place]
+        return Array("", binding.shapes[index], binding.strides[index], buffers[place].dtype, addresses[place])
 
-    for position, (index, address) in enumerate(zip(indices, addresses, strict=False)):
-        buffer = plan.buffers[index]
+    for buffer, address in zip(buffers, addresses, strict=False):
         if address % buffer.alignment:
             raise RockgenError(f"{buffer.name} must start at a multiple of {buffer.alignment} bytes, got {address:#x}")
-        if position >= len(plan.arguments) and not buffer.is_updated:
-            end = address + binding.nbytes[index]
-            for other, start in zip(indices[:position], addresses, strict=False):
-                is_in_place = start == address and plan.in_place.get(index) == other
-                if start >= end or address >= start + binding.nbytes[other] or is_in_place:
-                    continue
-                if other not in plan.results or not array_at(index, address).interleaves_with(array_at(other, start)):
-                    raise RockgenError(f"out for {buffer.name} overlaps {plan.buffers[other].name}")
+    if pair := overlap_in(plan, addresses, [binding.nbytes[index] for index in indices], array_at):
+        raise RockgenError(f"out for {buffers[pair[0]].name} overlaps {buffers[pair[1]].name}")
+
+
+def must_lie_apart(plan: Plan, given: int) -> list[tuple[int, int]]:
+    """Among the first `given` parameters: the place of a result that is written whole, and that of an earlier one."""
+    results = [at for at in range(len(plan.arguments), given) if not plan.buffers[plan.parameters[at]].is_updated]
+    return [(at, other) for at in results for other in range(at)]
+
+
+def overlap_in(
+    plan: Plan, addresses: Sequence[int], spans: Sequence[int], array_at: Callable[[int], Array]
+) -> tuple[int, int] | None:
+    """Two parameters that share memory. A result may update its argument in place, or lie between another's lines."""
+    for at, other in must_lie_apart(plan, len(addresses)):
+        distance = addresses[at] - addresses[other]
+        is_in_place = distance == 0 and plan.in_place.get(plan.parameters[at]) == plan.parameters[other]
+        meets = -spans[at] < distance < spans[other] and not is_in_place
+        if meets and (other < len(plan.arguments) or not array_at(at).interleaves_with(array_at(other))):
+            return at, other
+    return None

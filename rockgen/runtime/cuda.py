@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from rockgen.runtime.device import Device, DeviceError, LoadedKernel
 from rockgen.runtime.plan import TENSOR_MAP_BYTES, Launch, TensorMap
 
 _LOG_BYTES = 4096
+_TENSOR_MAP_ALIGNMENT = 64
 
 
 def _call(name: str, *arguments: Any) -> Any:
@@ -143,23 +144,28 @@ class CudaDevice(Device):
             _call("cuStreamDestroy", stream)
         return address
 
-    def encode_tensor_map(self, spec: TensorMap, address: int, sizes: Sequence[int], strides: Sequence[int]) -> bytes:
-        encoded = _call(
-            "cuTensorMapEncodeTiled",
-            getattr(driver.CUtensorMapDataType, spec.cuda_type),
-            len(sizes),
-            address,
-            [driver.cuuint64_t(size) for size in sizes],
-            [driver.cuuint64_t(stride) for stride in strides or [0]],
-            [driver.cuuint32_t(size) for size in spec.box],
-            [driver.cuuint32_t(1) for _ in sizes],
+    def tensor_map_encoder(self, spec: TensorMap) -> Callable[[int, bytes], bytes]:
+        encode, rank = _library().cuTensorMapEncodeTiled, len(spec.sizes)
+        dtype = int(getattr(driver.CUtensorMapDataType, spec.cuda_type))
+        box, steps = (struct.pack(f"{rank}I", *items) for items in (spec.box, [1] * rank))
+        choices = (
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, spec.cuda_swizzle),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             # Elements out of bounds read as zero.
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+        rest, room = (box, steps, *map(int, choices)), ctypes.c_char * (TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
+
+        def encoded(address: int, numbers: bytes) -> bytes:
+            start = -ctypes.addressof(result := room()) % _TENSOR_MAP_ALIGNMENT
+            strides = numbers[8 * rank :] or bytes(8)
+            status = encode(ctypes.byref(result, start), dtype, rank, ctypes.c_void_p(address), numbers, strides, *rest)
+            if status:
+                raise DeviceError(f"cuTensorMapEncodeTiled failed with {driver.CUresult(status).name}")
+            return result.raw[start : start + TENSOR_MAP_BYTES]
+
+        return encoded
 
 
 def _load_module(ptx: bytes) -> Any:
@@ -197,13 +203,13 @@ class _LaunchState:
 
 
 @cache
-def _launch_kernel() -> Any:
-    """From the library that the bindings have loaded. They would convert its arguments and its status at each call."""
-    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+def _library() -> ctypes.CDLL:
+    """The one that the bindings have loaded. They would convert each argument and the status at each call."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _loaded_kernel(function: Any, launch: Launch) -> LoadedKernel:
-    launch_kernel = _launch_kernel()
+    launch_kernel = _library().cuLaunchKernelEx
     # The driver reads a state without the GIL, so each launch takes one for itself. That costs less than a lock.
     idle = [_LaunchState(function, launch)]
 

@@ -94,7 +94,8 @@ class Device(ABC):
             self._uploaded[data] = self._upload(data) if data else 0
         return self._uploaded[data]
 
-    def encode_tensor_map(self, spec: TensorMap, address: int, sizes: Sequence[int], strides: Sequence[int]) -> bytes:
+    def tensor_map_encoder(self, spec: TensorMap) -> Callable[[int, bytes], bytes]:
+        """The function takes the address, and the sizes and then the strides as 64-bit integers."""
         raise DeviceError(f"{self.name} has no tensor maps")
 
 

@@ -6,6 +6,7 @@ import numbers
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import combinations
 from typing import Any, Protocol
 
@@ -14,13 +15,13 @@ import numpy as np
 from rockgen.core.arrays import Array
 from rockgen.errors import RockgenError
 from rockgen.runtime import dlpack, emulated, host_arrays, readers, workload
-from rockgen.runtime.binding import Binding, bind, check_addresses, check_counts
+from rockgen.runtime.binding import Binding, bind, check_addresses, check_counts, missing_results
 from rockgen.runtime.device import find_device, get_device
 from rockgen.runtime.loaded import LoadedPlan
 from rockgen.runtime.plan import Buffer, Plan
+from rockgen.runtime.plan_guards import replay_of
+from rockgen.runtime.replays import Arguments, Replays
 from rockgen.runtime.torch_calls import result_layouts, torch_launch
-
-_CACHED_SIGNATURES = 256
 
 
 class Adapter(Protocol):
@@ -34,9 +35,8 @@ class Launcher:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.host_steps = plan, emulated.HostSteps()
         self._given = [plan.buffers[index] for index in plan.parameters]
-        self._alignments = [buffer.alignment for buffer in self._given]
         self._loaded: dict[tuple[str, int], LoadedPlan] = {}
-        self._checked: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self.replays = Replays()
 
     def load(self, vendor: str, index: int) -> LoadedPlan:
         if (vendor, index) not in self._loaded:
@@ -55,29 +55,17 @@ class Launcher:
         """Takes the caller's own arrays. With `host`, they must be on the host."""
         outputs = check_counts(self.plan, inputs, out)
         values = inputs if outputs is None else [*inputs, *outputs]
-        signature = None
-        if values and getattr(values[0], "is_cuda", False) and stream is None and host is None:
-            # Tensors that look like those of an earlier call need no second check, but for their addresses.
-            try:
-                tensors = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in values]
-                checked = self._checked.get(signature := (*tensors, *scalars.items()))
-            except (AttributeError, TypeError, RuntimeError):
-                signature = checked = None
-            # No signature shows a tangent, but there is none outside a dual level.
-            if checked is not None and sys.modules["torch"].autograd.forward_ad._current_level < 0:
-                launch, binding, launch_numbers, layouts = checked
-                addresses = [tensor.data_ptr() for tensor in values]
-                if outputs is not None or any(map(int.__mod__, addresses, self._alignments)):
-                    check_addresses(self.plan, binding, addresses)
-                return launch(launch_numbers, addresses, layouts) or outputs or []
+        replays, may_replay = self.replays, stream is None and host is None
+        if may_replay and (results := replays.last(values, scalars) or replays.search(values, scalars)):
+            return results
         adapter = self._adapter(values, stream, host)
         named = enumerate(zip(values, self._given, strict=False))
-        made = self.run(adapter, [adapter.read(*pair, place >= len(inputs)) for place, pair in named], scalars)
-        # Whether requires_grad matters depends on the mode of each call.
-        if signature and isinstance(adapter, OnTorch) and not any(tensor.requires_grad for tensor in values):
-            if len(self._checked) >= _CACHED_SIGNATURES:
-                self._checked.clear()
-            self._checked[signature] = adapter.launched
+        arrays = [adapter.read(*pair, place >= len(inputs)) for place, pair in named]
+        made = self.run(adapter, arrays, scalars)
+        # With no results, a replay could not tell that it has run.
+        if may_replay and isinstance(adapter, OnTorch) and self.plan.results:
+            arguments, loaded = Arguments({**dict(enumerate(values)), **scalars}, len(values)), adapter.loaded
+            replays.learn(arguments, loaded, partial(replay_of, arguments, arrays, loaded, adapter.binding))
         if outputs is None and isinstance(adapter, OnHost) and any(map(host_arrays.is_torch, inputs)):
             return [host_arrays.to_torch(array) for array in made]
         return outputs or made
@@ -104,18 +92,17 @@ class OnTorch:
     """GPU tensors, with torch's allocator and stream."""
 
     def __init__(self, loaded: LoadedPlan, stream: Any = None) -> None:
-        self._loaded, self._stream = loaded, stream
+        self.loaded, self._stream = loaded, stream
 
     def read(self, value: Any, buffer: Buffer, is_result: bool) -> Array:
         return readers.from_torch(buffer.name, value)
 
     def run(self, launcher: Launcher, binding: Binding, arrays: list[Array]) -> list[Any]:
-        layouts = result_layouts(_missing(launcher.plan, binding, arrays))
-        launch, launch_numbers = torch_launch(self._loaded), self._loaded.numbers(binding)
-        self.launched = launch, binding, launch_numbers, layouts
+        layouts, self.binding = result_layouts(missing_results(launcher.plan, binding, len(arrays))), binding
+        launch, launch_numbers = torch_launch(self.loaded), self.loaded.numbers(binding)
         # torch's allocator must know the stream that its memory is used on.
         with nullcontext() if self._stream is None else self._on_stream(arrays[0].source.device):
-            return launch(launch_numbers, [array.address for array in arrays], layouts)
+            return launch(launch_numbers, [array.address for array in arrays], layouts, [])
 
     def _on_stream(self, device: Any) -> Any:
         cuda, stream = sys.modules["torch"].cuda, self._stream
@@ -144,7 +131,8 @@ class OnDlpack:
 
     def run(self, launcher: Launcher, binding: Binding, arrays: list[Array]) -> list[Any]:
         device, stream = self._loaded.device, self._handle
-        made = [dlpack.DeviceArray(device, *result, stream) for result in _missing(launcher.plan, binding, arrays)]
+        missing = missing_results(launcher.plan, binding, len(arrays))
+        made = [dlpack.DeviceArray(device, *result, stream) for result in missing]
         workspace = dlpack.DeviceArray(device, (size,), "i8", stream) if (size := binding.workspace_bytes) else None
         addresses = [array.address for array in arrays] + [array.address for array in made]
         self._loaded.run(binding, addresses, workspace.address if workspace else 0, stream)
@@ -160,7 +148,7 @@ class OnHost:
         return readers.from_host(value, buffer, is_result)
 
     def run(self, launcher: Launcher, binding: Binding, arrays: list[Array]) -> list[Any]:
-        made = [host_arrays.aligned_empty(*result) for result in _missing(launcher.plan, binding, arrays)]
+        made = [host_arrays.aligned_empty(*result) for result in missing_results(launcher.plan, binding, len(arrays))]
         memory = [array.source for array in arrays] + made
         count = len(launcher.plan.arguments)
         updated = {array.address for array in arrays[:count]}
@@ -216,11 +204,6 @@ def copy_back(copies: Sequence[Any], spans: Sequence[np.ndarray], may_interleave
     if may_interleave:
         for span, new, changed in zip(spans, targets, list(map(np.not_equal, spans, targets)), strict=True):
             np.copyto(span, new, where=changed)
-
-
-def _missing(plan: Plan, binding: Binding, arrays: Sequence[Array]) -> list[tuple[tuple[int, ...], str]]:
-    """The shape and the type of each result that is yet to be made."""
-    return [(binding.shapes[index], plan.buffers[index].dtype) for index in plan.parameters[len(arrays) :]]
 
 
 def _stream_handle(stream: Any) -> int:

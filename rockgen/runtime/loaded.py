@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count, islice
-from operator import itemgetter
+from operator import call
 from struct import Struct
 from typing import Any
 
@@ -16,48 +15,29 @@ from rockgen.runtime.binding import Binding
 from rockgen.runtime.device import Device
 from rockgen.runtime.emulated import HostSteps
 from rockgen.runtime.host_arrays import aligned_empty
-from rockgen.runtime.plan import Copy, HostStep, Launch, Plan, Step, TensorMap
+from rockgen.runtime.plan import Copy, HostStep, Launch, Plan, TensorMap
+from rockgen.runtime.script import Script, listed
 
 # An engine passes a few tensors per layer, at addresses that its allocator hands out again and again.
 _CACHED_ADDRESSES = 4096
 
-Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
-_Run = Callable[[Sequence[int], int, Any], None]  # As a LoadedKernel.
-_LoadedStep = tuple[_Run, Picker, Picker, list[tuple["_TensorMaps", Picker]], Callable[..., Any]]
-"""What to call; what picks its grid, its parameters and the numbers of each tensor map; and what packs those."""
-_Call = tuple[_Run, tuple[Any, ...], Any]  # With its grid and its packed parameters.
-_NO_CALLS: tuple[None, list[_Call]] = None, []
 
-
-def picker(places: Iterable[int]) -> Picker:
-    """As itemgetter, but it always gives a tuple."""
-    chosen = list(places)
-    if len(chosen) > 1:
-        return itemgetter(*chosen)
-    return (lambda items: (items[chosen[0]],)) if chosen else lambda items: ()
-
-
-def _unpacked(*parameters: Any) -> tuple[Any, ...]:
-    return parameters
-
-
-class _TensorMaps(dict[tuple[int, bytes], tuple[bytes]]):
-    """One parameter's encodings, by the buffer's address and the packed offset, sizes and strides."""
+class _TensorMaps(dict[tuple[int, bytes], bytes]):
+    """One parameter's encodings, by the address and the packed sizes and strides."""
 
     def __init__(self, device: Device, spec: TensorMap) -> None:
-        self._device, self._spec = device, spec
+        self._encode = device.tensor_map_encoder(spec)
 
-    def __missing__(self, key: tuple[int, bytes]) -> tuple[bytes]:
+    def __missing__(self, key: tuple[int, bytes]) -> bytes:
         if len(self) >= _CACHED_ADDRESSES:
             self.clear()
-        (offset, *numbers), rank = memoryview(key[1]).cast("q"), len(self._spec.sizes)
-        encoded = self._device.encode_tensor_map(self._spec, key[0] + offset, numbers[:rank], numbers[rank:])
-        self[key] = found = (encoded,)
+        self[key] = found = self._encode(*key)
         return found
 
 
 class LoadedPlan:
-    """Each step picks what it needs from one list, the frame: the buffers' addresses, and then the call's numbers."""
+    queue: Callable[[Sequence[Any], Sequence[int], int, int], None]
+    """As `run`, where this device is current. In place of a binding it takes its `numbers`."""
 
     def __init__(self, plan: Plan, device: Device, host_steps: HostSteps) -> None:
         if plan.launches and not device.runs(plan.arch):
@@ -65,22 +45,11 @@ class LoadedPlan:
                 f"{plan.name} was compiled for {plan.arch}, but GPU {device.index} ({device.name}) is {device.arch}"
             )
         self.plan, self.device, self._host_steps = plan, device, host_steps
-        # The numbers end with the constants' addresses, so those are counted from the end.
-        order = [*plan.parameters, *plan.workspaces]
-        self._slots = {index: slot for slot, index in enumerate(order)}
-        self._slots |= {index: slot for slot, (index, _) in enumerate(plan.constants, -len(plan.constants))}
-        self._offsets = tuple(range(1, 1 + len(plan.workspaces)))
-        self._unused = count(len(order) + 1 + len(self._offsets))
-        # By the addresses: the numbers of the last call on them, and what it called.
-        self._calls: dict[tuple[int, ...], tuple[Sequence[Any], list[_Call]]] = {}
         with device.current():
-            self._steps = [self._load(step) for step in plan.steps]
-            self._constants = [device.constant(data) for _, data in plan.constants]
+            self.queue = self._load()
 
-    def numbers(
-        self, binding: Binding, pack: Callable[..., Any] = lambda layout, *items: layout.pack(*items)
-    ) -> list[Any]:
-        """The workspace's size and offsets, and then each step's numbers, in the order in which it picks them.
+    def numbers(self, binding: Binding, apply: Callable[..., Any] = call) -> tuple[Any, ...]:
+        """The workspace's size and offsets, and then each step's numbers.
 
         Scalars and a tensor map's numbers are packed to bytes, which a repeated call then need not do again.
         """
@@ -89,59 +58,51 @@ class LoadedPlan:
             if launch is None or not isinstance(step, Launch):
                 numbers.append(binding.nbytes[step.source] if isinstance(step, Copy) else binding.shapes)
                 continue
-            numbers += *launch.grid, b"" if 0 in launch.grid else pack(step.scalar_layout, *launch.scalars)
+            numbers += launch.grid, b"" if 0 in launch.grid else apply(step.scalar_layout.pack, *launch.scalars)
             for offset, sizes, strides in launch.tensor_maps:
-                numbers.append(pack(Struct(f"{1 + len(sizes + strides)}q"), offset, *sizes, *strides))
-        return numbers + self._constants
+                numbers += offset, apply(Struct(f"{len(sizes + strides)}q").pack, *sizes, *strides)
+        return tuple(numbers)
 
     def run(self, binding: Binding, given: list[int], workspace: int, stream: int) -> None:
         """Queues the steps. `given` holds the addresses of the arguments and then of the results."""
         with self.device.current():
             self.queue(self.numbers(binding), given, workspace, stream)
 
-    def queue(self, numbers: Sequence[Any], given: list[int], workspace: int, stream: int) -> None:
-        """As `run`, where this device is current. `numbers` must never change."""
-        last_numbers, calls = self._calls.get(key := (workspace, *given), _NO_CALLS)
-        if numbers is not last_numbers:
-            if len(self._calls) >= _CACHED_ADDRESSES:
-                self._calls.clear()
-            _, calls = self._calls[key] = numbers, self._calls_for(numbers, given, workspace)
-        for run, grid, parameters in calls:
-            run(grid, stream, parameters)
+    def _load(self) -> Callable[..., None]:
+        plan, script = self.plan, Script("numbers", "given", "workspace", "stream")
+        numbers, lines = ["_"], []
 
-    def _calls_for(self, numbers: Sequence[Any], given: list[int], workspace: int) -> list[_Call]:
-        frame, calls = given.copy(), []
-        for place in self._offsets:
-            frame.append(workspace + numbers[place])
-        frame += numbers
-        for run, grid_of, parameters_of, tensor_maps, pack in self._steps:
-            if 0 not in (grid := grid_of(frame)):
-                parameters = parameters_of(frame)
-                for encoded, numbers_of in tensor_maps:
-                    parameters += encoded[numbers_of(frame)]
-                calls.append((run, grid, pack(*parameters)))
-        return calls
+        def number() -> str:
+            numbers.append(f"n{len(numbers)}")
+            return numbers[-1]
 
-    def _load(self, step: Step) -> _LoadedStep:
-        def picks(buffers: Iterable[int], numbers: int) -> Picker:
-            return picker([*(self._slots[index] for index in buffers), *islice(self._unused, numbers)])
+        addresses = {index: f"a{place}" for place, index in enumerate(plan.parameters)}
+        script.add(f"{listed(f'a{place}' for place in range(len(plan.parameters)))} = given")
+        addresses |= {index: f"workspace + {number()}" for index in plan.workspaces}
+        addresses |= {index: script.constant(self.device.constant(data)) for index, data in plan.constants}
+        for step in plan.steps:
+            pointers = [addresses[index] for index in step.inputs + step.outputs]
+            if isinstance(step, Launch):
+                run, pack = script.constant(self.device.load(step)), script.constant(step.parameter_layout.pack)
+                grid, parameters = number(), [*pointers, number()]
+                for spec in step.tensor_maps:
+                    encoded = script.constant(_TensorMaps(self.device, spec))
+                    parameters.append(f"{encoded}[{addresses[spec.buffer]} + {number()}, {number()}]")
+                lines.append(f"if 0 not in {grid}: {run}({grid}, stream, {pack}{listed(parameters)})")
+                continue
+            if isinstance(step, HostStep):
+                self._host_steps.compile(step)  # Without MLIR this fails, which must not be between two launches.
+            run = script.constant(self._copy if isinstance(step, Copy) else partial(self._run_on_host, step))
+            lines.append(f"{run}({listed(pointers)}, {number()}, stream)")
+        script.add(f"{listed(numbers)} = numbers", *lines)
+        return script.function()
 
-        if isinstance(step, Copy):
-            return self._copy, picks((), 0), picks((step.destination, step.source), 1), [], _unpacked
-        if isinstance(step, HostStep):
-            self._host_steps.compile(step)  # Without MLIR this fails, which must not be between two launches.
-            return partial(self._run_on_host, step), picks((), 0), picks(step.inputs + step.outputs, 1), [], _unpacked
-        grid_of, parameters_of = picks((), 3), picks(step.inputs + step.outputs, 1)
-        tensor_maps = [(_TensorMaps(self.device, spec), picks([spec.buffer], 1)) for spec in step.tensor_maps]
-        return self.device.load(step), grid_of, parameters_of, tensor_maps, step.parameter_layout.pack
-
-    def _copy(self, _grid: Sequence[int], stream: int, parameters: Sequence[Any]) -> None:
-        destination, source, nbytes = parameters
+    def _copy(self, addresses: Sequence[int], nbytes: int, stream: int) -> None:
+        source, destination = addresses
         if destination != source:
             self.device.copy(destination, source, nbytes, stream)
 
-    def _run_on_host(self, step: HostStep, _grid: Sequence[int], stream: int, parameters: Sequence[Any]) -> None:
-        *addresses, shapes = parameters
+    def _run_on_host(self, step: HostStep, addresses: Sequence[int], shapes: Sequence[Any], stream: int) -> None:
         inputs = [aligned_empty(shapes[index], self.plan.buffers[index].dtype) for index in step.inputs]
         for address, array in zip(addresses, inputs, strict=False):
             self.device.copy(array.ctypes.data, address, array.nbytes, stream)

@@ -19,8 +19,11 @@ ResultLayout = tuple[tuple[int, ...], tuple[int, ...], Any]  # The shape, the st
 _kind = attrgetter("dtype", "device", "requires_grad", "layout", "is_nested")
 
 
-def torch_launch(loaded: LoadedPlan) -> Callable[[Sequence[Any], list[int], Sequence[ResultLayout]], list[Any]]:
-    """The function takes LoadedPlan's numbers, the addresses, which it uses up, and the results that it is to make."""
+def torch_launch(loaded: LoadedPlan) -> Callable[..., list[Any]]:
+    """The function takes LoadedPlan's numbers, the addresses, the results that it is to make, and those that it is not.
+
+    It adds to both lists, and returns that of the results.
+    """
     torch, device, index, queue = sys.modules["torch"], loaded.device, loaded.device.index, loaded.queue
     cuda = torch.cuda
     current_device = _private("_cuda_getDevice") or cuda.current_device
@@ -33,13 +36,12 @@ def torch_launch(loaded: LoadedPlan) -> Callable[[Sequence[Any], list[int], Sequ
     )
     release = _private("_cuda_cudaCachingAllocator_raw_delete") or cuda.caching_allocator_delete
 
-    def launch(numbers: Sequence[Any], addresses: list[int], layouts: Sequence[ResultLayout]) -> list[Any]:
+    def launch(numbers: Sequence[Any], addresses: list[int], layouts: Sequence[ResultLayout], results: Any) -> Any:
         if current_device() != index:
             with cuda.device(index):
-                return launch(numbers, addresses, layouts)
-        made = []
+                return launch(numbers, addresses, layouts, results)
         for shape, strides, dtype in layouts:
-            made.append(tensor := empty(shape, strides, dtype))
+            results.append(tensor := empty(shape, strides, dtype))
             addresses.append(tensor.data_ptr())
         stream = current_stream(index)
         workspace = allocate(numbers[0], stream) if numbers[0] else 0
@@ -56,15 +58,17 @@ def torch_launch(loaded: LoadedPlan) -> Callable[[Sequence[Any], list[int], Sequ
         finally:
             if workspace:  # torch hands it out again on this stream only, so after these kernels.
                 release(workspace)
-        return made
+        return results
 
     return launch
 
 
-def result_layouts(results: Iterable[tuple[tuple[Any, ...], str]]) -> list[ResultLayout]:
+def result_layouts(results: Iterable[tuple[Sequence[Any], str]]) -> list[ResultLayout]:
     """Takes the shape and the type of each."""
     torch = sys.modules["torch"]
-    return [(shape, row_major_strides(shape), getattr(torch, DTYPES[dtype].array_name)) for shape, dtype in results]
+    return [
+        (tuple(shape), row_major_strides(shape), getattr(torch, DTYPES[dtype].array_name)) for shape, dtype in results
+    ]
 
 
 def tensor_check(tensors: Sequence[Any], layouts: Sequence[Sequence[list[int | None]]]) -> Callable[..., bool]:
@@ -73,19 +77,23 @@ def tensor_check(tensors: Sequence[Any], layouts: Sequence[Sequence[list[int | N
     A layout is a shape and strides, where None admits any value.
     """
     shapes, strides = map(list, zip(*layouts, strict=True))
-    # Not every torch has this call, and it refuses a tensor that comes twice.
+    # Not every torch has this call.
     with suppress(TypeError):
         guards = _private("_dynamo.guards.TensorGuards")
         check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
         if check(*tensors):
             return check
-    kinds = list(map(_kind, tensors))
+    types, kinds = list(map(type, tensors)), list(map(_kind, tensors))
 
     def fits(tensor: Any, shape: list[int | None], steps: list[int | None]) -> bool:
         pairs = zip(shape + steps, (*tensor.shape, *tensor.stride()), strict=True)
         return len(tensor.shape) == len(shape) and all(wanted in (None, found) for wanted, found in pairs)
 
-    return lambda *others: list(map(_kind, others)) == kinds and all(map(fits, others, shapes, strides))
+    def check_slowly(*others: Any) -> bool:
+        is_alike = list(map(type, others)) == types and list(map(_kind, others)) == kinds
+        return is_alike and all(map(fits, others, shapes, strides))
+
+    return check_slowly
 
 
 def _private(path: str) -> Any:

@@ -186,7 +186,7 @@ def test_torch_tensors_use_torchs_stream_and_allocator(inputs, monkeypatch):
         program(a, b, out=b)
     with pytest.raises(rockgen.RockgenError, match="stream is on GPU 1, but the arrays are on GPU 0"):
         program(a, b, stream=torch.cuda.Stream(a.device._replace(index=1)))
-    torch.autograd.forward_ad = SimpleNamespace(_current_level=0, unpack_dual=lambda x: SimpleNamespace(tangent=x))
+    vars(torch.autograd.forward_ad).update(_current_level=0, unpack_dual=lambda x: SimpleNamespace(tangent=x))
     with pytest.raises(rockgen.RockgenError, match="has a tangent"):
         program(a, b)
     assert len(driver.launches) == 4

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from contextvars import copy_context
 from functools import cache
 from unittest import mock
 
@@ -12,9 +13,11 @@ import rockgen
 from rockgen import api, calls
 from rockgen.core.extents import plain
 from rockgen.driver import lookup
+from rockgen.runtime import launcher
 from rockgen.runtime.device import DeviceError
 from rockgen.runtime.plan import Buffer, Kernel, Launch, Plan, Scalar
 from rockgen.runtime.torch_calls import tensor_check
+from support import small_kernels
 from support.fake_torch import FakeTorch, RecordingDevice, Tensor
 
 pytest.importorskip("torch_mlir")
@@ -37,11 +40,14 @@ class Calls:
     def __call__(self, *arguments, function=None, **options):
         """Makes the call with the cache and without it."""
         function = function or rockgen.attention
-        with mock.patch.object(calls, "_launch", wraps=calls._launch) as slow:
+        with mock.patch.object(launcher, "bind", wraps=launcher.bind) as slow:
             found = self.outcome(function, arguments, options)
         self.described += slow.call_count
-        with mock.patch.dict(function.families, clear=True):
+        replays = function.launcher.replays if isinstance(function, rockgen.Program) else function.families
+        last = replays.last
+        with mock.patch.dict(replays, clear=True):
             assert found == self.outcome(function, arguments, options)
+        replays.last = last
         return found
 
     def warm(self, *arguments, **options):
@@ -127,6 +133,7 @@ def test_appends_of_any_number_of_tokens(call):
         given = Tensor(tokens, 2, 64), Tensor(tokens, 2, 64), Tensor(tokens, dtype="int64")
         assert len(call(k_cache, v_cache, *given, function=api._append_kv, **options)[1]) == (tokens > 0)
     assert call.described < 6
+    assert "starts where k_cache does" in call(k_cache, k_cache.but(), *given, function=api._append_kv, **options)[0]
     shared = v_cache.but(strides=(64, 64, 128, 1))
     assert "must not share memory" in call(k_cache, shared, *given, function=api._append_kv, **options)[0]
 
@@ -216,6 +223,9 @@ def test_options_that_compare_equal_and_lists_that_change(call):
     for wrong in ({"last_valid_kv_index": True}, {"last_valid_kv_index": 1.0}, {"causal": 0}, {"arch": ["sm_90a"]}):
         assert not call(*arrays, **{"last_valid_kv_index": 1, "causal": False} | wrong)[1]
     assert call.warm(*arrays, k_scale=0.5) != call.warm(*arrays, k_scale=0.25)
+    blocks = {"block_mask": Tensor(2, 8, 1, 4, dtype="bool")}
+    call.warm(*arrays, **blocks, block_size=(128, 128))
+    assert not call(*arrays, **blocks, block_size=(128, 128.0))[1]
     for kind in (list, tuple):
         lasts = [3, 4]
         launches = [call(*arrays, last_valid_kv_index=kind(lasts)) for lasts[0] in (3, 3, 3, 5)]
@@ -256,6 +266,19 @@ def test_a_thread_with_no_context_is_given_one(call, monkeypatch):
     rockgen.attention(*arrays)
     assert [getattr(event, "grid", event) for event in events] == ["enter", *(item.grid for item in wanted), "leave"]
     assert not call.torch.held
+
+
+def test_a_recorded_call_launches_nothing_while_another_thread_serves(call):
+    arrays, other_thread = decode(512), copy_context()
+    with calls.recording(None) as requests:
+        other_thread.run(call.warm, *arrays)
+        assert not call.outcome(rockgen.attention, arrays, {})[1] and requests
+
+
+def test_a_tensor_that_is_given_twice(call):
+    q, k, v = decode(512)
+    call.warm(q, k, k)
+    assert "but v has 500" in call(q, k, v.but(shape=(2, 2, 500, 64), address=k.address))[0]
 
 
 def test_torchs_own_check_refuses_all_that_ours_does():
@@ -315,6 +338,36 @@ def test_random_neighbours_of_a_call(call, monkeypatch, seed):
         found = call(Tensor(batch, 4, rows, 64), *(cache_of(batch, 2, keys, pad) for _ in "kv"), **options)
         hits += bool(found[1]) and call.described == before
     assert hits > 20
+
+
+@pytest.mark.parametrize("has_out", [False, True])
+def test_random_neighbours_of_a_programs_call(call, has_out):
+    program, dice = rockgen.compile_attention(*decode(512), last_valid_kv_index=3, arch="sm_90a"), random.Random(0)
+    choices = {
+        "batch": [1, 2, 3, 5],
+        "keys": [0, 1, 7, 64, 300, 9000, 2**30 + 1],
+        "pad": [0, 0, 0, 8, 16, 1, 1 << 20],
+        "last": [0, 6, -1, 2**31, 6, 0, 6.0],
+        "slip": [0] * 5 + [1],
+        "shift": [0] * 5 + [8],
+        "place": [1 << 44] * 3 + [(1 << 45) + 4096],
+    }
+    now, hits = {name: values[0] for name, values in choices.items()}, 0
+    for _ in range(600):
+        name = dice.choice(list(choices))
+        now[name] = dice.choice(choices[name])
+        batch, keys, pad, last, slip, shift, place = now.values()
+        k, v = (LAYOUTS["padded"](batch, 2, length, pad) for length in (keys, keys + slip))
+        options = {"out": Tensor(batch, 8, 1, 64, address=place)} if has_out else {}
+        arrays, before = (Tensor(batch, 8, 1, 64), k.but(address=(1 << 45) + shift), v), call.described
+        found = call(*arrays, function=program, last_valid_kv_index=last, **options)
+        hits += bool(found[1]) and call.described == before
+    assert hits > 100
+
+
+def test_a_program_tells_the_signs_of_zero_apart(call):
+    program, arrays = small_kernels.dynamic_program("sm_90a"), [Tensor(3, 64, dtype="float32") for _ in "ab"]
+    assert call.warm(*arrays, function=program, factor=0.0) != call(*arrays, function=program, factor=-0.0)
 
 
 def program_of_scalars(spec, _):

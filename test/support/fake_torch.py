@@ -1,5 +1,6 @@
 """As much of torch and of a GPU as rockgen.attention uses. Tensors hold no data, and launches are only recorded."""
 
+import hashlib
 import itertools
 from collections import namedtuple
 from contextlib import contextmanager
@@ -125,5 +126,5 @@ class RecordingDevice(Device):
     def load(self, launch):
         return lambda *rest: self._record(Launched(self.index, hash(launch.kernel.binary), *rest))
 
-    def encode_tensor_map(self, spec, address, sizes, strides):
-        return repr((spec.box, address, sizes, strides)).encode()
+    def tensor_map_encoder(self, spec):
+        return lambda address, numbers: hashlib.sha512(repr((spec.box, address, numbers)).encode()).digest()
