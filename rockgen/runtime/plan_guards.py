@@ -31,7 +31,7 @@ def replay_of(
     try:
         free = sorted((number for number in varying if may_change(*number)), key=repr)
         return _PlanGuards(arguments, free).replay(arrays, loaded, binding)
-    except RockgenError:  # The ranges do not rule out a division by zero.
+    except (RockgenError, ZeroDivisionError):  # The ranges do not rule out a division by zero.
         return _PlanGuards(arguments, ()).replay(arrays, loaded, binding)
 
 

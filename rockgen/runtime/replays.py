@@ -170,7 +170,7 @@ class Guards:
             each.give_up_if(f"{own} is not {value}" if is_single else " or ".join(changes))
 
     def _check_tensors(self, free: Collection[Number]) -> None:
-        each, torch, names = self._each, sys.modules["torch"], defaultdict(list)
+        each, torch, names = self._each, sys.modules["torch"], defaultdict[int, list[Any]](list)
         # torch's check takes no tensor twice.
         for name, tensor in self._tensors.items():
             (own := names[id(tensor)]).append(name)

@@ -31,7 +31,7 @@ class Script:
 
     def __init__(self, *parameters: str) -> None:
         self._lines = [f"def script{listed(parameters)}:"]
-        self._constants: dict[str, Any] = {}
+        self._constants: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}  # Tracers read these.
         self._variables: dict[Hashable, str] = {}  # By extent, and by the text that they were given.
         self._conditions: set[str] = set()
 
