@@ -21,7 +21,8 @@ from rockgen.runtime.loaded import LoadedPlan
 from rockgen.runtime.plan import Buffer, Plan
 from rockgen.runtime.plan_guards import replay_of
 from rockgen.runtime.replays import Arguments, Replays
-from rockgen.runtime.torch_calls import result_layouts, torch_launch
+from rockgen.runtime.script import Script
+from rockgen.runtime.torch_calls import result_layouts, write_launch
 
 
 class Adapter(Protocol):
@@ -99,10 +100,11 @@ class OnTorch:
 
     def run(self, launcher: Launcher, binding: Binding, arrays: list[Array]) -> list[Any]:
         layouts, self.binding = result_layouts(missing_results(launcher.plan, binding, len(arrays))), binding
-        launch, launch_numbers = torch_launch(self.loaded), self.loaded.numbers(binding)
+        script = Script("numbers", "layouts")
+        write_launch(script, self.loaded, [script.constant(array.address) for array in arrays], [])
         # torch's allocator must know the stream that its memory is used on.
         with nullcontext() if self._stream is None else self._on_stream(arrays[0].source.device):
-            return launch(launch_numbers, [array.address for array in arrays], layouts, [])
+            return script.function()(self.loaded.numbers(binding), layouts)
 
     def _on_stream(self, device: Any) -> Any:
         cuda, stream = sys.modules["torch"].cuda, self._stream

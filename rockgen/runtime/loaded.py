@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from operator import call
 from struct import Struct
 from typing import Any
@@ -15,7 +15,7 @@ from rockgen.runtime.binding import Binding
 from rockgen.runtime.device import Device
 from rockgen.runtime.emulated import HostSteps
 from rockgen.runtime.host_arrays import aligned_empty
-from rockgen.runtime.plan import Copy, HostStep, Launch, Plan, TensorMap
+from rockgen.runtime.plan import Copy, HostStep, Launch, Plan, Step, TensorMap
 from rockgen.runtime.script import Script, listed
 
 # An engine passes a few tensors per layer, at addresses that its allocator hands out again and again.
@@ -36,9 +36,6 @@ class _TensorMaps(dict[tuple[int, bytes], bytes]):
 
 
 class LoadedPlan:
-    queue: Callable[[Sequence[Any], Sequence[int], int, int], None]
-    """As `run`, where this device is current. In place of a binding it takes its `numbers`."""
-
     def __init__(self, plan: Plan, device: Device, host_steps: HostSteps) -> None:
         if plan.launches and not device.runs(plan.arch):
             raise RockgenError(
@@ -46,7 +43,8 @@ class LoadedPlan:
             )
         self.plan, self.device, self._host_steps = plan, device, host_steps
         with device.current():
-            self.queue = self._load()
+            self._steps = [self._load(step) for step in plan.steps]
+            self._constants = {index: device.constant(data) for index, data in plan.constants}
 
     def numbers(self, binding: Binding, apply: Callable[..., Any] = call) -> tuple[Any, ...]:
         """The workspace's size and offsets, and then each step's numbers.
@@ -68,34 +66,45 @@ class LoadedPlan:
         with self.device.current():
             self.queue(self.numbers(binding), given, workspace, stream)
 
-    def _load(self) -> Callable[..., None]:
-        plan, script = self.plan, Script("numbers", "given", "workspace", "stream")
-        numbers, lines = ["_"], []
+    @cached_property
+    def queue(self) -> Callable[[Sequence[Any], Sequence[int], int, int], None]:
+        """As `run`, where this device is current. In place of a binding it takes its `numbers`."""
+        script = Script("numbers", "given", "workspace", "stream")
+        given = [f"a{place}" for place in range(len(self.plan.parameters))]
+        script.add(f"{listed(given)} = given")
+        script.add(*self.queueing(script, given))
+        return script.function()
+
+    def queueing(self, script: Script, given: Sequence[str]) -> list[str]:
+        """The lines of `queue`, for a script that has `numbers`, `workspace`, `stream` and these addresses."""
+        plan, lines, numbers = self.plan, [], ["_"]
 
         def number() -> str:
-            numbers.append(f"n{len(numbers)}")
+            numbers.append(f"m{len(numbers)}")
             return numbers[-1]
 
-        addresses = {index: f"a{place}" for place, index in enumerate(plan.parameters)}
-        script.add(f"{listed(f'a{place}' for place in range(len(plan.parameters)))} = given")
+        addresses = dict(zip(plan.parameters, given, strict=True))
         addresses |= {index: f"workspace + {number()}" for index in plan.workspaces}
-        addresses |= {index: script.constant(self.device.constant(data)) for index, data in plan.constants}
-        for step in plan.steps:
+        addresses |= {index: script.constant(address) for index, address in self._constants.items()}
+        for step, (run, tensor_maps) in zip(plan.steps, self._steps, strict=True):
             pointers = [addresses[index] for index in step.inputs + step.outputs]
-            if isinstance(step, Launch):
-                run, pack = script.constant(self.device.load(step)), script.constant(step.parameter_layout.pack)
-                grid, parameters = number(), [*pointers, number()]
-                for spec in step.tensor_maps:
-                    encoded = script.constant(_TensorMaps(self.device, spec))
-                    parameters.append(f"{encoded}[{addresses[spec.buffer]} + {number()}, {number()}]")
-                lines.append(f"if 0 not in {grid}: {run}({grid}, stream, {pack}{listed(parameters)})")
+            if not isinstance(step, Launch):
+                lines.append(f"{script.constant(run)}({listed(pointers)}, {number()}, stream)")
                 continue
-            if isinstance(step, HostStep):
-                self._host_steps.compile(step)  # Without MLIR this fails, which must not be between two launches.
-            run = script.constant(self._copy if isinstance(step, Copy) else partial(self._run_on_host, step))
-            lines.append(f"{run}({listed(pointers)}, {number()}, stream)")
-        script.add(f"{listed(numbers)} = numbers", *lines)
-        return script.function()
+            grid, parameters = number(), [*pointers, number()]
+            for spec, encoded in zip(step.tensor_maps, map(script.constant, tensor_maps), strict=True):
+                parameters.append(f"{encoded}[{addresses[spec.buffer]} + {number()}, {number()}]")
+            packed = script.constant(step.parameter_layout.pack) + listed(parameters)
+            lines.append(f"if 0 not in {grid}: {script.constant(run)}({grid}, stream, {packed})")
+        return [f"{listed(numbers)} = numbers", *lines]
+
+    def _load(self, step: Step) -> tuple[Callable[..., None], list[_TensorMaps]]:
+        if isinstance(step, Copy):
+            return self._copy, []
+        if isinstance(step, HostStep):
+            self._host_steps.compile(step)  # Without MLIR this fails, which must not be between two launches.
+            return partial(self._run_on_host, step), []
+        return self.device.load(step), [_TensorMaps(self.device, spec) for spec in step.tensor_maps]
 
     def _copy(self, addresses: Sequence[int], nbytes: int, stream: int) -> None:
         source, destination = addresses

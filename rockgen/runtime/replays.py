@@ -24,8 +24,8 @@ from rockgen.runtime.host_arrays import is_torch
 from rockgen.runtime.loaded import LoadedPlan
 from rockgen.runtime.plan import Plan
 from rockgen.runtime.readers import from_torch
-from rockgen.runtime.script import Script, listed
-from rockgen.runtime.torch_calls import result_layouts, tensor_check, torch_launch
+from rockgen.runtime.script import Script, indented, listed
+from rockgen.runtime.torch_calls import result_layouts, tensor_check, write_launch
 
 Replay = Callable[[Sequence[Any], Mapping[str, Any]], list[Any] | None]
 """Takes the arguments and the keywords. Gives the results, or None and no launch for a call that misses the guards."""
@@ -34,7 +34,6 @@ Number = tuple[Any, str, int]  # An argument; "value", "shape" or "stride"; and 
 
 _MOST_GROUPS = 4096
 _MOST_REPLAYS = 64
-_MOST_SIZES = 512
 _IMMUTABLE = (type(None), bool, float, str, tuple, np.floating, np.bool_, np.dtype, type)
 _ANY = 1 << 256  # An integer argument may have more than 64 bits.
 
@@ -151,9 +150,9 @@ class Guards:
     def _read_arguments(self, positional: int) -> None:
         each, named = self._each, list(self._variables.items())
         each.give_up_if(f"len(arrays) != {positional:d} or len(keywords) != {len(named) - positional:d}")
-        each.add(f"{listed(variable for _, variable in named[:positional])} = arrays", "try:", "    pass")
-        each.add(*(f"    {variable} = keywords[{each.constant(name)}]" for name, variable in named[positional:]))
-        each.add("except KeyError: return")
+        reads = (f"{variable} = keywords[{each.constant(name)}]" for name, variable in named[positional:])
+        each.add(f"{listed(variable for _, variable in named[:positional])} = arrays")
+        each.add("try:", *indented(reads), "except KeyError: return")
 
     def _check_options(self) -> None:
         each = self._each
@@ -216,25 +215,25 @@ class Guards:
             sizes.require(number, low, high)
         pairs = must_lie_apart(plan, len(given))
         spans = [binding.nbytes[index] for index in plan.parameters[: len(given)]] if pairs else []
-        derived = loaded.numbers(binding, sizes.applied), result_layouts(made), *spans
-        sizes.add(f"return {sizes.value(derived)}")
+        derived = sizes.value((loaded.numbers(binding, sizes.applied), result_layouts(made), *spans))
+        sizes.remember_quotients(derived)
+        sizes.add(f"return {derived}")
         ends = [f"s{place}" for place in range(len(spans))]
-        each.add(f"{listed(['numbers', 'layouts', *ends])} = {self._looked_up(sizes.function())}")
+        self._look_up(sizes.function(), listed(["numbers", "layouts", *ends]))
         starts, tensors = list(map(self._address, given)), [self._variables[name] for name in given]
         if pairs:
             meet = " or ".join(f"-{ends[at]} < {starts[at]} - {starts[other]} < {ends[other]}" for at, other in pairs)
             overlap = each.constant(partial(_overlap, plan)) + listed(map(listed, (tensors, starts, ends)))
             each.give_up_if(f"({meet}) and {overlap}")
-        launch, filled = each.constant(torch_launch(loaded)), tensors[len(plan.arguments) :]
-        each.add(f"return {launch}(numbers, [{', '.join(starts)}], layouts, [{', '.join(filled)}])")
+        write_launch(each, loaded, starts, tensors[len(plan.arguments) :])
         return each.function()
 
-    def _looked_up(self, derive: Callable[..., Any]) -> str:
-        """The text of what `derive` gives for the call's free numbers."""
+    def _look_up(self, derive: Callable[..., Any], results: str) -> None:
+        """Gives `results` what `derive` returns for the call's free numbers."""
         each = self._each
         if not self._free:
-            each.give_up_if(f"{(name := each.constant(derive()))} is None")
-            return name
+            each.add(f"{results} = {each.constant(derived)}" if (derived := derive()) else "return")
+            return
 
         def read(name: Any, part: str, axis: int) -> str:
             own = self._variables[name]
@@ -242,14 +241,8 @@ class Guards:
                 return own if type(self._arguments[name]) is int else f"int({own})"
             return each.variable(f"{own}.shape" if part == "shape" else f"{own}.stride()") + f"[{axis:d}]"
 
-        known, free = each.constant({}), listed(read(*number) for number in self._free)
-        each.add(
-            f"if (derived := {known}.get(free := {free})) is None:",
-            f"    if (derived := {each.constant(derive)}(*free)) is None: return",
-            f"    if len({known}) >= {_MOST_SIZES}: {known}.clear()",
-            f"    {known}[free] = derived",
-        )
-        return "derived"
+        lines = f"if (derived := {each.constant(derive)}(*key)) is None: return", f"{results} = derived"
+        each.remember(listed(read(*number) for number in self._free), results, lines)
 
 
 def _overlap(plan: Plan, tensors: Sequence[Any], addresses: Sequence[int], spans: Sequence[int]) -> bool:

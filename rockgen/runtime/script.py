@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
 from types import CodeType, FunctionType
@@ -10,6 +11,8 @@ from typing import Any
 from rockgen.core.dtypes import I64
 from rockgen.core.extents import Extent, Symbolic, common_factor, highest, lowest, symbol
 
+_MOST_REMEMBERED = 512
+_VARIABLE = re.compile(r"\b[nx]\d+\b")
 _SPELLINGS = {
     "+": "{0} + {1}",
     "-": "{0} - {1}",
@@ -26,11 +29,16 @@ def listed(names: Iterable[str]) -> str:
     return f"({''.join(f'{name}, ' for name in names)})"
 
 
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines] or ["    pass"]
+
+
 class Script:
     """The text holds only names that are made here or by the caller, and integers. All else is a constant."""
 
     def __init__(self, *parameters: str) -> None:
-        self._lines = [f"def script{listed(parameters)}:"]
+        self.call = f"script{listed(parameters)}"  # With this the function calls itself.
+        self._lines: list[str] = []
         self._constants: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}  # Tracers read these.
         self._variables: dict[Hashable, str] = {}  # By extent, and by the text that they were given.
         self._conditions: set[str] = set()
@@ -45,19 +53,51 @@ class Script:
     def variable(self, text: str) -> str:
         """Its value is computed here, unless it has been."""
         if text not in self._variables:
-            self._variables[text] = f"x{len(self._lines)}"
+            self._variables[text] = f"x{len(self._variables)}"
             self.add(f"{self._variables[text]} = {text}")
         return self._variables[text]
 
     def give_up_if(self, condition: str) -> None:
         """The function then returns None."""
-        if condition and condition not in self._conditions:
+        if condition not in self._conditions:
             self._conditions.add(condition)
             self.add(f"if {condition}: return")
 
+    def remember(self, key: str, results: str, lines: Iterable[str]) -> None:
+        """Adds lines that compute `results` from `key`. They are skipped for a key that has come lately."""
+        known = self.constant({})
+        keep = f"if len({known}) >= {_MOST_REMEMBERED}: {known}.clear()", f"{known}[key] = {results}"
+        self.add(f"if (found := {known}.get(key := {key})) is not None: {results} = found", "else:")
+        self.add(*indented([*lines, *keep]))
+
+    def remember_quotients(self, results: str) -> None:
+        """Most of what follows from a length follows from its number of tiles, which seldom changes.
+
+        So the lines that read only such quotients are remembered. All lines must be those of variables and conditions,
+        and `results` is all that later ones will read.
+        """
+        early, middle, late, quotients = list[str](), list[str](), list[str](), []
+        blocks: dict[str, list[str]] = {}
+        for line in self._lines:
+            target, _, text = line.rpartition(" = ")
+            read = [blocks.get(name, early) for name in _VARIABLE.findall(text)]
+            is_early, is_middle = (all(item is block for item in read) for block in (early, middle))
+            blocks[target] = early if is_early else middle if is_middle else late
+            blocks[target].append(line)
+            if is_early and target and "//" in text:
+                blocks[target] = middle
+                quotients.append(target)
+        if middle:
+            read = dict.fromkeys(_VARIABLE.findall(" ".join([*late, results])))
+            self._lines = early
+            self.remember(listed(quotients), listed(name for name in read if blocks.get(name) is middle), middle)
+            self.add(*late)
+
     def function(self) -> Callable[..., Any]:
+        code = _compiled("\n".join([f"def {self.call}:", *indented(self._lines)]))
         # Python fits code to the globals that it has seen, so each function gets a copy.
-        return FunctionType(_compiled("\n    ".join(self._lines)).replace(), self._constants)
+        function = self._constants["script"] = FunctionType(code.replace(), self._constants)
+        return function
 
     def value(self, value: Any) -> str:
         """Takes a constant, an extent, or tuples and lists of those."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
 
@@ -13,18 +13,19 @@ from rockgen.core.dtypes import DTYPES
 from rockgen.core.views import row_major_strides
 from rockgen.runtime.device import DeviceError
 from rockgen.runtime.loaded import LoadedPlan
+from rockgen.runtime.script import Script, indented, listed
 
 ResultLayout = tuple[tuple[int, ...], tuple[int, ...], Any]  # The shape, the strides and torch's type.
 
 _kind = attrgetter("dtype", "device", "requires_grad", "layout", "is_nested")
 
 
-def torch_launch(loaded: LoadedPlan) -> Callable[..., list[Any]]:
-    """The function takes LoadedPlan's numbers, the addresses, the results that it is to make, and those that it is not.
+def write_launch(script: Script, loaded: LoadedPlan, addresses: Sequence[str], filled: Sequence[str]) -> None:
+    """Ends a script that has LoadedPlan's `numbers`, and the `layouts` of the results that lack `addresses`.
 
-    It adds to both lists, and returns that of the results.
+    It returns the results: those that are `filled`, and then those that it has made.
     """
-    torch, device, index, queue = sys.modules["torch"], loaded.device, loaded.device.index, loaded.queue
+    torch, constant, index = sys.modules["torch"], script.constant, loaded.device.index
     cuda = torch.cuda
     current_device = _private("_cuda_getDevice") or cuda.current_device
     current_stream = _private("_cuda_getCurrentRawStream") or (lambda index: cuda.current_stream(index).cuda_stream)
@@ -35,32 +36,35 @@ def torch_launch(loaded: LoadedPlan) -> Callable[..., list[Any]]:
         lambda size, stream: cuda.caching_allocator_alloc(size, None, stream)
     )
     release = _private("_cuda_cudaCachingAllocator_raw_delete") or cuda.caching_allocator_delete
+    script.add(
+        f"if {constant(current_device)}() != {index:d}:",
+        f"    with {constant(cuda.device)}({index:d}): return {script.call}",
+    )
+    places = range(len(loaded.plan.parameters) - len(addresses))
+    made = [script.variable(f"{constant(empty)}(*layouts[{place}])") for place in places]
+    given = [*addresses, *(script.variable(f"{tensor}.data_ptr()") for tensor in made)]
+    script.add(
+        f"stream = {constant(current_stream)}({index:d})",
+        f"workspace = numbers[0] and {constant(allocate)}(numbers[0], stream)",
+        "try:",
+        *indented(loaded.queueing(script, given)),
+        f"except {constant(DeviceError)} as error:",
+        f"    {constant(partial(_queue_again, loaded))}(error, numbers, {listed(given)}, workspace, stream)",
+        "finally:",
+        # torch hands it out again on this stream only, so after these kernels.
+        f"    if workspace: {constant(release)}(workspace)",
+        f"return [{', '.join([*filled, *made])}]",
+    )
 
-    def launch(numbers: Sequence[Any], addresses: list[int], layouts: Sequence[ResultLayout], results: Any) -> Any:
-        if current_device() != index:
-            with cuda.device(index):
-                return launch(numbers, addresses, layouts, results)
-        for shape, strides, dtype in layouts:
-            results.append(tensor := empty(shape, strides, dtype))
-            addresses.append(tensor.data_ptr())
-        stream = current_stream(index)
-        workspace = allocate(numbers[0], stream) if numbers[0] else 0
-        try:
-            queue(numbers, addresses, workspace, stream)
-        except DeviceError:
-            # torch gives a new thread its context only when it needs one itself.
-            if (previous := device.enter()) is None:
-                raise
-            try:
-                queue(numbers, addresses, workspace, stream)
-            finally:
-                device.leave(previous)
-        finally:
-            if workspace:  # torch hands it out again on this stream only, so after these kernels.
-                release(workspace)
-        return results
 
-    return launch
+def _queue_again(loaded: LoadedPlan, error: DeviceError, *arguments: Any) -> None:
+    """torch gives a new thread its context only when it needs one itself."""
+    if (previous := loaded.device.enter()) is None:
+        raise error
+    try:
+        loaded.queue(*arguments)
+    finally:
+        loaded.device.leave(previous)
 
 
 def result_layouts(results: Iterable[tuple[Sequence[Any], str]]) -> list[ResultLayout]:
