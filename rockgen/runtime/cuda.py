@@ -155,17 +155,30 @@ class CudaDevice(Device):
             # Elements out of bounds read as zero.
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        rest, room = (box, steps, *map(int, choices)), ctypes.c_char * (TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
+        interleave, swizzle, promotion, fill = map(int, choices)
+        idle, pointer, split = [_tensor_map_room()], ctypes.c_void_p, 8 * rank
 
         def encoded(address: int, numbers: bytes) -> bytes:
-            start = -ctypes.addressof(result := room()) % _TENSOR_MAP_ALIGNMENT
-            strides = numbers[8 * rank :] or bytes(8)
-            status = encode(ctypes.byref(result, start), dtype, rank, ctypes.c_void_p(address), numbers, strides, *rest)
+            try:
+                room = idle.pop()
+            except IndexError:  # Another thread has it.
+                room = _tensor_map_room()
+            strides = numbers[split:] or bytes(8)
+            status = encode(
+                room, dtype, rank, pointer(address), numbers, strides, box, steps, interleave, swizzle, promotion, fill
+            )
+            result = room.raw
+            idle.append(room)
             if status:
                 raise DeviceError(f"cuTensorMapEncodeTiled failed with {driver.CUresult(status).name}")
-            return result.raw[start : start + TENSOR_MAP_BYTES]
+            return result
 
         return encoded
+
+
+def _tensor_map_room() -> ctypes.Array[ctypes.c_char]:
+    memory = ctypes.create_string_buffer(TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
+    return (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(memory, -ctypes.addressof(memory) % _TENSOR_MAP_ALIGNMENT)
 
 
 def _load_module(ptx: bytes) -> Any:

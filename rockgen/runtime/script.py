@@ -88,9 +88,9 @@ class Script:
                 blocks[target] = middle
                 quotients.append(target)
         if middle:
-            read = dict.fromkeys(_VARIABLE.findall(" ".join([*late, results])))
+            wanted = dict.fromkeys(_VARIABLE.findall(" ".join([*late, results])))
             self._lines = early
-            self.remember(listed(quotients), listed(name for name in read if blocks.get(name) is middle), middle)
+            self.remember(listed(quotients), listed(name for name in wanted if blocks.get(name) is middle), middle)
             self.add(*late)
 
     def function(self) -> Callable[..., Any]:
