@@ -17,7 +17,7 @@ from rockgen.passes.bits import power_at_least
 from rockgen.passes.planning.kernel_plan import Plan, is_key_major, page_group
 from rockgen.passes.planning.staged_inputs import NARROWEST_COPY, StagedInput, choose_staged_inputs
 from rockgen.passes.planning.tiling import Tiling
-from rockgen.passes.targets import Target
+from rockgen.passes.targets import MatrixInstruction, Target
 
 WARPGROUP_WAVES = 4
 WARPGROUP_ROWS = 64
@@ -29,6 +29,7 @@ BARRIER_BYTES = 512
 # Registers per thread of a consumer and of the producer, by the number of consumer warpgroups.
 REGISTER_SHARES = {1: (248, 56), 2: (240, 24), 3: (160, 32)}
 QUANTISED_REGISTER_SHARES = REGISTER_SHARES | {2: (232, 40)}  # This producer also widens, or fetches scales.
+SCALING_REGISTER_SHARES = (224, 56)  # One that does both, beside two consumers.
 # The same for a lone consumer, by the number of workgroups on a multiprocessor.
 RESIDENT_REGISTER_SHARES = {3: (136, 24), 2: (216, 40)}
 RESERVED_LDS_BYTES = 1024  # What the driver keeps of each workgroup's shared memory.
@@ -57,6 +58,17 @@ class WarpgroupPlan(Plan):
         return (self.tiling.waves + WARPGROUP_WAVES) * self.target.wave_size
 
     @property
+    def rescales_queries(self) -> bool:
+        """Whether a bf16 Q becomes f16, to which keys of 8 bits are quicker to widen."""
+        attention = self.attention
+        suits = attention.queries.dtype == BF16 and attention.keys.dtype.size == 1 and self.pv.dtype == F16
+        return suits and not attention.known_product
+
+    @property
+    def qk(self) -> MatrixInstruction:
+        return self.pv if self.rescales_queries else super().qk
+
+    @property
     def uses_tma(self) -> bool:
         """Else the producer's threads copy the tiles themselves."""
         return _tma_serves(self.attention)
@@ -67,19 +79,19 @@ class WarpgroupPlan(Plan):
         return 2 + self.query_warps if self.uses_tma else WARPGROUP_WAVES
 
     @property
-    def copies_in_place(self) -> bool:
-        """Whether the producer's threads copy the tiles as they are, and so need not wait for them."""
-        return not (self.uses_tma or any(self.landing_bytes))
+    def stream_warps(self) -> int:
+        """Those of the copying producer that share a tile. Where it widens, half take K's and half take V's."""
+        return WARPGROUP_WAVES // 2 if any(self.landing_bytes) else WARPGROUP_WAVES
 
-    @property
-    def tile_arrivals(self) -> int:
-        """At a full stage's barrier: each producer warp's, and one for each thread's copies in place."""
-        return 1 if self.uses_tma else WARPGROUP_WAVES * (1 + self.copies_in_place * self.target.wave_size)
+    def tile_arrivals(self, is_keys: bool) -> int:
+        """At a full stage's barrier: each of those warps', and each thread's that does not wait for its copies."""
+        has_copies = not self.landing_bytes[not is_keys] or (is_keys and self.scale_bytes > 0)
+        return 1 if self.uses_tma else self.stream_warps * (1 + has_copies * self.target.wave_size)
 
     @property
     def query_warps(self) -> int:
-        """Those of them that bring Q."""
-        return self.prefetches_queries * (2 if self.uses_tma else WARPGROUP_WAVES)
+        """The producer warps that bring Q."""
+        return self.prefetches_queries * (2 if self.uses_tma else self.stream_warps)
 
     @property
     def residents(self) -> int:
@@ -100,6 +112,8 @@ class WarpgroupPlan(Plan):
     def register_shares(self) -> tuple[int, int]:
         if self.residents > 1:
             return RESIDENT_REGISTER_SHARES[self.residents]
+        if self.consumers == 2 and any(self.landing_bytes) and self.scale_bytes and self.tiling.block_dv <= 128:
+            return SCALING_REGISTER_SHARES
         is_quantised = any(self.landing_bytes) or self.scale_bytes
         return (QUANTISED_REGISTER_SHARES if is_quantised else REGISTER_SHARES)[self.consumers]
 
@@ -121,9 +135,19 @@ class WarpgroupPlan(Plan):
         return panels(max(self.tiling.block_d, self.tiling.block_dv)) * WARPGROUP_ROWS * PANEL_ROW_BYTES
 
     @property
+    def lands_by_tma(self) -> bool:
+        """Whether TMA brings the bytes that the producer widens."""
+        cache = self.attention.keys, self.attention.values
+        suits = all(view.dtype.size == 1 and suits_tma(view) and not is_key_major(view) for view in cache)
+        return suits and not self.uses_tma and not 0 < page_group(self.attention) < SWIZZLE_LINES
+
+    @property
     def landing_bytes(self) -> tuple[int, int]:
         """For a tile of K and one of V as they are stored, where they must be widened."""
-        keys, values = self.attention.keys, self.attention.values
+        keys, values, tiling = self.attention.keys, self.attention.values, self.tiling
+        if self.lands_by_tma:
+            key_line, value_line = (round_up(size, PANEL_ROW_BYTES) for size in (tiling.block_d, tiling.block_dv))
+            return key_line * tiling.block_n, value_line * tiling.block_n
         return (
             self.key_tile_bytes // 2 * (keys.dtype != self.qk.dtype),
             self.value_tile_bytes // 2 * (values.dtype != self.pv.dtype),
@@ -301,7 +325,8 @@ def _tma_serves(attention: AttentionSpec) -> bool:
 def suits_tma(operand: View) -> bool:
     along, across = (POSITION, HEAD_DIM) if is_key_major(operand) else (HEAD_DIM, POSITION)
     is_plain = all(len(axis) == 1 for axis in operand.layout.axes)
-    return is_plain and operand.vector_width(along) * 2 == VECTOR_BYTES and bool(operand.stride(across))
+    is_aligned = operand.vector_width(along) * operand.dtype.size == VECTOR_BYTES
+    return is_plain and is_aligned and bool(operand.stride(across))
 
 
 def third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> bool:
@@ -340,11 +365,9 @@ def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[st
     fits_keys = _tma_serves(attention) and not (attention.split_count or attention.merged_splits)
     wave_counts = (12, 8, 4) if is_tall else (8, 4, 12) if rows > WARPGROUP_ROWS else (4, 8, 12)
     given_waves = choices.get("waves", choices.get("block_m", 0) // 16)
-    # Measured: with scales per key, 96 keys are 4% faster than 128.
-    usual_keys = (96, 80, 64) if block_d == 128 and per_key_scales(attention) else (128, 96, 80, 64)
     for waves in sorted(wave_counts, key=lambda waves: waves != given_waves):
         # Three consumers have 160 registers each, which longer tiles would overrun.
-        tile_keys: Sequence[int] = usual_keys if waves < 12 else (96, 80, 64) if is_small else (64,)
+        tile_keys: Sequence[int] = (128, 96, 80, 64) if waves < 12 else (96, 80, 64) if is_small else (64,)
         if fits_keys:
             tile_keys = list(dict.fromkeys(_fitted_key_tiles(attention, tile_keys)))
         for block_n, stages in product(tile_keys, (3,) if is_small else (3, 2) if waves == 12 else (2,)):

@@ -27,7 +27,8 @@ Shape = tuple[Extent, ...]
 def least_readers(plan: Plan) -> int:
     """The rows, of all heads, that must read a key on average. With fewer, writing it out costs more than it saves."""
     if not isinstance(plan, Fp8Plan):
-        return 3072
+        # Beside a wide Q's reads, widening overruns the bandwidth of shared memory.
+        return 1536 if plan.tiling.block_d > 128 else 6144
     return 6144 if plan.tiling.block_dv > WIDE_PIECE else 12288
 
 

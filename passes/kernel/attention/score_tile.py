@@ -20,7 +20,8 @@ from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import update_if
 from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
-from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, clamp, constant, minimum, select, vector
+from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, clamp, constant, fma, minimum, select, vector
+from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
 from rockgen.passes.planning.kernel_plan import Plan
@@ -77,7 +78,9 @@ class ScoreMod:
         keys: Columns,
         attention: AttentionSpec | None = None,
         staged: StagedReads | None = None,
+        query_factors: Sequence[Val] = (),
     ) -> None:
+        """`query_factors` are what each row of Q has been divided by."""
         attention = attention or work.plan.attention
         self._attention, self._batch, self._rows, self._keys = attention, work.batch, rows, keys
         self._isa, self._known_product = frame.isa, attention.known_product and frame.tensor(attention.known_product)
@@ -89,23 +92,27 @@ class ScoreMod:
         self._score = TileExpression(frame, scope, rows, score, staged, self.deferred_scale) if score else None
         self.deferred_factors: list[Val] | None = None  # The softmax must multiply each row's scores by these too.
         self._row_factors, self._needs_factors = row_scales(frame, work, attention.query_scale, rows), FALSE
+        if query_factors:
+            self._row_factors = list(map(Val.__mul__, query_factors, self._row_factors))
         # Under wgmma the softmax is what the products wait for, so there K's scale alone is worth deferring.
         is_per_head = key_scale is not None and not attention.scales_each_key(key_scale)
-        if attention.has_row_factors or (is_per_head and work.plan.tiling.warpgroups):
-            self._defer_row_factors()
+        if attention.has_row_factors or query_factors or (is_per_head and work.plan.tiling.warpgroups):
+            self._defer_row_factors(work.plan)
 
     def hold_invariants(self) -> None:
         if self._score:
             self._score.hold_invariants()
 
-    def _defer_row_factors(self) -> None:
+    def _defer_row_factors(self, plan: Plan) -> None:
         """Leaves to the softmax those that keep the scores' order, which at run time are nearly always all."""
         attention, (low, high) = self._attention, _DEFERRABLE_SCALES
         if self._key_scale and not attention.scales_each_key(attention.key_scale):
             self._row_factors = [factor * self._key_scale.of_head for factor in self._row_factors]
             self._key_scale = None
         self._needs_factors = TRUE
-        if attention.score or attention.weight_factor or attention.scales_each_key(attention.value_scale):
+        if attention.score or attention.weight_factor or attention.omits_softmax:
+            return
+        if attention.scales_each_key(attention.value_scale) and not plan.tiling.warpgroups:
             return
         pairs = [((factor >= low) & (factor <= high), factor) for factor in self._row_factors]
         self.deferred_factors = [select(defers, factor, 1.0) for defers, factor in pairs]
@@ -300,18 +307,21 @@ class ValueScales:
     product rather than the largest weight, and no scale from 2^-60 to 2^60 underflows or overflows.
     """
 
-    def __init__(self, factors: list[Val] | None, score_scale: float) -> None:
-        self._factors = factors
-        self._score_per_octave = math.log(2) / score_scale
+    def __init__(self, factors: list[Val] | None, score_mod: ScoreMod) -> None:
+        self._factors, self._row_factors = factors, score_mod.deferred_factors
+        self._score_per_octave = math.log(2) / score_mod.deferred_scale
 
-    def raised(self, scores: RegisterTile) -> RegisterTile:
+    def raised(self, isa: Isa, scores: RegisterTile) -> RegisterTile:
         """About the scores that the scaled weights would have."""
         if self._factors is None:
             return scores
         exponents = ((factor.bitcast(I32) >> 23 & 0xFF) - 127 for factor in self._factors)
         octaves = [clamp(exponent, -_WIDEST_EXPONENT, _WIDEST_EXPONENT).to(F32) for exponent in exponents]
         shifts = [octave * self._score_per_octave for octave in octaves]
-        return scores.map_columns(Val.__add__, shifts)
+        if self._row_factors is None:
+            return scores.map_columns(Val.__add__, shifts)
+        inverses = list(map(isa.reciprocal, self._row_factors))
+        return scores.map_rows(lambda row, inverse: map(fma, shifts, [inverse] * len(row), row), inverses)
 
     def applied(self, weights: RegisterTile) -> RegisterTile:
         return weights if self._factors is None else weights.map_columns(Val.__mul__, self._factors)

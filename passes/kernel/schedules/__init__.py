@@ -21,7 +21,7 @@ from rockgen.passes.kernel.schedules.cooperative import CooperativeMainloop
 from rockgen.passes.kernel.schedules.latent import emit_latent, latent_tile
 from rockgen.passes.kernel.schedules.ping_pong import PingPongMainloop
 from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache
-from rockgen.passes.kernel.schedules.tma_staging import tma_tiles
+from rockgen.passes.kernel.schedules.tma_staging import landing_tiles, tma_tiles
 from rockgen.passes.kernel.schedules.warp_specialized import emit_warp_specialized
 from rockgen.passes.planning.hopper import WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
@@ -43,8 +43,9 @@ def scheduled_signature(plan: Plan, signature: Signature, source: TileSource) ->
     if source:
         buffer = (source.table if isinstance(source, WorkList) else source.count).buffer
         signature = replace(signature, inputs=[*signature.inputs, buffer], overlaps_previous=plan.target.early_launch)
-    if isinstance(plan, WarpgroupPlan) and plan.uses_tma:
-        tiles = [latent_tile(plan)] if isinstance(plan, LatentPlan) else tma_tiles(plan)
+    if isinstance(plan, WarpgroupPlan) and (plan.uses_tma or plan.lands_by_tma):
+        tiles_of = landing_tiles if plan.lands_by_tma else tma_tiles
+        tiles = [latent_tile(plan)] if isinstance(plan, LatentPlan) else tiles_of(plan)
         maps = [tile.tensor_map(list(signature.inputs).index(tile.operand.buffer)) for tile in tiles]
         signature = replace(signature, tensor_maps=maps)
     return signature

@@ -103,14 +103,14 @@ class CooperativeMainloop:
         first_key = staging.walk.first_key(step)
         keys = self._keys.shifted(first_key)
         factors = self._value_scale.of_keys(keys, is_edge) if self._value_scale else None
-        value_scales = ValueScales(factors, self._score_mod.deferred_scale)
+        value_scales = ValueScales(factors, self._score_mod)
 
         qk = add_partial_scores(self._frame, self._plan, self._qk(step).tile())
         scores = self._score_mod(qk, first_key, is_edge)
         if is_edge:
             scores = self._mask(scores, keys, staging.has_strays)
 
-        sums, tile_max = state.sums, value_scales.raised(scores).row_max()
+        sums, tile_max = state.sums, value_scales.raised(self._frame.isa, scores).row_max()
         sums = update_if(softmax.needs_rescale(sums.rows, tile_max), sums, partial(self._rescaled, sums, tile_max))
         weights = softmax.exp2(sums.rows, scores)
         packed = softmax.pack(value_scales.applied(self._factors.applied(weights, qk, first_key, is_edge)), self._keys)

@@ -1,339 +1,233 @@
-"""The warp-specialized schedule's producer for what TMA cannot bring: all four warps copy K and V with cp.async.
+"""The warp-specialized schedule's producer for what TMA cannot put in a stage: small pages, bytes and scales per key.
 
-Each thread finds one key of a tile, and hands its address to the lanes that copy it. Copies of 16-bit elements
-go in place, and complete their stage's barrier themselves. A cache of bytes lands in a space of its own first, from
-which each thread widens what it has copied itself. Hidden keys and stray pages are not read: they and their scales
-arrive as zeros. A tile that an earlier kernel has widened is fetched whole instead.
+Widening is a long chain of instructions for a warp, so there two warps take K and two take V, and neither pair waits
+for the other. The tiles that an earlier kernel has widened are fetched whole. Hidden keys and stray pages arrive as
+zeros in V, and so do their scales.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from itertools import product
+from operator import or_
 
-from rockgen.core.dtypes import F32, I32, I64, DType
-from rockgen.core.spec import HEAD_DIM
-from rockgen.core.views import VECTOR_BYTES, View
-from rockgen.passes.kernel.attention.work import Work, locate_key
+from rockgen.core.dtypes import F32, I32
+from rockgen.passes.kernel.attention.work import Work
 from rockgen.passes.kernel.ir.control import loop, update_if, when
-from rockgen.passes.kernel.ir.pointers import Pointer, Tensor
-from rockgen.passes.kernel.ir.values import FALSE, TRUE, Val, constant, select, vector
-from rockgen.passes.kernel.isa.nvptx import ptx, read_neighbour, start_copy
-from rockgen.passes.kernel.isa.warpgroups import WARPGROUP_THREADS, Slot, publish_to_async_units, store_if, sync_warp
-from rockgen.passes.kernel.scheduler.tile_scheduler import TileScheduler
-from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache
+from rockgen.passes.kernel.ir.pointers import Pointer
+from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, maximum, select
+from rockgen.passes.kernel.isa.nvptx import ptx, start_copy
+from rockgen.passes.kernel.isa.warpgroups import Slot, publish_to_async_units, store_if, sync_warp
+from rockgen.passes.kernel.scheduler.tile_scheduler import State, TileScheduler
+from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache, Span
+from rockgen.passes.kernel.schedules.tile_streams import CopyStream, FoundKey, KeyFinder, TmaLanding, current_lane
 from rockgen.passes.kernel.schedules.tma_staging import SharedStorage, end_queries, start_queries
 from rockgen.passes.kernel.tiles.register_tile import Columns
-from rockgen.passes.planning.hopper import (
-    PANEL_ELEMENTS,
-    PANEL_ROW_BYTES,
-    SWIZZLE_LINES,
-    WARPGROUP_WAVES,
-    panels,
-    per_key_scales,
-)
+from rockgen.passes.planning.hopper import PANEL_ROW_BYTES, WARPGROUP_WAVES, per_key_scales
 
-_READS_AHEAD = 2  # Pieces that a thread has read from the landing space and not yet widened.
 _SCALES_PER_READ = 4
+Keys = list[FoundKey]  # A thread's, of one tile.
+
+
+@dataclass(frozen=True)
+class _Position:
+    """What a warp carries from one query tile to the next."""
+
+    slot: Slot
+    landing_parity: Val
 
 
 def produce_by_copies(
-    shared: SharedStorage, scheduler: TileScheduler, warp: Val, widened: PreparedCache | None
+    shared: SharedStorage, scheduler: TileScheduler, warp: Val, prepared: PreparedCache | None
 ) -> None:
-    def query_tile(work: Work, state: tuple[Slot, Val]) -> tuple[Slot, Val]:
-        slot, parity = state
-        if shared.plan.prefetches_queries:
-            parity = start_queries(shared, warp, work, parity)
-        return _Producer(shared, work, warp, widened).run(slot), parity
+    plan, leading = shared.plan, scheduler.led_by(warp.equals(0))
+    if plan.stream_warps == WARPGROUP_WAVES:
+        _follow_tiles(shared, leading, warp, Slot.first(), partial(_copy_both, shared, warp), plan.prefetches_queries)
+        return
 
-    _, parity = scheduler.led_by(warp.equals(0)).for_each((Slot.first(), constant(0)), query_tile)
-    if shared.plan.prefetches_queries:
-        end_queries(shared, parity)
-    elif shared.plan.copies_in_place:
-        ptx("cp.async.wait_all;")
+    def load(is_keys: bool, work: Work, position: _Position) -> _Position:
+        return _Producer(shared, work, warp % plan.stream_warps, is_keys).run(position, prepared)
+
+    # Each role has a loop of its own, since the few registers would not hold what both keep.
+    first = _Position(Slot.first(), constant(0))
+    with when(warp < plan.stream_warps):
+        _follow_tiles(shared, leading, warp, first, partial(load, True), plan.prefetches_queries)
+        ptx("exit;")
+    _follow_tiles(shared, scheduler, warp, first, partial(load, False), brings_queries=False)
 
 
 def produce_latent_by_copies(shared: SharedStorage, scheduler: TileScheduler, warp: Val) -> None:
     """K's tile serves as V's too."""
-    scheduler.led_by(warp.equals(0)).for_each(
-        Slot.first(), lambda work, slot: _Producer(shared, work, warp, None).run_for_keys(slot)
-    )
-    ptx("cp.async.wait_all;")
+
+    def load(work: Work, slot: Slot) -> Slot:
+        return _Producer(shared, work, warp, is_keys=True).copy_all(slot)
+
+    _follow_tiles(shared, scheduler.led_by(warp.equals(0)), warp, Slot.first(), load, brings_queries=False)
 
 
-def _lane() -> Val:
-    """Read at each use. Else all that follows from it would be computed ahead, and the producer has few registers."""
-    return ptx("mov.u32 $0, %laneid;", results=[I32])[0]
+def _follow_tiles(
+    shared: SharedStorage,
+    scheduler: TileScheduler,
+    warp: Val,
+    first: State,
+    load: Callable[[Work, State], State],
+    brings_queries: bool,
+) -> None:
+    def query_tile(work: Work, carried: tuple[State, Val]) -> tuple[State, Val]:
+        state, parity = carried
+        if brings_queries:
+            parity = start_queries(shared, warp, work, parity)
+        return load(work, state), parity
+
+    _, parity = scheduler.for_each((first, constant(0)), query_tile)
+    if brings_queries:
+        end_queries(shared, parity)
+    else:
+        ptx("cp.async.wait_all;")
 
 
-@dataclass(frozen=True)
-class _Key:
-    """The key of a tile that a thread finds."""
+def _copy_both(shared: SharedStorage, warp: Val, work: Work, slot: Slot) -> Slot:
+    """In place, with one look-up for both. K runs a tile ahead of V, as the consumers use them."""
+    finder = KeyFinder(shared.frame, work)
+    keys, values = (_Producer(shared, work, warp, is_keys, finder) for is_keys in (True, False))
 
-    number: Val  # Negative where it is hidden.
-    entry: Val  # Of the block table.
+    def key_tile(step: Val, state: tuple[Keys, Keys, Slot, Slot]) -> tuple[Keys, Keys, Slot, Slot]:
+        earlier, found, key_slot, value_slot = state
+        key_slot = update_if(step < finder.walk.count, key_slot, partial(keys.copy, step, key_slot, found))
+        later = keys.stream.find(step + 1)
+        value_slot = update_if(step > 0, value_slot, partial(values.copy, step - 1, value_slot, earlier))
+        return found, later, key_slot, value_slot
 
-
-@dataclass(frozen=True)
-class _State:
-    earlier: _Key
-    key: _Key
-    key_slot: Slot
-    value_slot: Slot
+    first = keys.stream.find(constant(0))
+    return loop(0, finder.walk.count + 1, (first, first, slot, slot), key_tile)[2]
 
 
 class _Producer:
-    """One query tile's loads."""
+    """One warp's loads of K or of V, for one query tile. `rank` counts among the warps that share its tiles."""
 
-    def __init__(self, shared: SharedStorage, work: Work, warp: Val, widened: PreparedCache | None) -> None:
-        self._shared, self._work, self._warp, self._widened = shared, work, warp, widened
+    def __init__(
+        self, shared: SharedStorage, work: Work, rank: Val, is_keys: bool, finder: KeyFinder | None = None
+    ) -> None:
+        self._shared, self._work, self._rank, self._is_keys = shared, work, rank, is_keys
         self._frame, self._plan = frame, plan = shared.frame, shared.plan
-        self._table, self._visibility = work.page_table(frame), work.visibility(frame)
-        self._walk = self._visibility.walk(work.split, work.splits)
-        self._warp_keys = plan.tiling.block_n // WARPGROUP_WAVES
-        policy = work.eviction_policy(frame.isa, self._walk)
-        self._keys = _Stream(shared, work, warp, policy, is_keys=True)
-        self._values = _Stream(shared, work, warp, policy, is_keys=False) if plan.value_tile_bytes else self._keys
-        is_full = self._warp_keys == plan.target.wave_size
-        self._has_key = TRUE if is_full else self._keys.key_found_by(frame.isa.lane) < self._warp_keys
-        self._span = widened and widened.span(frame, work.batch)
-        self._scales = [frame.tensor(scale) for scale in per_key_scales(plan.attention)]
+        self._finder = finder or KeyFinder(frame, work)
+        self._walk = self._finder.walk
+        self.stream = (TmaLanding if plan.lands_by_tma else CopyStream)(shared, work, self._finder, rank, is_keys)
+        self._ring = shared.key_ring if is_keys else shared.value_ring
+        self._scales = [frame.tensor(scale) for scale in per_key_scales(plan.attention) if is_keys]
 
-    def _own_key(self) -> Val:
-        return self._warp * self._warp_keys + self._keys.key_found_by(_lane())
+    def run(self, position: _Position, prepared: PreparedCache | None) -> _Position:
+        slot, first = position.slot, constant(0)
+        if not self.stream.widens:
+            return _Position(self.copy_all(slot), position.landing_parity)
+        if prepared:
+            span = prepared.span(self._frame, self._work.batch)
+            first = self._steps_within(span)
+            slot = self._fetch_prepared(slot, prepared, span, first)
+        position = _Position(slot, position.landing_parity)
+        return update_if(first < self._walk.count, position, partial(self._widen_from, first, position))
 
-    def run(self, slot: Slot) -> Slot:
-        first = self._find(constant(0))
-        if self._plan.copies_in_place:
-            return loop(0, self._walk.count + 1, _State(first, first, slot, slot), self._step_in_place).key_slot
-        return loop(0, self._walk.count + 2, _State(first, first, slot, slot), self._step).key_slot
+    def copy_all(self, slot: Slot) -> Slot:
+        def key_tile(step: Val, state: tuple[Keys, Slot]) -> tuple[Keys, Slot]:
+            found, slot = state
+            return self.stream.find(step + 1), self.copy(step, slot, found)
 
-    def run_for_keys(self, slot: Slot) -> Slot:
-        """With one stream, in place. The next tile's pages are looked up before the wait for this tile's stage."""
+        return loop(0, self._walk.count, (self.stream.find(constant(0)), slot), key_tile)[1]
 
-        def key_tile(step: Val, state: tuple[_Key, Slot]) -> tuple[_Key, Slot]:
-            key, slot = state
-            return self._find(step + 1), self._copy_keys(slot, key)
+    def copy(self, step: Val, slot: Slot, found: Keys) -> Slot:
+        """In place. The copies complete their stage's barrier themselves."""
+        self._ring.empty(slot.stage).wait(slot.parity ^ 1)
+        for quarter in self.stream.quarters:
+            self.stream.start(quarter, found, slot)
+        self._add_to_keys(step, slot, found)
+        self._ring.full(slot.stage).arrive_after_copies()
+        return self._publish(slot)
 
-        return loop(0, self._walk.count, (self._find(constant(0)), slot), key_tile)[1]
+    def _steps_within(self, span: Span) -> Val:
+        """From the first. The walk takes its leading edges last."""
+        walk = self._walk
+        tiles = maximum(span.stop - walk.origin, 0) // walk.tile_keys
+        return select(tiles >= walk.count, walk.count, clamp(tiles - walk.leading_edges, 0, walk.count))
 
-    def _copy_keys(self, slot: Slot, key: _Key) -> Slot:
-        self._keys.start(slot, *self._locate(self._keys.tensor, key))
-        self._start_scales(slot, key)
-        self._flag_strays(slot, key)
-        return self._keys.publish(slot)
-
-    def _copy_values(self, slot: Slot, key: _Key) -> Slot:
-        self._values.start(slot, *self._locate(self._values.tensor, key))
-        return self._values.publish(slot)
-
-    def _step_in_place(self, step: Val, state: _State) -> _State:
-        """K runs a tile ahead of V, as the consumers use them."""
-        key_slot = update_if(
-            step < self._walk.count, state.key_slot, partial(self._copy_keys, state.key_slot, state.key)
-        )
-        later = self._find(step + 1)
-        value_slot = update_if(step > 0, state.value_slot, partial(self._copy_values, state.value_slot, state.earlier))
-        return _State(state.key, later, key_slot, value_slot)
-
-    def _step(self, step: Val, state: _State) -> _State:
-        """K runs a tile ahead of V, as the consumers use them. Each always closes a group, so the waits can count."""
-        isa, keys, values = self._frame.isa, self._keys, self._values
-
-        def has_tile(behind: int) -> Val:
-            return (step >= behind) & (step < self._walk.count + behind)
-
-        key_slot = update_if(has_tile(1), state.key_slot, partial(self._finish_keys, step - 1, state))
-        with when(has_tile(0)):
-            self._start(keys, step, key_slot, state.key)
-            self._start_scales(key_slot, state.key)
-        isa.close_copy_group()
-        later = self._find(step + 1)
-
-        value_slot = update_if(has_tile(2), state.value_slot, partial(self._finish_values, step - 2, state))
-        with when(has_tile(1)):
-            self._start(values, step - 1, value_slot, state.earlier)
-        isa.close_copy_group()
-        return _State(state.key, later, key_slot, value_slot)
-
-    def _is_widened(self, step: Val) -> Val:
-        return self._walk.first_key(step) + self._plan.tiling.block_n <= self._span.stop if self._span else FALSE
-
-    def _start(self, stream: _Stream, step: Val, slot: Slot, key: _Key) -> None:
-        with when(~self._is_widened(step)):
-            stream.start(slot, *self._locate(stream.tensor, key))
-
-    def _finish(self, stream: _Stream, step: Val, slot: Slot) -> None:
-        """After this the warp's part of the tile is in its stage, or holds the stage's barrier open."""
-        is_widened = self._is_widened(step)
-        # Q's copies are among the first, and a tile that needs none of its own must not wait for them.
-        with when(TRUE if self._scales else ~is_widened):
-            self._frame.isa.wait_for_copies(1)  # Only the other stream's are newer.
-        if self._widened and self._span:
-            with when(is_widened):
-                copy = self._widened.keys if stream is self._keys else self._widened.values
-                assert copy is not None
-                line = self._walk.first_key(step) + self._span.shift
-                stream.load_widened(slot, self._frame.tensor(copy), self._work.head_of(stream.tensor.operand), line)
-        with when(~is_widened):
-            stream.finish(slot)
-
-    def _find(self, step: Val) -> _Key:
-        table, visibility = self._table, self._visibility
-        number = self._walk.first_key(step) + self._own_key()
-        is_visible = (
-            (step < self._walk.count) & self._has_key & (number >= visibility.begin) & (number < visibility.end)
-        )
-        entry = constant(0, table.table.dtype if table else I32)
-        if table is not None:
-            entry = update_if(is_visible, entry, partial(table.entry, number))
-        return _Key(select(is_visible, number, -1), entry)
-
-    def _is_stray(self, key: _Key) -> Val:
-        return self._table.is_stray(key.entry) if self._table else FALSE
-
-    def _locate(self, tensor: Tensor, key: _Key) -> tuple[Pointer, Val]:
-        """Where the key starts in K, V or a scale, and whether it may be read."""
-        batch, head = self._work.batch, self._work.head_of(tensor.operand)
-        return locate_key(tensor, self._table, batch, head, key.number, key.entry), (key.number >= 0) & ~self._is_stray(
-            key
+    def _fetch_prepared(self, slot: Slot, prepared: PreparedCache, span: Span, steps: Val) -> Slot:
+        view, lines = prepared.keys if self._is_keys else prepared.values, self._plan.tiling.block_n
+        assert view is not None
+        copy, head, own_lines = (
+            self._frame.tensor(view),
+            self._work.head_of(self._plan.attention.keys),
+            lines // self._plan.stream_warps,
         )
 
-    def _start_scales(self, slot: Slot, key: _Key) -> None:
-        for number, scale in enumerate(self._scales):
-            source, is_read = self._locate(scale, key)
-            place = SharedScales(self._shared.scales(slot, number)).at(self._own_key())
+        def key_tile(step: Val, state: tuple[Keys, Slot]) -> tuple[Keys, Slot]:
+            (found, slot), later = state, self.stream.find(step + 1)
+            place = self.stream.stage(slot.stage) + self._rank * (own_lines * PANEL_ROW_BYTES)
+            line = self._walk.first_key(step) + span.shift + self._rank * own_lines
+            runs = [(place + at * lines * PANEL_ROW_BYTES, copy.at(head, at, line)) for at in range(view.shape[1])]
+            self._ring.empty(slot.stage).wait(slot.parity ^ 1)
+            self._add_to_keys(step, slot, found)
+            self._ring.full(slot.stage).copy(runs, own_lines * PANEL_ROW_BYTES, self._frame.isa.lane.equals(0))
+            return later, self._publish(slot)
+
+        return loop(0, steps, (self.stream.find(constant(0)), slot), key_tile)[1]
+
+    def _widen_from(self, first: Val, position: _Position) -> _Position:
+        """As soon as a quarter is widened, the next tile's may land in its place."""
+        stream, found = self.stream, self.stream.find(first)
+        for quarter in stream.quarters:
+            stream.start(quarter, found)
+            stream.close_group()
+
+        def key_tile(step: Val, state: tuple[Keys, _Position]) -> tuple[Keys, _Position]:
+            (found, position), later = state, stream.find(step + 1)
+            slot = position.slot
+            self._ring.empty(slot.stage).wait(slot.parity ^ 1)
+            self._add_to_keys(step, slot, found)
+            for quarter in stream.quarters:
+                stream.wait(quarter, position.landing_parity, self._walk.first_key(step))
+                stream.widen(quarter, slot)
+                if quarter == stream.quarters[-1]:
+                    publish_to_async_units()
+                    slot = self._publish(slot)
+                with when(step + 1 < self._walk.count):
+                    stream.start(quarter, later)
+                stream.close_group()
+            return later, _Position(slot, position.landing_parity ^ 1)
+
+        return loop(first, self._walk.count, (found, position), key_tile)[1]
+
+    def _add_to_keys(self, step: Val, slot: Slot, found: Keys) -> None:
+        """What comes with a tile of K: the scales, and whether it has a stray page."""
+        isa, plan = self._frame.isa, self._plan
+        if self._scales:
+            self._start_scales(step, slot)
+        if self._is_keys and plan.attention.checks_pages:
+            size = I32.size // plan.stream_warps  # Each warp has a part of the flag.
+            flag = self._shared.stray_flag(slot.stage).address(I32) + self._rank * size
+            has_strays = isa.any(reduce(or_, map(self._finder.is_stray, found)))
+            store_if(isa.lane.equals(0), flag, has_strays.to(I32, signed=False), bits=8 * size)
+
+    def _start_scales(self, step: Val, slot: Slot) -> None:
+        """A lane takes a key of each quarter. Their pages have just been looked up, so the entries are in L1."""
+        stream, lane = self.stream, current_lane()
+        rows, has_key = [stream.first_row(quarter) + lane for quarter in stream.quarters], lane < stream.quarter_keys
+        keys = [self._finder.find(step, row, has_key) for row in rows]
+        for (row, key), (number, scale) in product(zip(rows, keys, strict=True), enumerate(self._scales)):
+            source, is_read = self._finder.locate(scale, key)
+            place = SharedScales(self._shared.scales(slot, number)).at(row)
             if scale.dtype == F32:
-                with when(self._has_key):
+                with when(TRUE if stream.quarter_keys == self._plan.target.wave_size else has_key):
                     start_copy(place, source, F32.size, is_read)
             else:
                 value = update_if(is_read, constant(0, scale.dtype), partial(source.load, scale.dtype))
-                store_if(self._has_key, place.address(I32), value.to(F32).bitcast(I32))
+                store_if(has_key, place.address(I32), value.to(F32).bitcast(I32))
+        if stream.widens:
+            self._shared.key_ring.full(slot.stage).arrive_after_copies()
 
-    def _finish_keys(self, step: Val, state: _State) -> Slot:
-        self._finish(self._keys, step, state.key_slot)
-        self._flag_strays(state.key_slot, state.earlier)
-        return self._keys.publish(state.key_slot)
-
-    def _flag_strays(self, slot: Slot, key: _Key) -> None:
-        """Each warp has a byte of the flag."""
-        if self._plan.attention.checks_pages:
-            isa, flag = self._frame.isa, self._shared.stray_flag(slot.stage).address(I32) + self._warp
-            store_if(isa.lane.equals(0), flag, isa.any(self._is_stray(key)).to(I32, signed=False), bits=8)
-
-    def _finish_values(self, step: Val, state: _State) -> Slot:
-        self._finish(self._values, step, state.value_slot)
-        return self._values.publish(state.value_slot)
-
-
-class _Stream:
-    """K's or V's tiles. A warp takes a quarter of the keys, and neighbouring lanes one key's part of a panel."""
-
-    def __init__(self, shared: SharedStorage, work: Work, warp: Val, policy: Val | None, is_keys: bool) -> None:
-        self._policy = policy
-        self._isa, self._plan = isa, plan = shared.frame.isa, shared.plan
-        tile = shared.keys if is_keys else shared.values
-        operand: View = tile.operand
-        self.tensor, self._block = shared.frame.tensor(operand), tile.head_dim
-        self._dtype: DType = (plan.qk if is_keys else plan.pv).dtype
-        self._ring = shared.key_ring if is_keys else shared.value_ring
-        self._stage = shared.key_stage if is_keys else shared.value_stage
-        self._widens = operand.dtype != self._dtype
-        if self._widens:
-            self._landing = self._for_copies(shared.landing(is_keys) + isa.thread * VECTOR_BYTES)
-        self._unit = VECTOR_BYTES // operand.dtype.size
-        self._lanes_per_key = lanes_per_key = PANEL_ELEMENTS // self._unit
-        self._finders = PANEL_ELEMENTS * plan.attention.keys.dtype.size // VECTOR_BYTES  # K's lanes per key.
-        self._lane_unit, self._first_element = isa.lane % lanes_per_key, constant(0) if is_keys else work.first_value
-        warp_keys = tile.keys // WARPGROUP_WAVES
-        self._first_row = warp * warp_keys
-        self._row = self._first_row + isa.lane // lanes_per_key
-        self._rounds = range(0, warp_keys, plan.target.wave_size // lanes_per_key)  # The first key of each.
-
-    def key_found_by(self, lane: Val) -> Val:
-        """Among the warp's. The lanes that copy a key together find their own keys, one for each round."""
-        return lane % self._lanes_per_key * self._rounds.step + lane // self._lanes_per_key
-
-    def _for_copies(self, place: Pointer) -> Pointer:
-        return place if self._policy is None else self._isa.in_lanes(place)
-
-    def _place(self, slot: Slot, key: int, panel: int, half: int = 0) -> Pointer:
-        """In the stage. `key` counts from the thread's own row, and a widened piece has two halves."""
-        unit = (self._lane_unit * (1 + self._widens) ^ self._row % SWIZZLE_LINES) ^ (key % SWIZZLE_LINES | half)
-        own = self._stage(slot.stage) + (self._row * PANEL_ROW_BYTES + unit * VECTOR_BYTES)
-        return self._for_copies(own) + (panel * self._plan.tiling.block_n + key) * PANEL_ROW_BYTES
-
-    def _pieces(self) -> list[tuple[int, int]]:
-        return [(key, panel) for key in self._rounds for panel in range(panels(self._block))]
-
-    def _landed(self, key: int, panel: int) -> Pointer:
-        return self._landing + self._pieces().index((key, panel)) * (WARPGROUP_THREADS * VECTOR_BYTES)
-
-    def start(self, slot: Slot, own_key: Pointer, is_read: Val) -> None:
-        if not self._widens:
-            self._ring.empty(slot.stage).wait(slot.parity ^ 1)
-        # No address has its top bit set, so that can tell the other lanes not to read.
-        low, high = own_key.address(I64).bitcast(I32).elements()
-        high = select(is_read, high, -1)
-        first_element = self._first_element + _lane() % self._lanes_per_key * self._unit
-        for key in self._rounds:
-            words = [self._read(word, key) for word in (low, high)]
-            source = vector(words).bitcast(I64)
-            for panel in range(panels(self._block)):
-                place = self._landed(key, panel) if self._widens else self._place(slot, key, panel)
-                for byte, offset, size, is_inside in self._copies(first_element, panel):
-                    start_copy(place + byte, source + offset, size, (words[1] >= 0) & is_inside, self._policy)
-
-    def _read(self, word: Val, key: int) -> Val:
-        """From the lane that has found the key, which counts from the thread's own row."""
-        if self._lanes_per_key == self._finders:
-            return read_neighbour(word, key // self._rounds.step, self._lanes_per_key)
-        row, step = _lane() // self._lanes_per_key + key, self._plan.target.wave_size // self._finders
-        return self._isa.read_lane(word, row % step * self._finders + row // step)
-
-    def _copies(self, first_element: Val, panel: int) -> Iterator[tuple[int, Val, int, Val]]:
-        """A thread's 16 bytes, as wide as their alignment allows: each copy's start here and in the key, its size,
-        and whether it lies inside the head dim."""
-        operand = self.tensor.operand
-        width, size, head_dim = operand.vector_width(HEAD_DIM), operand.dtype.size, operand.shape[HEAD_DIM]
-        is_whole = (panel + 1) * PANEL_ELEMENTS <= (head_dim - 1) % self._block + 1
-        for within in range(0, self._unit, width):
-            element = panel * PANEL_ELEMENTS + within
-            is_inside = TRUE if is_whole else first_element + element < head_dim
-            yield within * size, self.tensor.split_offset(HEAD_DIM, first_element, element), width * size, is_inside
-
-    def finish(self, slot: Slot) -> None:
-        """Once the thread's copies have arrived."""
-        if self._widens:
-            self._widen(slot)
-        publish_to_async_units()
-
-    def _widen(self, slot: Slot) -> None:
-        self._ring.empty(slot.stage).wait(slot.parity ^ 1)
-        pieces = self._pieces()
-        read = [self._landed(*piece).load(I32, 4) for piece in pieces[:_READS_AHEAD]]
-        for number, piece in enumerate(pieces):
-            words = self._isa.convert(read[number].elements(), self.tensor.dtype, self._dtype)
-            read += [self._landed(*later).load(I32, 4) for later in pieces[number + _READS_AHEAD :][:1]]
-            for half in range(2):
-                self._place(slot, *piece, half).store(vector(words[4 * half :][:4]))
-
-    def load_widened(self, slot: Slot, copy: Tensor, head: Val, first_line: Val) -> None:
-        """In place of `start` and `finish`."""
-        lines, own = self._plan.tiling.block_n, self._stage(slot.stage) + self._first_row * PANEL_ROW_BYTES
-        runs = [
-            (own + panel * lines * PANEL_ROW_BYTES, copy.at(head, panel, first_line + self._first_row))
-            for panel in range(copy.operand.shape[1])
-        ]
-        self._ring.empty(slot.stage).wait(slot.parity ^ 1)
-        self._ring.full(slot.stage).copy(runs, lines // WARPGROUP_WAVES * PANEL_ROW_BYTES, self._isa.lane.equals(0))
-
-    def publish(self, slot: Slot) -> Slot:
-        if self._plan.copies_in_place:
-            self._ring.full(slot.stage).arrive_after_copies()
+    def _publish(self, slot: Slot) -> Slot:
         sync_warp()
-        self._ring.full(slot.stage).arrive(self._isa.lane.equals(0))
+        self._ring.full(slot.stage).arrive(self._frame.isa.lane.equals(0))
         return slot.next(self._plan.tiling.stages)
 
 

@@ -91,7 +91,7 @@ class _Storage(SharedStorage):
         self.cleaning = MBarrier(self.key_ring.end)
 
     def initialize_rings(self) -> None:
-        self.key_ring.initialize(self.plan.tiling.waves, self.plan.tile_arrivals)
+        self.key_ring.initialize(self.plan.tiling.waves, self.plan.tile_arrivals(is_keys=True))
 
 
 class _Handover:

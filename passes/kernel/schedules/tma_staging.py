@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import gcd
 
 from rockgen.core.dtypes import F32, I32, I64
 from rockgen.core.fused_work import leaf_of
@@ -25,6 +26,7 @@ from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import operand_list, ptx
 from rockgen.passes.kernel.isa.warpgroups import (
+    MBARRIER_BYTES,
     STEP,
     MBarrier,
     Ring,
@@ -59,6 +61,13 @@ def tma_tiles(plan: WarpgroupPlan) -> tuple[TmaTile, TmaTile]:
         TmaTile(attention.keys, plan.qk.dtype, tiling.block_n, tiling.block_d, page_group(attention)),
         TmaTile(attention.values, plan.pv.dtype, tiling.block_n, tiling.block_dv, page_group(attention)),
     )
+
+
+def landing_tiles(plan: WarpgroupPlan) -> tuple[TmaTile, ...]:
+    """A producer warp's quarter of each, in bytes."""
+    keys = plan.tiling.block_n // WARPGROUP_WAVES
+    group = page_group(plan.attention) and gcd(page_group(plan.attention), keys)
+    return tuple(replace(tile, dtype=tile.operand.dtype, keys=keys, page_group=group) for tile in tma_tiles(plan))
 
 
 class RingStorage(ABC):
@@ -114,8 +123,10 @@ class SharedStorage(RingStorage):
         self.cleaning = MBarrier(self.query_ring.end)
 
     def initialize_rings(self) -> None:
-        for ring in (self.key_ring, self.value_ring):
-            ring.initialize(self.plan.tiling.waves, self.plan.tile_arrivals)
+        for ring, is_keys in ((self.key_ring, True), (self.value_ring, False)):
+            ring.initialize(self.plan.tiling.waves, self.plan.tile_arrivals(is_keys))
+            for quarter in range(WARPGROUP_WAVES * self.plan.lands_by_tma):
+                self.landed(is_keys, constant(quarter)).initialize(1)
 
     def wait_for_keys(self, slot: Slot) -> Val:
         """For a consumer. Returns whether the tile has a stray page."""
@@ -128,6 +139,10 @@ class SharedStorage(RingStorage):
     def landing(self, is_keys: bool) -> Pointer:
         """Where a tile of bytes waits to be widened."""
         return self.frame.lds + (self._landing_start + (0 if is_keys else self.plan.landing_bytes[0]))
+
+    def landed(self, is_keys: bool, quarter: Val) -> MBarrier:
+        """Tells a producer warp that TMA has brought that quarter of the tile there."""
+        return MBarrier(self.cleaning.address + (2 * quarter + (1 + is_keys)) * MBARRIER_BYTES)
 
     def scales(self, slot: Slot, number: int) -> Pointer:
         """Of `per_key_scales`. They come with a K tile but are read after it is freed, so each stage has two."""
@@ -224,6 +239,12 @@ class QoBuffer:
         steps = range(0, self._plan.tiling.block_d * self._plan.qk.dtype.size // 2, STEP)
         return [word for element in steps for word in ptx(load, self._fragment(element), results=[I32] * 4)]
 
+    def write_fragments(self, words: Words, first_column: int = 0) -> None:
+        """A row operand: four words per step."""
+        store = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};"
+        for step in range(len(words) // 4):
+            ptx(store, self._fragment(first_column + step * STEP), *words[4 * step : 4 * step + 4])
+
     def store_results(
         self,
         work: Work,
@@ -276,11 +297,9 @@ class QoBuffer:
     def _store_part(self, work: Work, destination: Destination, words: Sequence[Val], first_column: int) -> None:
         output = self._frame.tensor(destination.output)
         end, head_dim = first_column + 4 * len(words), self._plan.attention.head_dim_v
-        store = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};"
         fetched = self._fetch_for_output(work, destination, range(first_column, end, PANEL_ELEMENTS))
         sync_warp()
-        for step in range(len(words) // 4):
-            ptx(store, self._fragment(first_column + step * STEP), *words[4 * step : 4 * step + 4])
+        self.write_fragments(words, first_column)
         sync_warp()
         pieces = list(self._pieces(work, range(first_column, end, PANEL_ELEMENTS)))
         lines = [place.load(I32, 4) for *_, place in pieces]

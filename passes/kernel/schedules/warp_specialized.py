@@ -40,6 +40,7 @@ from rockgen.passes.kernel.schedules.tma_staging import QoBuffer, SharedStorage,
 from rockgen.passes.kernel.schedules.transposing_staging import TransposingStorage, produce_transposed
 from rockgen.passes.kernel.tiles.gemm import Gemm
 from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, RegisterTile, WgmmaAccumulator
+from rockgen.passes.kernel.tiles.rescaled_queries import rescaled_to_f16
 from rockgen.passes.planning.fp8_plan import Fp8Plan
 from rockgen.passes.planning.hopper import WARPGROUP_WAVES, WarpgroupPlan, per_key_scales
 
@@ -98,7 +99,7 @@ class _Consumer:
 
     def _prefetched_tile(self, work: Work, state: tuple[Slot, Words, Val]) -> tuple[Slot, Words, Val]:
         slot, queries, parity = state
-        mainloop = _Mainloop(self, work, queries)
+        mainloop = _Mainloop(self, work, *self._operand(queries))
         slot, results = mainloop.attend(slot)
         queries = self._read_queries(parity)
         mainloop.store(results)
@@ -115,19 +116,28 @@ class _Consumer:
 
     def _query_tile(self, work: Work, slot: Slot) -> Slot:
         is_shared = not self.shared.plan.holds_queries
-        mainloop = _Mainloop(self, work, self._shared_queries(work) if is_shared else self._gather_queries(work))
+        queries = self._shared_queries(work) if is_shared else self._operand(self._gather_queries(work))
+        mainloop = _Mainloop(self, work, *queries)
         slot, results = mainloop.attend(slot)
         if is_shared:
             self.turns.gather()
         mainloop.store(results)
         return slot
 
-    def _shared_queries(self, work: Work) -> SharedOperand:
+    def _operand(self, queries: Words) -> tuple[Words, list[Val]]:
+        """In the product's type, and what that has divided each row by."""
+        return rescaled_to_f16(self.shared.frame.isa, queries) if self.shared.plan.rescales_queries else (queries, [])
+
+    def _shared_queries(self, work: Work) -> tuple[SharedOperand, list[Val]]:
         self.qo.fetch_queries(work)
         self.qo.wait_for_queries()
+        factors: list[Val] = []
+        if self.shared.plan.rescales_queries:
+            queries, factors = self._operand(self.qo.read_queries())
+            self.qo.write_fragments(queries)
         publish_to_async_units()
         self.turns.gather()
-        return self.qo.as_operand
+        return self.qo.as_operand, factors
 
     def _gather_queries(self, work: Work) -> Words:
         frame, plan = self.shared.frame, self.shared.plan
@@ -135,7 +145,7 @@ class _Consumer:
             self.qo.fetch_queries(work)
             self.qo.wait_for_queries()
             return self.qo.read_queries()
-        gemm = Gemm(plan.qk, plan.tiling.block_n, plan.tiling.block_d, run=2)
+        gemm = Gemm(plan.instructions[0], plan.tiling.block_n, plan.tiling.block_d, run=2)
         rows = lane_rows(frame.isa, work, plan.qk, self.warp)
         return as_row_operand(load_queries(frame, work, rows, gemm, constant(0)))
 
@@ -151,7 +161,7 @@ class _State:
 class _Mainloop:
     """One query tile's pass over its keys."""
 
-    def __init__(self, consumer: _Consumer, work: Work, queries: Words | SharedOperand) -> None:
+    def __init__(self, consumer: _Consumer, work: Work, queries: Words | SharedOperand, factors: list[Val]) -> None:
         self._consumer, self._work, self._queries = consumer, work, queries
         self._shared = shared = consumer.shared
         self._frame, self._plan = frame, plan = shared.frame, shared.plan
@@ -160,7 +170,7 @@ class _Mainloop:
         self._rows = lane_rows(frame.isa, work, plan.pv, consumer.warp)
         self._keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
         self._inputs = InputStaging(shared, work, self._walk, consumer.warp, self._rows, self._keys)
-        self._score_mod = ScoreMod(frame, work, self._rows, self._keys, staged=self._inputs.reads)
+        self._score_mod = ScoreMod(frame, work, self._rows, self._keys, None, self._inputs.reads, factors)
         self._mask = EdgeMask(frame, work, visibility, self._rows, self._inputs.reads)
         self._factors = WeightFactors(frame, work, self._rows, self._keys)
         self._softmax = weights_for(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
@@ -245,10 +255,10 @@ class _Mainloop:
 
     def _value_scales(self, slot: Slot) -> ValueScales:
         """Read again for each use, as no registers are left to keep them."""
-        return ValueScales(self._scales(slot, self._plan.attention.value_scale), self._score_mod.deferred_scale)
+        return ValueScales(self._scales(slot, self._plan.attention.value_scale), self._score_mod)
 
     def _tile_max(self, slot: Slot, scores: RegisterTile) -> list[Val]:
-        return self._value_scales(slot).raised(scores).row_max()
+        return self._value_scales(slot).raised(self._frame.isa, scores).row_max()
 
     def _weigh(self, step: Val, slot: Slot, rows: list[RowState], scores: RegisterTile) -> tuple[list[RowState], Words]:
         weights = self._softmax.exp2(rows, scores)

@@ -31,8 +31,8 @@ def test_only_many_rows_get_a_workspace_and_their_number_bounds_it():
         q = np.empty((rows, 32, 128), BF16)
         return prepared_bytes(q, k, v, **options) / q.nbytes
 
-    assert in_sizes_of_q(767) == 0
-    assert 16 <= in_sizes_of_q(768) < 16.1
+    assert in_sizes_of_q(1535) == 0
+    assert 16 <= in_sizes_of_q(1536) < 16.1
     assert 2 <= in_sizes_of_q(16384) < 2.1
 
 
@@ -49,13 +49,16 @@ def test_only_many_rows_get_a_workspace_and_their_number_bounds_it():
 def test_a_dense_cache(dtype, cache_dtype, depth, masks):
     """The second sequence is too short to get a copy."""
     kv_heads = 2 if depth == 128 else 1
-    (q,), (k, v) = random(0, (3, 16 * kv_heads, 210, depth), dtype=dtype), cache(3, kv_heads, 2400, depth, cache_dtype)
+    heads = 8 if depth == 256 else 32 * kv_heads
+    (q,), (k, v) = random(0, (3, heads, 210, depth), dtype=dtype), cache(3, kv_heads, 2400, depth, cache_dtype)
     last = ints(2399, 500, 2200)
     if cache_dtype != np.int8:
         k[1, :, 501:] = v[1, :, 501:] = k[2, :, 2201:] = v[2, :, 2201:] = np.nan
     if "sliding_window_look_back" in masks:
         k[0, :, :249] = v[0, :, :249] = np.nan
-    check(q, k, v, ARCH, last_valid_kv_index=last, k_scale=0.75, v_scale=np.float32([2, -0.5])[:kv_heads], **masks)
+    options = {"last_valid_kv_index": last, "k_scale": 0.75, "v_scale": np.float32([2, -0.5])[:kv_heads]}
+    assert prepared_bytes(q, k, v, return_lse=True, **options, **masks)
+    check(q, k, v, ARCH, **options, **masks)
 
 
 @pytest.mark.gpu
@@ -63,7 +66,7 @@ def test_a_dense_cache(dtype, cache_dtype, depth, masks):
 def test_a_packed_batch_with_stray_pages(page, scales_each_key):
     """The prefills lie on both sides of a warp's 32 sequences."""
     rows, keys = np.int32([(1, 90)] * 31 + [(210, 2300), (0, 70), (205, 2101), (20, 2200), (3, 0)]).T
-    (q,), (k, v) = random(0, (rows.sum(), 16, 128), dtype=BF16), cache(1, 1, 2304, 128)
+    (q,), (k, v) = random(0, (rows.sum(), 32, 128), dtype=BF16), cache(1, 1, 2304, 128)
     scales = [np.exp(scale / 4) for scale in random(1, *[k.shape[:3]] * 2, dtype=np.float32)] * scales_each_key
     k, v, *scales, table = paged([k, v, *scales], page)
     table = np.int32([np.roll(table[0], number) for number in range(len(rows))])
@@ -82,8 +85,8 @@ def assert_same_bits_with_no_copy(q, k, v, tile, **options):
 
 @pytest.mark.gpu
 def test_keys_past_the_room_give_the_same_bits():
-    """3,072 rows have room for 24,576 keys."""
-    (q,), (k, v) = random(0, (1, 8, 384, 64), dtype=BF16), cache(1, 1, 30000, 64)
+    """6,144 rows have room for 49,152 keys."""
+    (q,), (k, v) = random(0, (1, 8, 768, 64), dtype=BF16), cache(1, 1, 55000, 64)
     assert_same_bits_with_no_copy(q, k, v, "waves=8")
 
 
