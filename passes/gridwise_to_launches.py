@@ -22,7 +22,7 @@ from torch_mlir import ir
 
 from rockgen.core.conditions import with_condition_apart
 from rockgen.core.dtypes import F32
-from rockgen.core.extents import Extent, Symbolic, one_if_below
+from rockgen.core.extents import Extent, Symbolic, largest, one_if_below, smallest, typical
 from rockgen.core.listed_keys import slot_views, with_rows_apart
 from rockgen.core.spec import AttentionSpec
 from rockgen.dialect import StepOp
@@ -53,7 +53,7 @@ from rockgen.passes.planning.choose import second_pass_plan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.map_plan import in_two_passes, plan_map
 from rockgen.passes.planning.preparation import prepared_keys
-from rockgen.passes.planning.splits import long_splits
+from rockgen.passes.planning.splits import long_splits, stretches
 from rockgen.passes.planning.tile_kinds import TileKind, can_deal, tile_kinds
 from rockgen.passes.steps import AttentionKernel, ClearCounter, read_plan, work_attributes
 from rockgen.passes.targets import Target
@@ -266,6 +266,11 @@ class _Splitter:
         merging = merge.Merge(
             destination, results, plan.splits, attention.zeroes_nan_rows, long_splits(plan), attention.omits_softmax
         )
+        if destination.firsts:
+            most, resident = largest(stretches(plan), 1), merge.WORKGROUPS_PER_UNIT * plan.target.compute_units
+            large = plan.tiling.warpgroups and typical(plan.packed_rows) >= merge.LARGE_ROWS
+            splits = smallest(plan.splits, most)
+            merging = replace(merging, splits=splits, stretches=most, resident=resident, is_large=large)
         signature = Signature(
             f"{name}_merge",
             _buffers(replace(destination, unsplit=None))

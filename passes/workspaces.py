@@ -12,7 +12,7 @@ from rockgen.core.conditions import lists_tiles
 from rockgen.core.dtypes import F32, I32, DType
 from rockgen.core.extents import Extent, ceil_div, largest, one_if_below, round_up
 from rockgen.core.spec import AttentionSpec, SparseBlocks
-from rockgen.core.views import VECTOR_BYTES, Layout, View
+from rockgen.core.views import Layout, View
 from rockgen.dialect.signature import tensor_type
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.attention.sparse import table_shape
@@ -24,6 +24,9 @@ from rockgen.passes.kernel.schedules.prepared_cache import PreparedCache
 from rockgen.passes.planning.hopper import FIXED_ROUNDS, PANEL_ROW_BYTES, WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import Plan
 from rockgen.passes.planning.preparation import prepared_shapes
+from rockgen.passes.planning.splits import streams, stretches
+
+_LINE_BYTES = 128  # Rows that start elsewhere are written in parts of sectors, which L2 must first read.
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +48,8 @@ def workspace(dtype: DType, *shape: Extent) -> View:
 def partial_results(plan: Plan, results: Destination) -> Destination:
     """Where the splits leave what the merge reads. Beside a large row_max, an f32 LSE has no bits for log(row_sum)."""
     attention, balanced = plan.attention, plan.tiling.balanced
-    batch, slots = (1, attention.batch * plan.splits) if balanced else (attention.queries.shape[0], plan.splits)
+    dealt = attention.batch + stretches(plan) if streams(plan) else attention.batch * plan.splits
+    batch, slots = (1, dealt) if balanced else (attention.queries.shape[0], plan.splits)
     rows = batch, attention.heads, slots, attention.rows
     output, lse = workspace(F32, *rows, attention.head_dim_v), workspace(F32, *rows)
     shares = workspace(I32, attention.batch, 2) if balanced else None
@@ -54,7 +58,8 @@ def partial_results(plan: Plan, results: Destination) -> Destination:
         return Destination(output, _moved(lse, buffer, 0), shares, totals=_moved(lse, buffer, prod(rows)))
 
     # The partial results share one buffer, which is empty where a launch does not split.
-    output_start = round_up(2 * attention.batch, VECTOR_BYTES // F32.size) if balanced else 0
+    firsts = workspace(I32, attention.batch) if balanced and streams(plan) else None
+    output_start = round_up((3 if firsts else 2) * attention.batch, _LINE_BYTES // F32.size) if balanced else 0
     lse_start = output_start + prod(output.shape)
     totals_start = lse_start + prod(rows)
     buffer = Workspace.of(F32, (totals_start + prod(rows)) * one_if_below(1, plan.splits))
@@ -64,6 +69,7 @@ def partial_results(plan: Plan, results: Destination) -> Destination:
         shares and _moved(shares, buffer, 0),
         unsplit=results,
         totals=_moved(lse, buffer, totals_start),
+        firsts=firsts and _moved(firsts, buffer, 2 * attention.batch),
     )
 
 
@@ -118,7 +124,7 @@ def tile_lists(plan: Plan) -> View:
 
 
 def tile_counter(plan: Plan) -> TileCounter | None:
-    if not (isinstance(plan, WarpgroupPlan) and plan.has_uneven_rounds):
+    if not (isinstance(plan, WarpgroupPlan) and plan.has_uneven_rounds) or (plan.tiling.balanced and streams(plan)):
         return None
     is_needed = one_if_below(FIXED_ROUNDS * plan.seats, plan.workgroups)
     return TileCounter(workspace(I32, is_needed), is_needed)

@@ -22,7 +22,13 @@ from rockgen.passes.bits import power_at_least
 from rockgen.passes.parameters import is_embedded
 from rockgen.passes.planning.fit import check_fit, check_grid, register_estimate, register_limit
 from rockgen.passes.planning.fp8_plan import Fp8Plan, fp8_tilings, has_fp8_products, why_no_fp8_warpgroups
-from rockgen.passes.planning.hopper import WarpgroupPlan, decode_choices, warpgroup_tilings, why_no_warpgroups
+from rockgen.passes.planning.hopper import (
+    WarpgroupPlan,
+    decode_choices,
+    streams_by_tma,
+    warpgroup_tilings,
+    why_no_warpgroups,
+)
 from rockgen.passes.planning.kernel_plan import DECODE_ROWS, LONG_HEAD_DIM, Plan, matrix_pairs
 from rockgen.passes.planning.latent_plan import (
     LatentPlan,
@@ -55,7 +61,7 @@ _SPLIT_CHOICES = {"splits", "balanced"}
 
 def choose_plan(attention: AttentionSpec, target: Target, config: PerfConfig, keeps_signature: bool = True) -> Plan:
     attention, wanted = with_condition_apart(with_rows_apart(attention)), config.choices.get("warpgroups")
-    is_tall = attention.rows * attention.shared_heads >= WARPGROUP_MIN_ROWS
+    is_tall = attention.rows * attention.shared_heads >= WARPGROUP_MIN_ROWS or streams_by_tma(attention)
     # TMA would need a constant K or V as a parameter, since the host encodes its address.
     has_constant = any(is_embedded(operand.buffer) for operand in (attention.keys, attention.values))
     suits = is_tall and not (keeps_signature and has_constant)

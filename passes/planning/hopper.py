@@ -115,7 +115,10 @@ class WarpgroupPlan(Plan):
         if self.consumers == 2 and any(self.landing_bytes) and self.scale_bytes and self.tiling.block_dv <= 128:
             return SCALING_REGISTER_SHARES
         is_quantised = any(self.landing_bytes) or self.scale_bytes
-        return (QUANTISED_REGISTER_SHARES if is_quantised else REGISTER_SHARES)[self.consumers]
+        shares = QUANTISED_REGISTER_SHARES[self.consumers]
+        # A balanced producer follows its place in the batch, and gets the registers that the consumers can spare.
+        has_room = self._used_registers + self.tiling.block_d // 4 + _QUERY_MARGIN <= shares[0]
+        return shares if is_quantised or (self.tiling.balanced and has_room) else REGISTER_SHARES[self.consumers]
 
     def _tile_bytes(self, operand: View, head_dim: int) -> int:
         lines, length = (head_dim, self.tiling.block_n) if is_key_major(operand) else (self.tiling.block_n, head_dim)
@@ -383,6 +386,14 @@ def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[st
                 packed_heads=packed,
                 warpgroups=True,
             )
+
+
+def streams_by_tma(attention: AttentionSpec) -> bool:
+    """Whether a ragged decode of dynamic sizes is quicker on warpgroups: its O is more than one wave's."""
+    is_ragged = any(bound.per_batch for bound in attention.masks.bounds.values()) and attention.cu_seqlens_q is None
+    is_large = attention.head_dim_v > 128 or attention.rows * attention.shared_heads > 16
+    is_dealt = attention.is_typical and not (attention.merged_splits or attention.blocks or attention.condition)
+    return is_large and is_ragged and is_dealt and _tma_serves(attention)
 
 
 def decode_choices(attention: AttentionSpec) -> dict[str, Any]:

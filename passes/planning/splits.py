@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rockgen.core.extents import Extent, Symbolic, ceil_div, largest, one_if_below, smallest, typical
 from rockgen.core.row_classes import FEW_SEQUENCES
-from rockgen.passes.planning.hopper import WarpgroupPlan
+from rockgen.passes.planning.hopper import WARPGROUP_ROWS, WarpgroupPlan
 from rockgen.passes.planning.kernel_plan import DECODE_ROWS, Plan
 from rockgen.passes.planning.latent_plan import LatentPlan
 
@@ -16,6 +16,7 @@ MAX_SPLITS = 512
 PREFILL_TILES_PER_SPLIT = 16
 # Sequences shorter than this many tiles cannot differ enough to be worth balancing.
 RAGGED_TILES = 8
+UNEVEN_TILES = 32  # In a batch of any size, one sequence of more could outlast all the others.
 # Once every unit has work, a split of fewer tiles costs more to start than it saves.
 STREAMING_TILES_PER_SPLIT = 8
 # Only a cache of many tiles makes the merge provide for uneven shares, and only so far.
@@ -55,12 +56,35 @@ def long_splits(plan: Plan) -> Extent:
 
 def streams(plan: Plan) -> bool:
     """Whether balancing would cut the whole batch's keys into equal stretches, rather than each sequence's."""
-    return plan.target.splits_in_rounds and not isinstance(plan, WarpgroupPlan) and plan.direct
+    if isinstance(plan, WarpgroupPlan):
+        # More rows have so many partial results that a list of whole sequences is quicker.
+        is_low = isinstance(plan, LatentPlan) or typical(plan.packed_rows) < 2 * WARPGROUP_ROWS
+        is_decode = plan.attention.is_dynamic and plan.attention.most_rows <= DECODE_ROWS
+        return is_low and is_decode and plan.can_balance and is_ragged(plan)
+    return plan.target.splits_in_rounds and plan.direct
+
+
+class StretchCosts(NamedTuple):
+    """As measured on an H200, in the time of a key tile."""
+
+    start: int  # To start on a sequence and to store its result.
+    merge: int  # What a launch spares if it cuts no sequence.
+    shortest: int  # The least that is worth a workgroup.
+
+
+def stretch_costs(plan: Plan) -> StretchCosts:
+    if isinstance(plan, LatentPlan):
+        return StretchCosts(3, 2 + min(typical(plan.packed_rows), plan.tiling.block_m) // 16, 2)
+    return StretchCosts(1, 3, 2) if isinstance(plan, WarpgroupPlan) else StretchCosts(4, 0, 1)
+
+
+def workgroups_per_stretch(plan: Plan) -> Extent:
+    return largest(plan.row_tiles, 1) * (plan.head_groups * plan.value_tiles)
 
 
 def stretches(plan: Plan) -> Extent:
-    """The most of them, for each group of heads. They all run at once, and each needs a slot beside the sequences'."""
-    at_once = max(resident_workgroups(plan) // (plan.head_groups * plan.value_tiles), 1)
+    """The most of them, for each query tile. They all run at once, and each needs a slot beside the sequences'."""
+    at_once = largest(resident_workgroups(plan) // workgroups_per_stretch(plan), 1)
     return smallest(plan.attention.batch * (plan.splits - 1), at_once)
 
 
@@ -77,11 +101,12 @@ def _is_decode(plan: Plan) -> bool:
 
 def is_ragged(plan: Plan) -> bool:
     """Packed queries are not balanced, but many short splits even them out too."""
+    return lengths_differ(plan) and (plan.can_balance or plan.attention.cu_seqlens_q is not None)
+
+
+def lengths_differ(plan: Plan) -> bool:
     attention = plan.attention
-    lengths_differ = attention.cu_seqlens_k is not None or any(
-        bound.per_batch for bound in attention.masks.bounds.values()
-    )
-    return lengths_differ and (plan.can_balance or attention.cu_seqlens_q is not None)
+    return attention.cu_seqlens_k is not None or any(bound.per_batch for bound in attention.masks.bounds.values())
 
 
 def resident_workgroups(plan: Plan) -> int:
@@ -96,6 +121,8 @@ def _wants_balance(plan: Plan) -> Extent:
         return 0
     workgroups = plan.unsplit_workgroups
     is_long = one_if_below(RAGGED_TILES - 1, plan.most_tiles) * one_if_below(workgroups, 4 * resident_workgroups(plan))
+    if streams(plan) and plan.attention.is_dynamic:
+        is_long = largest(is_long, one_if_below(UNEVEN_TILES, plan.most_tiles))
     if (look_back := plan.attention.masks.sliding_window_look_back) is not None:
         # Most sequences fill a window that is short beside the cache, and so are equally long.
         is_long *= one_if_below(plan.attention.key_count, 4 * (look_back + 1))
@@ -120,14 +147,27 @@ def _quickest_splits(plan: Plan) -> Extent:
     return largest(smallest(best % scale, 4), one_round)
 
 
+def prefill_tiles_per_split(plan: Plan) -> int:
+    """The fewest, for a query tile that sees PREFILL_TILES_PER_SPLIT key tiles or more."""
+    return 4 if plan.tiling.warpgroups else PREFILL_TILES_PER_SPLIT
+
+
 def _fill_chip(plan: Plan) -> Extent:
+    if isinstance(plan, WarpgroupPlan) and streams(plan):
+        dealt = 1 + ceil_div(plan.seats, largest(plan.unsplit_workgroups, 1))
+        return largest(1, smallest(dealt, plan.most_tiles // stretch_costs(plan).shortest + 1, MAX_SPLITS))
     if isinstance(plan, LatentPlan) and _is_decode(plan):
         return _quickest_splits(plan)
     units, tiles = plan.target.compute_units, plan.most_tiles
     workgroups = largest(plan.busy_query_tiles * (plan.head_groups * plan.value_tiles), 1)
     if not _is_decode(plan):
-        return largest(1, smallest(units // workgroups, tiles // PREFILL_TILES_PER_SPLIT))
+        most = tiles // prefill_tiles_per_split(plan) * one_if_below(PREFILL_TILES_PER_SPLIT - 1, tiles)
+        return largest(1, smallest(units // workgroups, most))
     resident = resident_workgroups(plan)
+    if isinstance(plan, WarpgroupPlan) and is_light(plan):
+        # One round of splits. Where whole tiles overrun that, a few short splits each even out the rounds.
+        one_round = smallest(resident // workgroups, tiles // 2)
+        return largest(1, one_round, one_if_below(resident, workgroups) * smallest(3, tiles // 2))
     even = largest(resident // workgroups, ceil_div(units, workgroups))
     if plan.target.splits_in_rounds and plan.direct:
         # Measured: a grid just past one resident wave leaves the chip idle, so take one wave or at least four.

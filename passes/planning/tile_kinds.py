@@ -10,15 +10,26 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from operator import eq, ge
 
-from rockgen.core.extents import Extent, Symbolic, ceil_div, evaluate, largest, one_if_below, plain, smallest, typical
-from rockgen.core.row_classes import LONG_PREFILL, ROW_CLASSES, row_class
+from rockgen.core.extents import (
+    Extent,
+    Symbolic,
+    ceil_div,
+    evaluate,
+    highest,
+    largest,
+    one_if_below,
+    plain,
+    smallest,
+    typical,
+)
+from rockgen.core.row_classes import LONG_PREFILL, ROW_CLASSES, SHORT_CLASSES, row_class
 from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import Mode
 from rockgen.passes.planning.choose import choose_plan
 from rockgen.passes.planning.hopper import WARPGROUP_ROWS
 from rockgen.passes.planning.kernel_plan import DECODE_ROWS, Plan
 from rockgen.passes.planning.latent_plan import LatentPlan
-from rockgen.passes.planning.splits import MAX_SPLITS, is_light, is_ragged, resident_workgroups
+from rockgen.passes.planning.splits import MAX_SPLITS, is_light, lengths_differ, resident_workgroups, streams
 from rockgen.passes.planning.tiling import PerfConfig, Tiling
 
 # A split sees at least this many keys for each row of the partial results that it writes.
@@ -55,7 +66,7 @@ class TileKind:
     @property
     def tiles_per_split(self) -> int:
         """The fewest."""
-        if self.has_costly_splits:
+        if self.plan.tiling.warpgroups:
             return 2
         return max(2, KEYS_PER_PARTIAL_ROW * self.plan.tiling.block_m // self.plan.tiling.block_n)
 
@@ -108,12 +119,15 @@ def wants_kinds(plan: Plan, config: PerfConfig, lists_keys: bool = False) -> boo
 
 
 def _gains_from_a_list(plan: Plan, lists_keys: bool) -> bool:
-    """A ragged decode with tall tiles. `balanced` would send even its short sequences through the merge.
+    """Ragged sequences of a few rows that are not one stream of keys.
 
     Where the rows list their keys, the work is listed beside the kernel that finds those.
     """
-    pays = lists_keys or typical(plan.packed_rows) >= WARPGROUP_ROWS
-    return plan.tiling.warpgroups and pays and plan.attention.most_rows <= DECODE_ROWS and is_ragged(plan)
+    pays = lists_keys or (typical(plan.packed_rows) >= WARPGROUP_ROWS and not streams(plan))
+    attention = plan.attention
+    extends_a_cache = attention.masks.causal and highest(attention.key_count) > SHORT_CLASSES[-1][1]
+    is_few = attention.most_rows <= (ROW_CLASSES[-1][0] if extends_a_cache else DECODE_ROWS)
+    return plan.tiling.warpgroups and pays and is_few and lengths_differ(plan) and plan.has_one_range_per_sequence
 
 
 def choose_kinds(own: Plan, config: PerfConfig) -> tuple[list[Tiling], list[int]]:

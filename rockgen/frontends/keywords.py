@@ -27,7 +27,7 @@ from rockgen.core.dtypes import (
     DType,
 )
 from rockgen.core.expr import HEAD_INDEX, load
-from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, smallest, symbol
+from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, one_if_below, smallest, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
 from rockgen.core.row_classes import FEW_KEYS, FEW_SEQUENCES, ROW_CLASSES, SHORT_CLASSES, row_class, short_class
 from rockgen.core.spec import (
@@ -69,6 +69,7 @@ MAX_MERGED_SPLITS = 4096
 
 _TYPICAL_KEYS = 8192
 _LIGHT_WORK = 2**32  # Multiply-adds: about what a GPU does in the time of a few launches.
+_LIGHT_KEYS = 2048
 _ROWS_PER_READ = 128  # Reading a key takes about as long as its products with so many rows.
 KEY_RUN = 8  # Operands whose keys are neighbours load this many at once, where the key count is a multiple.
 
@@ -309,6 +310,8 @@ class AttentionKeywords(Operands):
         """How many more keys each sequence could have, for the batch to be light."""
         weighed_rows = rows * self.heads + batch * (self.k.shape[HEAD] * _ROWS_PER_READ)
         most = _LIGHT_WORK // (self.q.shape[HEAD_DIM] + self.v.shape[HEAD_DIM]) // weighed_rows
+        # A long cache beside prompts would be one tall tile's.
+        most = smallest(most, _LIGHT_KEYS + one_if_below(rows, ROW_CLASSES[-2][0] * batch + 1) * most)
         return most - (keys // batch if self.key_starts else keys)
 
     def _cache(self, formulas: Formulas, row_starts: View | None) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class Destination:
     unsplit: Destination | None = None  # Takes the results instead, in a launch that has one split.
     totals: View | None = None  # With these, `lse` holds each row's row_max, and LSE is that plus log(row_sum).
     by_tile: bool = False  # The axes are [1,head groups,slots,tile rows], and `unsplit` takes any tile of one split.
+    # In a stream of keys, each stretch's first sequence. With these, `unsplit` takes any sequence that is not cut.
+    firsts: View | None = None
     # As in FusedWork. They go with the op's results, so whichever kernel writes those applies them.
     output_work: TensorExpr | None = None
     lse_work: TensorExpr | None = None
@@ -76,12 +78,16 @@ class Destination:
         else:
             _store_worked(frame, self.lse, self.lse_work, place, {"lse": lse})
 
+    def takes(self, work: Work) -> Val:
+        """Whether this tile's results come here, and not to `unsplit`."""
+        return (work.splits if self.by_tile or self.firsts else constant(work.plan.splits)) > 1
+
     def select(self, work: Work, store: Callable[[Destination], None]) -> None:
         """Runs `store` on the place that takes this tile's results."""
         if self.unsplit is None:
             store(self)
             return
-        is_split = (work.splits if self.by_tile else constant(work.plan.splits)) > 1
+        is_split = self.takes(work)
         with when(~is_split):
             store(self.unsplit)
         with when(is_split):
@@ -225,7 +231,7 @@ class Epilogue:
         self.fetch(rows, columns)
         results, is_split = self.finished(rows, results), TRUE
         if (unsplit := self._destination.unsplit) is not None:
-            is_split = (self._work.splits if self._destination.by_tile else constant(self._work.plan.splits)) > 1
+            is_split = self._destination.takes(self._work)
             with when(~is_split):
                 self._writing_to(unsplit)._store(rows, results, columns)
         with when(is_split):

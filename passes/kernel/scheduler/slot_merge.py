@@ -12,6 +12,7 @@ from rockgen.core.extents import Extent, ceil_div, smallest
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.attention.merge import (
+    LARGE_ROWS,
     MAX_SPLIT_LANES,
     SPLITS_PER_LANE,
     THREADS,
@@ -49,11 +50,13 @@ class MergeSlots:
         counts = [listed.counts(frame).slots for listed in self.lists]
         frame.isa.wait_for_previous_kernel()
         for listed, partial, slots in zip(self.lists, self.partials, counts, strict=True):
-            self._merge_kind(frame, listed, Merge(partial, self.merged, 1, self.zeroes_nan_rows), slots)
+            is_large = frame.isa.target.warpgroups and partial.output.shape[3] > LARGE_ROWS
+            merge = Merge(partial, self.merged, 1, self.zeroes_nan_rows, is_large=is_large)
+            self._merge_kind(frame, listed, merge, slots)
 
     def _merge_kind(self, frame: Frame, listed: WorkList, merge: Merge, slots: Val) -> None:
-        isa, parts, (_, groups, _, tile_rows, head_dim) = frame.isa, _parts(merge.partial), merge.partial.output.shape
-        heads, row_pieces = self.merged.output.shape[1] // groups, head_dim // merge.width
+        isa, parts, (_, groups, _, tile_rows, _) = frame.isa, _parts(merge.partial), merge.partial.output.shape
+        heads, row_pieces = self.merged.output.shape[1] // groups, merge.row_pieces
 
         def merge_share(number: Val) -> None:
             part, group = unravel(number, (parts, groups))

@@ -38,6 +38,7 @@ from rockgen.passes.planning.splits import (
     MAX_SPLITS,
     PREFILL_TILES_PER_SPLIT,
     START_TILES,
+    prefill_tiles_per_split,
     resident_workgroups,
 )
 from rockgen.passes.planning.tile_kinds import TileKind
@@ -52,6 +53,8 @@ _DECODE_UNITS = 0.6  # The share of the units that keeps memory busy.
 # Measured on an H200, in the time of a key tile: what a latent split takes to start and to store, and to be merged.
 _SPLIT_TILES, _MERGE_TILES = 4.7, 0.04
 _ROUNDING_LOSS = 1.1  # Splits in proportion to each sequence's length still differ in theirs.
+_WORTH_A_CUT = 1.5  # In shares. A decode of less stays whole.
+_SHORT_SPLIT = 12  # In key tiles.
 _EXCESS = 1 + 2.0**-10  # Keeps a share that is a whole number from being rounded down.
 
 
@@ -118,9 +121,15 @@ class _Listing:
             return constant(units)
         workgroups = items * self._kind.workgroups_per_item
         decodes = totals.later_key_tiles * self._read_cost * self._isa.reciprocal(totals.key_tiles + 1)
-        stretched = workgroups.to(F32) * fma(decodes, _DECODE_UNITS / units, 1 / units)
+        slowdown = fma(decodes, _DECODE_UNITS, 1.0)
+        stretched = workgroups.to(F32) * slowdown * (1 / units)
         rounds = select(stretched < MAX_EXTENT, stretched.to(I32), MAX_EXTENT)
-        return select(rounds > divide_up(workgroups, units), divide_up(workgroups, maximum(rounds, 1)), units)
+        in_rounds = select(rounds > divide_up(workgroups, units), divide_up(workgroups, maximum(rounds, 1)), units)
+        # Tiles of many lengths even out over any number of units.
+        is_uneven = totals.key_tiles < totals.query_tiles.to(F32) * totals.longest.to(F32) * 0.75
+        is_uneven &= items.equals(totals.query_tiles)
+        fewer = select(decodes > 0, self._isa.reciprocal(slowdown) * units + 1, float(units)).to(I32)
+        return select(is_uneven, minimum(fewer, units), in_rounds)
 
     def _sequence(self, round_: Val) -> _Sequence:
         number = round_ * THREADS + self._isa.thread
@@ -138,13 +147,20 @@ class _Listing:
     def _query_tiles(self, start: Val, end: Val) -> Val:
         return divide_up((end - start) * self._plan.tiling.packed_heads, self._plan.tiling.block_m)
 
+    def _mean_tiles(self, sequence: _Sequence) -> Val:
+        """Under a causal mask, a sequence's earlier query tiles see fewer keys."""
+        tiles, masks = sequence.key_tiles, self._plan.attention.masks
+        if masks.causal and not masks.look_backs:
+            tiles -= clamp((sequence.end - sequence.start) // (2 * self._plan.tiling.block_n), 0, tiles // 2)
+        return tiles.to(F32)
+
     def _totals(self) -> _Totals:
         def add(round_: Val, totals: _Totals) -> _Totals:
             sequence = self._sequence(round_)
             key_tiles, is_later = sequence.key_tiles.to(F32), sequence.end - sequence.start <= self._kind.above_rows
             return _Totals(
                 _capped_sum(totals.query_tiles, sequence.query_tiles),
-                totals.key_tiles + key_tiles * sequence.query_tiles.to(F32),
+                totals.key_tiles + self._mean_tiles(sequence) * sequence.query_tiles.to(F32),
                 totals.later_key_tiles + select(is_later, key_tiles, 0.0),
                 maximum(totals.longest, select(sequence.query_tiles > 0, sequence.key_tiles, 0)),
             )
@@ -169,16 +185,30 @@ class _Listing:
         share = tiles.to(F32) * isa.reciprocal(totals.key_tiles + 2.0**-20) * resident
         share = select(sequence.query_tiles > 0, share, 0.0)
         rounds = share * kind.decode_rounds
-        decode = minimum(maximum(rounds.to(I32), select(rounds > _EXCESS**2, 2, 1)), tiles // kind.tiles_per_split)
+        is_measured = self._plan.target.splits_in_rounds and not isinstance(self._plan, WarpgroupPlan)
+        decode = maximum(rounds.to(I32), select(rounds > (_WORTH_A_CUT if is_measured else _EXCESS**2), 2, 1))
+        if is_measured:
+            decode = select(self._suits_one_round(totals), share.to(I32), decode)
+        decode = minimum(decode, tiles // kind.tiles_per_split)
         if kind.has_costly_splits:
             decode = self._in_even_rounds(round_, sequence, totals, decode)
-        prefill = minimum(share.to(I32), tiles // max(PREFILL_TILES_PER_SPLIT, kind.tiles_per_split))
+        shortest = max(prefill_tiles_per_split(self._plan), kind.tiles_per_split)
+        prefill = select(tiles < PREFILL_TILES_PER_SPLIT, 1, minimum(share.to(I32), tiles // shortest))
         if self._plan.target.early_launch:
             # It need only end with the decodes, which run on the units that it leaves.
             whole = totals.key_tiles + totals.later_key_tiles * self._read_cost + 2.0**-20
             prefill = minimum(prefill, (tiles.to(F32) * isa.reciprocal(whole) * resident).to(I32) + 1)
         is_decode = (sequence.query_tiles <= 1) | (sequence.end - sequence.start <= DECODE_ROWS)
         return clamp(select(is_decode, decode, prefill), 1, MAX_SPLITS)
+
+    def _suits_one_round(self, totals: _Totals) -> Val:
+        """Whether the splits are short anyway, or equal sequences fill the chip with whole numbers of them."""
+        isa, resident, longest = self._isa, self._kind.resident_items, totals.longest.to(F32)
+        ideal = totals.key_tiles * (1 / (resident * _EXCESS))
+        cuts = (longest * isa.reciprocal(ideal + 2.0**-20)).to(I32).to(F32)
+        is_even = totals.query_tiles.to(F32) * longest < totals.key_tiles * _ROUNDING_LOSS
+        is_short = (ideal < _SHORT_SPLIT) & (totals.query_tiles <= int(resident))
+        return is_short | (is_even & (longest < cuts * ideal * _ROUNDING_LOSS))
 
     def _in_even_rounds(self, round_: Val, sequence: _Sequence, totals: _Totals, otherwise: Val) -> Val:
         """Whole tiles fill as many rounds as they can, and the rest are cut alike. Unless another way is quicker."""

@@ -32,8 +32,10 @@ from rockgen.passes.planning.splits import streams
 def scheduler_for(plan: Plan, source: TileSource) -> type[TileScheduler]:
     if isinstance(source, WorkList):
         return DynamicListScheduler if isinstance(plan, WarpgroupPlan) else ListScheduler
+    if plan.tiling.balanced and streams(plan):
+        return StreamScheduler
     if not isinstance(plan, WarpgroupPlan):
-        return StreamScheduler if plan.tiling.balanced and streams(plan) else TileScheduler
+        return TileScheduler
     return DynamicScheduler if source else HalvingScheduler if plan.has_uneven_rounds else PersistentScheduler
 
 
@@ -54,7 +56,11 @@ def scheduled_signature(plan: Plan, signature: Signature, source: TileSource) ->
 def emit_attention(
     frame: Frame, plan: Plan, destination: Destination, source: TileSource, prepared: PreparedCache | None
 ) -> None:
-    tiles = scheduler_for(plan, source)(frame, plan, source)
+    tiles: TileScheduler
+    if (scheduler := scheduler_for(plan, source)) is StreamScheduler:
+        tiles, destination = StreamScheduler(frame, plan, destination), replace(destination, shares=None)
+    else:
+        tiles = scheduler(frame, plan, source)
     with tiles.if_any():
         if isinstance(plan, LatentPlan):
             emit_latent(frame, plan, tiles, destination)

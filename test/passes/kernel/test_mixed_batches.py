@@ -155,7 +155,7 @@ def speculation(keys, depth):
 
 
 def test_speculation_has_a_list_on_hopper_even_for_one_sequence():
-    arrays, options = speculation([900], 64)
+    arrays, options = speculation([900], 128)
     program = rockgen.compile_attention(*arrays, arch=ARCH, **options)
     assert any(kernel.name.endswith("_work") for kernel in program.kernels)
 
@@ -170,6 +170,14 @@ def test_speculation_has_a_list_on_hopper_even_for_one_sequence():
 def test_speculation_on_hopper(keys, config, depth):
     arrays, options = speculation(keys, depth)
     check(*arrays, ARCH, perf_config=config, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [[4000], [9000, *range(16, 2000, 100)]], ids=["alone", "many"])
+def test_ragged_chunks_of_several_tiles_on_hopper(keys):
+    (q, k, v), options = batch([(40, count) for count in keys], heads=16, kv_heads=2, depth=128)
+    del options["cu_seqlens_q"]
+    check(q.reshape(len(keys), 40, 16, 128).swapaxes(1, 2), k, v, ARCH, **options)
 
 
 def test_the_default_spelt_out_keeps_the_kinds(full):

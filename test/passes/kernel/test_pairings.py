@@ -93,12 +93,11 @@ def test_a_packed_latent_batch(heads, sequences):
 )
 def test_a_ragged_latent_decode(heads, rows, keys):
     q, k, _, options = ragged(keys, heads, rows, 576, 64)
-    assert kinds_of(q, k, k[..., :512], return_lse=True, **options)
     check(q, k, k[..., :512], ARCH, **options)
 
 
 def test_the_list_of_a_batch_that_is_not_packed(monkeypatch, tmp_path):
-    """Only Hopper's latent decodes take it by themselves, so here the emulator's kernels are made to."""
+    """Only Hopper's tall tiles take it by themselves, so here the emulator's kernels are made to."""
     from rockgen.passes.planning import tile_kinds
 
     monkeypatch.setenv("ROCKGEN_CACHE_DIR", str(tmp_path))
