@@ -12,6 +12,7 @@ from itertools import product
 
 from rockgen import calls, driver, workers
 from rockgen.core.extents import MAX_EXTENT, ceil_div
+from rockgen.core.prefill_classes import CAPPED_ROWS, THIN_ROWS
 from rockgen.core.row_classes import FEW_SEQUENCES, ROW_CLASSES, SHORT_CLASSES
 from rockgen.driver.options import resolve
 from rockgen.errors import require
@@ -62,6 +63,7 @@ def _sizes(max_batch: int, max_rows: int, max_keys: int, max_tokens: int) -> Ite
     """Both ends of each class that has kernels of its own."""
     row_ends = [most + step for most, _ in ROW_CLASSES for step in (0, 1)]
     row_ends += [end for span, _ in SHORT_CLASSES for end in (span.start, span.stop - 1, span.stop)]
+    row_ends += [CAPPED_ROWS, CAPPED_ROWS + 1]
     key_ends = [min(most, max_keys) for most in (2, max_keys, *(most for _, most in SHORT_CLASSES))]
     lengths = sorted({max(keys, 1) for most in key_ends for keys in (most, most - 1, most - most % KEY_RUN)})
     for batch, rows in product([*range(1, FEW_SEQUENCES + 2), max_batch], sorted({*row_ends, max_rows})):
@@ -69,6 +71,13 @@ def _sizes(max_batch: int, max_rows: int, max_keys: int, max_tokens: int) -> Ite
         # The batches between these differ only in when they stop being light.
         for keys in lengths if batch in (1, 2, FEW_SEQUENCES + 1, max_batch) else [max_keys]:
             yield batch, min(rows, max_rows, ceil_div(max_tokens, batch)), keys
+    # Where a prefill stops being thin depends on its heads, so its tokens go up in small steps.
+    shortest = tokens = ROW_CLASSES[-1][0] + 1
+    while tokens < min(max_tokens, THIN_ROWS) and max_rows >= shortest:
+        tokens = min(tokens * 5 // 4, max_tokens)
+        for batch in (min(count, max_batch) for count in (ceil_div(tokens, max_rows), tokens // shortest)):
+            for keys in (max_keys, max(max_keys - 1, 1), max_keys - max_keys % KEY_RUN or max_keys):
+                yield batch, min(ceil_div(tokens, batch), max_rows), keys
 
 
 def _compiled(requests: Sequence[calls.Request], jobs: int) -> Iterator[calls.Request]:

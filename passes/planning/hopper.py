@@ -9,13 +9,15 @@ from itertools import product
 from typing import Any
 
 from rockgen.core.dtypes import BF16, F16, F32
+from rockgen.core.expr import KEY_INDEX
 from rockgen.core.extents import ceil_div, highest, round_up
-from rockgen.core.spec import BATCH, HEAD_DIM, KEY, POSITION, AttentionSpec
+from rockgen.core.prefill_classes import CAPPED_ROWS, THIN_ROWS, has_tanh
+from rockgen.core.spec import BATCH, HEAD_DIM, KEY, POSITION, ROW, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
 from rockgen.passes.bits import power_at_least
 from rockgen.passes.planning.kernel_plan import Plan, is_key_major, page_group
-from rockgen.passes.planning.staged_inputs import NARROWEST_COPY, StagedInput, choose_staged_inputs
+from rockgen.passes.planning.staged_inputs import NARROWEST_COPY, StagedInput, choose_staged_inputs, is_skewed
 from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import MatrixInstruction, Target
 
@@ -34,7 +36,8 @@ SCALING_REGISTER_SHARES = (224, 56)  # One that does both, beside two consumers.
 RESIDENT_REGISTER_SHARES = {3: (136, 24), 2: (216, 40)}
 RESERVED_LDS_BYTES = 1024  # What the driver keeps of each workgroup's shared memory.
 THIRD_CONSUMER_GAINS = {64: 1.2, 96: 1.08}  # In rows per second, as measured for head dims up to these.
-SHORT_RANGE = 256
+_CAPPED_GAIN = 1.05  # The same with a soft cap, up to a head dim of 128.
+SHORT_RANGE, BRIEF_LENGTH = 256, 128
 FIXED_ROUNDS = 2  # The query tiles that each workgroup has from the start.
 _BOOKKEEPING_REGISTERS = 16
 _SHORT_SCORE = 10  # Nodes, without constants. ALiBi has nine, and a soft cap with a bias seven.
@@ -249,6 +252,20 @@ class WarpgroupPlan(Plan):
         return self.consumers > 1 and not (self.attention.scores_follow_keys or self.attention.weight_factor)
 
     @property
+    def has_room_for_a_series(self) -> bool:
+        """Whether a soft cap may take one. Longer products hide the chip's own tanh, and are faster with it."""
+        is_plain = not (self.staged_inputs or self.rescales_queries)
+        return self.speculates and is_plain and self.tiling.block_d + self.tiling.block_dv <= 256
+
+    @property
+    def adapts(self) -> bool:
+        """Whether it speculates on a stored bias until that first fails. Most are flat enough, but not all."""
+        attention = self.attention
+        is_stored = attention.score is not None and not attention.score.value.uses(KEY_INDEX)
+        is_plain = not (attention.weight_factor or attention.omits_softmax or per_key_scales(attention))
+        return self.consumers > 1 and attention.scores_follow_keys and is_stored and is_plain
+
+    @property
     def has_one_key_tile(self) -> bool:
         return highest(self.attention.key_count) <= self.tiling.block_n
 
@@ -257,7 +274,7 @@ class WarpgroupPlan(Plan):
         """Whether query tiles may differ in length, and are more than those that the workgroups start with."""
         attention = self.attention
         varies = (
-            attention.masks.causal
+            (attention.masks.causal and highest(attention.key_count) > SHORT_RANGE)
             or attention.masks.bounds
             or attention.blocks
             or attention.condition
@@ -332,6 +349,27 @@ def suits_tma(operand: View) -> bool:
     return is_plain and is_aligned and bool(operand.stride(across))
 
 
+def is_thin(attention: AttentionSpec) -> bool:
+    """Whether it is for the class of prefills with too few rows to fill the chip."""
+    return (attention.is_dynamic or attention.is_typical) and attention.most_rows == THIN_ROWS
+
+
+def has_brief_sequences(attention: AttentionSpec) -> bool:
+    """Whether much of a tile of 128 rows and keys would be empty. Small workgroups then share a multiprocessor."""
+    head_dim = max(attention.head_dim, attention.head_dim_v)
+    if attention.rows > SHORT_RANGE or head_dim > 128:
+        return False
+    if attention.split_count or attention.merged_splits or not _tma_serves(attention):
+        return False
+    if attention.cu_seqlens_q is not None and attention.cu_seqlens_k is not None:
+        # The keys of other sequences may be many, and a group of heads then needs a tall tile.
+        is_alone = attention.cu_seqlens_k == attention.cu_seqlens_q or attention.shared_heads == 1
+        return is_alone and attention.rows <= BRIEF_LENGTH
+    # As measured. Large heads wait for memory, and small ones gain only what a causal mask lets them skip.
+    most_keys = BRIEF_LENGTH if head_dim > 96 else SHORT_RANGE * attention.masks.causal
+    return attention.score is None and 80 < attention.key_count <= most_keys
+
+
 def third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict[str, Any]) -> bool:
     packed = choices.get("packed_heads", attention.shared_heads)
 
@@ -345,6 +383,11 @@ def third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict[
 
     head_dim = max(attention.head_dim, attention.head_dim_v)
     gain = next((gain for limit, gain in THIRD_CONSUMER_GAINS.items() if head_dim <= limit), 0)
+    is_long = attention.most_rows > CAPPED_ROWS and attention.cu_seqlens_q is None and _tma_serves(attention)
+    if has_tanh(attention.score) and head_dim <= 128 and is_long and not attention.scores_follow_keys:
+        gain = max(gain, _CAPPED_GAIN)
+    if any(is_skewed(view) and view.varies_along(ROW) for view in attention.broadcast_inputs):
+        gain = min(gain, 1)
     return busiest_rows(3) < gain * busiest_rows(2)
 
 
@@ -363,18 +406,24 @@ def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[st
     block_d = round_up(attention.head_dim, 16)
     block_dv = round_up(ceil_div(attention.head_dim_v, ceil_div(attention.head_dim_v, MAX_COLUMNS)), 16)
     is_small = max(block_d, block_dv) <= 64
-    is_tall = rows > 128 and (is_small or not attention.is_typical) and third_consumer_pays(attention, target, choices)
+    may_be_tall = (is_small or _tma_serves(attention) or not attention.is_typical) and not is_thin(attention)
+    is_tall = rows > 128 and may_be_tall and third_consumer_pays(attention, target, choices)
     # With the splits fixed, the longest sequence of a batch must not choose the others' tile.
     fits_keys = _tma_serves(attention) and not (attention.split_count or attention.merged_splits)
-    wave_counts = (12, 8, 4) if is_tall else (8, 4, 12) if rows > WARPGROUP_ROWS else (4, 8, 12)
+    is_brief = has_brief_sequences(attention)
+    wave_counts = (4, 8, 12) if is_brief or rows <= WARPGROUP_ROWS else (12, 8, 4) if is_tall else (8, 4, 12)
     given_waves = choices.get("waves", choices.get("block_m", 0) // 16)
+    # Measured: at a head dim of 256, 64 keys are 1% to 5% faster than the 80 that also fit.
+    usual_keys = (64,) if block_dv == MAX_COLUMNS and rows > 128 and _tma_serves(attention) else (128, 96, 80, 64)
     for waves in sorted(wave_counts, key=lambda waves: waves != given_waves):
         # Three consumers have 160 registers each, which longer tiles would overrun.
-        tile_keys: Sequence[int] = (128, 96, 80, 64) if waves < 12 else (96, 80, 64) if is_small else (64,)
-        if fits_keys:
+        tile_keys: Sequence[int] = usual_keys if waves < 12 else (96, 80, 64) if is_small else (64,)
+        if is_brief and waves == 4:
+            tile_keys = (64,)
+        elif fits_keys:
             tile_keys = list(dict.fromkeys(_fitted_key_tiles(attention, tile_keys)))
-        for block_n, stages in product(tile_keys, (3,) if is_small else (3, 2) if waves == 12 else (2,)):
-            yield Tiling(
+        tilings = [
+            Tiling(
                 block_m=16 * waves,
                 block_n=block_n,
                 block_d=block_d,
@@ -386,6 +435,10 @@ def warpgroup_tilings(attention: AttentionSpec, target: Target, choices: dict[st
                 packed_heads=packed,
                 warpgroups=True,
             )
+            for block_n, stages in product(tile_keys, (3,) if is_small else (3, 2) if waves == 12 else (2,))
+        ]
+        # A shorter tile costs less than a bias that is read where it is used.
+        yield from sorted(tilings, key=lambda tiling: -len(WarpgroupPlan(attention, target, tiling).staged_inputs))
 
 
 def streams_by_tma(attention: AttentionSpec) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rockgen.core.extents import Extent, Symbolic, ceil_div, largest, one_if_below, smallest, typical
 from rockgen.core.row_classes import FEW_SEQUENCES
-from rockgen.passes.planning.hopper import WARPGROUP_ROWS, WarpgroupPlan
+from rockgen.passes.planning.hopper import WARPGROUP_ROWS, WarpgroupPlan, is_thin
 from rockgen.passes.planning.kernel_plan import DECODE_ROWS, Plan
 from rockgen.passes.planning.latent_plan import LatentPlan
 
@@ -40,7 +40,8 @@ def splits_at_launch(plan: Plan, choices: dict[str, Any]) -> Plan:
     """For dynamic extents: the same rule, left for the launch to evaluate."""
     attention, tiling = plan.attention, plan.tiling
     # A long prefill fills the chip by itself, and its kernel is spared the second way to store.
-    if attention.split_count or (tiling.splits == 1 and not _is_decode(plan) and not is_light(plan)):
+    may_be_few = _is_decode(plan) or is_light(plan) or (plan.target.warpgroups and is_thin(attention))
+    if attention.split_count or (tiling.splits == 1 and not may_be_few):
         return plan
     if not isinstance(splits := _fill_chip(plan), Symbolic):
         return plan

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rockgen.core.extents import round_up
 from rockgen.core.spec import HEAD, KEY, ROW, AttentionSpec
-from rockgen.core.views import View
+from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.passes.planning.tiling import Tiling
 
 WARP_ROWS = 16
@@ -20,10 +20,18 @@ class StagedInput:
     follows_rows: bool  # Else a tile's rows share it.
     is_of_score: bool  # Else only the condition reads it.
     row_bytes: int
+    is_skewed: bool = False  # Its rows start anywhere within the aligned units that are copied.
 
     @property
     def warp_bytes(self) -> int:
         return self.row_bytes * (WARP_ROWS if self.follows_rows else 1)
+
+
+def is_skewed(view: View) -> bool:
+    """Whether its keys are neighbours, but lie in no aligned runs that cp.async could take."""
+    return (
+        view.varies_along(KEY) and view.stride(KEY) == 1 and view.vector_width(KEY) * view.dtype.size < NARROWEST_COPY
+    )
 
 
 def choose_staged_inputs(attention: AttentionSpec, tiling: Tiling, free_bytes: int) -> list[StagedInput]:
@@ -31,10 +39,13 @@ def choose_staged_inputs(attention: AttentionSpec, tiling: Tiling, free_bytes: i
     candidates = []
     for view in dict.fromkeys((*attention.broadcast_inputs, *attention.condition_inputs)):
         follows_rows = view.varies_along(ROW) or (view.varies_along(HEAD) and tiling.packed_heads > 1)
-        can_be_copied = view.vector_width(KEY) * view.dtype.size >= NARROWEST_COPY and view.stride(KEY) == 1
-        if view.varies_along(KEY) and (can_be_copied or not follows_rows):
-            row_bytes = round_up(round_up(tiling.block_n, 32) * view.dtype.size, LINE_BYTES)
-            candidates.append(StagedInput(view, follows_rows, view in attention.broadcast_inputs, row_bytes))
+        if not view.varies_along(KEY) or (follows_rows and view.stride(KEY) != 1):
+            continue
+        size = view.dtype.size
+        skewed = follows_rows and is_skewed(view)
+        row_bytes = round_up(round_up(tiling.block_n, 32) * size, LINE_BYTES)
+        row_bytes = tiling.block_n * size + VECTOR_BYTES if skewed else row_bytes
+        candidates.append(StagedInput(view, follows_rows, view in attention.broadcast_inputs, row_bytes, skewed))
     chosen = []
     for staged in sorted(candidates, key=lambda staged: staged.warp_bytes):
         free_bytes -= staged.warp_bytes * tiling.waves

@@ -26,7 +26,7 @@ from rockgen.core.row_classes import LONG_PREFILL, ROW_CLASSES, SHORT_CLASSES, r
 from rockgen.core.spec import AttentionSpec
 from rockgen.core.views import Mode
 from rockgen.passes.planning.choose import choose_plan
-from rockgen.passes.planning.hopper import WARPGROUP_ROWS
+from rockgen.passes.planning.hopper import WARPGROUP_ROWS, has_brief_sequences
 from rockgen.passes.planning.kernel_plan import DECODE_ROWS, Plan
 from rockgen.passes.planning.latent_plan import LatentPlan
 from rockgen.passes.planning.splits import MAX_SPLITS, is_light, lengths_differ, resident_workgroups, streams
@@ -148,7 +148,10 @@ def choose_kinds(own: Plan, config: PerfConfig) -> tuple[list[Tiling], list[int]
         return max(rows, tiling.block_m // tiling.packed_heads)
 
     # Hopper's kinds run side by side, each started early by the one before, so it keeps to three that grow taller.
-    has_few, others = own.target.warpgroups, ROW_CLASSES[:1] if own.target.warpgroups else ROW_CLASSES
+    has_few = own.target.warpgroups
+    # The tile of brief sequences serves a few rows better than a decode's does.
+    is_brief = mean == chunk and own.tiling.warpgroups and has_brief_sequences(attention.typical())
+    others = () if is_brief else ROW_CLASSES[:1] if has_few else ROW_CLASSES
     tilings = {sizes: tiling_for(sizes) for sizes in {mean, *([] if mean == decode else [*others, LONG_PREFILL])}}
     if has_few and len({tiling.block_m for tiling in tilings.values()}) == 2 and mean[0] < chunk[0]:
         tilings[chunk] = tiling_for(chunk)

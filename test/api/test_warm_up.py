@@ -45,6 +45,21 @@ def test_no_size_asks_for_another_program(step):
     assert len(requests) > 5 and {request.spec for request in requests} <= set(found)
 
 
+@pytest.mark.parametrize("most_rows", [1500, 2000, 3000])
+def test_each_class_of_a_long_prefill_is_found(most_rows):
+    """At 2,000 rows it is thin again, after some lengths at which it is not."""
+
+    def step(batch, rows, keys):
+        rockgen.attention(empty(batch, 16, rows, 16), *empty(2, batch, 16, keys, 16), softcap=30)
+
+    with mock.patch.object(calls, "kept_program", side_effect=lambda spec, _: spec):
+        found = rockgen.precompile(step, max_batch=1, max_rows=most_rows, max_keys=500, jobs=1, progress=False)
+    with calls.recording(None) as requests:
+        for rows in range(300, most_rows, 90):
+            step(1, rows, 500)
+    assert len(requests) > 1 and {request.spec for request in requests} <= set(found)
+
+
 def test_workers_compile_and_later_calls_do_not(empty_cache, capsys):
     def step(batch, rows, keys):
         k = np.ones((batch, 1, keys, 16), np.float16)

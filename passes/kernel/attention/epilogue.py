@@ -13,7 +13,7 @@ from rockgen.core.fused_work import leaf_of
 from rockgen.core.spec import BATCH, HEAD_DIM, SPLIT, AttentionSpec, by_column_group
 from rockgen.core.tensor_expr import TensorExpr
 from rockgen.core.views import View
-from rockgen.passes.kernel.attention.score_tile import Scale, deferred_scale, row_scales, weight_gain
+from rockgen.passes.kernel.attention.score_tile import Scale, deferred_scale, plain_cap, row_scales, weight_gain
 from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, inverse_or_zero
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import when
@@ -209,7 +209,8 @@ class Epilogue:
         if attention.zeroes_nan_rows:
             return [select(result.row_sum > 0, value, 0.0) for value in values]
         masks = attention.masks
-        if attention.score is None and not (masks.causal and len(masks.given) > 1):
+        hides_nothing = attention.score is None or plain_cap(attention)
+        if hides_nothing and not (masks.causal and len(masks.given) > 1):
             return values
         is_empty = result.row_sum.equals(0)
         return [select(is_empty, 0.0, value) for value in values]

@@ -14,7 +14,7 @@ from rockgen.core.expr import IN_FULL_BLOCK, Expr
 from rockgen.core.extents import Symbolic
 from rockgen.core.spec import HEAD, KEY, POSITION, ROW, AttentionSpec, Score, by_column_group
 from rockgen.core.views import VECTOR_BYTES, View
-from rockgen.passes.kernel.attention.tile_expression import Scope, StagedReads, TileExpression
+from rockgen.passes.kernel.attention.tile_expression import MOST_TANH_GAIN, Scope, StagedReads, TileExpression
 from rockgen.passes.kernel.attention.tree_mask import within_tree
 from rockgen.passes.kernel.attention.visibility import Visibility
 from rockgen.passes.kernel.attention.work import Row, Work
@@ -28,6 +28,7 @@ from rockgen.passes.planning.kernel_plan import Plan
 
 # Within these bounds a scale keeps the scores' order and can wait for the softmax's own multiplication.
 _DEFERRABLE_SCALES = (2.0**-40, 2.0**40)
+_USUAL_SLOPES = (2.0**-20, 2.0**10)  # Of a soft cap. Their fifth powers fit f32.
 _WIDEST_EXPONENT = 60  # Of a scale of V, as far as the row's maximum follows it.
 
 
@@ -67,6 +68,20 @@ def before_softmax(attention: AttentionSpec, score: Score) -> Score:
         return Expr(node.op, node.dtype, *args, value=node.value)
 
     return replace(score, value=_last_factor(attention, score)[0].fold({}, rebuilt))
+
+
+def plain_cap(attention: AttentionSpec) -> tuple[float, float] | None:
+    """The cap and the slope, where a score is cap * tanh(slope * product) and nothing else has a part in a weight."""
+    others = attention.query_scale, attention.key_scale, attention.known_product, attention.weight_factor
+    if attention.score is None or any(others) or attention.scales_each_key(attention.value_scale):
+        return None
+    value = before_softmax(attention, attention.score).value
+    if value.op != "math.tanh" or value.dtype != F32 or attention.may_yield_fill or attention.omits_softmax:
+        return None
+    product, slope = _factored(value.args[0])
+    cap = deferred_scale(attention)
+    is_usual = cap <= MOST_TANH_GAIN and _USUAL_SLOPES[0] <= slope <= _USUAL_SLOPES[1]
+    return (cap, slope) if product.op == "product" and is_usual else None
 
 
 class ScoreMod:
@@ -154,8 +169,16 @@ class EdgeMask:
     """Selects rather than adds, so that a NaN at a hidden key is gone."""
 
     def __init__(
-        self, frame: Frame, work: Work, visibility: Visibility, rows: Sequence[Row], staged: StagedReads | None = None
+        self,
+        frame: Frame,
+        work: Work,
+        visibility: Visibility,
+        rows: Sequence[Row],
+        staged: StagedReads | None = None,
+        by_bits: bool = False,
     ) -> None:
+        """`by_bits` is for wgmma's layout, where a lane has the first two of every eight keys."""
+        self._by_bits = by_bits
         self._isa, self._table, self._visibility, self._rows = frame.isa, work.page_table(frame), visibility, rows
         condition = work.plan.attention.condition
         self._tree = work.plan.attention.tree_mask and partial(within_tree, frame, work, visibility, rows)
@@ -208,7 +231,15 @@ class EdgeMask:
                 keep = (end > offset) & (begin <= offset) if self._visibility.masks_low_keys else end > offset
                 yield select(keep, score, self._hidden_score)
 
-        return scores.map_rows(mask_row, self._rows)
+        def mask_by_bits(row_scores: list[Val], row: Row) -> Iterator[Val]:
+            """One instruction turns seven bits into predicates, each of which would take a comparison."""
+            begin, end = self._bounds(row, keys)
+            kept = _bits_below(end) & ~_bits_below(begin) if self._visibility.masks_low_keys else _bits_below(end)
+            kept = self._isa.pinned(kept)
+            for number, score in enumerate(row_scores):
+                yield select((kept & 1 << number).equals(0), self._hidden_score, score)
+
+        return scores.map_rows(mask_by_bits if self._by_bits and len(keys.offsets) <= 32 else mask_row, self._rows)
 
     def _kept(self, condition: TileExpression, scores: RegisterTile, keys: Columns) -> RegisterTile:
         """Key by key, so that what follows a key need not stay in registers. A stored mask is read row by row."""
@@ -219,6 +250,13 @@ class EdgeMask:
                 self._isa.fence_schedule()
             rows[row][column] = select(next(conditions[row]), rows[row][column], -math.inf)
         return RegisterTile(rows)
+
+
+def _bits_below(bound: Val) -> Val:
+    """A bit for each of the first 32 offsets among 0, 1, 8, 9, 16 and so on. It is set for those below the bound."""
+    within = clamp(bound, 0, 128)
+    count = within // 8 * 2 + minimum(within % 8, 2)
+    return select(count < 32, (constant(1) << count) - 1, -1)
 
 
 def weight_gain(attention: AttentionSpec) -> tuple[Score | None, float]:

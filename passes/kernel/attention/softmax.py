@@ -26,6 +26,7 @@ _SPECULATIVE_SUM, _SPECULATIVE_BF16_SUM = 2.0**15, 2.0**24
 _DEEPEST_TILE = 16  # In powers of two below the true maximum.
 # From here on, rounding row_max * factor could move an exponent by more than 1.
 _COARSE_EXPONENT = 2.0**24
+_FARTHEST_SHIFT = 256  # Up to here, its rounding moves a weight by less than 2^-17.
 # Under a strong sink, most of a row's weights are f16 denormals. Where those would be truncated or flushed, and not
 # rounded, all weights are so many powers of two larger. Flushed ones are then those that rounding would make zero too.
 _LIFT_IF_TRUNCATED, _LIFT_IF_FLUSHED = 6, 12
@@ -171,6 +172,18 @@ class OnlineSoftmax:
 
         return scores.map_rows(exp2_row, states)
 
+    def weigh_near_zero(self, states: Sequence[RowState], scores: RegisterTile) -> RegisterTile:
+        """The weights with no exact differences, for `speculate`. Only for rows of which none `is_far`."""
+
+        def weigh_row(row: list[Val], state: RowState) -> Iterable[Val]:
+            return (self._isa.exp2(fma(score, state.factor, state.shift)) for score in row)
+
+        return scores.map_rows(weigh_row, states)
+
+    def is_far(self, state: RowState) -> Val:
+        """Whether the row has met no key yet, or lies so far from zero as a fill puts it."""
+        return absolute(state.row_max) > _FARTHEST_SHIFT / self._factor
+
     def _groups(self, row: Sequence[Val]) -> list[Val]:
         return [vector(row[start : start + self._together]) for start in range(0, len(row), self._together)]
 
@@ -240,6 +253,12 @@ class OnlineSoftmax:
 def finite_or_zero(row_max: Val) -> Val:
     """Until a row has met a key its row_max is -inf, which cannot be subtracted from itself."""
     return select(row_max.equals(-math.inf), 0.0, row_max)
+
+
+def spoilt_if(are_wrong: Val, weights: RegisterTile) -> RegisterTile:
+    """With a NaN among the lane's, for which `speculate` has the tile redone."""
+    *others, (*firsts, last) = weights.rows
+    return RegisterTile([*others, [*firsts, select(are_wrong, math.nan, last)]])
 
 
 def inverse_or_zero(isa: Isa, row_sum: Val) -> Val:

@@ -28,7 +28,7 @@ from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
 from rockgen.passes.planning.kernel_plan import Plan
 
 # The chip's own tanh has about 16 good bits. Up to this factor, it moves a weight about as far as rounding to f16 does.
-_MOST_TANH_GAIN = 64
+MOST_TANH_GAIN = 64
 # For the inputs that a schedule has brought near: the current tile's values in a lane's row of a given number.
 StagedReads = Mapping[View, Callable[[int], list[Val]]]
 
@@ -101,7 +101,7 @@ class TileExpression:
         }
         is_coarse = frame.isa.target.has_tanh and scope.has_short_weights
         gains = _gains(list(self.value.nodes()), gain) if is_coarse else {}
-        self._coarse = {node for node in gains if node.op == "math.tanh" and gains[node] <= _MOST_TANH_GAIN}
+        self._coarse = {node for node in gains if node.op == "math.tanh" and gains[node] <= MOST_TANH_GAIN}
         self._fused = _fused_terms(self.nodes)
         self._held: list[dict[Expr, Val]] = [{} for _ in rows]
 

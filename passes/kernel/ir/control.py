@@ -61,14 +61,18 @@ def loop_while(holds: Callable[[State], Val], state: State, body: Callable[[Stat
 
 def update_if(condition: Val, state: State, update: Callable[[], State]) -> State:
     """`update() if condition else state`, as a real branch."""
+    return either(condition, state, update, lambda: state)
+
+
+def either(condition: Val, model: State, chosen: Callable[[], State], otherwise: Callable[[], State]) -> State:
+    """`chosen() if condition else otherwise()`. Both give values of the types that `model` has."""
     if condition.known is not None:
-        return update() if condition.known else state
-    op = create("scf.if", [ir_type(leaf.dtype, leaf.length) for leaf in leaves_of(state)], [condition], regions=2)
-    with ir.InsertionPoint(op.regions[0].blocks.append()):
-        _yield(update())
-    with ir.InsertionPoint(op.regions[1].blocks.append()):
-        _yield(state)
-    return _rebuild(state, iter(op.results))
+        return chosen() if condition.known else otherwise()
+    op = create("scf.if", [ir_type(leaf.dtype, leaf.length) for leaf in leaves_of(model)], [condition], regions=2)
+    for region, branch in zip(op.regions, (chosen, otherwise), strict=True):
+        with ir.InsertionPoint(region.blocks.append()):
+            _yield(branch())
+    return _rebuild(model, iter(op.results))
 
 
 @contextmanager

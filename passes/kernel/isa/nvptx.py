@@ -62,7 +62,13 @@ def ptx_with_policy(start: str, rest: str, operands: Sequence[Val], policy: Val 
 
 def start_copy(destination: Pointer, source: Pointer | Val, size: int, wanted: Val, policy: Val | None = None) -> None:
     """Of 4, 8 or 16 bytes to shared memory, or a fill with zeros where it is not wanted. Only 16 can pass L1 by."""
-    read = select(wanted, size, 0)
+    start_partial_copy(destination, source, size, select(wanted, size, 0), policy)
+
+
+def start_partial_copy(
+    destination: Pointer, source: Pointer | Val, size: int, read: Val, policy: Val | None = None
+) -> None:
+    """Zeros follow the first `read` bytes."""
     operands = destination.address(I32), source if isinstance(source, Val) else source.address(I64), read
     copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
     ptx_with_policy(copy, f".L2::128B [$0], [$1], {size}, $2", operands, policy)

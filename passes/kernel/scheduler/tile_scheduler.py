@@ -29,6 +29,7 @@ from rockgen.passes.planning.splits import resident_workgroups
 
 State = TypeVar("State")
 SEQUENCES_PER_LANE = 4  # Loaded together, so that their latencies overlap.
+_FEW_GROUPS = 8  # So many may always share the last section.
 _SHOWN_TILES = 2  # So that the producers can run a whole short tile ahead.
 _SHARED_BYTES = 64  # The dynamic scheduler's own, at the end of LDS.
 
@@ -347,21 +348,32 @@ def _longest_first(frame: Frame, plan: Plan, number: Val) -> tuple[Val, Val]:
         attention.batch * plan.splits * plan.head_groups,
         attention.shared_heads // plan.tiling.packed_heads,
     )
-    turn, group = in_sections(frame, number, tiles, groups, sharing, (attention.key_count, attention.key_bytes))
+    # Between the tiles of short sequences, Q and O would push their keys out of L2. Two rounds even out the units.
+    two_rounds = largest(ceil_div(2 * plan.target.compute_units, tiles * sharing), _FEW_GROUPS)
+    most = two_rounds * (1 + one_if_below(groups // sharing, 2 * two_rounds)) if plan.tiling.warpgroups else None
+    turn, group = in_sections(frame, number, tiles, groups, sharing, (attention.key_count, attention.key_bytes), most)
     return tiles - 1 - turn, group
 
 
 def in_sections(
-    frame: Frame, number: Val, tiles: Extent, groups: Extent, sharing: int, streamed: tuple[Extent, int]
+    frame: Frame,
+    number: Val,
+    tiles: Extent,
+    groups: Extent,
+    sharing: int,
+    streamed: tuple[Extent, int],
+    most: Extent | None = None,
 ) -> tuple[Val, Val]:
     """A tile's place from the longest, and its group. `sharing` groups stream the same lines: so many, of such a size.
 
     A section of groups goes down through its tiles together. Most stream as many heads as there are chiplets,
-    which mixes long tiles with short ones. The last is as large as L2 serves, so that no long tile starts late.
+    which mixes long tiles with short ones. The last is as large as L2 serves, so that no long tile starts late,
+    but has no more than `most` times the groups of the others.
     """
     target, (lines, line_bytes) = frame.isa.target, streamed
     narrow = target.chiplets * sharing
     in_l2 = largest(1, target.l2_bytes // 2 // line_bytes // largest(lines, 1))
+    in_l2 = in_l2 if most is None else smallest(in_l2, most)
     early = largest(ceil_div(groups, narrow) - in_l2, 0) * narrow
 
     group, from_longest = divide(frame, maximum(number - early * tiles, 0), largest(groups - early, 1))

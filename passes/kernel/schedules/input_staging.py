@@ -18,8 +18,8 @@ from rockgen.passes.kernel.attention.visibility import TileWalk
 from rockgen.passes.kernel.attention.work import Row, Work
 from rockgen.passes.kernel.ir.control import update_if, when
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import TRUE, Val, constant, minimum
-from rockgen.passes.kernel.isa.nvptx import operand_list, ptx, start_copy
+from rockgen.passes.kernel.ir.values import TRUE, Val, clamp, constant, minimum
+from rockgen.passes.kernel.isa.nvptx import operand_list, ptx, start_copy, start_partial_copy
 from rockgen.passes.kernel.isa.warpgroups import sync_warp
 from rockgen.passes.kernel.schedules.tma_staging import SharedStorage
 from rockgen.passes.kernel.tiles.register_tile import Columns
@@ -37,11 +37,12 @@ class InputStaging:
     ) -> None:
         self._isa, self._walk, self._plan = shared.frame.isa, walk, shared.plan
         self._lines: list[_KeyLine] = []
-        self._tiles: list[_RowTile] = []
+        self._tiles: list[_RowTile | _SkewedTile] = []
         start = shared.staged_inputs(warp)
         for staged in shared.plan.staged_inputs:
             if staged.follows_rows:
-                self._tiles.append(_RowTile(shared, work, staged, start, rows, keys))
+                kind = _SkewedTile if staged.is_skewed else _RowTile
+                self._tiles.append(kind(shared, work, staged, start, rows, keys))
             else:
                 self._lines.append(_KeyLine(shared, work, staged, start, rows, keys))
             start += staged.warp_bytes
@@ -73,6 +74,8 @@ class InputStaging:
                 sync_warp()
                 line.store(elements)
                 sync_warp()
+        for tile in self._tiles:
+            tile.first_key = self._walk.first_key(step)
         if self._tiles:
             self._isa.wait_for_copies(0)
             sync_warp()
@@ -80,6 +83,8 @@ class InputStaging:
 
 class _Buffer(ABC):
     """Holds the input as it is stored. Past the last key it repeats the last ones, whose scores are masked."""
+
+    first_key: Val  # Of the tile that it holds.
 
     def __init__(
         self, shared: SharedStorage, work: Work, staged: StagedInput, start: Pointer, rows: Sequence[Row], keys: Columns
@@ -153,3 +158,39 @@ class _RowTile(_Buffer):
             for byte in range(0, self.staged.row_bytes, _ROW_LANES * size):
                 source = self._source(number, first_key + part * length + byte // self._size, length)
                 start_copy(self._at(number, row, part * size, byte), source, size, TRUE)
+
+
+class _SkewedTile(_Buffer):
+    """For rows of any length. Each is copied in the aligned units that hold it, and is read element by element."""
+
+    def _at(self, number: int, row: Val, lane_byte: Val, byte: int) -> Pointer:
+        pitch = self.staged.row_bytes
+        return self._start + (row * pitch + lane_byte) + (number * _MATRIX_ROWS * pitch + byte)
+
+    def _address(self, number: int, first_key: Val) -> tuple[Val, Val]:
+        """Of the row's first element, and how far that lies into its unit."""
+        address = (self._sources[number] + self._tensor.byte_offset(KEY, first_key)).address(I64)
+        return address, address.to(I32) & (VECTOR_BYTES - 1)
+
+    def start_copies(self, first_key: Val) -> None:
+        left = minimum(self._key_count - first_key, self.staged.row_bytes) * self._size
+        with when(left >= self.staged.row_bytes):
+            self._start_copies(first_key, None)
+        with when(left < self.staged.row_bytes):
+            self._start_copies(first_key, left)
+
+    def _start_copies(self, first_key: Val, left: Val | None) -> None:
+        """Where the rows end nearby, only the bytes that are `left` of them are read."""
+        row, own, pitch = self._lane // _ROW_LANES, self._lane % _ROW_LANES * VECTOR_BYTES, self.staged.row_bytes
+        for number in range(len(self._sources)):
+            address, skew = self._address(number, first_key)
+            source = address + (own - skew).to(I64)
+            for byte in range(0, pitch, LINE_BYTES):
+                read = constant(VECTOR_BYTES) if left is None else clamp(left + skew - own - byte, 0, VECTOR_BYTES)
+                with when(TRUE if byte + LINE_BYTES <= pitch else own < pitch - byte):
+                    start_partial_copy(self._at(number, row, own, byte), source + byte, VECTOR_BYTES, read)
+
+    def read(self, number: int) -> list[Val]:
+        own = self._address(number, self.first_key)[1] + self._keys.first * self._size
+        places = (self._at(number, self._lane // _ROW_LANES, own, at * self._size) for at in self._keys.offsets)
+        return [self._tensor.load_from(place)[0] for place in places]

@@ -8,18 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 from rockgen.core.dtypes import F32, I32
 from rockgen.core.extents import Symbolic
 from rockgen.core.views import View
 from rockgen.passes.kernel.attention.epilogue import Destination
 from rockgen.passes.kernel.attention.plain_weights import weights_for
-from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, ValueScales, WeightFactors
+from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, ValueScales, WeightFactors, plain_cap
+from rockgen.passes.kernel.attention.soft_cap import CapSeries
 from rockgen.passes.kernel.attention.softmax import RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
-from rockgen.passes.kernel.ir.control import loop, update_if, when
-from rockgen.passes.kernel.ir.values import Val, constant
+from rockgen.passes.kernel.ir.control import either, loop, update_if, when
+from rockgen.passes.kernel.ir.values import TRUE, Val, constant, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
@@ -156,6 +158,10 @@ class _State:
     rows: list[RowState]
     weights: Words
     output: WgmmaAccumulator
+    hopeful_steps: Val  # Those in which a softmax that has two ways tries the quicker.
+
+
+_Pv = Callable[[], WgmmaAccumulator]  # Waits for the PV product.
 
 
 class _Mainloop:
@@ -171,9 +177,11 @@ class _Mainloop:
         self._keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
         self._inputs = InputStaging(shared, work, self._walk, consumer.warp, self._rows, self._keys)
         self._score_mod = ScoreMod(frame, work, self._rows, self._keys, None, self._inputs.reads, factors)
-        self._mask = EdgeMask(frame, work, visibility, self._rows, self._inputs.reads)
+        self._mask = EdgeMask(frame, work, visibility, self._rows, self._inputs.reads, by_bits=True)
         self._factors = WeightFactors(frame, work, self._rows, self._keys)
         self._softmax = weights_for(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
+        cap = plain_cap(plan.attention) if plan.has_room_for_a_series else None
+        self._series = CapSeries(frame.isa, *cap) if cap else None
         self._is_leader = frame.isa.lane.equals(0)
 
     def attend(self, slot: Slot) -> tuple[Slot, list[RowResult]]:
@@ -196,10 +204,15 @@ class _Mainloop:
         has_strays = self._shared.wait_for_keys(slot)
         qk = self._start_qk(slot)
         self._inputs.finish(step, inputs)
-        scores = self._scores(step, slot, qk.wait(0), has_strays)
+        products, hopeful_steps = self._products(slot, qk.wait(0)), self._walk.count
+        if self._series:  # It takes no tile that needs a mask.
+            hopeful_steps = select(self._frame.isa.any(self._series.misses(products)), 0, self._walk.interior)
+        scores = self._scores(step, slot, has_strays, products)
         self._inputs.prefetch(step + 1)
         rows, _ = self._softmax.update_max(self._softmax.start(2), self._tile_max(slot, scores))
-        return _State(slot, *self._weigh(step, slot, rows, scores), zeros)
+        if self._plan.adapts:
+            hopeful_steps = select(self._frame.isa.any(reduce(or_, map(self._softmax.is_far, rows))), 0, hopeful_steps)
+        return _State(slot, *self._weigh(step, slot, rows, scores), zeros, hopeful_steps)
 
     def _key_tile(self, step: Val, state: _State) -> _State:
         turns, slot = self._consumer.turns, state.slot.next(self._plan.tiling.stages)
@@ -211,31 +224,77 @@ class _Mainloop:
         turns.hand_over()
 
         self._inputs.finish(step, inputs)
-        scores = self._scores(step, slot, qk.wait(1), has_strays)
+        products = self._products(slot, qk.wait(1))
+        state, finish_pv = replace(state, slot=slot), partial(self._finish_pv, state.slot, pv)
+        scores = partial(self._scores, step, slot, has_strays)
+        if self._series:
+            is_hopeful = ~has_strays & (step < state.hopeful_steps)
+            return self._series_softmax(step, state, products, scores, is_hopeful, finish_pv)
+        computed = scores(products)
         self._inputs.prefetch(step + 1)
+        if self._plan.adapts:
+            return self._adaptive_softmax(step, state, computed, finish_pv)
         softmax = self._speculative_softmax if self._plan.speculates else self._online_softmax
-        return softmax(step, replace(state, slot=slot), scores, partial(self._finish_pv, state.slot, pv))
+        return softmax(step, state, computed, finish_pv)
 
-    def _speculative_softmax(
-        self, step: Val, state: _State, scores: RegisterTile, pv: Callable[[], WgmmaAccumulator]
-    ) -> _State:
+    def _speculative_softmax(self, step: Val, state: _State, scores: RegisterTile, pv: _Pv) -> _State:
         """Looks for no maximum, and starts again in the rare tile whose weights turn out too large."""
-        softmax, output = self._softmax, pv()
-        weights = softmax.exp2(state.rows, scores)
-        scaled = self._value_scales(state.slot).applied(weights)
-        rows, must_redo = softmax.speculate(state.rows, weights, scaled)
-        # Were the packing moved past the branch, the weights would need registers beside the scores.
-        packed = ptx("", updates=self._pack(step, scaled))
+        state = replace(state, output=pv())
+        tried, fails = self._attempt(step, state, self._softmax.exp2(state.rows, scores))
+        return update_if(fails, tried, partial(self._redo, step, state, scores))
+
+    def _series_softmax(
+        self,
+        step: Val,
+        state: _State,
+        products: RegisterTile,
+        scores_of: Callable[[RegisterTile], RegisterTile],
+        is_hopeful: Val,
+        pv: _Pv,
+    ) -> _State:
+        """The speculative one, with a soft cap's series until that first fails."""
+        assert self._series
+        series, tile = self._series, update_if(~is_hopeful, products, partial(scores_of, products))
+        state = replace(state, output=pv())
+        tried, fails = either(
+            is_hopeful,
+            (state, TRUE),
+            lambda: self._attempt(step, state, series.weigh(state.rows, tile)),
+            lambda: self._attempt(step, state, self._softmax.exp2(state.rows, tile)),
+        )
 
         def redo() -> _State:
-            rows, corrections = softmax.update_max(state.rows, self._tile_max(state.slot, scores))
-            return _State(state.slot, *self._weigh(step, state.slot, rows, scores), output.scale_rows(corrections))
+            scores = update_if(is_hopeful, tile, partial(scores_of, tile))
+            return replace(self._redo(step, state, scores), hopeful_steps=constant(0))
 
-        return update_if(must_redo, _State(state.slot, rows, packed, output), redo)
+        return update_if(fails, tried, redo)
 
-    def _online_softmax(
-        self, step: Val, state: _State, scores: RegisterTile, pv: Callable[[], WgmmaAccumulator]
-    ) -> _State:
+    def _adaptive_softmax(self, step: Val, state: _State, scores: RegisterTile, pv: _Pv) -> _State:
+        """Speculates until that first fails, and is the online one for the rest of the query tile."""
+        state = replace(state, output=pv())
+
+        def attempt() -> tuple[_State, Val]:
+            return self._attempt(step, state, self._softmax.weigh_near_zero(state.rows, scores))
+
+        def online() -> _State:
+            return replace(self._online_softmax(step, state, scores, lambda: state.output), hopeful_steps=constant(0))
+
+        tried, fails = update_if(step < state.hopeful_steps, (state, TRUE), attempt)
+        return update_if(fails, tried, online)
+
+    def _attempt(self, step: Val, state: _State, weights: RegisterTile) -> tuple[_State, Val]:
+        """With weights that were made against the old maxima. Also tells whether the warp must redo them."""
+        scaled = self._value_scales(state.slot).applied(weights)
+        rows, fails = self._softmax.speculate(state.rows, weights, scaled)
+        # Were the packing moved past the branch, the weights would need registers beside the scores.
+        return replace(state, rows=rows, weights=ptx("", updates=self._pack(step, scaled))), fails
+
+    def _redo(self, step: Val, state: _State, scores: RegisterTile) -> _State:
+        rows, corrections = self._softmax.update_max(state.rows, self._tile_max(state.slot, scores))
+        rows, weights = self._weigh(step, state.slot, rows, scores)
+        return replace(state, rows=rows, weights=weights, output=state.output.scale_rows(corrections))
+
+    def _online_softmax(self, step: Val, state: _State, scores: RegisterTile, pv: _Pv) -> _State:
         """Finds the maxima first, under this consumer's own PV product."""
         softmax, tile_max = self._softmax, self._tile_max(state.slot, scores)
         rescales = softmax.needs_rescale(state.rows, tile_max)
@@ -244,7 +303,8 @@ class _Mainloop:
         weights = softmax.exp2(rows, scores)
         rows, output = softmax.add_row_sum(rows, weights), pv()
         output = update_if(rescales, output, partial(output.scale_rows, corrections))
-        return _State(state.slot, rows, self._pack(step, self._value_scales(state.slot).applied(weights)), output)
+        packed = self._pack(step, self._value_scales(state.slot).applied(weights))
+        return replace(state, rows=rows, weights=packed, output=output)
 
     def _scales(self, slot: Slot, scale: View | Symbolic | None) -> list[Val] | None:
         """The tile's, if each key has its own."""
@@ -286,12 +346,15 @@ class _Mainloop:
         self._shared.value_ring.empty(slot.stage).arrive(self._is_leader)
         return output
 
-    def _scores(self, step: Val, slot: Slot, qk: WgmmaAccumulator, has_strays: Val) -> RegisterTile:
+    def _products(self, slot: Slot, qk: WgmmaAccumulator) -> RegisterTile:
         """Also frees K's stage."""
         self._shared.key_ring.empty(slot.stage).arrive(self._is_leader)
+        return qk.tile()
+
+    def _scores(self, step: Val, slot: Slot, has_strays: Val, products: RegisterTile) -> RegisterTile:
         walk, first_key = self._walk, self._walk.first_key(step)
         has_edges = walk.interior is not walk.count or self._plan.attention.checks_pages
-        scores = self._score_mod(qk.tile(), first_key, has_edges, self._scales(slot, self._plan.attention.key_scale))
+        scores = self._score_mod(products, first_key, has_edges, self._scales(slot, self._plan.attention.key_scale))
         if not has_edges:
             return scores
         masked = partial(self._mask, scores, self._keys.shifted(first_key), has_strays)

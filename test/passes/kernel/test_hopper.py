@@ -9,7 +9,7 @@ import pytest
 import rockgen
 from rockgen.bench.shapes import SHAPES
 from rockgen.frontends.flags import parse_problem
-from rockgen.verify.harness import run_program
+from rockgen.verify.harness import run_problem
 from rockgen.verify.problems import check_problem
 from support.gpu import ARCH
 
@@ -26,7 +26,7 @@ def problem(flags, rows=200, keys=520, depth=128, value_depth=None):
 def verify(problem, *, warpgroups, **options):
     program = rockgen.compile(problem, arch=ARCH, **options)
     assert program.report["attentions"][0]["tiling"].get("warpgroups", False) == warpgroups
-    outcome = check_problem(problem, lambda inputs: run_program(program, inputs))
+    outcome = check_problem(problem, lambda inputs: run_problem(problem, program, inputs))
     assert outcome.passed, outcome.reasons
 
 
@@ -68,6 +68,21 @@ def test_short_sequences(length, depth, flags):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
+    ("flags", "rows", "keys"),
+    [
+        ("-g 5 -causal", 100, 100),
+        ("-g 5 -causal", 250, 250),
+        ("-g 2 -causal -bottom_right", 150, 9000),
+        ("-g 24 -cu_seqlens " + ",".join(str(number * number) for number in range(25)) + " -causal", 576, 576),
+    ],
+    ids=["brief", "brief-two-tiles", "thin-split", "brief-packed"],
+)
+def test_classes_that_do_not_fill_a_tall_tile_or_the_chip(flags, rows, keys):
+    verify(problem(f"-dynamic {HEADS} -transK -return_lse {flags}", rows, keys), warpgroups=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
     "config",
     [
         "waves=4,blockM=64",
@@ -87,7 +102,9 @@ def test_configurations(config):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bf16", "f32", "bool"])
 @pytest.mark.parametrize(
-    ("form", "keys"), [("batch", 528), ("batch", 516), ("head,row", 517), ("row", 528)], ids=lambda value: str(value)
+    ("form", "keys"),
+    [("batch", 528), ("batch", 516), ("batch", 517), ("head,row", 517), ("row", 528)],
+    ids=lambda value: str(value),
 )
 def test_staged_biases(dtype, form, keys):
     flags = f"-t bf16 -transK {HEADS} {WINDOW} -bias_broadcast {form} -bias_type {dtype}"
@@ -118,9 +135,10 @@ def test_staged_inputs_leave_the_dynamic_scheduler_its_shared_memory(flags, keys
         ("-with-attn-bias", {}, 0),
         ("-bias_broadcast batch -bias_type f32", {"keys": 517}, 0),
         ("-bias_broadcast head,row", {"keys": 517}, 2 * 4),
-        ("-with-attn-bias", {"keys": 517}, 2 * 64),
+        ("-with-attn-bias", {"keys": 517}, 0),
+        ("-with-attn-bias -transBias", {}, 2 * 64),
     ],
-    ids=["copied", "copied-by-words", "keys-alone", "unaligned"],
+    ids=["copied", "copied-by-words", "keys-alone", "unaligned", "transposed"],
 )
 def test_a_lane_loads_a_bias_score_by_score_only_where_it_cannot_be_staged(flags, sizes, reads):
     """In the first key tile and in the loop."""

@@ -112,9 +112,43 @@ def test_low_scores_after_a_whole_tile_of_minus_infinity(arch):
 
 @pytest.mark.parametrize(
     ("flags", "speculates"),
-    [("-seq_len_q 70", True), ("-seq_len_q 64", False), ("-seq_len_q 70 -with-attn-bias", False)],
+    [("-seq_len_q 70", True), ("-seq_len_q 64", False), ("-seq_len_q 70 -with-attn-bias", True)],
     ids=["plain", "one-consumer", "bias"],
 )
 def test_which_hopper_kernels_have_the_speculative_softmax(flags, speculates):
     limit = "0f47000000"  # 2^15
     assert (limit in in_one_pass(gpu.ARCH, flags).program.kernels[0].assembly) == speculates
+
+
+def assert_softmax(compiled, arrays, scores, lse_error):
+    """Every row has these scores."""
+    outputs, lses = compiled.results(arrays)
+    weights = np.exp(scores - scores.max())
+    np.testing.assert_allclose(outputs, weights @ np.arange(KEYS) / weights.sum(), rtol=2**-9)
+    np.testing.assert_allclose(lses, scores.max() + np.log(weights.sum()), rtol=lse_error)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("key", [5, 130, 131, 299])
+@pytest.mark.parametrize("peak", [-1000, -40, 3, 9, 14.5, 16, 40, 1000])
+def test_a_soft_cap_on_both_sides_of_its_series(peak, key):
+    """The series reaches to half the cap. The first tile and the last never take it."""
+    compiled = in_one_pass(gpu.ARCH, "-seq_len_q 70 -softcap 30 -scale 1 -return_lse")
+    scores = np.arange(KEYS) % 17 / 2 - 4
+    scores[key] = peak
+    assert_softmax(compiled, with_scores(compiled, scores, 1), 30 * np.tanh(scores / 30), lse_error=5e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("before", "after"), [(0, 2), (0, 12), (0, -60000), (-60000, 0), (-np.inf, 1), (300, 301)])
+def test_a_bias_that_steps_in_a_late_tile(before, after):
+    compiled = in_one_pass(gpu.ARCH, "-seq_len_q 70 -with-attn-bias -return_lse")
+    arrays, scores = compiled.ramp(), np.where(np.arange(KEYS) < 140, before, after).astype(np.float64)
+    arrays["bias"][:] = scores
+    assert_softmax(compiled, arrays, scores, lse_error=2**-10)  # This program's LSE is in f16.
+
+
+def test_the_series_of_tanh_has_15_good_bits():
+    soft_cap = pytest.importorskip("rockgen.passes.kernel.attention.soft_cap")
+    x = np.linspace(1e-3, soft_cap.REACH, 500)
+    np.testing.assert_allclose(x * soft_cap.TANH_RATIO(x * x), np.tanh(x), rtol=2**-15)

@@ -159,8 +159,33 @@ def test_short_sequences_get_tiles_that_fit(length, depth, tile, residents):
 
 
 @pytest.mark.parametrize("heads", [8, 12])
-@pytest.mark.parametrize(("depth", "tile_rows"), [(64, 192), (96, 128)])
+@pytest.mark.parametrize(("depth", "tile_rows"), [(64, 192), (96, 192), (128, 128)])
 def test_a_dynamic_kernel_is_not_fitted_to_its_typical_sizes(heads, depth, tile_rows):
     q = np.empty((4096, heads, depth), np.float16)
     program = rockgen.compile_attention(q, q, q, cu_seqlens=np.int32([0, 4096]), arch="sm_90a")
     assert program.plan.report["attentions"][0]["tiling"]["blockM"] == tile_rows
+
+
+def planned(batch, heads, rows, depth, keys=None, **options):
+    """On Hopper: the tile's rows and keys, and the kernels' names."""
+    q, k = (np.empty((batch, heads, length, depth), np.float16) for length in (rows, keys or rows))
+    program = rockgen.compile_attention(q, k, k.copy(), arch="sm_90a", **options)
+    tiling = program.plan.report["attentions"][0]["tiling"]
+    return (tiling["blockM"], tiling["blockN"]), [kernel.name for kernel in program.kernels]
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "rows", "is_thin"),
+    [(1, 12, 512, True), (4, 11, 512, False), (1, 20, 1500, True), (8, 16, 1370, False)],
+)
+def test_a_thin_prefill_has_shorter_tiles_and_may_split_its_keys(batch, heads, rows, is_thin):
+    (tile_rows, _), kernels = planned(batch, heads, rows, 64)
+    assert (tile_rows, len(kernels)) == ((128, 2) if is_thin else (192, 1))
+
+
+def test_short_causal_prompts_need_no_counter():
+    assert planned(64, 8, 128, 128, causal=True) == ((64, 64), ["rock_attention"])
+
+
+def test_a_tile_leaves_room_for_its_bias():
+    assert planned(8, 8, 1024, 160, bias=np.empty((1, 8, 1024, 1024), np.float32))[0] == (128, 80)

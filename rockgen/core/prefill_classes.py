@@ -1,0 +1,40 @@
+"""The classes of a long prefill that is not packed. The planner knows each by the most rows of its kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rockgen.core.extents import Extent, ceil_div
+from rockgen.core.spec import Score
+
+_UNITS, _TILE_ROWS = 132, (128, 192)  # An H100's, and those of two and of three consumers.
+# A thin prefill takes one round of the shorter tiles, or two where the taller ones would too. It may split its keys.
+THIN_ROWS = 2 * _UNITS * _TILE_ROWS[0]
+CAPPED_ROWS = 2048  # With a soft cap, only longer sequences gain from the taller tile.
+
+
+def has_tanh(score: Score | None) -> bool:
+    return score is not None and any(node.op == "math.tanh" for node in score.value.nodes())
+
+
+@dataclass(frozen=True)
+class PrefillClasses:
+    heads: int
+    kv_heads: int
+    is_capped: bool
+
+    def _tiles(self, batch: Extent, rows: Extent) -> list[Extent]:
+        return [batch * self.kv_heads * ceil_div(rows * (self.heads // self.kv_heads), size) for size in _TILE_ROWS]
+
+    def most_rows(self, batch: int, rows: int) -> int | None:
+        """Of the class that takes this call, or None for the one that takes any."""
+        short, tall = (ceil_div(tiles, _UNITS) for tiles in self._tiles(batch, rows))
+        if short == tall and short in (1, 2):
+            return THIN_ROWS
+        return CAPPED_ROWS if self.is_capped and rows <= CAPPED_ROWS else None
+
+    def borders(self, batch: Extent, rows: Extent) -> list[tuple[Extent, tuple[int, ...]]]:
+        """The extents that decide the class, each with the numbers at which it changes."""
+        rounds: list[tuple[Extent, tuple[int, ...]]]
+        rounds = [(tiles, (_UNITS + 1, 2 * _UNITS + 1)) for tiles in self._tiles(batch, rows)]
+        return [*rounds, (rows, (CAPPED_ROWS + 1,))] if self.is_capped else rounds
