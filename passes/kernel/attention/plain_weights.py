@@ -23,6 +23,8 @@ def weights_for(isa: Isa, plan: Plan, exact_sum: bool, row_factors: Sequence[Val
 class PlainWeights(OnlineSoftmax):
     """Stands in for the softmax. To all that follows, a row has the maximum 0 and the sum 1."""
 
+    amends = False
+
     def __init__(self, isa: Isa, plan: Plan) -> None:
         self._isa, self._dtype, self._key_waves = isa, plan.pv.dtype, plan.tiling.key_waves
 

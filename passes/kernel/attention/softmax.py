@@ -23,6 +23,7 @@ HEADROOM = 8
 # What a lane's weights in one tile may add up to in the speculative softmax. Each must fit f16. bf16 has
 # the range for peaked scores, whose maximum often leaps further than that.
 _SPECULATIVE_SUM, _SPECULATIVE_BF16_SUM = 2.0**15, 2.0**24
+_MOST_SHARES = 3  # A lane's weights in one tile stand out from so many times its share of the row's sum.
 _DEEPEST_TILE = 16  # In powers of two below the true maximum.
 # From here on, rounding row_max * factor could move an exponent by more than 1.
 _COARSE_EXPONENT = 2.0**24
@@ -41,7 +42,8 @@ class RowState:
     row_max: Val
     factor: Val
     shift: Val
-    row_sum: Val  # Of this lane's weights only.
+    row_sum: Val  # This lane's part.
+    excess: Val | None = None  # What `amend` would have added to it, where an LSE needs it exact.
 
 
 @dataclass(frozen=True)
@@ -110,10 +112,18 @@ class OnlineSoftmax:
         # Weights get beforehand what truncation will take. Else all would shrink but the largest, which is exact.
         self._boost = self._lift + (math.log2(1 + _TRUNCATION_LOSS[self._dtype]) if truncates else 0)
         self._together = 2 if isa.target.packed_f32 else 1
+        self._sums_per_row = self._together << len(self._row_mates)
+        self._sum_limit = _SPECULATIVE_BF16_SUM if self._dtype == BF16 else _SPECULATIVE_SUM
+        # Times a factor of its own, no kernel's largest weight is exact.
+        has_factors = plan.attention.weight_factor or plan.attention.scales_each_key(plan.attention.value_scale)
+        self.amends = self._dtype in (F16, BF16) and not (self._sums_rounded or self._cuts or has_factors)
+        self._returns_lse = plan.attention.lse is not None
 
     def start(self, rows: int) -> list[RowState]:
         row_sum = constant(0, F32, 1 if self._sums_rounded else self._together)
-        return [RowState(constant(-math.inf, F32), constant(self._factor, F32), constant(0, F32), row_sum)] * rows
+        zero = constant(0, F32)
+        excess = zero if self.amends and self._returns_lse else None
+        return [RowState(constant(-math.inf, F32), constant(self._factor, F32), zero, row_sum, excess)] * rows
 
     def needs_rescale(self, states: Sequence[RowState], tile_max: Sequence[Val]) -> Val:
         """Whether any row of the wave has outgrown its headroom."""
@@ -151,7 +161,8 @@ class OnlineSoftmax:
             is_coarse = slope.is_coarse(base)
             factor = select(is_coarse, base.like(slope.power_below), slope.factor)
             shift = fma(-base, factor, select(is_coarse, base.like(0), self._boost)) if self._boost else -base * factor
-            followed.append(RowState(row_max, factor, shift, state.row_sum * correction))
+            excess = None if state.excess is None else state.excess * correction
+            followed.append(RowState(row_max, factor, shift, state.row_sum * correction, excess))
             corrections.append(correction)
         return followed, corrections
 
@@ -206,10 +217,43 @@ class OnlineSoftmax:
         pairs = zip(states, weights.rows, strict=True)
         return [replace(state, row_sum=reduce(Val.__add__, self._terms(row), state.row_sum)) for state, row in pairs]
 
+    def amend(self, states: Sequence[RowState], tile_max: Sequence[Val]) -> list[RowState]:
+        """For sums that have a tile's weights: counts each lane's largest as the PV product sees it, rounded.
+
+        Above row_max it is no power of two. A row that rests on it gives V's own value only if O and the sum agree.
+        """
+        if not self.amends:
+            return list(states)
+        return self.amend_with(states, self.exp2(states, RegisterTile.column(tile_max)))
+
+    def amend_with(self, states: Sequence[RowState], largest: RegisterTile) -> list[RowState]:
+        """Given weights among which each lane's largest are."""
+        weights = largest.row_max()
+        words = self._isa.pack_probabilities(weights + weights[: len(weights) % 2], self._dtype, may_truncate=False)
+        # Else LLVM would round them one by one, which is slow on NVIDIA.
+        halves = (half for word in words for half in self._isa.pinned(word).bitcast(self._dtype).elements())
+
+        def amended(state: RowState, weight: Val, rounded: Val) -> RowState:
+            excess, (first, *others) = rounded.to(F32) - weight, state.row_sum.elements()
+            if state.excess is None:
+                return replace(state, row_sum=vector([first + excess, *others]))
+            return replace(state, excess=state.excess + excess)
+
+        return list(map(amended, states, weights, halves))
+
     @property
     def can_speculate(self) -> bool:
         """Not where the lift is so high that a tile of equal scores would pass the limit on its sum."""
         return self._dtype not in FP8_TYPES and self._lift < _LIFT_IF_FLUSHED
+
+    def spread_sums(self, states: Sequence[RowState]) -> list[RowState]:
+        """Shares each row's sum evenly among its lanes, so that `speculate` can tell what stands out in the row."""
+        if not self.amends:
+            return list(states)
+        shares = (self._row_total(state.row_sum) * (1 / self._sums_per_row) for state in states)
+        return [
+            replace(state, row_sum=vector([own] * self._together)) for state, own in zip(states, shares, strict=True)
+        ]
 
     def speculate(
         self,
@@ -219,8 +263,9 @@ class OnlineSoftmax:
         packed: Sequence[Words] = (),
         has_maxima: bool = False,
     ) -> tuple[list[RowState], Val]:
-        """add_row_sum for weights made with no look at their maxima. Also tells whether the wave must redo them.
+        """add_row_sum for weights made with no look at their maxima. Also tells whether the wave must look after all.
 
+        It must then redo them, unless the softmax `amends` and `must_redo` says no.
         `scaled` are the weights as the PV product takes them. With `has_maxima`, all rows are known to have met a key.
         """
         if self._sums_rounded:
@@ -228,22 +273,46 @@ class OnlineSoftmax:
         else:
             sums = [reduce(Val.__add__, self._terms(row)) for row in weights.rows]
         sizes = sums if scaled is None or scaled is weights else scaled.map(absolute).row_sum()
-        # With no row_max yet, a weight may also have been too small. A NaN counts as too large.
-        limit = _SPECULATIVE_BF16_SUM if self._dtype == BF16 else _SPECULATIVE_SUM
-        doubts = [~(size <= limit) for size in reduce(Val.__add__, sizes).elements()]
-        doubts += [state.row_max.equals(-math.inf) for state in states if not has_maxima]
+        if self.amends:
+            doubts = [doubt for pair in zip(states, sums, strict=True) for doubt in self._stands_out(*pair)]
+        else:
+            doubts = self._failures([] if has_maxima else states, sizes)
         summed = [replace(state, row_sum=state.row_sum + added) for state, added in zip(states, sums, strict=True)]
         return summed, self._isa.any(reduce(or_, doubts))
+
+    def _stands_out(self, state: RowState, added: Val) -> list[Val]:
+        """Whether one of the lane's weights may be most of its row.
+
+        All failures stand out too: the limit caps the bound, and a row with no key yet has the sum 0.
+        """
+        bounds = (state.row_sum * min(_MOST_SHARES, self._sums_per_row)).elements()
+        capped = (-float_maximum(-bound, bound.like(-self._sum_limit)) for bound in bounds)
+        return [~(own < bound) for own, bound in zip(added.elements(), capped, strict=True)]
+
+    def must_redo(self, states: Sequence[RowState], summed: Sequence[RowState]) -> Val:
+        """Given what `speculate` took and returned. If not, it is enough to amend the latter."""
+        sizes = [after.row_sum - before.row_sum for before, after in zip(states, summed, strict=True)]
+        return self._isa.any(reduce(or_, self._failures(states, sizes)))
+
+    def _failures(self, states: Sequence[RowState], sizes: Sequence[Val]) -> list[Val]:
+        """A NaN counts as too large. With no row_max yet, a weight may also have been too small."""
+        are_large = [~(size <= self._sum_limit) for size in reduce(Val.__add__, sizes).elements()]
+        return are_large + [state.row_max.equals(-math.inf) for state in states]
 
     def finish(self, states: Sequence[RowState], output: RegisterTile) -> list[RowResult]:
         """Sums over the lanes of each row, and takes the lift back."""
         results, unlift = [], 2.0**-self._lift
         for state, values, factor in zip(states, output.rows, self._row_factors, strict=True):
-            # LLVM would add a pair's halves with the op_sel of Erratum.PACKED_F32_OP_SEL, and have to compile twice.
-            low, *high = state.row_sum.elements()
-            row_sum = self._isa.reduce_lanes(sum(map(self._isa.opaque, high), low), self._row_mates, Val.__add__)
-            results.append(RowResult(state.row_max * factor, row_sum * unlift, [value * unlift for value in values]))
+            row_sum, gain = self._row_total(state.row_sum), constant(unlift, F32)
+            if state.excess is not None:  # O will be divided by row_sum alone.
+                gain *= row_sum * inverse_or_zero(self._isa, row_sum + self._row_total(state.excess))
+            results.append(RowResult(state.row_max * factor, row_sum * unlift, [value * gain for value in values]))
         return results
+
+    def _row_total(self, lane_sum: Val) -> Val:
+        # LLVM would add a pair's halves with the op_sel of Erratum.PACKED_F32_OP_SEL, and have to compile twice.
+        low, *high = lane_sum.elements()
+        return self._isa.reduce_lanes(sum(map(self._isa.opaque, high), low), self._row_mates, Val.__add__)
 
     def log_sum_exp(self, row_max: Val, row_sum: Val) -> Val:
         """-inf for a row with no key."""

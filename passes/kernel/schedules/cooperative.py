@@ -115,7 +115,8 @@ class CooperativeMainloop:
         weights = softmax.exp2(sums.rows, scores)
         packed = softmax.pack(value_scales.applied(self._factors.applied(weights, qk, first_key, is_edge)), self._keys)
         output = self._pv(step, packed, sums.output)
-        return _State(Sums(softmax.add_row_sum(sums.rows, weights, packed), output), in_flight)
+        rows = softmax.amend(softmax.add_row_sum(sums.rows, weights, packed), tile_max)
+        return _State(Sums(rows, output), in_flight)
 
     def _rescaled(self, sums: Sums, tile_max: list[Val]) -> Sums:
         raised, corrections = self._softmax.update_max(sums.rows, tile_max)

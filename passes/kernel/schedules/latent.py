@@ -169,6 +169,7 @@ class _Leader(_Consumer):
         keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
         score_mod, mask = ScoreMod(frame, work, rows, keys), EdgeMask(frame, work, visibility, rows)
         softmax = weights_for(frame.isa, plan, exact_sum=True, row_factors=score_mod.deferred_factors)
+        softmax.amends = False
         has_edges = walk.interior is not walk.count or plan.attention.checks_pages
 
         def key_tile(step: Val, state: _LeaderState) -> _LeaderState:

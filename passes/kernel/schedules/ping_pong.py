@@ -49,6 +49,7 @@ class _State:
     step: Val  # The next to take. The scores are those of the tile before it.
     scores: RegisterTile
     guess: _Weighed | None  # Against the old maxima.
+    tile_max: list[Val]  # Of the scores, where there is no guess.
     must_rescale: Val
     sums: Sums
     in_flight: InFlight
@@ -117,6 +118,7 @@ class PingPongMainloop(CooperativeMainloop):
 
     def _settled(self, state: _State, must_rescale: Val) -> tuple[_Weighed, Accumulator]:
         """The weights of the state's scores, and the O that they are to be added to."""
+        softmax = self._softmax
 
         def rescaled() -> Sums:
             return self._rescaled(state.sums, state.scores.row_max())
@@ -124,9 +126,19 @@ class PingPongMainloop(CooperativeMainloop):
         def weigh(sums: Sums) -> tuple[_Weighed, Accumulator]:
             return self._weighed(sums.rows, state.scores)[0], sums.output
 
-        if state.guess is None:
-            return weigh(update_if(must_rescale, state.sums, rescaled))
-        return update_if(must_rescale, (state.guess, state.sums.output), lambda: weigh(rescaled()))
+        def redo() -> tuple[_Weighed, Accumulator]:
+            tile, output = weigh(rescaled())
+            return replace(tile, rows=softmax.spread_sums(tile.rows)), output
+
+        if (guess := state.guess) is None:
+            tile, output = weigh(update_if(must_rescale, state.sums, rescaled))
+            return replace(tile, rows=softmax.amend(tile.rows, state.tile_max)), output
+
+        def amend_or_redo() -> tuple[_Weighed, Accumulator]:
+            amended = replace(guess, rows=softmax.amend(softmax.spread_sums(guess.rows), state.scores.row_max()))
+            return update_if(softmax.must_redo(state.sums.rows, guess.rows), (amended, state.sums.output), redo)
+
+        return update_if(must_rescale, (guess, state.sums.output), amend_or_redo if softmax.amends else redo)
 
     def _step(self, state: _State, is_edge: bool) -> _State:
         in_flight, (tile, output) = state.in_flight, self._settled(state, state.must_rescale if is_edge else FALSE)
@@ -168,14 +180,15 @@ class PingPongMainloop(CooperativeMainloop):
             mask = partial(self._mask, scores, self._keys.shifted(first_key), staging.has_strays)
             scores = update_if(step >= walk.interior, scores, mask)
         guess: _Weighed | None
+        tile_max = [] if self._speculates else scores.row_max()
         if not self._speculates:
-            guess, must_rescale = None, self._softmax.needs_rescale(sums.rows, scores.row_max())
+            guess, must_rescale = None, self._softmax.needs_rescale(sums.rows, tile_max)
         elif weights is None:  # There is no maximum yet, so zeros hold the guess's place.
             zeros = self._softmax.pack(scores.map(lambda score: score.like(0)), self._keys)
             guess, must_rescale = _Weighed(sums.rows, zeros), TRUE
         else:
             guess, must_rescale = self._weighed(sums.rows, scores, is_guess=True, has_maxima=not is_edge)
-        return _State(step + 1, scores, guess, must_rescale, Sums(sums.rows, output), later)
+        return _State(step + 1, scores, guess, tile_max, must_rescale, Sums(sums.rows, output), later)
 
     def _set_priority(self, level: int) -> None:
         """Where a product leaves the vector unit no cycles, its priority would keep every softmax from starting."""

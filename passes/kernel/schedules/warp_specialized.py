@@ -21,7 +21,7 @@ from rockgen.passes.kernel.attention.soft_cap import CapSeries
 from rockgen.passes.kernel.attention.softmax import RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
 from rockgen.passes.kernel.ir.control import either, loop, update_if, when
-from rockgen.passes.kernel.ir.values import TRUE, Val, constant, select
+from rockgen.passes.kernel.ir.values import TRUE, Val, constant, maximum, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
@@ -182,6 +182,7 @@ class _Mainloop:
         self._softmax = weights_for(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
         cap = plain_cap(plan.attention) if plan.has_room_for_a_series else None
         self._series = CapSeries(frame.isa, *cap) if cap else None
+        self._softmax.amends &= not (cap or plan.adapts)
         self._is_leader = frame.isa.lane.equals(0)
 
     def attend(self, slot: Slot) -> tuple[Slot, list[RowResult]]:
@@ -190,6 +191,8 @@ class _Mainloop:
         def all_tiles() -> tuple[Slot, list[RowState], WgmmaAccumulator]:
             state = self._first_key_tile(slot, zeros)
             if not self._plan.has_one_key_tile:
+                if self._plan.speculates:
+                    state = replace(state, rows=self._softmax.spread_sums(state.rows))
                 state = loop(1, self._walk.count, state, self._key_tile)
             output = self._finish_pv(state.slot, self._start_pv(state))
             return state.slot.next(self._plan.tiling.stages), state.rows, output
@@ -238,10 +241,33 @@ class _Mainloop:
         return softmax(step, state, computed, finish_pv)
 
     def _speculative_softmax(self, step: Val, state: _State, scores: RegisterTile, pv: _Pv) -> _State:
-        """Looks for no maximum, and starts again in the rare tile whose weights turn out too large."""
-        state = replace(state, output=pv())
-        tried, fails = self._attempt(step, state, self._softmax.exp2(state.rows, scores))
-        return update_if(fails, tried, partial(self._redo, step, state, scores))
+        """Looks for maxima only in a tile that stands out, and starts again if its weights turn out too large."""
+        state, softmax = replace(state, output=pv()), self._softmax
+        tried, must_look = self._attempt(step, state, softmax.exp2(state.rows, scores))
+
+        def largest() -> RegisterTile:
+            return softmax.exp2(state.rows, RegisterTile.column(self._maxima_above(state.rows, scores)))
+
+        redo = partial(self._redo, step, state, scores)
+        return update_if(must_look, tried, partial(self._amend_or_redo, state, tried, largest, redo))
+
+    def _amend_or_redo(
+        self, state: _State, tried: _State, largest: Callable[[], RegisterTile], redo: Callable[[], _State]
+    ) -> _State:
+        """`largest` gives each lane's largest weights again, just as they were tried."""
+        if not (softmax := self._softmax).amends:
+            return redo()
+        amended = replace(tried, rows=softmax.amend_with(tried.rows, largest()))
+        done = update_if(softmax.must_redo(state.rows, tried.rows), amended, redo)
+        return replace(done, rows=softmax.spread_sums(done.rows))  # Any earlier, this would make ptxas spill.
+
+    def _maxima_above(self, rows: list[RowState], scores: RegisterTile) -> list[Val]:
+        """Each lane's largest score if that is above row_max, and else any of its scores.
+
+        Positive numbers compare as their bits do, and one instruction compares three integers.
+        """
+        by_bits = [maximum(*(score.bitcast(I32) for score in row)).bitcast(F32) for row in scores.rows]
+        return update_if(self._frame.isa.any((rows[0].row_max < 0) | (rows[1].row_max < 0)), by_bits, scores.row_max)
 
     def _series_softmax(
         self,
@@ -283,11 +309,11 @@ class _Mainloop:
         return update_if(fails, tried, online)
 
     def _attempt(self, step: Val, state: _State, weights: RegisterTile) -> tuple[_State, Val]:
-        """With weights that were made against the old maxima. Also tells whether the warp must redo them."""
+        """With weights that were made against the old maxima. Also tells whether the warp must look at them."""
         scaled = self._value_scales(state.slot).applied(weights)
-        rows, fails = self._softmax.speculate(state.rows, weights, scaled)
+        rows, must_look = self._softmax.speculate(state.rows, weights, scaled)
         # Were the packing moved past the branch, the weights would need registers beside the scores.
-        return replace(state, rows=rows, weights=ptx("", updates=self._pack(step, scaled))), fails
+        return replace(state, rows=rows, weights=ptx("", updates=self._pack(step, scaled))), must_look
 
     def _redo(self, step: Val, state: _State, scores: RegisterTile) -> _State:
         rows, corrections = self._softmax.update_max(state.rows, self._tile_max(state.slot, scores))
@@ -301,7 +327,7 @@ class _Mainloop:
         unchanged = state.rows, [constant(1, F32)] * 2
         rows, corrections = update_if(rescales, unchanged, partial(softmax.update_max, state.rows, tile_max))
         weights = softmax.exp2(rows, scores)
-        rows, output = softmax.add_row_sum(rows, weights), pv()
+        rows, output = softmax.amend(softmax.add_row_sum(rows, weights), tile_max), pv()
         output = update_if(rescales, output, partial(output.scale_rows, corrections))
         packed = self._pack(step, self._value_scales(state.slot).applied(weights))
         return replace(state, rows=rows, weights=packed, output=output)

@@ -85,6 +85,10 @@ class RegisterTile:
 
     rows: list[list[Val]]
 
+    @classmethod
+    def column(cls, per_row: Sequence[Val]) -> RegisterTile:
+        return cls([[value] for value in per_row])
+
     def map_rows(self, function: Callable[..., Iterable[Val]], *per_row: Sequence[Any]) -> RegisterTile:
         """`function` takes a row's values, and the row's item from each of `per_row`."""
         return RegisterTile([list(function(*row)) for row in zip(self.rows, *per_row, strict=True)])

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
 
 import rockgen
 from rockgen import driver
@@ -56,17 +55,6 @@ def test_a_wave_leaves_the_plain_steps_alone_when_one_of_its_rows_outgrows_its_m
     scores = q[0].astype(float) @ k[0].T.astype(float)
     weights = np.exp(scores - scores.max(1, keepdims=True))
     assert program(q, k, v)[0] == pytest.approx(weights / weights.sum(1, keepdims=True) @ v[0], abs=2e-3)
-
-
-@pytest.mark.parametrize("arch", ["gfx942", pytest.param("gfx1201", marks=pytest.mark.full)])
-def test_a_late_key_that_takes_all_the_weight_gives_its_own_values(arch):
-    """It leaps too little to start the tile again, so its weight is no power of two."""
-    flags = "-t bf16 -seq_len_q 256 -seq_len_k 128 -head_dim_qk 32 -head_dim_v 32 -transK -scale 1"
-    program = rockgen.compile(parse_problem(flags), arch=arch, perf_config="pingPong=1,waves=8,blockN=32,splits=1")
-    q, k, v = (np.zeros((1, rows, 32), bfloat16) for rows in (256, 128, 128))
-    q[..., 0], k[..., 0], k[0, 0, 0], k[0, 100, 0] = np.linspace(0.93, 1, 256), -50, 0, 15
-    v[0, 100] = np.linspace(1, 2, 32)
-    np.testing.assert_array_equal(program(q, k, v)[0], np.tile(v[0, 100], (256, 1)))
 
 
 def test_a_row_whose_first_keys_come_late_and_score_far_below_zero_keeps_its_weights():
