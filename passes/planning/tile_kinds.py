@@ -35,6 +35,7 @@ from rockgen.passes.planning.tiling import PerfConfig, Tiling
 # A split sees at least this many keys for each row of the partial results that it writes.
 KEYS_PER_PARTIAL_ROW = 4
 _FEW_TILES = 8
+_PROMPT_ROUNDS = 2  # A causal prompt's tiles are all cut like its longest, which is up to twice their mean.
 
 
 @dataclass(frozen=True)
@@ -91,20 +92,20 @@ class TileKind:
     def _most_splits(self) -> Extent:
         return largest(1, smallest(self.plan.most_tiles // self.tiles_per_split, MAX_SPLITS))
 
-    @property
-    def _dealt_splits(self) -> int:
+    def _dealt_splits(self, rounds: int) -> int:
         """With room for the rounding of each sequence's share."""
-        return int(self.decode_rounds * self.resident_items * 1.01) + 1
+        return int(rounds * self.resident_items * 1.01) + 1
 
     @property
     def items(self) -> Extent:
-        """The splits of all query tiles."""
-        return smallest(self.query_tiles + self._dealt_splits, self.query_tiles * self._most_splits)
+        """The splits of all query tiles. Costly ones are not cut in proportion, so they take no share from prompts."""
+        rounds = (sum if self.has_costly_splits else max)((self.decode_rounds, _PROMPT_ROUNDS))
+        return smallest(self.query_tiles + self._dealt_splits(rounds), self.query_tiles * self._most_splits)
 
     @property
     def slots(self) -> Extent:
         """The splits of the tiles that have several."""
-        most = smallest(2 * self._dealt_splits, self.query_tiles * self._most_splits)
+        most = smallest(2 * self._dealt_splits(self.decode_rounds), self.query_tiles * self._most_splits)
         return most * one_if_below(1, self._most_splits)
 
 

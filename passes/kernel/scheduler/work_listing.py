@@ -147,11 +147,15 @@ class _Listing:
     def _query_tiles(self, start: Val, end: Val) -> Val:
         return divide_up((end - start) * self._plan.tiling.packed_heads, self._plan.tiling.block_m)
 
+    def _is_decode(self, sequence: _Sequence) -> Val:
+        return (sequence.query_tiles <= 1) | (sequence.end - sequence.start <= DECODE_ROWS)
+
     def _mean_tiles(self, sequence: _Sequence) -> Val:
-        """Under a causal mask, a sequence's earlier query tiles see fewer keys."""
+        """Under a causal mask, a prompt's earlier query tiles see fewer keys. The list has room for down to half."""
         tiles, masks = sequence.key_tiles, self._plan.attention.masks
         if masks.causal and not masks.look_backs:
-            tiles -= clamp((sequence.end - sequence.start) // (2 * self._plan.tiling.block_n), 0, tiles // 2)
+            fewer = clamp((sequence.end - sequence.start) // (2 * self._plan.tiling.block_n), 0, tiles // 2)
+            tiles -= select(self._is_decode(sequence), 0, fewer)
         return tiles.to(F32)
 
     def _totals(self) -> _Totals:
@@ -198,8 +202,7 @@ class _Listing:
             # It need only end with the decodes, which run on the units that it leaves.
             whole = totals.key_tiles + totals.later_key_tiles * self._read_cost + 2.0**-20
             prefill = minimum(prefill, (tiles.to(F32) * isa.reciprocal(whole) * resident).to(I32) + 1)
-        is_decode = (sequence.query_tiles <= 1) | (sequence.end - sequence.start <= DECODE_ROWS)
-        return clamp(select(is_decode, decode, prefill), 1, MAX_SPLITS)
+        return clamp(select(self._is_decode(sequence), decode, prefill), 1, MAX_SPLITS)
 
     def _suits_one_round(self, totals: _Totals) -> Val:
         """Whether the splits are short anyway, or equal sequences fill the chip with whole numbers of them."""

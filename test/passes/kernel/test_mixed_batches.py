@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rockgen
+from rockgen.core.extents import evaluate, plain
 from rockgen.passes.planning.tiling import PerfConfig
 from rockgen.passes.targets import TARGETS
 from support.gpu import ARCH
@@ -117,6 +118,28 @@ def test_a_long_sequence_gets_most_of_the_splits():
 def test_wild_starts_overrun_no_list(starts):
     arrays, options = batch([(10, 600)] * 4)
     assert emulate(*arrays, "gfx942", **options | {"cu_seqlens_q": ints(*starts)})[1].workgroups > 0
+
+
+PROMPT_OF_MANY_SPLITS = [(2048, 2048), *[(1, 40)] * 16]
+
+
+@pytest.mark.gpu
+def test_the_list_holds_the_splits_of_a_causal_prompt_with_few_heads():
+    arrays, options = batch(PROMPT_OF_MANY_SPLITS, depth=128)
+    check(*arrays, ARCH, **options)
+
+
+def test_hoppers_list_has_room_for_a_triangle():
+    from rockgen.passes.planning.choose import choose_plan
+    from rockgen.passes.planning.tile_kinds import TileKind
+
+    arrays, options = batch(PROMPT_OF_MANY_SPLITS, depth=128)
+    call = call_of(*arrays, **options)
+    plan = replace(choose_plan(call.spec.typical(), TARGETS[ARCH], PerfConfig({})), attention=call.spec)
+    kind = TileKind(plan, 4, call.spec.rows)
+    # 64 query tiles of 8 key tiles on average, and 132 units: each is cut in four.
+    assert (plan.tiling.block_m, plan.tiling.block_n) == (128, 128)
+    assert all(evaluate(plain(room), call.scalars) >= 64 * 4 for room in (kind.items, kind.slots))
 
 
 def kinds_of(sequences, **options):
