@@ -11,7 +11,7 @@ from typing import Any
 from rockgen.core.dtypes import BF16, F16, F32
 from rockgen.core.expr import KEY_INDEX
 from rockgen.core.extents import ceil_div, highest, round_up
-from rockgen.core.prefill_classes import CAPPED_ROWS, THIN_ROWS, has_tanh
+from rockgen.core.prefill_classes import CAPPED_ROWS, CAUSAL_ROWS, THIN_ROWS, has_tanh
 from rockgen.core.spec import BATCH, HEAD_DIM, KEY, POSITION, ROW, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
@@ -386,7 +386,9 @@ def third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict[
     is_long = attention.most_rows > CAPPED_ROWS and attention.cu_seqlens_q is None and _tma_serves(attention)
     if has_tanh(attention.score) and head_dim <= 128 and is_long and not attention.scores_follow_keys:
         gain = max(gain, _CAPPED_GAIN)
-    if any(is_skewed(view) and view.varies_along(ROW) for view in attention.broadcast_inputs):
+    # A taller tile computes more scores above the diagonal.
+    is_wasteful = attention.masks.causal and packed == 1 and attention.most_rows <= CAUSAL_ROWS
+    if is_wasteful or any(is_skewed(view) and view.varies_along(ROW) for view in attention.broadcast_inputs):
         gain = min(gain, 1)
     return busiest_rows(3) < gain * busiest_rows(2)
 

@@ -29,7 +29,7 @@ from rockgen.core.dtypes import (
 from rockgen.core.expr import HEAD_INDEX, load
 from rockgen.core.extents import MAX_EXTENT, Extent, ceil_div, one_if_below, smallest, symbol
 from rockgen.core.masks import BOUNDS, RULES, Bound, Masks
-from rockgen.core.prefill_classes import PrefillClasses, has_tanh
+from rockgen.core.prefill_classes import PrefillClasses
 from rockgen.core.row_classes import FEW_KEYS, FEW_SEQUENCES, ROW_CLASSES, SHORT_CLASSES, row_class, short_class
 from rockgen.core.spec import (
     BATCH,
@@ -149,7 +149,7 @@ class AttentionKeywords(Operands):
         formulas = replace(formulas, score=self._score(formulas.score, softcap))
         rules |= formulas.masks.given
 
-        self._prefills = PrefillClasses(self.heads, self.k.shape[HEAD], has_tanh(formulas.score))
+        self._long = PrefillClasses(self.heads, self.k.shape[HEAD], q.shape[HEAD_DIM], formulas.score, rules["causal"])
         self._batch, self._rows = self._query_extents()
         leading = 1 if self.row_starts else self._batch, self.heads, self._rows
         flat = (1, 0, 2) if self.has_flat_rows else ()
@@ -274,7 +274,7 @@ class AttentionKeywords(Operands):
         if self._short_class:
             typical_rows = high = self._short_class[0]
         if self._has_prefill_classes:
-            high = self._prefills.most_rows(self.batch, rows) or high
+            high = self._long.most_rows(self.batch, rows) or high
         is_light = self._may_be_light and self.batch <= FEW_SEQUENCES
         is_light = is_light and (self.batch == 1 or self._spare_keys(self.batch, rows, self.keys) >= 0)
         most_sequences = FEW_SEQUENCES if is_light else MAX_EXTENT
@@ -286,7 +286,7 @@ class AttentionKeywords(Operands):
             self._call.depends_on(batch, 2, FEW_SEQUENCES + 1)
             self._call.depends_on(_room_for_a_prefill(batch, extent), 1)
         if self._has_prefill_classes:
-            self._call.borders += self._prefills.borders(batch, extent)
+            self._call.borders += self._long.borders(batch, extent)
         return batch, extent
 
     @property

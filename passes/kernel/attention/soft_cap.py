@@ -19,7 +19,7 @@ from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.isa.expressions import LOG2_E
 from rockgen.passes.kernel.tiles.register_tile import RegisterTile
 
-REACH = 0.5
+REACH, _SAFE_REACH = 0.5, 0.3
 # tanh(x) / x as a function of x^2, to 15 bits within that reach. The chip's own is about as good.
 TANH_RATIO = Polynomial([1, -0.33206892, 0.11643910])
 
@@ -32,13 +32,16 @@ class CapSeries:
     cap: float
     slope: float
 
-    def _excess(self, product: Val) -> Val:
+    def _excess(self, product: Val, reach: float = REACH) -> Val:
         """Negative within reach, which a NaN is not."""
-        return fma(product, product, -((REACH / self.slope) ** 2))
+        return fma(product, product, -((reach / self.slope) ** 2))
 
-    def misses(self, products: RegisterTile) -> Val:
-        """Whether one of the lane's is out of reach."""
-        signs = (self._excess(product).bitcast(I32) for row in products.rows for product in row[::2])
+    def may_miss_later(self, products: RegisterTile) -> Val:
+        """Whether one of the lane's comes so near that another tile would probably have to be redone."""
+        return self._misses(products, _SAFE_REACH)
+
+    def _misses(self, products: RegisterTile, reach: float = REACH) -> Val:
+        signs = (self._excess(product, reach).bitcast(I32) for row in products.rows for product in row[::2])
         return reduce(and_, signs) >= 0
 
     def weigh(self, states: Sequence[RowState], products: RegisterTile) -> RegisterTile:
@@ -54,4 +57,4 @@ class CapSeries:
                     excess = self._excess(product)
                     yield self.isa.exp2(fma(product, fma(fma(excess, high, middle), excess, low), state.shift))
 
-        return spoilt_if(self.misses(products), products.map_rows(weigh_row, states))
+        return spoilt_if(self._misses(products), products.map_rows(weigh_row, states))

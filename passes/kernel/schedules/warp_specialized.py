@@ -209,7 +209,7 @@ class _Mainloop:
         self._inputs.finish(step, inputs)
         products, hopeful_steps = self._products(slot, qk.wait(0)), self._walk.count
         if self._series:  # It takes no tile that needs a mask.
-            hopeful_steps = select(self._frame.isa.any(self._series.misses(products)), 0, self._walk.interior)
+            hopeful_steps = select(self._frame.isa.any(self._series.may_miss_later(products)), 0, self._walk.interior)
         scores = self._scores(step, slot, has_strays, products)
         self._inputs.prefetch(step + 1)
         rows, _ = self._softmax.update_max(self._softmax.start(2), self._tile_max(slot, scores))

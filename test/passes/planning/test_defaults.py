@@ -183,6 +183,13 @@ def test_a_thin_prefill_has_shorter_tiles_and_may_split_its_keys(batch, heads, r
     assert (tile_rows, len(kernels)) == ((128, 2) if is_thin else (192, 1))
 
 
+@pytest.mark.parametrize(
+    ("options", "depth", "most"), [({"causal": True}, 64, 1024), ({"softcap": 50}, 128, 2048)], ids=["causal", "capped"]
+)
+def test_only_long_sequences_take_a_third_consumer(options, depth, most):
+    assert [planned(16, 12, rows, depth, **options)[0][0] for rows in (most, most + 1)] == [128, 192]
+
+
 def test_short_causal_prompts_need_no_counter():
     assert planned(64, 8, 128, 128, causal=True) == ((64, 64), ["rock_attention"])
 
