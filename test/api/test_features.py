@@ -25,6 +25,19 @@ def test_a_row_of_the_lowest_bias_is_a_plain_mean(arch):
     assert (rockgen.attention(*ramp(3, 100), bias=bias, split_kv=1, arch=arch) == 49.5).all()
 
 
+@pytest.mark.parametrize("cause", ["mask", pytest.param("capped mask", marks=pytest.mark.full), "absent page", "tree"])
+def test_an_empty_row_is_zero_beside_rows_that_see_an_infinite_value(arch, cause):
+    rows = 144 if "mask" in cause else 32  # From 129 rows on, a mask is taken out of the score.
+    (q, k, v), keeps = qkv(1, 1, 1, rows, rows), np.tri(rows, dtype=bool)
+    v[:, :, 20], keeps[5] = np.inf, False
+    options = {"tree_mask": keeps[None]} if cause == "tree" else {"bias": keeps}
+    if cause == "absent page":
+        k, v, table = paged([k, v], 16)
+        table[0, 0], options = -1, {"block_table": table, "causal": True}
+    output = rockgen.attention(q, k, v, softcap=30 if "capped" in cause else None, arch=arch, **options)[0, 0]
+    assert not output[5].any() and np.isposinf(output[20:]).all()
+
+
 def test_softcap_comes_before_the_bias(arch):
     check(*qkv(1, 2, 2, 9, 75), arch, scale=1.5, softcap=2.0, bias=random(1, (9, 75))[0] * 4)
 

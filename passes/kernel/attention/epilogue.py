@@ -208,9 +208,9 @@ class Epilogue:
         attention = self._work.plan.attention
         if attention.zeroes_nan_rows:
             return [select(result.row_sum > 0, value, 0.0) for value in values]
-        masks = attention.masks
-        hides_nothing = attention.score is None or plain_cap(attention)
-        if hides_nothing and not (masks.causal and len(masks.given) > 1):
+        masks, score_hides = attention.masks, attention.score is not None and not plain_cap(attention)
+        may_start_late = masks.causal and (len(masks.given) > 1 or attention.checks_pages)
+        if not (score_hides or may_start_late or attention.condition or attention.tree_mask):
             return values
         is_empty = result.row_sum.equals(0)
         return [select(is_empty, 0.0, value) for value in values]
