@@ -210,14 +210,35 @@ def test_a_tile_copied_in_place_completes_its_barrier_itself():
     assert len(re.findall(r"mbarrier\.init\S+ \S+, 132;", ptx)) == 4
 
 
-@pytest.mark.parametrize("flags", COPIED_CACHES[1:])
+def reachable(lines, starts, barrier="exit;"):
+    """The numbers of the lines of PTX on any path from these, up to one that has `barrier`."""
+    found, waiting = set(), list(starts)
+    while waiting:
+        if (at := waiting.pop()) in found:
+            continue
+        found.add(at)
+        if jump := re.search(r"bra\S*\s+(\$L\w+);", lines[at]):
+            waiting.append(lines.index(f"{jump[1]}:"))
+        if not (barrier in lines[at] or lines[at].startswith(("bra", "exit;", "ret;"))):
+            waiting.append(at + 1)
+    return found
+
+
+@pytest.mark.parametrize("flags", COPIED_CACHES[1:], ids=["tma", "cp.async"])
 def test_every_widened_tile_is_fenced_before_wgmma_may_read_it(flags):
+    """On each path from a producer's store to its arrival, all lanes fence, and then they meet."""
     program = rockgen.compile(problem(f"-transK {flags}"), arch=ARCH)
-    ptx = max((kernel.assembly for kernel in program.kernels), key=len)
-    assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" not in ptx
-    finishes = ptx.split("cp.async.wait_group 1;")[1:]
-    assert len(finishes) == 2
-    assert all(0 < text.find("fence.proxy.async") < text.find("mbarrier.arrive") for text in finishes)
+    lines = [line.strip() for line in max((kernel.assembly for kernel in program.kernels), key=len).splitlines()]
+
+    def having(text, numbers):
+        return {at for at in numbers if text in lines[at]}
+
+    producer = reachable(lines, having("setmaxnreg.dec", range(len(lines))))
+    stores, arrivals = (having(text, producer) for text in ("st.shared.v4", "mbarrier.arrive.shared"))
+    unfenced = reachable(lines, stores, "fence.proxy.async")
+    unmet = reachable(lines, having("fence.proxy.async", unfenced), "bar.warp.sync")
+    assert not arrivals & (unfenced | unmet)
+    assert len(arrivals & reachable(lines, stores, "mbarrier.arrive.shared")) == 2  # K's and V's.
 
 
 @pytest.mark.parametrize(
