@@ -62,22 +62,29 @@ def precompile(
 def _sizes(max_batch: int, max_rows: int, max_keys: int, max_tokens: int) -> Iterator[tuple[int, int, int]]:
     """Both ends of each class that has kernels of its own."""
     row_ends = [most + step for most, _ in ROW_CLASSES for step in (0, 1)]
-    row_ends += [end for span, _ in SHORT_CLASSES for end in (span.start, span.stop - 1, span.stop)]
+    row_ends += [end for span, _ in SHORT_CLASSES for end in (span.start - 1, span.start, span.stop - 1, span.stop)]
     row_ends += [most + step for most in (CAPPED_ROWS, CAUSAL_ROWS) for step in (0, 1)]
     key_ends = [min(most, max_keys) for most in (2, max_keys, *(most for _, most in SHORT_CLASSES))]
-    lengths = sorted({max(keys, 1) for most in key_ends for keys in (most, most - 1, most - most % KEY_RUN)})
+    lengths = sorted({keys for most in key_ends for keys in _of_each_alignment(most)})
+    longest = _of_each_alignment(max_keys)
     for batch, rows in product([*range(1, FEW_SEQUENCES + 2), max_batch], sorted({*row_ends, max_rows})):
         batch = min(batch, max_batch, max_tokens)
-        # The batches between these differ only in when they stop being light.
-        for keys in lengths if batch in (1, 2, FEW_SEQUENCES + 1, max_batch) else [max_keys]:
-            yield batch, min(rows, max_rows, ceil_div(max_tokens, batch)), keys
+        most_rows = min(max_rows, ceil_div(max_tokens, batch))
+        # The batches between these differ only in when they stop being light, or thin.
+        is_end = batch in (1, 2, FEW_SEQUENCES + 1, max_batch)
+        for keys in lengths if is_end else longest if rows >= most_rows else [max_keys]:
+            yield batch, min(rows, most_rows), keys
     # Where a prefill stops being thin depends on its heads, so its tokens go up in small steps.
     shortest = tokens = ROW_CLASSES[-1][0] + 1
     while tokens < min(max_tokens, THIN_ROWS) and max_rows >= shortest:
         tokens = min(tokens * 5 // 4, max_tokens)
         for batch in (min(count, max_batch) for count in (ceil_div(tokens, max_rows), tokens // shortest)):
-            for keys in (max_keys, max(max_keys - 1, 1), max_keys - max_keys % KEY_RUN or max_keys):
+            for keys in longest:
                 yield batch, min(ceil_div(tokens, batch), max_rows), keys
+
+
+def _of_each_alignment(most_keys: int) -> list[int]:
+    return [keys for keys in (most_keys, most_keys - 1, most_keys - most_keys % KEY_RUN) if keys > 0]
 
 
 def _compiled(requests: Sequence[calls.Request], jobs: int) -> Iterator[calls.Request]:

@@ -60,6 +60,24 @@ def test_each_class_of_a_long_prefill_is_found(most_rows):
     assert len(requests) > 1 and {request.spec for request in requests} <= set(found)
 
 
+@pytest.mark.parametrize(
+    ("heads", "limits", "sizes"),
+    [((140, 20), (1, 300, 200, None), (1, 192, 200)), ((2, 2), (8, 1500, 256, 8192), (7, 1153, 7))],
+    ids=["thin only before a short class", "not thin only in one batch size"],
+)
+def test_a_narrow_class_of_a_long_prefill_is_found(heads, limits, sizes):
+    def step(batch, rows, keys):
+        k, v = empty(2, batch, heads[1], keys, 16)
+        rockgen.attention(empty(batch, heads[0], rows, 16), k, v, bias=empty(1, 1, 1, keys))
+
+    limits = dict(zip(("max_batch", "max_rows", "max_keys", "max_tokens"), limits, strict=True))
+    with mock.patch.object(calls, "kept_program", side_effect=lambda spec, _: spec):
+        found = rockgen.precompile(step, **limits, jobs=1, progress=False)
+    with calls.recording(None) as requests:
+        step(*sizes)
+    assert next(iter(requests)).spec in found
+
+
 def test_workers_compile_and_later_calls_do_not(empty_cache, capsys):
     def step(batch, rows, keys):
         k = np.ones((batch, 1, keys, 16), np.float16)
