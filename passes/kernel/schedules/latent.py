@@ -19,7 +19,7 @@ from rockgen.passes.kernel.attention.softmax import OnlineSoftmax, RowResult, Ro
 from rockgen.passes.kernel.attention.work import Work, lane_rows
 from rockgen.passes.kernel.ir.control import loop, update_if, when
 from rockgen.passes.kernel.ir.pointers import Pointer
-from rockgen.passes.kernel.ir.values import FALSE, Val, constant, vector
+from rockgen.passes.kernel.ir.values import Val, constant, vector
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
@@ -203,10 +203,7 @@ class _Leader(_Consumer):
     def _qk(self, slot: Slot) -> tuple[RegisterTile, Val]:
         """Also tells whether the tile has a stray page."""
         shared, tiling = self._shared, self._plan.tiling
-        shared.key_ring.full(slot.stage).wait(slot.parity)
-        has_strays = FALSE
-        if self._plan.attention.checks_pages:
-            has_strays = self._frame.isa.any(shared.stray_flag(slot.stage).load(I32) > 0)
+        has_strays = shared.wait_for_keys(slot)
         keys = shared.keys.as_operand(shared.key_stage(slot.stage).address(I32), sums_over_keys=False)
         qk = start_wgmma(self._plan.qk.dtype, self._qo.as_operand, keys, (tiling.block_n, tiling.block_d))
         return WgmmaAccumulator(qk).wait(0).tile(), has_strays
