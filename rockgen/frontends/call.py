@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rockgen.core.arrays import Array
-from rockgen.core.dtypes import DTYPES, I32, I64
+from rockgen.core.dtypes import DTYPES, I32, I64, INDEX_TYPES
 from rockgen.core.extents import MAX_EXTENT, Extent, Symbolic, symbol
 from rockgen.core.spec import HEAD, HEAD_DIM, POSITION
 from rockgen.core.views import VECTOR_BYTES, Layout, View
@@ -78,6 +78,7 @@ class Call:
         and V, `line` is the axis that steps from one line of a tile to the next, and no other stride is 0.
         """
         self.check_device(array)
+        run = 1 if DTYPES[array.dtype] in INDEX_TYPES else run  # Kernels read those one at a time.
         widest = min(run or VECTOR_BYTES, VECTOR_BYTES // array.itemsize)
         width = 1 if inner is None else array.vector_width(inner, widest)
         # A growing cache passes through every alignment along its keys, and only the best gets kernels of its own.

@@ -11,11 +11,16 @@ import pytest
 
 import rockgen
 from rockgen import api, calls
+from rockgen.core.dtypes import BY_ARRAY_NAME
+from rockgen.core.expr import load, product
 from rockgen.core.extents import plain
+from rockgen.core.spec import Score
 from rockgen.driver import lookup
+from rockgen.frontends.keywords import attention_call
 from rockgen.runtime import launcher
 from rockgen.runtime.device import DeviceError
 from rockgen.runtime.plan import Buffer, Kernel, Launch, Plan, Scalar
+from rockgen.runtime.readers import read_array
 from rockgen.runtime.torch_calls import tensor_check
 from support import small_kernels
 from support.fake_torch import FakeTorch, RecordingDevice, Tensor
@@ -108,6 +113,17 @@ def test_calls_that_cross_the_borders_of_short_and_light_classes(call):
         call(Tensor(batch, 8, 64), pool, pool.but(address=1 << 45), block_table=table, **lengths)
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"softcap": 30.0}], ids=["plain", "causal", "capped"])
+def test_calls_that_cross_the_borders_of_long_prefills(call, monkeypatch, options):
+    monkeypatch.setattr(calls, "kept_program", cache(program_of_scalars))
+    dice, binaries = random.Random(0), set()
+    for _ in range(150):
+        batch = dice.choice([2, 3, 11, 22, 33, 34, 66, 67])
+        rows = dice.choice([128, 192, 256, 384, 768, 1024, 2048]) + dice.randint(0, 1)
+        binaries.add(call(*(Tensor(batch, 2, rows, 64) for _ in "qkv"), **options)[1][0].binary)
+    assert len(binaries) > 3 and call.described < 50
+
+
 def test_packed_calls_with_more_sequences_than_rows(call):
     pool = Tensor(500, 2, 16, 64)
     for batch, rows in [(40, 40), (50, 50), (50, 49), (60, 17), (60, 16), (30, 30), (30, 31), (70, 20), (20, 20)]:
@@ -195,6 +211,17 @@ def test_what_must_not_take_the_earlier_launch(call, keys):
         assert call(q, k, v) == first
     call.torch.stream = 99
     assert call(q, k, v)[1][0].stream == 99
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_scores_integers_take_one_program_wherever_they_start(call, monkeypatch, dtype):
+    monkeypatch.setattr(calls, "kept_program", cache(program_of_scalars))
+    score = Score(product().where(load(0, BY_ARRAY_NAME[dtype]).compare("eq", 1), 0), ("ids",))
+    described = calls.launching(lambda q, k, v, ids: attention_call(locals(), read_array, score))
+    arrays, ids = decode(512), Tensor(2, 1, 1, 512, dtype=dtype)
+    (aligned,) = call.warm(*arrays, ids, function=described)[1]
+    (shifted,) = call(*arrays, ids.but(address=ids.address + 8), function=described)[1]
+    assert shifted.binary == aligned.binary
 
 
 def test_a_latent_v_is_told_from_a_separate_one(call):
