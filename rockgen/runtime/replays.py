@@ -34,7 +34,7 @@ Number = tuple[Any, str, int]  # An argument; "value", "shape" or "stride"; and 
 
 _MOST_GROUPS = 4096
 _MOST_REPLAYS = 64
-_IMMUTABLE = (type(None), bool, float, str, tuple, np.floating, np.bool_, np.dtype, type)
+_IMMUTABLE = (type(None), bool, float, str, np.floating, np.bool_, np.dtype, type)
 _ANY = 1 << 256  # An integer argument may have more than 64 bits.
 
 
@@ -106,6 +106,8 @@ class Replays(dict[Hashable, tuple[Callable[[Any], Hashable], dict[Hashable, _Gr
 
 
 def _is_immutable(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(_is_integer(item) or _is_immutable(item) for item in value)
     return isinstance(value, _IMMUTABLE) or type(value).__name__ == "dtype"  # torch's.
 
 

@@ -253,6 +253,8 @@ def test_options_that_compare_equal_and_lists_that_change(call):
     blocks = {"block_mask": Tensor(2, 8, 1, 4, dtype="bool")}
     call.warm(*arrays, **blocks, block_size=(128, 128))
     assert not call(*arrays, **blocks, block_size=(128, 128.0))[1]
+    for _ in range(3):  # With no blocks, nothing reads it.
+        assert call(*arrays, block_size=([128], [128]))[1]
     for kind in (list, tuple):
         lasts = [3, 4]
         launches = [call(*arrays, last_valid_kv_index=kind(lasts)) for lasts[0] in (3, 3, 3, 5)]
