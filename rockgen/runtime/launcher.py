@@ -6,7 +6,7 @@ import numbers
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from itertools import combinations
 from typing import Any, Protocol
 
@@ -21,8 +21,7 @@ from rockgen.runtime.loaded import LoadedPlan
 from rockgen.runtime.plan import Buffer, Plan
 from rockgen.runtime.plan_guards import replay_of
 from rockgen.runtime.replays import Arguments, Replays
-from rockgen.runtime.script import Script
-from rockgen.runtime.torch_calls import result_layouts, write_launch
+from rockgen.runtime.torch_calls import launch_function, result_layouts
 
 
 class Adapter(Protocol):
@@ -37,7 +36,7 @@ class Launcher:
         self.plan, self.host_steps = plan, emulated.HostSteps()
         self._given = [plan.buffers[index] for index in plan.parameters]
         self._loaded: dict[tuple[str, int], LoadedPlan] = {}
-        self.replays = Replays()
+        self.replays, self.torch_launch = Replays(), cache(launch_function)
 
     def load(self, vendor: str, index: int) -> LoadedPlan:
         if (vendor, index) not in self._loaded:
@@ -100,11 +99,10 @@ class OnTorch:
 
     def run(self, launcher: Launcher, binding: Binding, arrays: list[Array]) -> list[Any]:
         layouts, self.binding = result_layouts(missing_results(launcher.plan, binding, len(arrays))), binding
-        script = Script("numbers", "layouts")
-        write_launch(script, self.loaded, [script.constant(array.address) for array in arrays], [])
+        launch = launcher.torch_launch(self.loaded, len(arrays))
         # torch's allocator must know the stream that its memory is used on.
         with nullcontext() if self._stream is None else self._on_stream(arrays[0].source.device):
-            return script.function()(self.loaded.numbers(binding), layouts)
+            return launch(self.loaded.numbers(binding), layouts, *(array.address for array in arrays))
 
     def _on_stream(self, device: Any) -> Any:
         cuda, stream = sys.modules["torch"].cuda, self._stream

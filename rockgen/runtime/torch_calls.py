@@ -57,6 +57,14 @@ def write_launch(script: Script, loaded: LoadedPlan, addresses: Sequence[str], f
     )
 
 
+def launch_function(loaded: LoadedPlan, given: int) -> Callable[..., list[Any]]:
+    """It takes the `numbers`, the `layouts` and so many addresses, and returns the results that it has made."""
+    addresses = [f"a{place}" for place in range(given)]
+    script = Script("numbers", "layouts", *addresses)
+    write_launch(script, loaded, addresses, [])
+    return script.function()
+
+
 def _queue_again(loaded: LoadedPlan, error: DeviceError, *arguments: Any) -> None:
     """torch gives a new thread its context only when it needs one itself."""
     if (previous := loaded.device.enter()) is None:

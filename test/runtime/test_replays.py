@@ -1,7 +1,9 @@
 """A call that skips the checks must launch what the checks would have launched, or fail as they would have."""
 
+import gc
 import random
 import sys
+import weakref
 from contextvars import copy_context
 from functools import cache
 from unittest import mock
@@ -302,6 +304,25 @@ def test_a_recorded_call_launches_nothing_while_another_thread_serves(call):
     with calls.recording(None) as requests:
         other_thread.run(call.warm, *arrays)
         assert not call.outcome(rockgen.attention, arrays, {})[1] and requests
+
+
+def test_calls_keep_no_tensor_and_leave_nothing_for_the_collector(call):
+    """Servers switch it off."""
+    references = []
+    rockgen.attention(*decode(500), last_valid_kv_index=[3, 4])
+    gc.collect(1)
+    gc.disable()
+    try:
+        for _ in range(3):  # A list keeps a call off the fast path.
+            rockgen.attention(*decode(500), last_valid_kv_index=[3, 4])
+        assert gc.collect(0) == 0
+        for keys in (501, 502, 503):
+            arrays = decode(keys)
+            references += map(weakref.ref, (*arrays, rockgen.attention(*arrays)))
+        del arrays
+        assert not any(reference() for reference in references)
+    finally:
+        gc.enable()
 
 
 def test_a_tensor_that_is_given_twice(call):
