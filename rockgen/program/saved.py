@@ -106,15 +106,20 @@ def _all(kind: type, *values: object) -> bool:
     return all(isinstance(value, kind) for value in values)
 
 
+def _positive(*values: object) -> bool:
+    return all(isinstance(value, int) and value > 0 for value in values)
+
+
 def _check(plan: Any) -> None:
     """All that the runtimes take for granted."""
     _require(isinstance(plan, Plan) and _all(str, plan.name, plan.arch) and _all(dict, plan.report), "bad header")
     _require(all(_all(str, scalar.name) and scalar.dtype in SCALAR_FORMATS for scalar in plan.scalars), "bad scalar")
-    given = {scalar.name for scalar in plan.scalars if scalar.value is None}
+    floats = {scalar.name for scalar in plan.scalars if scalar.dtype == "f32"}
+    given = {scalar.name for scalar in plan.scalars if scalar.value is None} - floats
     _require(all(scalar.value is None or is_plain(scalar.value, given) for scalar in plan.scalars), "bad scalar")
     for low, high, factor in (scalar.limits for scalar in plan.scalars if scalar.limits):
         _require(_all(int, low, high, factor) and low <= high and factor > 0, "bad scalar")
-    names = {scalar.name for scalar in plan.scalars}
+    names = {scalar.name for scalar in plan.scalars} - floats
 
     def extents(values: Iterable[object]) -> bool:
         return all(is_plain(value, names) for value in values)
@@ -126,7 +131,7 @@ def _check(plan: Any) -> None:
         _require(extents([number]) and _all(int, low, high) and _all(str, complaint), "bad requirement")
     for buffer in plan.buffers:
         strides = buffer.shape if buffer.strides is None else buffer.strides
-        _require(_all(str, buffer.name) and buffer.dtype in DTYPES and buffer.alignment > 0, "bad buffer")
+        _require(_all(str, buffer.name) and buffer.dtype in DTYPES and _positive(buffer.alignment), "bad buffer")
         _require(extents(buffer.shape + strides) and len(strides) == len(buffer.shape), "bad shape")
     _require(indices(*plan.arguments + plan.results) and _all(tuple, plan.results), "bad argument or result")
     places = {index for index in plan.workspaces if plan.buffers[index].lies_in is None}
@@ -145,8 +150,11 @@ def _check(plan: Any) -> None:
         kernel = step.kernel
         _require(_all(str, kernel.name, kernel.assembly) and _all(bytes, kernel.binary), "bad kernel")
         _require(len(kernel.grid) == len(kernel.block) == 3 and extents(kernel.grid), "bad grid")
-        _require(_all(int, *kernel.block, kernel.lds_bytes, step.dynamic_lds_bytes), "bad launch")
-        _require(all(dtype in SCALAR_FORMATS and extents([value]) for dtype, value in step.scalars), "bad scalar")
+        _require(_positive(*kernel.block) and _all(int, kernel.lds_bytes, step.dynamic_lds_bytes), "bad launch")
+        for dtype, value in step.scalars:
+            _require(
+                dtype in SCALAR_FORMATS and (extents([value]) or (dtype == "f32" and value in floats)), "bad scalar"
+            )
         for map_ in step.tensor_maps:
-            _require(indices(map_.buffer) and map_.dtype in DTYPES and _all(int, *map_.box, map_.swizzle), "bad map")
-            _require(extents([map_.offset, *map_.sizes, *map_.strides]), "bad map")
+            _require(indices(map_.buffer) and map_.dtype in DTYPES and _all(int, map_.swizzle), "bad map")
+            _require(_positive(*map_.box) and extents([map_.offset, *map_.sizes, *map_.strides]), "bad map")

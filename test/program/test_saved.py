@@ -5,6 +5,7 @@ import hashlib
 import json
 import lzma
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 import rockgen
 from rockgen.program import saved
+from rockgen.runtime.plan import Scalar
 from support import gpu, small_kernels
 from support.processes import run_python
 
@@ -132,6 +134,22 @@ def test_a_header_that_makes_no_sense_is_refused_or_harmless(data, random, wrong
         assert "file is damaged" in str(error)
     else:
         assert program.name in repr(program) and all(kernel.binary is not None for kernel in program.kernels)
+
+
+def test_a_float_where_an_integer_belongs_and_an_empty_block_are_refused():
+    plan = small_kernels.dynamic_program().plan
+    (launch,), (first, *others) = plan.steps, plan.buffers
+    assert saved.decode(saved.encode(plan), "file") == plan
+    for change in (
+        {"buffers": (replace(first, alignment=16.0), *others)},
+        {"buffers": (replace(first, strides=("factor", 1)), *others)},
+        {"scalars": (*plan.scalars, Scalar("twice", "i64", ("*", "factor", 2)))},
+        {"steps": (replace(launch, scalars=(("f32", "factor"), ("i64", "factor"))),)},
+        {"steps": (replace(launch, kernel=replace(launch.kernel, grid=("factor", 1, 1))),)},
+        {"steps": (replace(launch, kernel=replace(launch.kernel, block=(0, 1, 1))),)},
+    ):
+        with pytest.raises(rockgen.RockgenError, match="file is damaged"):
+            saved.decode(saved.encode(replace(plan, **change)), "file")
 
 
 def test_other_files_are_refused_by_name(tmp_path):

@@ -420,6 +420,18 @@ def test_a_program_tells_the_signs_of_zero_apart(call):
     assert call.warm(*arrays, function=program, factor=0.0) != call(*arrays, function=program, factor=-0.0)
 
 
+@pytest.mark.parametrize("name", ["n0", "x1", "stream", "c2 = 1 // 0", "')\n"])
+def test_a_programs_names_stay_text(call, name):
+    scalars, buffer = (Scalar(name, "i32"), Scalar(f"{name} ", "i32")), Buffer(name, (name,), "f32")
+    kernel = Kernel(name, b"", "", (("ceildiv", name, 64), 1, 1), (64, 1, 1), 0)
+    launch = Launch(kernel, (0,), (1,), (("i32", f"{name} "),))
+    program = rockgen.Program(Plan(name, "sm_90a", (buffer, buffer), (0,), (1,), (launch,), (), scalars))
+    for size in range(64, 640, 64):
+        (launched,) = call(Tensor(size, dtype="float32"), function=program, **{f"{name} ": size + 1})[1]
+        assert launched.grid == (size // 64, 1, 1) and launched.parameters[16:] == np.int32(size + 1).tobytes()
+    assert call.described == 2
+
+
 def program_of_scalars(spec, _):
     """Its one launch takes every pointer and every scalar of the spec."""
     views = {view.buffer: view for view in spec.inputs} | {view.buffer: view.without_axis(2) for view in spec.results}
