@@ -137,22 +137,13 @@ class Fp8Plan(WarpgroupPlan):
         tiling, attention = self.tiling, self.attention
         if reason := why_no_fp8_warpgroups(attention):
             raise Unsupported(f"warpgroups cannot be used: {reason}")
-        for holds, reason in (
-            (self.target.warpgroups, f"{self.target.name} has none"),
-            (tiling.waves in (4, 8, 12), "waves must be 4, 8 or 12"),
-            (tiling.block_m == 16 * tiling.waves, "blockM must be 16 times waves"),
-            (tiling.key_waves == 1, "keyWaves must be 1"),
-            (attention.shared_heads % tiling.packed_heads == 0, f"packedHeads must divide {attention.shared_heads}"),
+        self._check_tiling(
+            "warpgroups in fp8",
             (tiling.matrix == INSTRUCTION.name and not tiling.direct_to_lds, "matrix and directToLds cannot be chosen"),
             (tiling.block_n % 32 == 0, "blockN must be a multiple of 32"),
             (tiling.block_d % 32 == tiling.block_dv % 32 == 0, "blockD and blockDv must be multiples of 32"),
-            (self.head_dim_chunks == 1, "blockD must cover the head dim"),
-            (max(tiling.block_n, tiling.block_d, tiling.block_dv) <= MAX_COLUMNS, "no block may exceed 256"),
             (2 <= tiling.stages <= MAX_STAGES, f"stages must be from 2 to {MAX_STAGES}"),
-            (self.lds_bytes <= self.target.lds_bytes, f"{self.lds_bytes} bytes of shared memory are too many"),
-        ):
-            if not holds:
-                raise Unsupported(f"with warpgroups in fp8, {reason}")
+        )
         if self.spare_registers < 0:
             raise Unsupported("with warpgroups, this tile does not fit a consumer's registers")
 

@@ -290,25 +290,33 @@ class WarpgroupPlan(Plan):
         key_unit = PANEL_ELEMENTS if any(map(is_key_major, (attention.keys, attention.values))) else 16
         # A warp of the copying producer takes a quarter of the keys, eight at a time if they are bytes.
         key_unit = 32 if any(self.landing_bytes) else key_unit
+        self._check_tiling(
+            "warpgroups",
+            (tiling.matrix == "16x8x16" and not tiling.direct_to_lds, "matrix and directToLds cannot be chosen"),
+            (tiling.block_n % key_unit == 0, f"blockN must be a multiple of {key_unit}"),
+            (self.uses_tma or tiling.block_n <= 128, "blockN must be at most 128 where TMA cannot load the cache"),
+            (tiling.block_d % 16 == tiling.block_dv % 16 == 0, "blockD and blockDv must be multiples of 16"),
+            (2 <= tiling.stages <= 8, "stages must be from 2 to 8"),
+        )
+        if self.spare_registers < (tiling.block_d // 4 if self.holds_queries else 0):
+            raise Unsupported("with warpgroups, this tile does not fit a consumer's registers")
+
+    def _check_tiling(self, pipeline: str, *own: tuple[bool, str]) -> None:
+        """What holds for any type, and the pipeline's `own` conditions, each with the reason to refuse."""
+        tiling, attention = self.tiling, self.attention
         for holds, reason in (
             (self.target.warpgroups, f"{self.target.name} has none"),
             (tiling.waves in (4, 8, 12), "waves must be 4, 8 or 12"),
             (tiling.block_m == 16 * tiling.waves, "blockM must be 16 times waves"),
             (tiling.key_waves == 1, "keyWaves must be 1"),
             (attention.shared_heads % tiling.packed_heads == 0, f"packedHeads must divide {attention.shared_heads}"),
-            (tiling.matrix == "16x8x16" and not tiling.direct_to_lds, "matrix and directToLds cannot be chosen"),
-            (tiling.block_n % key_unit == 0, f"blockN must be a multiple of {key_unit}"),
-            (self.uses_tma or tiling.block_n <= 128, "blockN must be at most 128 where TMA cannot load the cache"),
-            (tiling.block_d % 16 == tiling.block_dv % 16 == 0, "blockD and blockDv must be multiples of 16"),
+            *own,
             (self.head_dim_chunks == 1, "blockD must cover the head dim"),
             (max(tiling.block_n, tiling.block_d, tiling.block_dv) <= MAX_COLUMNS, "no block may exceed 256"),
-            (2 <= tiling.stages <= 8, "stages must be from 2 to 8"),
             (self.lds_bytes <= self.target.lds_bytes, f"{self.lds_bytes} bytes of shared memory are too many"),
         ):
             if not holds:
-                raise Unsupported(f"with warpgroups, {reason}")
-        if self.spare_registers < (tiling.block_d // 4 if self.holds_queries else 0):
-            raise Unsupported("with warpgroups, this tile does not fit a consumer's registers")
+                raise Unsupported(f"with {pipeline}, {reason}")
 
 
 def per_key_scales(attention: AttentionSpec) -> list[View]:
