@@ -72,6 +72,12 @@ def test_stretches(heads, kv_heads, rows, depth, options):
 
 
 @pytest.mark.gpu
+def test_long_sequences_among_more_empty_ones_than_there_are_stretches():
+    q, k, v, pages = ragged([1536, *[0, 0, 1] * 140, 1500], 16, 2, 4, 128)
+    check(q, k, v, ARCH, causal="bottom_right", **pages)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "rows"), [(16, 1), (48, 3)])
 def test_latent_stretches(heads, rows):
     for lengths in LENGTHS:
