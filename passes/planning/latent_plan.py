@@ -28,7 +28,7 @@ from rockgen.passes.planning.tiling import Tiling
 from rockgen.passes.targets import Target
 
 LATENT_WAVES = 2 * WARPGROUP_WAVES
-ROW_NUMBERS = 4  # The most that a lane hands over besides its weights: two for each of its rows.
+ROW_NUMBERS = 4  # What a lane hands over besides its weights, in whole vectors. Its last six numbers go alone.
 
 
 @dataclass(frozen=True)

@@ -166,13 +166,24 @@ def test_wgmma_tiles(depths, tiling, options):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("depth", "start"), [(128, -96), (256, 0)])
 @pytest.mark.parametrize("slope", [-60, -8, 8, 60])
-def test_wgmma_on_negative_scores_that_rise_or_fall_along_the_keys(slope):
+def test_wgmma_on_scores_that_rise_or_fall_along_the_keys(slope, depth, start):
     """Q and K are whole numbers, of which the QK product's short sums lose nothing."""
-    q, k, v = qkv(1, 1, 1, 130, 2048, 128, dtype=OCP)
-    q[..., :2], k[..., 0], k[..., 1] = 8, -96, np.linspace(-slope, slope, 2048)
+    q, k, v = qkv(1, 1, 1, 130, 2048, depth, dtype=OCP)
+    q[..., :2], k[..., 0], k[..., 1] = 8, start, np.linspace(-slope, slope, 2048)
     q, k = (dequantised(array).round().astype(OCP) for array in (q, k))
     assert hopper_case(q, k, v, "warpgroups=1,splits=1") < 0.03
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [64, 128, 256])
+@pytest.mark.parametrize("scale", [3e4, 3e6])
+def test_wgmma_on_huge_scores_takes_the_best_keys(depth, scale):
+    """Under the larger scale, the rounding of a row's shift would be many powers of two."""
+    q, k, v = qkv(1, 1, 1, 130, 2048, depth, dtype=OCP)
+    q, k = (dequantised(array).round().astype(OCP) for array in (q, k))
+    assert hopper_case(q, k, v, "warpgroups=1,splits=1", scale=scale, causal="bottom_right") < 0.03
 
 
 @pytest.mark.gpu

@@ -12,9 +12,9 @@ from rockgen.verify.problems import check_problem, logical_results
 class Compiled:
     """The problem that `flags` describe, compiled for `arch`. Head dims are 32 unless the flags say otherwise."""
 
-    def __init__(self, arch, flags):
+    def __init__(self, arch, flags, perf_config=None):
         self.problem = parse_problem(f"-head_dim_qk 32 -head_dim_v 32 {flags}")
-        self.program = rockgen.compile(self.problem, arch=arch)
+        self.program = rockgen.compile(self.problem, arch=arch, perf_config=perf_config)
 
     def run(self, inputs):
         return run_program(self.program, inputs)

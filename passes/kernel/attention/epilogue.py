@@ -129,7 +129,8 @@ def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: li
     piece_bytes = wave_size * 16
 
     def pieces(result: RowResult) -> list[Val]:
-        numbers = [result.row_max, result.row_sum, constant(0, F32), constant(0, F32), *result.values]
+        numbers = [result.row_max, result.row_sum, constant(0, F32), constant(0, F32)]
+        numbers += [value * result.gain for value in result.values]
         numbers += [constant(0, F32)] * (-len(numbers) % 4)
         return [vector(numbers[start : start + 4]) for start in range(0, len(numbers), 4)]
 
@@ -155,7 +156,7 @@ def join_key_waves(frame: Frame, work: Work, softmax: OnlineSoftmax, results: li
         heads = [place(sender, row, 0).load(F32, 4) for sender in range(1, key_waves)]
         row_max = reduce(float_maximum, (head[0] for head in heads), own.row_max)
         weight = softmax.weight(own.row_max, row_max)
-        row_sum, values = own.row_sum * weight, [value * weight for value in own.values]
+        row_sum, values = own.row_sum * weight, [value * (own.gain * weight) for value in own.values]
         for sender, head in enumerate(heads, 1):
             weight = softmax.weight(head[0], row_max)
             theirs = [
@@ -184,7 +185,7 @@ class Epilogue:
             divisors = row_scales(self._frame, self._work, attention.output_scale, rows)
             factors = [factor * self._frame.isa.reciprocal(own) for factor, own in zip(factors, divisors, strict=True)]
         for at, factor in enumerate(factors):
-            results[at] = replace(results[at], values=[value * factor for value in results[at].values])
+            results[at] = replace(results[at], gain=results[at].gain * factor)
         if attention.sinks:
             sinks = self._frame.tensor(attention.sinks)
             results = [self._with_sink(sinks.read(row.head), result) for row, result in zip(rows, results, strict=True)]
@@ -197,11 +198,11 @@ class Epilogue:
         row_max = float_maximum(result.row_max, score)
         kept = self._softmax.weight(result.row_max, row_max)
         row_sum = fma(result.row_sum, kept, self._softmax.weight(score, row_max))
-        return RowResult(row_max, row_sum, self._cleared(result, [value * kept for value in result.values]))
+        return RowResult(row_max, row_sum, self._cleared(result, result.values), result.gain * kept)
 
     def normalized(self, result: RowResult) -> list[Val]:
-        inverse = inverse_or_zero(self._frame.isa, result.row_sum)
-        return self._cleared(result, [value * inverse for value in result.values])
+        factor = result.gain * inverse_or_zero(self._frame.isa, result.row_sum)
+        return self._cleared(result, [value * factor for value in result.values])
 
     def _cleared(self, result: RowResult, values: list[Val]) -> list[Val]:
         """An empty row has multiplied the values that its neighbours see by zero, and those may not be finite."""

@@ -31,7 +31,7 @@ class PlainWeights(OnlineSoftmax):
     def start(self, rows: int) -> list[RowState]:
         return [RowState(_ZERO, _ONE, _ZERO, _ONE)] * rows
 
-    def needs_rescale(self, states: Sequence[RowState], tile_max: Sequence[Val]) -> Val:
+    def needs_rescale(self, states: Sequence[RowState], tile_max: Sequence[Val], is_costly: bool = False) -> Val:
         return FALSE
 
     def update_max(self, states: Sequence[RowState], tile_max: Sequence[Val]) -> tuple[list[RowState], list[Val]]:

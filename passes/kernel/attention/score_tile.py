@@ -134,6 +134,11 @@ class ScoreMod:
         self._row_factors = [select(defers, 1.0, factor) for defers, factor in pairs]
         self._needs_factors = self._isa.any(~reduce(and_, (defers for defers, _ in pairs)))
 
+    @property
+    def changes_scores(self) -> Val:
+        has_scale = self._key_scale or self._attention.scale != self.deferred_scale
+        return TRUE if has_scale or self._score or self._known_product else self._needs_factors
+
     def __call__(
         self, scores: RegisterTile, first_key: Val, is_edge: bool, key_scales: list[Val] | None = None
     ) -> RegisterTile:

@@ -12,7 +12,7 @@ from typing import Any
 from rockgen.core.dtypes import BF16, F16, F32, FP8_TYPES, I32, DType
 from rockgen.passes.bits import powers
 from rockgen.passes.kernel.attention.score_tile import deferred_scale
-from rockgen.passes.kernel.ir.values import Val, absolute, constant, float_maximum, fma, select, vector
+from rockgen.passes.kernel.ir.values import FALSE, Val, absolute, constant, float_maximum, fma, select, vector
 from rockgen.passes.kernel.isa.base import Isa, Words
 from rockgen.passes.kernel.isa.expressions import LN_2, LOG2_E
 from rockgen.passes.kernel.tiles.register_tile import Columns, RegisterTile
@@ -24,9 +24,9 @@ HEADROOM = 8
 # the range for peaked scores, whose maximum often leaps further than that.
 _SPECULATIVE_SUM, _SPECULATIVE_BF16_SUM = 2.0**15, 2.0**24
 _MOST_SHARES = 3  # A lane's weights in one tile stand out from so many times its share of the row's sum.
-_DEEPEST_TILE = 16  # In powers of two below the true maximum.
+_FLAT_SUM = 4  # Times its largest weight.
 # From here on, rounding row_max * factor could move an exponent by more than 1.
-_COARSE_EXPONENT = 2.0**24
+COARSE_EXPONENT = 2.0**24
 _FARTHEST_SHIFT = 256  # Up to here, its rounding moves a weight by less than 2^-17.
 # Under a strong sink, most of a row's weights are f16 denormals. Where those would be truncated or flushed, and not
 # rounded, all weights are so many powers of two larger. Flushed ones are then those that rounding would make zero too.
@@ -51,10 +51,11 @@ class RowResult:
     row_max: Val
     row_sum: Val
     values: list[Val]
+    gain: Val = constant(1, F32)  # Left to the multiplication that normalises the values.
 
 
 @dataclass(frozen=True)
-class _Slope:
+class Slope:
     """What turns a row's scores into powers of two: numbers, or Vals where Q has a scale."""
 
     factor: Any
@@ -62,15 +63,15 @@ class _Slope:
     power_below: Any
 
     @classmethod
-    def of(cls, isa: Isa, factor: Val | float) -> _Slope:
+    def of(cls, isa: Isa, factor: Val | float) -> Slope:
         if isinstance(factor, Val):
             return cls(factor, isa.reciprocal(factor), (factor.bitcast(I32) & 0x7F800000).bitcast(F32))
         return cls(factor, 1 / factor, 2.0 ** math.floor(math.log2(factor)))
 
     def is_coarse(self, score: Val) -> Val:
         if isinstance(self.factor, Val):  # A limit would take a register.
-            return absolute(score * self.factor) > _COARSE_EXPONENT
-        return absolute(score) > _COARSE_EXPONENT * self.inverse
+            return absolute(score * self.factor) > COARSE_EXPONENT
+        return absolute(score) > COARSE_EXPONENT * self.inverse
 
 
 def _octaves(dtype: DType, scales_values: bool) -> int:
@@ -92,7 +93,7 @@ class OnlineSoftmax:
         self._factor = scale * LOG2_E
         self._row_factors = row_factors or [constant(1, F32)] * plan.lane_rows
         factors = [factor * self._factor for factor in row_factors] if row_factors else [self._factor] * plan.lane_rows
-        self._slopes = [_Slope.of(isa, factor) for factor in factors]
+        self._slopes = [Slope.of(isa, factor) for factor in factors]
         lanes = powers(isa.target.wave_size)
         self._row_mates = [lane for lane, column in zip(lanes, instruction.column_lanes, strict=True) if column]
         self._sums_rounded = not exact_sum and isa.sums_packed(instruction.dtype)
@@ -125,12 +126,13 @@ class OnlineSoftmax:
         excess = zero if self.amends and self._returns_lse else None
         return [RowState(constant(-math.inf, F32), constant(self._factor, F32), zero, row_sum, excess)] * rows
 
-    def needs_rescale(self, states: Sequence[RowState], tile_max: Sequence[Val]) -> Val:
-        """Whether any row of the wave has outgrown its headroom."""
-        limits = [state.row_max + own.inverse * self._headroom for state, own in zip(states, self._slopes, strict=True)]
+    def needs_rescale(self, states: Sequence[RowState], tile_max: Sequence[Val], is_costly: bool = False) -> Val:
+        """Whether any row of the wave has outgrown its headroom. bf16 has more where a rescale `is_costly`."""
+        headroom = math.log2(self._sum_limit) if is_costly and self._dtype == BF16 else self._headroom
+        limits = [state.row_max + own.inverse * headroom for state, own in zip(states, self._slopes, strict=True)]
         if self._exact_differences:
             tile_max = [own - state.row_max for own, state in zip(tile_max, states, strict=True)]
-            limits = [own.like(self._headroom / self._factor) for own in tile_max]
+            limits = [own.like(headroom / self._factor) for own in tile_max]
         return self._isa.any(reduce(or_, (own > limit for own, limit in zip(tile_max, limits, strict=True))))
 
     def update_max(self, states: Sequence[RowState], tile_max: Sequence[Val]) -> tuple[list[RowState], list[Val]]:
@@ -138,33 +140,27 @@ class OnlineSoftmax:
         pairs = zip(states, tile_max, strict=True)
         return self._move(states, (float_maximum(state.row_max, self._row_wide(own)) for state, own in pairs))
 
-    def follow_tile(
-        self, states: Sequence[RowState], peaks: Sequence[Val], tile_max: Sequence[Val]
-    ) -> tuple[list[RowState], list[Val], list[Val]]:
-        """Like update_max, but row_max becomes the tile's own, so the largest weight of every tile is exact.
-
-        `peaks` are the true maxima, and come back second. A tile far below them takes those, lest O overflow.
-        """
-        rows = list(zip(map(self._row_wide, tile_max), peaks, self._slopes, strict=True))
-        maxima = (select((peak - own) * slope.factor > _DEEPEST_TILE, peak, own) for own, peak, slope in rows)
-        followed, corrections = self._move(states, maxima)
-        return followed, [float_maximum(peak, own) for own, peak, _ in rows], corrections
-
     def _row_wide(self, lane_max: Val) -> Val:
         return self._isa.reduce_lanes(lane_max, self._row_mates, float_maximum)
 
     def _move(self, states: Sequence[RowState], maxima: Iterable[Val]) -> tuple[list[RowState], list[Val]]:
         followed, corrections = [], []
         for state, row_max, slope in zip(states, maxima, self._slopes, strict=True):
-            correction, base = self.weight(state.row_max, row_max, slope.factor), finite_or_zero(row_max)
-            # A power of two multiplies exactly, and scores this large are too coarse for the difference to show.
-            is_coarse = slope.is_coarse(base)
-            factor = select(is_coarse, base.like(slope.power_below), slope.factor)
-            shift = fma(-base, factor, select(is_coarse, base.like(0), self._boost)) if self._boost else -base * factor
+            correction = self.weight(state.row_max, row_max, slope.factor)
             excess = None if state.excess is None else state.excess * correction
+            factor, shift = self._exponent_terms(row_max, slope)
             followed.append(RowState(row_max, factor, shift, state.row_sum * correction, excess))
             corrections.append(correction)
         return followed, corrections
+
+    def _exponent_terms(self, row_max: Val, slope: Slope) -> tuple[Val, Val]:
+        """A RowState's factor and shift."""
+        base = finite_or_zero(row_max)
+        # A power of two multiplies exactly, and scores this large are too coarse for the difference to show.
+        is_coarse = slope.is_coarse(base)
+        factor = select(is_coarse, base.like(slope.power_below), slope.factor)
+        shift = fma(-base, factor, select(is_coarse, base.like(0), self._boost)) if self._boost else -base * factor
+        return factor, shift
 
     def weight(self, row_max: Val, greater: Val, factor: Val | float | None = None) -> Val:
         """What turns sums against one row_max into sums against a greater one."""
@@ -218,17 +214,13 @@ class OnlineSoftmax:
         return [replace(state, row_sum=reduce(Val.__add__, self._terms(row), state.row_sum)) for state, row in pairs]
 
     def amend(self, states: Sequence[RowState], tile_max: Sequence[Val]) -> list[RowState]:
-        """For sums that have a tile's weights: counts each lane's largest as the PV product sees it, rounded.
+        """Makes the sums count each lane's largest weight of a tile as the PV product sees it, rounded.
 
         Above row_max it is no power of two. A row that rests on it gives V's own value only if O and the sum agree.
         """
         if not self.amends:
             return list(states)
-        return self.amend_with(states, self.exp2(states, RegisterTile.column(tile_max)))
-
-    def amend_with(self, states: Sequence[RowState], largest: RegisterTile) -> list[RowState]:
-        """Given weights among which each lane's largest are."""
-        weights = largest.row_max()
+        weights = self.exp2(states, RegisterTile.column(tile_max)).row_max()
         words = self._isa.pack_probabilities(weights + weights[: len(weights) % 2], self._dtype, may_truncate=False)
         # Else LLVM would round them one by one, which is slow on NVIDIA.
         halves = (half for word in words for half in self._isa.pinned(word).bitcast(self._dtype).elements())
@@ -255,6 +247,13 @@ class OnlineSoftmax:
             replace(state, row_sum=vector([own] * self._together)) for state, own in zip(states, shares, strict=True)
         ]
 
+    def is_peaked(self, states: Sequence[RowState]) -> Val:
+        """Given spread sums against the true maxima: whether one key has a large share of one of the lane's rows."""
+        if not self.amends:
+            return FALSE
+        shares = (share for state in states for share in state.row_sum.elements())
+        return reduce(or_, (share < _FLAT_SUM * 2**self._lift / self._sums_per_row for share in shares))
+
     def speculate(
         self,
         states: Sequence[RowState],
@@ -263,9 +262,9 @@ class OnlineSoftmax:
         packed: Sequence[Words] = (),
         has_maxima: bool = False,
     ) -> tuple[list[RowState], Val]:
-        """add_row_sum for weights made with no look at their maxima. Also tells whether the wave must look after all.
+        """add_row_sum for weights made with no look at their maxima. Also tells whether the lane must look after all.
 
-        It must then redo them, unless the softmax `amends` and `must_redo` says no.
+        Its wave must then redo them, unless the softmax `amends` and `must_redo` says no.
         `scaled` are the weights as the PV product takes them. With `has_maxima`, all rows are known to have met a key.
         """
         if self._sums_rounded:
@@ -278,7 +277,7 @@ class OnlineSoftmax:
         else:
             doubts = self._failures([] if has_maxima else states, sizes)
         summed = [replace(state, row_sum=state.row_sum + added) for state, added in zip(states, sums, strict=True)]
-        return summed, self._isa.any(reduce(or_, doubts))
+        return summed, reduce(or_, doubts)
 
     def _stands_out(self, state: RowState, added: Val) -> list[Val]:
         """Whether one of the lane's weights may be most of its row.
@@ -306,7 +305,7 @@ class OnlineSoftmax:
             row_sum, gain = self._row_total(state.row_sum), constant(unlift, F32)
             if state.excess is not None:  # O will be divided by row_sum alone.
                 gain *= row_sum * inverse_or_zero(self._isa, row_sum + self._row_total(state.excess))
-            results.append(RowResult(state.row_max * factor, row_sum * unlift, [value * gain for value in values]))
+            results.append(RowResult(state.row_max * factor, row_sum * unlift, values, gain))
         return results
 
     def _row_total(self, lane_sum: Val) -> Val:

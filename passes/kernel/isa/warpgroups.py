@@ -118,6 +118,15 @@ class Turns:
         """Waits for this consumer's four warps."""
         ptx(f"bar.sync $0, {WARPGROUP_THREADS};", self._own + self._consumers)
 
+    def holds_in(self, threads: int, condition: Val) -> Val:
+        """Like `gather`. Tells all of the consumer's threads whether the condition holds in at least so many."""
+        own = self._own + self._consumers
+        count = f"setp.ne.u32 p, $2, 0; bar.red.popc.u32 n, $1, {WARPGROUP_THREADS}, p; setp.ge.u32 p, n, {threads};"
+        # Only after a warp's vote does ptxas take it to be uniform, and keep what follows from it in uniform registers.
+        vote = "vote.sync.any.pred p, p, 0xffffffff; selp.u32 $0, 1, 0, p;"
+        text = f"{{ .reg .pred p; .reg .u32 n; {count} {vote} }}"
+        return ~ptx(text, own, condition.to(I32, signed=False), results=[I32])[0].equals(0)
+
 
 def store_if(condition: Val, address: Val, word: Val, bits: int = 32) -> None:
     """To shared memory. A branch that lanes may take apart can cost every such address its uniform register."""
@@ -160,9 +169,25 @@ def settle(values: Sequence[Val]) -> None:
     """They are computed by this point. ptxas would move that past any wait or barrier, but not past a branch that uses
     them. This one is never taken, since no grid has a second dimension.
     """
-    uses = " ".join(f"st.volatile.shared.b32 [y], ${number};" for number in range(len(values)))
+    _never_store("b32", [f"${number}" for number in range(len(values))], values)
+
+
+def swap_banks(values: Sequence[Val]) -> None:
+    """Makes ptxas keep each two values in a pair of registers, the second first. They then lie in the other banks
+    than a product's results, and an addition of the two reads both in one cycle.
+    """
+    _never_store("v2.b32", [f"{{${first + 1}, ${first}}}" for first in range(0, len(values), 2)], values)
+
+
+def _never_store(kind: str, operands: Sequence[str], values: Sequence[Val]) -> None:
+    uses = " ".join(f"st.volatile.shared.{kind} [y], {operand};" for operand in operands)
     test = ".reg .pred p; .reg .b32 y; mov.u32 y, %nctaid.y; setp.eq.u32 p, y, 1;"
     ptx(f"{{ {test} @p bra.uni done; never: {uses} bra.uni never; done: }}", *values)
+
+
+def fenced(values: Sequence[Val]) -> list[Val]:
+    """They are computed by this point, with no branch: ptxas moves nothing across a profiler's event."""
+    return ptx("pmevent 1;", updates=values)
 
 
 def sync_warp() -> None:
@@ -202,12 +227,14 @@ class SharedOperand:
 class SlabOperand(SharedOperand):
     """With no swizzle: a panel holds 16 bytes of every line, so a tile may start at any panel."""
 
+    offset: int = 0  # In bytes. Operands that differ only in this share the arithmetic of their descriptors.
+
     @property
     def descriptor(self) -> Val:
         return (self.address >> 4) + (self.panel_bytes // 16 << 16)
 
     def advance(self, register: str, descriptor: str, step: int) -> str:
-        return _descriptor(register, descriptor, 2 * step * self.panel_bytes, _UNSWIZZLED_HIGH)
+        return _descriptor(register, descriptor, self.offset + 2 * step * self.panel_bytes, _UNSWIZZLED_HIGH)
 
 
 def _descriptor(register: str, low: str, offset: int, high: int) -> str:

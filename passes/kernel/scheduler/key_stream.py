@@ -185,4 +185,4 @@ class StreamScheduler(TileScheduler):
             return length, constant(0), wave_sum(sequences), stretch * length - wave_sum(before)
 
         zeros: tuple[Val, ...] = (constant(0),) * 4
-        return _Cuts(*update_if(is_even, update_if(~is_even, zeros, end_to_end), evenly), total)
+        return _Cuts._make((*update_if(is_even, update_if(~is_even, zeros, end_to_end), evenly), total))

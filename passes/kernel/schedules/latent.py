@@ -169,7 +169,6 @@ class _Leader(_Consumer):
         keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
         score_mod, mask = ScoreMod(frame, work, rows, keys), EdgeMask(frame, work, visibility, rows)
         softmax = weights_for(frame.isa, plan, exact_sum=True, row_factors=score_mod.deferred_factors)
-        softmax.amends = False
         has_edges = walk.interior is not walk.count or plan.attention.checks_pages
 
         def key_tile(step: Val, state: _LeaderState) -> _LeaderState:
@@ -186,7 +185,7 @@ class _Leader(_Consumer):
             states, corrections = update_if(rescales, (states, [constant(1, F32)] * 2), raised)
             exponentials = softmax.exp2(states, scores)
             weights = as_row_operand(softmax.pack(exponentials, keys))
-            states = softmax.add_row_sum(states, exponentials)
+            states = softmax.amend(softmax.add_row_sum(states, exponentials), tile_max)
             self._handover.send(weights, corrections)
             output = update_if(rescales, output, partial(output.scale_rows, corrections))
             return slot.next(plan.tiling.stages), states, self._add_pv(slot, weights, output)
@@ -196,7 +195,7 @@ class _Leader(_Consumer):
         slot, states, output = loop(0, walk.count, (slot, softmax.start(2), self._zeros), key_tile)
         results = softmax.finish(states, output.tile())
         # This also waits for all of the leader's warps, so that no product still reads Q.
-        self._handover.send([], [number for result in results for number in (result.row_max, result.row_sum)])
+        self._handover.send([], [number for own in results for number in (own.row_max, own.row_sum, own.gain)])
         self._store(work, softmax, results)
         return slot
 
@@ -219,9 +218,9 @@ class _Follower(_Consumer):
         self._wait_for_queries()
         _QUERIES_LOADED.arrive()
         slot, output = loop(0, walk.count, (slot, self._zeros), self._key_tile)
-        _, numbers = self._handover.receive(0, 4)
+        _, numbers = self._handover.receive(0, 6)
         softmax = weights_for(self._frame.isa, self._plan, exact_sum=True)
-        self._store(work, softmax, list(map(RowResult, numbers[::2], numbers[1::2], output.tile().rows)))
+        self._store(work, softmax, list(map(RowResult, numbers[::3], numbers[1::3], output.tile().rows, numbers[2::3])))
         return slot
 
     def _key_tile(self, step: Val, state: tuple[Slot, WgmmaAccumulator]) -> tuple[Slot, WgmmaAccumulator]:

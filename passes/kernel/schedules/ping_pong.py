@@ -108,7 +108,8 @@ class PingPongMainloop(CooperativeMainloop):
             weights = softmax.exp2(rows, scores)
             packed = softmax.pack(weights, self._keys)
             if is_guess:
-                return packed, *softmax.speculate(rows, weights, packed=packed, has_maxima=has_maxima)
+                summed, fails = softmax.speculate(rows, weights, packed=packed, has_maxima=has_maxima)
+                return packed, summed, isa.any(fails)
             return packed, softmax.add_row_sum(rows, weights, packed), FALSE
 
         packed, summed, has_failed = paced(isa, self._pace, emit)

@@ -239,7 +239,7 @@ class QoBuffer:
         steps = range(0, self._plan.tiling.block_d * self._plan.qk.dtype.size // 2, STEP)
         return [word for element in steps for word in ptx(load, self._fragment(element), results=[I32] * 4)]
 
-    def write_fragments(self, words: Words, first_column: int = 0) -> None:
+    def write_fragments(self, words: Sequence[Val], first_column: int = 0) -> None:
         """A row operand: four words per step."""
         store = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};"
         for step in range(len(words) // 4):

@@ -42,7 +42,7 @@ from rockgen.passes.planning.fp8_plan import PART_KEYS, Fp8Plan
 from rockgen.passes.planning.hopper import PANEL_ROW_BYTES, SLAB_KEYS, SWIZZLE_LINES, WARPGROUP_WAVES
 
 _WARP_KEYS = PART_KEYS // WARPGROUP_WAVES  # A warp's share of a part, of which one step moves 16 columns.
-_READS_AHEAD = 3
+_READS_AHEAD = 2
 _EVEN_BYTES, _ODD_BYTES = 0x6420, 0x7531  # As prmt picks them from two words.
 _QUARTERS = 0x28282828  # In e4m3. Each of a row's four lanes gets a quarter of its sum.
 
@@ -68,8 +68,8 @@ class TransposingStorage(SharedStorage):
         return self._transposed + (stage * self.plan.slabs + number) * self.plan.slab_bytes
 
     def transposed_operand(self, stage: Val, first_key: int, first_column: int) -> SlabOperand:
-        start = self.slab(stage, first_key // SLAB_KEYS) + first_column * SLAB_KEYS
-        return SlabOperand(start.address(I32), self.plan.slab_bytes)
+        offset = first_key // SLAB_KEYS * self.plan.slab_bytes + first_column * SLAB_KEYS
+        return SlabOperand(self.slab(stage, 0).address(I32), self.plan.slab_bytes, offset=offset)
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,8 @@ def _transpose(
         load = f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {operand_list(0, 4)}, [$4];"
         return ptx(load, (source ^ within) + panel * keys * PANEL_ROW_BYTES, results=[I32] * 4)
 
-    steps = range(0, columns, VECTOR_BYTES)
+    # The panels share their swizzled addresses, so only one of those needs a register at a time.
+    steps = sorted(range(0, columns, VECTOR_BYTES), key=lambda column: column % PANEL_ROW_BYTES)
     ahead = deque(map(read, steps[:_READS_AHEAD]))
     for number, column in enumerate(steps, _READS_AHEAD):
         words = ahead.popleft()

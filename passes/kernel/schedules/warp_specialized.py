@@ -20,8 +20,8 @@ from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, Value
 from rockgen.passes.kernel.attention.soft_cap import CapSeries
 from rockgen.passes.kernel.attention.softmax import RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
-from rockgen.passes.kernel.ir.control import either, loop, update_if, when
-from rockgen.passes.kernel.ir.values import TRUE, Val, constant, maximum, select
+from rockgen.passes.kernel.ir.control import either, loop, loop_while, update_if, when
+from rockgen.passes.kernel.ir.values import FALSE, Val, constant, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
 from rockgen.passes.kernel.isa.nvptx import ptx
@@ -29,6 +29,7 @@ from rockgen.passes.kernel.isa.warpgroups import (
     SharedOperand,
     Slot,
     Turns,
+    fenced,
     publish_to_async_units,
     start_wgmma,
     sync_warp,
@@ -45,6 +46,10 @@ from rockgen.passes.kernel.tiles.register_tile import ColumnOrder, Columns, Regi
 from rockgen.passes.kernel.tiles.rescaled_queries import rescaled_to_f16
 from rockgen.passes.planning.fp8_plan import Fp8Plan
 from rockgen.passes.planning.hopper import WARPGROUP_WAVES, WarpgroupPlan, per_key_scales
+
+_PEAKED_THREADS = 16  # Of a consumer's 128.
+_FAILURES = 2  # The first may be chance.
+_FEWEST_GUESSED_TILES = 9  # Over fewer, guessing gains less than one failure costs.
 
 
 def emit_warp_specialized(
@@ -158,10 +163,18 @@ class _State:
     rows: list[RowState]
     weights: Words
     output: WgmmaAccumulator
-    hopeful_steps: Val  # Those in which a softmax that has two ways tries the quicker.
 
 
-_Pv = Callable[[], WgmmaAccumulator]  # Waits for the PV product.
+@dataclass(frozen=True)
+class _Scores:
+    """A tile's. Most need no more work, and a branch costs the loop about 0.5%, so all of the rest is behind one."""
+
+    usual: RegisterTile
+    are_unusual: Val
+    completed: Callable[[], RegisterTile]
+
+    def final(self) -> RegisterTile:
+        return update_if(self.are_unusual, self.usual, self.completed)
 
 
 class _Mainloop:
@@ -177,160 +190,158 @@ class _Mainloop:
         self._keys = Columns.of(plan.qk, plan.tiling.block_n, ColumnOrder(), frame.isa.thread)
         self._inputs = InputStaging(shared, work, self._walk, consumer.warp, self._rows, self._keys)
         self._score_mod = ScoreMod(frame, work, self._rows, self._keys, None, self._inputs.reads, factors)
-        self._mask = EdgeMask(frame, work, visibility, self._rows, self._inputs.reads, by_bits=True)
+        # Beside a producer that copies, the registers that a mask of bits takes cost the loop more than it saves.
+        self._mask = EdgeMask(frame, work, visibility, self._rows, self._inputs.reads, by_bits=plan.uses_tma)
         self._factors = WeightFactors(frame, work, self._rows, self._keys)
         self._softmax = weights_for(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
         cap = plain_cap(plan.attention) if plan.has_room_for_a_series else None
         self._series = CapSeries(frame.isa, *cap) if cap else None
-        self._softmax.amends &= not (cap or plan.adapts)
         self._is_leader = frame.isa.lane.equals(0)
 
     def attend(self, slot: Slot) -> tuple[Slot, list[RowResult]]:
-        zeros = WgmmaAccumulator([constant(0, F32)] * (self._plan.tiling.block_dv // 2))
+        plan, zeros = self._plan, WgmmaAccumulator([constant(0, F32)] * (self._plan.tiling.block_dv // 2))
 
         def all_tiles() -> tuple[Slot, list[RowState], WgmmaAccumulator]:
-            state = self._first_key_tile(slot, zeros)
-            if not self._plan.has_one_key_tile:
-                if self._plan.speculates:
-                    state = replace(state, rows=self._softmax.spread_sums(state.rows))
-                state = loop(1, self._walk.count, state, self._key_tile)
+            state, is_rough = self._first_key_tile(slot, zeros)
+            if not plan.has_one_key_tile:
+                step, key_tile = constant(1), self._online_tile
+                if plan.speculates or plan.adapts:
+                    (step, state), key_tile = self._speculate(state, is_rough), self._wary_tile
+                state = loop(step, self._walk.count, state, key_tile)
             output = self._finish_pv(state.slot, self._start_pv(state))
-            return state.slot.next(self._plan.tiling.stages), state.rows, output
+            return state.slot.next(plan.tiling.stages), state.rows, output
 
         slot, rows, output = update_if(self._walk.count > 0, (slot, self._softmax.start(2), zeros), all_tiles)
         return slot, self._softmax.finish(rows, output.tile())
 
-    def _first_key_tile(self, slot: Slot, zeros: WgmmaAccumulator) -> _State:
-        step = constant(0)
+    def _first_key_tile(self, slot: Slot, zeros: WgmmaAccumulator) -> tuple[_State, Val]:
+        """Also tells whether the warp's scores are too large for the shortcuts that a guess takes."""
+        step, isa, softmax = constant(0), self._frame.isa, self._softmax
         self._inputs.prefetch(step)
         inputs = self._inputs.start(step)
         has_strays = self._shared.wait_for_keys(slot)
         qk = self._start_qk(slot)
         self._inputs.finish(step, inputs)
-        products, hopeful_steps = self._products(slot, qk.wait(0)), self._walk.count
-        if self._series:  # It takes no tile that needs a mask.
-            hopeful_steps = select(self._frame.isa.any(self._series.may_miss_later(products)), 0, self._walk.interior)
-        scores = self._scores(step, slot, has_strays, products)
+        products = self._products(slot, qk.wait(0))
+        is_rough = isa.any(self._series.may_miss_later(products)) if self._series else FALSE
+        scores = self._scores(step, slot, has_strays, products).final()
         self._inputs.prefetch(step + 1)
-        rows, _ = self._softmax.update_max(self._softmax.start(2), self._tile_max(slot, scores))
+        rows, _ = softmax.update_max(softmax.start(2), self._tile_max(slot, scores))
         if self._plan.adapts:
-            hopeful_steps = select(self._frame.isa.any(reduce(or_, map(self._softmax.is_far, rows))), 0, hopeful_steps)
-        return _State(slot, *self._weigh(step, slot, rows, scores), zeros, hopeful_steps)
+            is_rough = isa.any(reduce(or_, map(softmax.is_far, rows)))
+        return _State(slot, *self._weigh(step, slot, rows, scores), zeros), is_rough
 
-    def _key_tile(self, step: Val, state: _State) -> _State:
-        turns, slot = self._consumer.turns, state.slot.next(self._plan.tiling.stages)
+    def _next_products(
+        self, step: Val, earlier: _State, vote: Val = FALSE
+    ) -> tuple[Slot, WgmmaAccumulator, RegisterTile, Val, Val]:
+        """The tile's slot, the PV product under way, the tile's QK product, and whether it has a stray page.
+
+        The last is whether any of the consumer's threads has given a `vote`, which is counted while the products run.
+        """
+        slot, turns = earlier.slot.next(self._plan.tiling.stages), self._consumer.turns
         inputs = self._inputs.start(step)
         has_strays = self._shared.wait_for_keys(slot)
         turns.take()
         qk = self._start_qk(slot)
-        pv = self._start_pv(state)
+        pv = self._start_pv(earlier)
         turns.hand_over()
-
+        has_votes = vote if vote.known is not None else turns.holds_in(1, vote)
         self._inputs.finish(step, inputs)
-        products = self._products(slot, qk.wait(1))
-        state, finish_pv = replace(state, slot=slot), partial(self._finish_pv, state.slot, pv)
-        scores = partial(self._scores, step, slot, has_strays)
-        if self._series:
-            is_hopeful = ~has_strays & (step < state.hopeful_steps)
-            return self._series_softmax(step, state, products, scores, is_hopeful, finish_pv)
-        computed = scores(products)
-        self._inputs.prefetch(step + 1)
-        if self._plan.adapts:
-            return self._adaptive_softmax(step, state, computed, finish_pv)
-        softmax = self._speculative_softmax if self._plan.speculates else self._online_softmax
-        return softmax(step, state, computed, finish_pv)
+        return slot, pv, self._products(slot, qk.wait(1)), has_strays, has_votes
 
-    def _speculative_softmax(self, step: Val, state: _State, scores: RegisterTile, pv: _Pv) -> _State:
-        """Looks for maxima only in a tile that stands out, and starts again if its weights turn out too large."""
-        state, softmax = replace(state, output=pv()), self._softmax
-        tried, must_look = self._attempt(step, state, softmax.exp2(state.rows, scores))
+    def _speculate(self, first: _State, is_rough: Val) -> tuple[Val, _State]:
+        """Guesses until that has failed too often, and not at all after a peaked tile. Returns the next step too.
 
-        def largest() -> RegisterTile:
-            return softmax.exp2(state.rows, RegisterTile.column(self._maxima_above(state.rows, scores)))
-
-        redo = partial(self._redo, step, state, scores)
-        return update_if(must_look, tried, partial(self._amend_or_redo, state, tried, largest, redo))
-
-    def _amend_or_redo(
-        self, state: _State, tried: _State, largest: Callable[[], RegisterTile], redo: Callable[[], _State]
-    ) -> _State:
-        """`largest` gives each lane's largest weights again, just as they were tried."""
-        if not (softmax := self._softmax).amends:
-            return redo()
-        amended = replace(tried, rows=softmax.amend_with(tried.rows, largest()))
-        done = update_if(softmax.must_redo(state.rows, tried.rows), amended, redo)
-        return replace(done, rows=softmax.spread_sums(done.rows))  # Any earlier, this would make ptxas spill.
-
-    def _maxima_above(self, rows: list[RowState], scores: RegisterTile) -> list[Val]:
-        """Each lane's largest score if that is above row_max, and else any of its scores.
-
-        Positive numbers compare as their bits do, and one instruction compares three integers.
+        A branch that one warp takes costs the others as much as a look at the maxima, so all four decide together.
         """
-        by_bits = [maximum(*(score.bitcast(I32) for score in row)).bitcast(F32) for row in scores.rows]
-        return update_if(self._frame.isa.any((rows[0].row_max < 0) | (rows[1].row_max < 0)), by_bits, scores.row_max)
+        softmax, turns = self._softmax, self._consumer.turns
+        end, fewest = (self._walk.interior, 2) if self._series else (self._walk.count, _FEWEST_GUESSED_TILES)
 
-    def _series_softmax(
-        self,
-        step: Val,
-        state: _State,
-        products: RegisterTile,
-        scores_of: Callable[[RegisterTile], RegisterTile],
-        is_hopeful: Val,
-        pv: _Pv,
-    ) -> _State:
-        """The speculative one, with a soft cap's series until that first fails."""
-        assert self._series
-        series, tile = self._series, update_if(~is_hopeful, products, partial(scores_of, products))
-        state = replace(state, output=pv())
-        tried, fails = either(
-            is_hopeful,
-            (state, TRUE),
-            lambda: self._attempt(step, state, series.weigh(state.rows, tile)),
-            lambda: self._attempt(step, state, self._softmax.exp2(state.rows, tile)),
-        )
+        def goes_on(carried: tuple[Val, _State, Val, Val]) -> Val:
+            step, _, _, failures_left = carried
+            return (step < end) & (failures_left > 0)
+
+        def key_tile(carried: tuple[Val, _State, Val, Val]) -> tuple[Val, _State, Val, Val]:
+            step, earlier, has_failed, failures_left = carried
+            slot, pv, products, has_strays, have_failed = self._next_products(step, earlier, has_failed)
+            state, fails = self._guess(step, earlier, slot, pv, products, has_strays)
+            return step + 1, state, fails, failures_left - have_failed.to(I32, signed=False)
+
+        def guess_if_flat() -> tuple[Val, _State]:
+            state = replace(first, rows=softmax.spread_sums(first.rows))
+            is_peaked = turns.holds_in(_PEAKED_THREADS, is_rough | softmax.is_peaked(state.rows))
+            return loop_while(goes_on, (constant(1), state, FALSE, select(is_peaked, 0, _FAILURES)), key_tile)[:2]
+
+        return update_if(end >= fewest, (constant(1), first), guess_if_flat)
+
+    def _guess(
+        self, step: Val, earlier: _State, slot: Slot, pv: WgmmaAccumulator, tile: RegisterTile, has_strays: Val
+    ) -> tuple[_State, Val]:
+        """Weighs a tile against the old maxima, and again if it stands out. Also tells whether it did."""
+        softmax, isa, rows = self._softmax, self._frame.isa, earlier.rows
+        weigh: Callable[[list[RowState], RegisterTile], RegisterTile]
+        if self._series:  # It takes the products, and no mask.
+            weigh, is_spoilt = self._series.weigh, has_strays
+        else:
+            weigh, is_spoilt = softmax.exp2, FALSE
+            tile = self._scores(step, slot, has_strays, tile).final()
+            self._inputs.prefetch(step + 1)
+        if self._plan.adapts:
+            weigh, is_spoilt = softmax.weigh_near_zero, reduce(or_, map(softmax.is_far, rows))
+        output, weights = self._finish_pv(earlier.slot, pv), weigh(rows, tile)
+        scaled = self._value_scales(slot).applied(weights)
+        summed, stands_out = softmax.speculate(rows, weights, scaled)
+        # Were the packing moved past the branch, the weights would need registers beside the scores.
+        guessed = _State(slot, summed, ptx("", updates=self._pack(step, scaled)), output)
 
         def redo() -> _State:
-            scores = update_if(is_hopeful, tile, partial(scores_of, tile))
-            return replace(self._redo(step, state, scores), hopeful_steps=constant(0))
+            scores = tile
+            if self._series:
+                scores = self._scores(step, slot, has_strays, RegisterTile(list(map(fenced, tile.rows)))).final()
+            raised, corrections = softmax.update_max(rows, self._tile_max(slot, scores))
+            return _State(slot, *self._weigh(step, slot, raised, scores), output.scale_rows(corrections))
 
-        return update_if(fails, tried, redo)
+        fails = isa.any(stands_out | is_spoilt)
+        return update_if(fails, guessed, redo), fails
 
-    def _adaptive_softmax(self, step: Val, state: _State, scores: RegisterTile, pv: _Pv) -> _State:
-        """Speculates until that first fails, and is the online one for the rest of the query tile."""
-        state = replace(state, output=pv())
+    def _wary_tile(self, step: Val, earlier: _State) -> _State:
+        """Readies the sums for the tile's maxima while the PV product runs. Only a rare rescale waits for that."""
+        softmax, isa, rows = self._softmax, self._frame.isa, earlier.rows
+        slot, pv, products, has_strays, _ = self._next_products(step, earlier)
+        scores, raised = self._scores(step, slot, has_strays, products), partial(self._value_scales(slot).raised, isa)
+        # Above a row_max that is not negative, only positive scores count.
+        has_negatives = isa.any(reduce(or_, (row.row_max < 0 for row in rows)))
 
-        def attempt() -> tuple[_State, Val]:
-            return self._attempt(step, state, self._softmax.weigh_near_zero(state.rows, scores))
+        def rescaled(tile_max: list[Val]) -> tuple[list[RowState], WgmmaAccumulator]:
+            states, corrections = softmax.update_max(rows, tile_max)
+            return states, pv.wait(0).scale_rows(corrections)
 
-        def online() -> _State:
-            return replace(self._online_softmax(step, state, scores, lambda: state.output), hopeful_steps=constant(0))
+        def in_full() -> tuple[RegisterTile, list[Val], list[RowState], WgmmaAccumulator]:
+            own = raised(tile := scores.final())
+            tile_max = either(has_negatives, quick, own.row_max, own.positive_row_max)
+            rescales = softmax.needs_rescale(rows, tile_max, is_costly=True)
+            return tile, tile_max, *update_if(rescales, (rows, pv), partial(rescaled, tile_max))
 
-        tried, fails = update_if(step < state.hopeful_steps, (state, TRUE), attempt)
-        return update_if(fails, tried, online)
+        quick = raised(scores.usual).positive_row_max()
+        is_unusual = scores.are_unusual | has_negatives | softmax.needs_rescale(rows, quick, is_costly=True)
+        tile, tile_max, states, output = update_if(is_unusual, (scores.usual, quick, rows, pv), in_full)
+        self._inputs.prefetch(step + 1)
+        states, output = softmax.amend(states, tile_max), self._finish_pv(earlier.slot, output)
+        return _State(slot, *self._weigh(step, slot, states, tile), output)
 
-    def _attempt(self, step: Val, state: _State, weights: RegisterTile) -> tuple[_State, Val]:
-        """With weights that were made against the old maxima. Also tells whether the warp must look at them."""
-        scaled = self._value_scales(state.slot).applied(weights)
-        rows, must_look = self._softmax.speculate(state.rows, weights, scaled)
-        # Were the packing moved past the branch, the weights would need registers beside the scores.
-        return replace(state, rows=rows, weights=ptx("", updates=self._pack(step, scaled))), must_look
-
-    def _redo(self, step: Val, state: _State, scores: RegisterTile) -> _State:
-        rows, corrections = self._softmax.update_max(state.rows, self._tile_max(state.slot, scores))
-        rows, weights = self._weigh(step, state.slot, rows, scores)
-        return replace(state, rows=rows, weights=weights, output=state.output.scale_rows(corrections))
-
-    def _online_softmax(self, step: Val, state: _State, scores: RegisterTile, pv: _Pv) -> _State:
-        """Finds the maxima first, under this consumer's own PV product."""
-        softmax, tile_max = self._softmax, self._tile_max(state.slot, scores)
-        rescales = softmax.needs_rescale(state.rows, tile_max)
-        unchanged = state.rows, [constant(1, F32)] * 2
-        rows, corrections = update_if(rescales, unchanged, partial(softmax.update_max, state.rows, tile_max))
+    def _online_tile(self, step: Val, earlier: _State) -> _State:
+        """Finds the maxima and the weights under this consumer's own PV product."""
+        slot, pv, products, has_strays, _ = self._next_products(step, earlier)
+        scores = self._scores(step, slot, has_strays, products).final()
+        self._inputs.prefetch(step + 1)
+        softmax, tile_max = self._softmax, self._tile_max(slot, scores)
+        rescales = softmax.needs_rescale(earlier.rows, tile_max)
+        unchanged = earlier.rows, [constant(1, F32)] * 2
+        rows, corrections = update_if(rescales, unchanged, partial(softmax.update_max, earlier.rows, tile_max))
         weights = softmax.exp2(rows, scores)
-        rows, output = softmax.amend(softmax.add_row_sum(rows, weights), tile_max), pv()
+        rows, output = softmax.amend(softmax.add_row_sum(rows, weights), tile_max), self._finish_pv(earlier.slot, pv)
         output = update_if(rescales, output, partial(output.scale_rows, corrections))
-        packed = self._pack(step, self._value_scales(state.slot).applied(weights))
-        return replace(state, rows=rows, weights=packed, output=output)
+        return _State(slot, rows, self._pack(step, self._value_scales(slot).applied(weights)), output)
 
     def _scales(self, slot: Slot, scale: View | Symbolic | None) -> list[Val] | None:
         """The tile's, if each key has its own."""
@@ -377,14 +388,20 @@ class _Mainloop:
         self._shared.key_ring.empty(slot.stage).arrive(self._is_leader)
         return qk.tile()
 
-    def _scores(self, step: Val, slot: Slot, has_strays: Val, products: RegisterTile) -> RegisterTile:
-        walk, first_key = self._walk, self._walk.first_key(step)
+    def _scores(self, step: Val, slot: Slot, has_strays: Val, products: RegisterTile) -> _Scores:
+        walk, first_key, changes = self._walk, self._walk.first_key(step), self._score_mod.changes_scores
         has_edges = walk.interior is not walk.count or self._plan.attention.checks_pages
-        scores = self._score_mod(products, first_key, has_edges, self._scales(slot, self._plan.attention.key_scale))
-        if not has_edges:
-            return scores
-        masked = partial(self._mask, scores, self._keys.shifted(first_key), has_strays)
-        return update_if((step >= walk.interior) | has_strays, scores, masked)
+        is_edge = (step >= walk.interior) | has_strays if has_edges else FALSE
+
+        def modified() -> RegisterTile:
+            return self._score_mod(products, first_key, has_edges, self._scales(slot, self._plan.attention.key_scale))
+
+        def masked(scores: RegisterTile) -> RegisterTile:
+            return update_if(is_edge, scores, partial(self._mask, scores, self._keys.shifted(first_key), has_strays))
+
+        if changes.known:
+            return _Scores(scores := modified(), is_edge, partial(masked, scores))
+        return _Scores(products, is_edge | changes, lambda: masked(modified()))
 
     def store(self, results: list[RowResult]) -> None:
         store = partial(self._consumer.qo.store_results, self._work, self._softmax, self._rows, results)

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from rockgen.core.dtypes import I32
+from rockgen.core.dtypes import F32, I32
 from rockgen.core.extents import power_factor
 from rockgen.passes.bits import LaneMap, apply, log2, powers
-from rockgen.passes.kernel.ir.values import Val, float_maximum, lane_index, select, vector
+from rockgen.passes.kernel.ir.values import Val, float_maximum, lane_index, maximum, select, vector
 from rockgen.passes.kernel.isa.base import Isa
 from rockgen.passes.kernel.isa.warpgroups import wait_for_wgmma
 from rockgen.passes.targets import MatrixInstruction
@@ -110,6 +110,10 @@ class RegisterTile:
         """Over this lane's columns only, as is row_sum."""
         return [reduce(float_maximum, row) for row in self.rows]
 
+    def positive_row_max(self) -> list[Val]:
+        """Right for a row with a positive value. Such compare as their bits do, and three integers compare at once."""
+        return [maximum(*(value.bitcast(I32) for value in row)).bitcast(F32) for row in self.rows]
+
     def row_sum(self) -> list[Val]:
         return [reduce(Val.__add__, row) for row in self.rows]
 
@@ -169,6 +173,10 @@ class WgmmaAccumulator:
     """A warpgroup product's result. Its registers alternate, in pairs, between a lane's two rows."""
 
     registers: list[Val]
+
+    @classmethod
+    def of(cls, tile: RegisterTile) -> WgmmaAccumulator:
+        return cls([value for at in range(0, len(tile.rows[0]), 2) for row in tile.rows for value in row[at : at + 2]])
 
     def wait(self, products_left: int) -> WgmmaAccumulator:
         return WgmmaAccumulator(wait_for_wgmma(products_left, self.registers))

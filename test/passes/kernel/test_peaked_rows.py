@@ -82,3 +82,64 @@ def test_peaked_scores_cost_no_more_accuracy_than_rounding(dtype, rows, depth, o
         assert np.linalg.norm(ours) < 1.2 * np.linalg.norm(theirs)
         for own in lse:
             np.testing.assert_allclose(own, (row_max + np.log(total))[:, 0], rtol=1e-6, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["bias", "softcap", "latent"])
+@pytest.mark.parametrize(("key", "lse"), [(300, False), (301, False), (300, True)])
+def test_a_late_key_in_hoppers_other_softmaxes(kind, key, lse):
+    """A soft cap's series, which takes every other key, reaches to half the cap."""
+    heads, rows, depth, width = (64, 1, 576, 512) if kind == "latent" else (1, 256, 64, 64)
+    q, k = np.zeros((1, heads, rows, depth), bfloat16), np.zeros((1, 1, KEYS, depth), bfloat16)
+    k[..., : width - 1] = np.random.default_rng(0).normal(size=(KEYS, width - 1))
+    k[..., 0, :] = k[..., key, :]
+    q[..., -1], k[..., 1:, -1] = np.linspace(0.8, 1, heads * rows).reshape(heads, rows), -24
+    more = {"bias": {"bias": np.zeros((1, 1, rows, KEYS), bfloat16)}, "softcap": {"softcap": 50.0}}.get(kind, {})
+    more |= {"scale": 1.0, "arch": gpu.ARCH, "perf_config": "splits=1", "return_lse": lse}
+    for leap in (2, 5):
+        k[..., key, -1] = leap
+        results = rockgen.attention(q, k, k[..., :width], **more)
+        output = results[0] if lse else results
+        values = np.broadcast_to(k[..., key, : width - 1], output[..., :-1].shape)
+        np.testing.assert_allclose(output[..., :-1].astype(np.float32), values.astype(np.float32), rtol=0, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "depth", "features"),
+    [
+        (bfloat16, 64, ()),
+        (bfloat16, 128, ("lse",)),
+        (np.float16, 128, ("causal",)),
+        (bfloat16, 256, ("stray",)),
+        (bfloat16, 64, ("bias",)),
+        (bfloat16, 128, ("softcap", "stray")),
+    ],
+)
+def test_late_keys_end_hoppers_guesses_after_a_flat_start(dtype, depth, features):
+    """The first two are each weighed again, and the others meet the wary loop. All keys share their first values."""
+    rows, keys, page, random = 256, 2048, 16, np.random.default_rng(0)
+    q, k = np.zeros((rows, depth), dtype), np.zeros((keys, depth), dtype)
+    v = random.normal(size=k.shape).astype(dtype)
+    q[:, 0], v[:, :32] = np.linspace(0.9, 1, rows), v[0, :32]
+    options = {"scale": 1.0, "arch": gpu.ARCH, "perf_config": "splits=1", "return_lse": "lse" in features}
+    table, is_seen = np.arange(keys // page, dtype=np.int32)[None], np.ones((rows, keys), bool)
+    if "causal" in features:
+        options["causal"], is_seen = "bottom_right", np.tri(rows, keys, keys - rows, bool)
+    if "stray" in features:
+        table[0, 10], is_seen[:, 10 * page : 11 * page] = -1, False
+        options["block_table"] = table
+    options |= {"bias": np.zeros((1, 1, rows, keys), dtype)} if "bias" in features else {}
+    options |= {"softcap": 50.0} if "softcap" in features else {}
+    for key, leap in ((401, 12), (700, 18), (1200, 24), (1501, 30), (1700, 90)):
+        k[key, 0] = leap
+        cache = (own.reshape(-1, 1, page if "stray" in features else keys, depth) for own in (k, v))
+        results = rockgen.attention(q[None, None], *cache, **options)
+        output, *lse = (own[0, 0].astype(np.float64) for own in (results if "lse" in features else [results]))
+        scores = q.astype(np.float64) @ k.astype(np.float64).T
+        weights = np.exp(50 * np.tanh(scores / 50) if "softcap" in features else scores) * is_seen
+        total = weights.sum(axis=1, keepdims=True)
+        np.testing.assert_array_equal(output[:, :32], np.tile(v[0, :32].astype(np.float64), (rows, 1)))
+        np.testing.assert_allclose(output, weights @ v.astype(np.float64) / total, rtol=2**-7, atol=2**-9)
+        for own in lse:  # A lane adds 512 equal weights, each of which f32 rounds the same way.
+            np.testing.assert_allclose(own, np.log(total)[:, 0], rtol=0, atol=512 * 2**-23)

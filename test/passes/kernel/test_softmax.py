@@ -9,9 +9,15 @@ from support.ramp import Compiled
 KEYS = 300
 
 
-def in_one_pass(arch, flags):
+def in_one_pass(arch, flags, perf_config=None):
     """Split over the chip, so few keys would give each workgroup one tile, and nothing would be carried along."""
-    return Compiled(arch, f"-transK -seq_len_k {KEYS} -split_kv 1 {flags}")
+    return Compiled(arch, f"-transK -seq_len_k {KEYS} -split_kv 1 {flags}", perf_config)
+
+
+def in_each_loop(arch, flags):
+    """Hopper guesses only over many tiles, which these keys are if the tiles are short."""
+    configs = [None, "warpgroups=1,waves=8,blockN=32"] if arch == gpu.ARCH else [None]
+    return [in_one_pass(arch, flags, config) for config in configs]
 
 
 def with_scores(compiled, scores, root):
@@ -50,27 +56,26 @@ def test_a_scale_that_is_not_positive(arch, scale, mean):
 
 
 def test_a_nan_that_a_row_sees_reaches_its_output(arch):
-    compiled = in_one_pass(arch, f"-t bf16 -seq_len_q {KEYS} -causal")
     scores = np.zeros(KEYS)
     scores[130] = np.nan
-    outputs, _ = compiled.results(with_scores(compiled, scores, 1))
-    assert np.isnan(outputs[0, 0, 0]).all(axis=1).tolist() == [row >= 130 for row in range(KEYS)]
-    assert np.isfinite(outputs[0, 0, 0, :130]).all()
+    for compiled in in_each_loop(arch, f"-t bf16 -seq_len_q {KEYS} -causal"):
+        outputs, _ = compiled.results(with_scores(compiled, scores, 1))
+        assert np.isnan(outputs[0, 0, 0]).all(axis=1).tolist() == [row >= 130 for row in range(KEYS)]
+        assert np.isfinite(outputs[0, 0, 0, :130]).all()
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 @pytest.mark.parametrize("jump", [4, 9, 10, 11, 12, 88, 89, 200])
 def test_a_maximum_that_jumps_in_a_late_tile(arch, dtype, jump):
     """Around the largest weights that the speculative softmax takes, that f16 holds, and that f32 holds."""
-    compiled = in_one_pass(arch, f"-t {dtype} -seq_len_q 70 -return_lse")
-    scores = np.zeros(KEYS)
+    scores, two_roundings = np.zeros(KEYS), {"f16": 2**-10, "bf16": 2**-7}[dtype]
     scores[200], scores[256] = jump, jump - 1
-    arrays, weights = with_scores(compiled, scores, 1), np.exp(scores - jump)
-    outputs, lses = compiled.results(arrays)
-    expected = weights @ arrays["v"][0, :, 0].astype(np.float64) / weights.sum()
-    two_roundings = {"f16": 2**-10, "bf16": 2**-7}[dtype]
-    np.testing.assert_allclose(outputs, expected, rtol=two_roundings)
-    np.testing.assert_allclose(lses, jump + np.log(weights.sum()), rtol=two_roundings)
+    for compiled in in_each_loop(arch, f"-t {dtype} -seq_len_q 70 -return_lse"):
+        arrays, weights = with_scores(compiled, scores, 1), np.exp(scores - jump)
+        outputs, lses = compiled.results(arrays)
+        expected = weights @ arrays["v"][0, :, 0].astype(np.float64) / weights.sum()
+        np.testing.assert_allclose(outputs, expected, rtol=two_roundings)
+        np.testing.assert_allclose(lses, jump + np.log(weights.sum()), rtol=two_roundings)
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
@@ -105,9 +110,9 @@ def test_a_row_whose_first_keys_are_all_masked_and_whose_others_score_low(arch):
 
 
 def test_low_scores_after_a_whole_tile_of_minus_infinity(arch):
-    compiled = in_one_pass(arch, "-seq_len_q 70")
     scores = np.where(np.arange(KEYS) < 200, -np.inf, -3000)
-    compiled.assert_rows(with_scores(compiled, scores, 1), [(200 + KEYS - 1) / 2] * 70)
+    for compiled in in_each_loop(arch, "-seq_len_q 70"):
+        compiled.assert_rows(with_scores(compiled, scores, 1), [(200 + KEYS - 1) / 2] * 70)
 
 
 @pytest.mark.parametrize(
@@ -116,8 +121,9 @@ def test_low_scores_after_a_whole_tile_of_minus_infinity(arch):
     ids=["plain", "one-consumer", "bias"],
 )
 def test_which_hopper_kernels_have_the_speculative_softmax(flags, speculates):
-    limit = "0f47000000"  # 2^15
-    assert (limit in in_one_pass(gpu.ARCH, flags).program.kernels[0].assembly) == speculates
+    limit = "0fC7000000"  # 2^15, negated
+    compiled = Compiled(gpu.ARCH, f"-transK -seq_len_k 4096 -split_kv 1 {flags}")
+    assert (limit in compiled.program.kernels[0].assembly) == speculates
 
 
 def assert_softmax(compiled, arrays, scores, lse_error):
@@ -140,12 +146,14 @@ def test_a_soft_cap_on_both_sides_of_its_series(peak, key):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("before", "after"), [(0, 2), (0, 12), (0, -60000), (-60000, 0), (-np.inf, 1), (300, 301)])
+@pytest.mark.parametrize(
+    ("before", "after"), [(0, 2), (0, 12), (0, -60000), (-60000, 0), (-np.inf, 1), (300, 301), (0, 30000)]
+)
 def test_a_bias_that_steps_in_a_late_tile(before, after):
-    compiled = in_one_pass(gpu.ARCH, "-seq_len_q 70 -with-attn-bias -return_lse")
-    arrays, scores = compiled.ramp(), np.where(np.arange(KEYS) < 140, before, after).astype(np.float64)
-    arrays["bias"][:] = scores
-    assert_softmax(compiled, arrays, scores, lse_error=2**-10)  # This program's LSE is in f16.
+    for compiled in in_each_loop(gpu.ARCH, "-seq_len_q 70 -with-attn-bias -return_lse"):
+        arrays, scores = compiled.ramp(), np.where(np.arange(KEYS) < 140, before, after).astype(np.float64)
+        arrays["bias"][:] = scores
+        assert_softmax(compiled, arrays, scores, lse_error=2**-10)  # This program's LSE is in f16.
 
 
 def test_the_series_of_tanh_has_15_good_bits():
