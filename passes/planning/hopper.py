@@ -259,7 +259,7 @@ class WarpgroupPlan(Plan):
 
     @property
     def adapts(self) -> bool:
-        """Whether it speculates on a stored bias until that first fails. Most are flat enough, but not all."""
+        """Whether it speculates on a stored bias, with no exact differences. Most are flat enough, but not all."""
         attention = self.attention
         is_stored = attention.score is not None and not attention.score.value.uses(KEY_INDEX)
         is_plain = not (attention.weight_factor or attention.omits_softmax or per_key_scales(attention))

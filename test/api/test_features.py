@@ -38,6 +38,14 @@ def test_an_empty_row_is_zero_beside_rows_that_see_an_infinite_value(arch, cause
     assert not output[5].any() and np.isposinf(output[20:]).all()
 
 
+def test_an_empty_row_with_a_sink_is_zero_under_any_scale(arch):
+    q, k, v = qkv(1, 1, 1, 4, 20)
+    k, v = (own.astype(np.int8) for own in (k, v))
+    scales = {"k_scale": 1.0, "v_scale": np.float32([np.inf])}
+    output = rockgen.attention(q, k, v, sinks=np.float32([1]), last_valid_kv_index=ints(-1), arch=arch, **scales)
+    assert not output.any()
+
+
 def test_softcap_comes_before_the_bias(arch):
     check(*qkv(1, 2, 2, 9, 75), arch, scale=1.5, softcap=2.0, bias=random(1, (9, 75))[0] * 4)
 

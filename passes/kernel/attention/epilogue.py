@@ -198,7 +198,8 @@ class Epilogue:
         row_max = float_maximum(result.row_max, score)
         kept = self._softmax.weight(result.row_max, row_max)
         row_sum = fma(result.row_sum, kept, self._softmax.weight(score, row_max))
-        return RowResult(row_max, row_sum, self._cleared(result, result.values), result.gain * kept)
+        gain = select(result.row_sum.equals(0), 0.0, result.gain * kept)
+        return RowResult(row_max, row_sum, self._cleared(result, result.values), gain)
 
     def normalized(self, result: RowResult) -> list[Val]:
         factor = result.gain * inverse_or_zero(self._frame.isa, result.row_sum)

@@ -1,6 +1,6 @@
 """The softmax of fp8 products on Hopper, in which each key tile has a scale of its own.
 
-row_max is the tile's own maximum, so the largest weight of every tile is exact.
+row_max is the tile's own maximum, so its largest weight is exact, unless the tile lies far below the row's peak.
 """
 
 from __future__ import annotations

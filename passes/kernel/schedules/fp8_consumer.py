@@ -15,6 +15,7 @@ from functools import partial
 from itertools import repeat
 
 from rockgen.core.dtypes import F32, I32
+from rockgen.core.views import View
 from rockgen.passes.kernel.attention.epilogue import Destination, Epilogue
 from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod
 from rockgen.passes.kernel.attention.softmax import RowResult, RowState
@@ -80,6 +81,10 @@ class _Mainloop:
         self._rows = lane_rows(frame.isa, work, plan.pv, warp)
         self._keys = self._columns(plan.tiling.block_n)
         self._score_mod = ScoreMod(frame, work, self._rows, self._keys)
+        self._changes_scores = self._score_mod.changes_scores
+        if self._changes_scores.known is None and isinstance(plan.attention.query_scale, View):
+            # All four warps must take the same wait for a product.
+            self._changes_scores = turns.holds_in(1, self._changes_scores)
         self._mask = EdgeMask(frame, work, visibility, self._rows)
         self._softmax = TileSoftmax(frame.isa, plan, exact_sum=True, row_factors=self._score_mod.deferred_factors)
         self._queries = QoBuffer(frame, plan, shared.qo_buffer, warp).as_operand
@@ -200,7 +205,7 @@ class _Mainloop:
             masked = partial(self._mask, scores, self._keys.shifted(first_key), has_strays)
             return WgmmaAccumulator.of(update_if(is_edge, scores, masked))
 
-        return update_if(is_edge | self._score_mod.changes_scores, products, changed)
+        return update_if(is_edge | self._changes_scores, products, changed)
 
     def store(self, results: list[RowResult], destination: Destination) -> None:
         """Straight from the registers, since the next Q is on its way to the consumer's buffer."""

@@ -20,7 +20,7 @@ from rockgen.passes.kernel.attention.score_tile import EdgeMask, ScoreMod, Value
 from rockgen.passes.kernel.attention.soft_cap import CapSeries
 from rockgen.passes.kernel.attention.softmax import RowResult, RowState
 from rockgen.passes.kernel.attention.work import Work, lane_rows, load_queries
-from rockgen.passes.kernel.ir.control import either, loop, loop_while, update_if, when
+from rockgen.passes.kernel.ir.control import either, loop, loop_while, repeat, update_if, when
 from rockgen.passes.kernel.ir.values import FALSE, Val, constant, select
 from rockgen.passes.kernel.isa.base import Words
 from rockgen.passes.kernel.isa.frame import Frame
@@ -48,6 +48,7 @@ from rockgen.passes.planning.fp8_plan import Fp8Plan
 from rockgen.passes.planning.hopper import WARPGROUP_WAVES, WarpgroupPlan, per_key_scales
 
 _PEAKED_THREADS = 16  # Of a consumer's 128.
+_NO_CORRECTIONS = [constant(1, F32)] * 2
 _FAILURES = 2  # The first may be chance.
 _FEWEST_GUESSED_TILES = 9  # Over fewer, guessing gains less than one failure costs.
 
@@ -203,11 +204,7 @@ class _Mainloop:
 
         def all_tiles() -> tuple[Slot, list[RowState], WgmmaAccumulator]:
             state, is_rough = self._first_key_tile(slot, zeros)
-            if not plan.has_one_key_tile:
-                step, key_tile = constant(1), self._online_tile
-                if plan.speculates or plan.adapts:
-                    (step, state), key_tile = self._speculate(state, is_rough), self._wary_tile
-                state = loop(step, self._walk.count, state, key_tile)
+            state = state if plan.has_one_key_tile else self._later_key_tiles(state, is_rough)
             output = self._finish_pv(state.slot, self._start_pv(state))
             return state.slot.next(plan.tiling.stages), state.rows, output
 
@@ -230,6 +227,15 @@ class _Mainloop:
         if self._plan.adapts:
             is_rough = isa.any(reduce(or_, map(softmax.is_far, rows)))
         return _State(slot, *self._weigh(step, slot, rows, scores), zeros), is_rough
+
+    def _later_key_tiles(self, state: _State, is_rough: Val) -> _State:
+        plan, step = self._plan, constant(1)
+        if plan.speculates or plan.adapts:
+            step, state = self._speculate(state, is_rough)
+            # Scales per key leave no registers for two ways to the maxima.
+            if not plan.attention.scales_each_key(plan.attention.value_scale):
+                return self._wary_tiles(step, state)
+        return loop(step, self._walk.count, state, self._online_tile)
 
     def _next_products(
         self, step: Val, earlier: _State, vote: Val = FALSE
@@ -255,7 +261,9 @@ class _Mainloop:
         A branch that one warp takes costs the others as much as a look at the maxima, so all four decide together.
         """
         softmax, turns = self._softmax, self._consumer.turns
-        end, fewest = (self._walk.interior, 2) if self._series else (self._walk.count, _FEWEST_GUESSED_TILES)
+        end = self._walk.interior if self._series else self._walk.count
+        # A series gains more, and where nothing is amended only an overflow fails.
+        fewest = _FEWEST_GUESSED_TILES if softmax.amends and not self._series else 2
 
         def goes_on(carried: tuple[Val, _State, Val, Val]) -> Val:
             step, _, _, failures_left = carried
@@ -299,35 +307,50 @@ class _Mainloop:
             if self._series:
                 scores = self._scores(step, slot, has_strays, RegisterTile(list(map(fenced, tile.rows)))).final()
             raised, corrections = softmax.update_max(rows, self._tile_max(slot, scores))
-            return _State(slot, *self._weigh(step, slot, raised, scores), output.scale_rows(corrections))
+            weighed, words = self._weigh(step, slot, raised, scores)
+            return _State(slot, softmax.spread_sums(weighed), words, output.scale_rows(corrections))
 
         fails = isa.any(stands_out | is_spoilt)
         return update_if(fails, guessed, redo), fails
 
-    def _wary_tile(self, step: Val, earlier: _State) -> _State:
-        """Readies the sums for the tile's maxima while the PV product runs. Only a rare rescale waits for that."""
+    def _wary_tiles(self, step: Val, state: _State) -> _State:
+        """A warp that must rescale O leaves the inner loop for that, so that the others take no branch."""
+
+        def key_tile(carried: tuple[Val, _State, list[Val]]) -> tuple[tuple[Val, _State, list[Val]], Val]:
+            step, earlier, _ = carried
+            state, corrections, rescales = self._wary_tile(step, earlier)
+            return (step + 1, state, corrections), (step + 1 < self._walk.count) & ~rescales
+
+        def until_a_rescale(carried: tuple[Val, _State]) -> tuple[Val, _State]:
+            step, state, corrections = repeat((*carried, _NO_CORRECTIONS), key_tile)
+            is_needed = self._frame.isa.any(reduce(or_, (~own.equals(1) for own in corrections)))
+            output = update_if(is_needed, state.output, partial(state.output.scale_rows, corrections))
+            return step, replace(state, output=output)
+
+        return loop_while(lambda carried: carried[0] < self._walk.count, (step, state), until_a_rescale)[1]
+
+    def _wary_tile(self, step: Val, earlier: _State) -> tuple[_State, list[Val], Val]:
+        """Readies the sums for the tile's maxima under the PV product. Also gives O's corrections, if it has any."""
         softmax, isa, rows = self._softmax, self._frame.isa, earlier.rows
         slot, pv, products, has_strays, _ = self._next_products(step, earlier)
-        scores, raised = self._scores(step, slot, has_strays, products), partial(self._value_scales(slot).raised, isa)
+        scores = self._scores(step, slot, has_strays, products)
         # Above a row_max that is not negative, only positive scores count.
         has_negatives = isa.any(reduce(or_, (row.row_max < 0 for row in rows)))
 
-        def rescaled(tile_max: list[Val]) -> tuple[list[RowState], WgmmaAccumulator]:
-            states, corrections = softmax.update_max(rows, tile_max)
-            return states, pv.wait(0).scale_rows(corrections)
-
-        def in_full() -> tuple[RegisterTile, list[Val], list[RowState], WgmmaAccumulator]:
-            own = raised(tile := scores.final())
-            tile_max = either(has_negatives, quick, own.row_max, own.positive_row_max)
+        def in_full() -> tuple[RegisterTile, list[Val], Val, list[RowState], list[Val]]:
+            tile = scores.final()
+            tile_max = either(has_negatives, quick, tile.row_max, tile.positive_row_max)
             rescales = softmax.needs_rescale(rows, tile_max, is_costly=True)
-            return tile, tile_max, *update_if(rescales, (rows, pv), partial(rescaled, tile_max))
+            raised = update_if(rescales, (rows, _NO_CORRECTIONS), partial(softmax.update_max, rows, tile_max))
+            return tile, tile_max, rescales, *raised
 
-        quick = raised(scores.usual).positive_row_max()
+        quick = scores.usual.positive_row_max()
         is_unusual = scores.are_unusual | has_negatives | softmax.needs_rescale(rows, quick, is_costly=True)
-        tile, tile_max, states, output = update_if(is_unusual, (scores.usual, quick, rows, pv), in_full)
+        usual = scores.usual, quick, FALSE, rows, _NO_CORRECTIONS
+        tile, tile_max, rescales, states, corrections = update_if(is_unusual, usual, in_full)
         self._inputs.prefetch(step + 1)
-        states, output = softmax.amend(states, tile_max), self._finish_pv(earlier.slot, output)
-        return _State(slot, *self._weigh(step, slot, states, tile), output)
+        states, output = softmax.amend(states, tile_max), self._finish_pv(earlier.slot, pv)
+        return _State(slot, *self._weigh(step, slot, states, tile), output), corrections, rescales
 
     def _online_tile(self, step: Val, earlier: _State) -> _State:
         """Finds the maxima and the weights under this consumer's own PV product."""
@@ -336,7 +359,7 @@ class _Mainloop:
         self._inputs.prefetch(step + 1)
         softmax, tile_max = self._softmax, self._tile_max(slot, scores)
         rescales = softmax.needs_rescale(earlier.rows, tile_max)
-        unchanged = earlier.rows, [constant(1, F32)] * 2
+        unchanged = earlier.rows, _NO_CORRECTIONS
         rows, corrections = update_if(rescales, unchanged, partial(softmax.update_max, earlier.rows, tile_max))
         weights = softmax.exp2(rows, scores)
         rows, output = softmax.amend(softmax.add_row_sum(rows, weights), tile_max), self._finish_pv(earlier.slot, pv)

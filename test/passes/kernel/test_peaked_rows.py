@@ -131,8 +131,16 @@ def test_late_keys_end_hoppers_guesses_after_a_flat_start(dtype, depth, features
         options["block_table"] = table
     options |= {"bias": np.zeros((1, 1, rows, keys), dtype)} if "bias" in features else {}
     options |= {"softcap": 50.0} if "softcap" in features else {}
-    for key, leap in ((401, 12), (700, 18), (1200, 24), (1501, 30), (1700, 90)):
-        k[key, 0] = leap
+    q[16:32, 1] = 1  # One warp's rows, which alone meet the last leap.
+    for place, leap in {
+        (401, 0): 12,
+        (700, 0): 18,
+        (1200, 0): 24,
+        (1501, 0): 30,
+        (1700, 0): 90,
+        (1790, 1): 200,
+    }.items():
+        k[place] = leap
         cache = (own.reshape(-1, 1, page if "stray" in features else keys, depth) for own in (k, v))
         results = rockgen.attention(q[None, None], *cache, **options)
         output, *lse = (own[0, 0].astype(np.float64) for own in (results if "lse" in features else [results]))
