@@ -134,14 +134,14 @@ def test_staged_inputs_leave_the_dynamic_scheduler_its_shared_memory(flags, keys
     [
         ("-with-attn-bias", {}, 0),
         ("-bias_broadcast batch -bias_type f32", {"keys": 517}, 0),
-        ("-bias_broadcast head,row", {"keys": 517}, 2 * 4),
+        ("-bias_broadcast head,row", {"keys": 517}, 3 * 4),
         ("-with-attn-bias", {"keys": 517}, 0),
         ("-with-attn-bias -transBias", {}, 2 * 64),
     ],
     ids=["copied", "copied-by-words", "keys-alone", "unaligned", "transposed"],
 )
 def test_a_lane_loads_a_bias_score_by_score_only_where_it_cannot_be_staged(flags, sizes, reads):
-    """In the first key tile and in the loop."""
+    """In the first key tile and in the loop, of which a kernel for any length has two."""
     program = rockgen.compile(
         problem(f"-transK {flags}", **sizes), arch=ARCH, perf_config="waves=8,blockN=128,splits=1"
     )
