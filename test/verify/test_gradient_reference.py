@@ -13,7 +13,7 @@ from rockgen.runtime.readers import read_array
 from rockgen.verify.backward_data import backward_inputs, gradients_of, poisoned_inputs
 from rockgen.verify.data import DataOptions, logical
 from rockgen.verify.gradient_reference import differentiate
-from rockgen.verify.sweep import features
+from rockgen.verify.sweep import drawing
 from support.autograd import autograd
 
 S, X = product(), load(0, F32)
@@ -42,8 +42,8 @@ def arrays_of(problem, inputs):
 
 @pytest.mark.parametrize("number", [*range(24), *(pytest.param(at, marks=pytest.mark.full) for at in range(24, 300))])
 def test_the_features_crossed(number, monkeypatch):
-    monkeypatch.setitem(features._BACKWARD_WORK, "amd", 2**20)
-    problem = features.draw(1, number, [DEFAULT_TARGET], backward=True).problem
+    monkeypatch.setitem(drawing._BACKWARD_WORK, "amd", 2**20)
+    problem = drawing.draw(1, number, [DEFAULT_TARGET], backward=True).problem
     inputs = poisoned_inputs(problem) if number % 2 else backward_inputs(problem, DataOptions())
     clean = {name: np.nan_to_num(array.astype(np.float64)) if array.dtype.kind in "fV" else array
              for name, array in arrays_of(problem, inputs).items()}  # fmt: skip
