@@ -81,7 +81,8 @@ def test_idle_splits_are_written(chip):
     compiled = Compiled(chip, "-seq_len_q 1 -seq_len_k 256 -last_valid_kv_index 0 -return_lse -split_kv 4")
     arrays = compiled.random()
     outputs, lses = (result.reshape(4, -1) for result in compiled.results(arrays))
-    (busy,) = np.flatnonzero(lses != -np.inf)
+    busy, *others = np.flatnonzero(lses != -np.inf)
+    assert not others
     np.testing.assert_allclose(outputs[busy], arrays["v"][0, 0], atol=2**-14)
     assert not np.delete(outputs, busy, axis=0).any()
 
