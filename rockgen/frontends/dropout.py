@@ -11,7 +11,7 @@ from typing import Any
 from rockgen.core.dtypes import F32, I32, I64, DType
 from rockgen.core.expr import BATCH_INDEX, HEAD_INDEX, KEY_INDEX, ROW_INDEX, Expr, constant, load
 from rockgen.core.spec import Score
-from rockgen.errors import require
+from rockgen.errors import RockgenError, require
 from rockgen.frontends.call import Call
 from rockgen.frontends.keyword_values import Keywords, checked_number, is_integer
 
@@ -42,7 +42,8 @@ def checked_dropout(given: Keywords, call: Call) -> Score | None:
         require(-(2**63) <= seed < 2**64, f"dropout_seed must fit in 64 bits, got {seed}")
         array = given.read("dropout_seed", np.int64(_signed(int(seed), I64)), (I64,), False)._replace(device=None)
     else:
-        require(hasattr(seed, "shape"), f"dropout_seed must be an integer or an int64 array, got {seed!r}")
+        if not hasattr(seed, "shape"):  # Printing a tensor would wait for the GPU, which no captured graph may do.
+            raise RockgenError(f"dropout_seed must be an integer or an int64 array, got {seed!r}")
         array = given.read("dropout_seed", seed, (I64,), False)
     require(array.shape in ((), (1,)), f"dropout_seed must be one integer, got the shape {list(array.shape)}")
     return dropout_factor(rate, call.view(array.broadcast((1,) * 4, "[1]"), (1,) * 4))

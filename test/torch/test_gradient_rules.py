@@ -202,6 +202,13 @@ def test_a_compiled_dropout_draws_eagers_seeds(backend, device):
     torch.testing.assert_close((dv * inputs[2]).sum(), outputs[2].sum(), atol=1e-3, rtol=1e-3)
 
 
+def test_neither_pass_prints_a_tensor(monkeypatch):
+    """On a GPU that reads it, which ends the capture of a graph."""
+    monkeypatch.setattr(torch.Tensor, "__repr__", lambda *_, **__: pytest.fail("a tensor was printed"))
+    q, k, v = qkv()
+    assert torch.autograd.grad(dropping(q, k, v).sum(), v)[0].any()
+
+
 @pytest.mark.full
 def test_a_seed_may_be_any_integer():
     inputs, options = [item.detach() for item in qkv()], {"dropout_p": 0.25, "dropout_seed": 2**64 - 3}
