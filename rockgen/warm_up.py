@@ -12,7 +12,7 @@ from itertools import product
 
 from rockgen import calls, driver, workers
 from rockgen.core.extents import MAX_EXTENT, ceil_div
-from rockgen.core.prefill_classes import CAPPED_ROWS, CAUSAL_ROWS, THIN_ROWS
+from rockgen.core.prefill_classes import MEDIUM_ROWS, THIN_ROWS
 from rockgen.core.row_classes import FEW_SEQUENCES, ROW_CLASSES, SHORT_CLASSES
 from rockgen.driver.options import resolve
 from rockgen.errors import require
@@ -63,7 +63,7 @@ def _sizes(max_batch: int, max_rows: int, max_keys: int, max_tokens: int) -> Ite
     """Both ends of each class that has kernels of its own."""
     row_ends = [most + step for most, _ in ROW_CLASSES for step in (0, 1)]
     row_ends += [end for span, _ in SHORT_CLASSES for end in (span.start - 1, span.start, span.stop - 1, span.stop)]
-    row_ends += [most + step for most in (CAPPED_ROWS, CAUSAL_ROWS) for step in (0, 1)]
+    row_ends += [MEDIUM_ROWS, MEDIUM_ROWS + 1]
     key_ends = [min(most, max_keys) for most in (2, max_keys, *(most for _, most in SHORT_CLASSES))]
     lengths = sorted({keys for most in key_ends for keys in _of_each_alignment(most)})
     longest = _of_each_alignment(max_keys)

@@ -11,7 +11,7 @@ from typing import Any
 from rockgen.core.dtypes import BF16, F16, F32
 from rockgen.core.expr import KEY_INDEX
 from rockgen.core.extents import ceil_div, highest, round_up
-from rockgen.core.prefill_classes import CAPPED_ROWS, CAUSAL_ROWS, THIN_ROWS, has_tanh
+from rockgen.core.prefill_classes import MEDIUM_ROWS, THIN_ROWS, has_tanh
 from rockgen.core.spec import BATCH, HEAD_DIM, KEY, POSITION, ROW, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
@@ -252,6 +252,11 @@ class WarpgroupPlan(Plan):
         return self.consumers > 1 and not (self.attention.scores_follow_keys or self.attention.weight_factor)
 
     @property
+    def has_a_long_pv(self) -> bool:
+        """Whether a tile's exponents, and not only its maxima, can be found under the PV product."""
+        return self.consumers == 2 and self.tiling.block_dv >= 128 and not self.attention.may_yield_fill
+
+    @property
     def has_room_for_a_series(self) -> bool:
         """Whether a soft cap may take one. Longer products hide the chip's own tanh, and are faster with it."""
         is_plain = not (self.staged_inputs or self.rescales_queries)
@@ -391,11 +396,11 @@ def third_consumer_pays(attention: AttentionSpec, target: Target, choices: dict[
 
     head_dim = max(attention.head_dim, attention.head_dim_v)
     gain = next((gain for limit, gain in THIRD_CONSUMER_GAINS.items() if head_dim <= limit), 0)
-    is_long = attention.most_rows > CAPPED_ROWS and attention.cu_seqlens_q is None and _tma_serves(attention)
+    is_long = attention.most_rows > MEDIUM_ROWS and attention.cu_seqlens_q is None and _tma_serves(attention)
     if has_tanh(attention.score) and head_dim <= 128 and is_long and not attention.scores_follow_keys:
         gain = max(gain, _CAPPED_GAIN)
     # A taller tile computes more scores above the diagonal.
-    is_wasteful = attention.masks.causal and packed == 1 and attention.most_rows <= CAUSAL_ROWS
+    is_wasteful = attention.masks.causal and packed == 1 and attention.most_rows <= MEDIUM_ROWS
     if is_wasteful or any(is_skewed(view) and view.varies_along(ROW) for view in attention.broadcast_inputs):
         gain = min(gain, 1)
     return busiest_rows(3) < gain * busiest_rows(2)

@@ -11,7 +11,7 @@ _UNITS, _TILE_ROWS = 132, (128, 192)  # An H100's, and those of two and of three
 # A thin prefill takes one round of the shorter tiles, or two where the taller ones would too. It may split its keys.
 THIN_ROWS = 2 * _UNITS * _TILE_ROWS[0]
 # Only longer sequences gain from the taller tile: with a soft cap, and under a causal mask with no group of heads.
-CAPPED_ROWS, CAUSAL_ROWS = 2048, 1024
+MEDIUM_ROWS = 1024
 _TALLEST_HEAD_DIM = 96  # Without a cap, larger heads never take it.
 
 
@@ -30,9 +30,9 @@ class PrefillClasses:
     @property
     def _medium_rows(self) -> range:
         if has_tanh(self.score):
-            return range(CAPPED_ROWS + 1)
+            return range(MEDIUM_ROWS + 1)
         has_class = self.is_causal and self.heads == self.kv_heads and self.head_dim <= _TALLEST_HEAD_DIM
-        return range(_TILE_ROWS[1] + 1, CAUSAL_ROWS + 1) if has_class else range(0)
+        return range(_TILE_ROWS[1] + 1, MEDIUM_ROWS + 1) if has_class else range(0)
 
     def _tiles(self, batch: Extent, rows: Extent) -> list[Extent]:
         return [batch * self.kv_heads * ceil_div(rows * (self.heads // self.kv_heads), size) for size in _TILE_ROWS]

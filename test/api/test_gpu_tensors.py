@@ -35,13 +35,14 @@ def test_calls_that_differ_only_in_their_addresses():
 def test_a_strided_cache_is_not_copied():
     q, k, v = qkv(2, 4, 2, 150, 4096, 64)
     k, v = (np.ascontiguousarray(array.swapaxes(1, 2)).swapaxes(1, 2) for array in (k, v))
-    rockgen.compile_attention(q, k, v, arch=gpu.ARCH)
+    # So few rows would split their keys, and need a workspace.
+    rockgen.compile_attention(q, k, v, arch=gpu.ARCH, split_kv=1)
     torch = gpu.cuda_torch()
     tensors = [torch.from_numpy(array).cuda() for array in (q, k, v)]
     out = torch.empty(2, 150, 4, 64, dtype=torch.float16, device="cuda").transpose(1, 2)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    assert not tensors[1].is_contiguous() and rockgen.attention(*tensors, out=out) is out
+    assert not tensors[1].is_contiguous() and rockgen.attention(*tensors, out=out, split_kv=1) is out
     assert torch.cuda.max_memory_allocated() == before
     assert_close(out, reference(q, k, v)[0])
     for wrong, message in (({"out": tensors[0]}, "overlaps q"), ({"sinks": torch.zeros(4)}, "on one device")):

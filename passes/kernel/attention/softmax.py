@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
@@ -168,16 +168,16 @@ class OnlineSoftmax:
 
     def exp2(self, states: Sequence[RowState], scores: RegisterTile) -> RegisterTile:
         """The weights."""
+        return scores.map_rows(lambda row, state: map(self._isa.exp2, self.exponents(row, state)), states)
 
-        def exp2_row(row: list[Val], state: RowState) -> list[Val]:
-            if self._exact_differences:
-                base = finite_or_zero(state.row_max)
-                exponents = (fma(group - base, self._factor, self._boost) for group in self._groups(row))
-            else:
-                exponents = (fma(group, state.factor, state.shift) for group in self._groups(row))
-            return [self._isa.exp2(exponent) for group in exponents for exponent in group.elements()]
-
-        return scores.map_rows(exp2_row, states)
+    def exponents(self, row: list[Val], state: RowState) -> Iterator[Val]:
+        """Of a row's weights."""
+        if self._exact_differences:
+            base = finite_or_zero(state.row_max)
+            groups = (fma(group - base, self._factor, self._boost) for group in self._groups(row))
+        else:
+            groups = (fma(group, state.factor, state.shift) for group in self._groups(row))
+        return (exponent for group in groups for exponent in group.elements())
 
     def weigh_near_zero(self, states: Sequence[RowState], scores: RegisterTile) -> RegisterTile:
         """The weights with no exact differences, for `speculate`. Only for rows of which none `is_far`."""

@@ -349,8 +349,19 @@ class _Mainloop:
         usual = scores.usual, quick, FALSE, rows, _NO_CORRECTIONS
         tile, tile_max, rescales, states, corrections = update_if(is_unusual, usual, in_full)
         self._inputs.prefetch(step + 1)
-        states, output = softmax.amend(states, tile_max), self._finish_pv(earlier.slot, pv)
-        return _State(slot, *self._weigh(step, slot, states, tile), output), corrections, rescales
+        states = softmax.amend(states, tile_max)
+        if not (softmax.amends and self._plan.has_a_long_pv):
+            output = self._finish_pv(earlier.slot, pv)
+            return _State(slot, *self._weigh(step, slot, states, tile), output), corrections, rescales
+        exponents, keys = tile.map_rows(softmax.exponents, states).elements(), len(tile.rows[0])
+        ready = fenced([*exponents, *(row.row_sum if row.excess is None else row.excess for row in states)])
+        output = self._finish_pv(earlier.slot, pv)
+        weights = RegisterTile([ready[:keys], ready[keys : 2 * keys]]).map(isa.exp2)
+        return (
+            _State(slot, softmax.add_row_sum(states, weights), self._pack(step, weights), output),
+            corrections,
+            rescales,
+        )
 
     def _online_tile(self, step: Val, earlier: _State) -> _State:
         """Finds the maxima and the weights under this consumer's own PV product."""

@@ -184,10 +184,10 @@ def test_a_thin_prefill_has_shorter_tiles_and_may_split_its_keys(batch, heads, r
 
 
 @pytest.mark.parametrize(
-    ("options", "depth", "most"), [({"causal": True}, 64, 1024), ({"softcap": 50}, 128, 2048)], ids=["causal", "capped"]
+    ("options", "depth"), [({"causal": True}, 64), ({"softcap": 50}, 128)], ids=["causal", "capped"]
 )
-def test_only_long_sequences_take_a_third_consumer(options, depth, most):
-    assert [planned(16, 12, rows, depth, **options)[0][0] for rows in (most, most + 1)] == [128, 192]
+def test_only_long_sequences_take_a_third_consumer(options, depth):
+    assert [planned(16, 12, rows, depth, **options)[0][0] for rows in (1024, 1025)] == [128, 192]
 
 
 def test_short_causal_prompts_need_no_counter():
