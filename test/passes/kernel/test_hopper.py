@@ -198,7 +198,7 @@ def test_a_configuration_that_cannot_fit_is_refused(config, reason):
 
 def test_a_narrow_tile_count_is_compared_in_32_bits():
     flags = f"-transK -num_heads_q 8 -num_heads_kv 2 {WINDOW} -prefix_offset 400,-50,0"
-    ptx = rockgen.compile(problem(flags), arch=ARCH, perf_config="warpgroups=1,blockN=176").kernels[0].assembly
+    ptx = rockgen.compile(problem(flags), arch=ARCH, perf_config="warpgroups=1,blockN=176,waves=4").kernels[0].assembly
     assert "max.u32 a, a, b;" in ptx
     assert not re.search(r"(min|max)\.[us]16", ptx)
 
