@@ -11,7 +11,7 @@ from typing import Any
 from rockgen.core.dtypes import BF16, F16, F32
 from rockgen.core.expr import KEY_INDEX
 from rockgen.core.extents import ceil_div, highest, round_up
-from rockgen.core.prefill_classes import MEDIUM_ROWS, THIN_ROWS, has_tanh
+from rockgen.core.prefill_classes import MEDIUM_ROWS, TALLEST_HEAD_DIM, THIN_ROWS, has_tanh
 from rockgen.core.spec import BATCH, HEAD_DIM, KEY, POSITION, ROW, AttentionSpec
 from rockgen.core.views import VECTOR_BYTES, View
 from rockgen.errors import Unsupported
@@ -35,7 +35,7 @@ SCALING_REGISTER_SHARES = (224, 56)  # One that does both, beside two consumers.
 # The same for a lone consumer, by the number of workgroups on a multiprocessor.
 RESIDENT_REGISTER_SHARES = {3: (136, 24), 2: (216, 40)}
 RESERVED_LDS_BYTES = 1024  # What the driver keeps of each workgroup's shared memory.
-THIRD_CONSUMER_GAINS = {64: 1.2, 96: 1.08}  # In rows per second, as measured for head dims up to these.
+THIRD_CONSUMER_GAINS = {64: 1.2, TALLEST_HEAD_DIM: 1.08}  # In rows per second, as measured for head dims up to these.
 _CAPPED_GAIN = 1.05  # The same with a soft cap, up to a head dim of 128.
 SHORT_RANGE, BRIEF_LENGTH = 256, 128
 FIXED_ROUNDS = 2  # The query tiles that each workgroup has from the start.

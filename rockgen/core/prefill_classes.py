@@ -12,7 +12,7 @@ _UNITS, _TILE_ROWS = 132, (128, 192)  # An H100's, and those of two and of three
 THIN_ROWS = 2 * _UNITS * _TILE_ROWS[0]
 # Only longer sequences gain from the taller tile: with a soft cap, and under a causal mask with no group of heads.
 MEDIUM_ROWS = 1024
-_TALLEST_HEAD_DIM = 96  # Without a cap, larger heads never take it.
+TALLEST_HEAD_DIM = 96  # Without a cap, larger heads never take it.
 
 
 def has_tanh(score: Score | None) -> bool:
@@ -31,7 +31,7 @@ class PrefillClasses:
     def _medium_rows(self) -> range:
         if has_tanh(self.score):
             return range(MEDIUM_ROWS + 1)
-        has_class = self.is_causal and self.heads == self.kv_heads and self.head_dim <= _TALLEST_HEAD_DIM
+        has_class = self.is_causal and self.heads == self.kv_heads and self.head_dim <= TALLEST_HEAD_DIM
         return range(_TILE_ROWS[1] + 1, MEDIUM_ROWS + 1) if has_class else range(0)
 
     def _tiles(self, batch: Extent, rows: Extent) -> list[Extent]:

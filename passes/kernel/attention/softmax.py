@@ -187,9 +187,9 @@ class OnlineSoftmax:
 
         return scores.map_rows(weigh_row, states)
 
-    def is_far(self, state: RowState) -> Val:
-        """Whether the row has met no key yet, or lies so far from zero as a fill puts it."""
-        return absolute(state.row_max) > _FARTHEST_SHIFT / self._factor
+    def is_far(self, states: Sequence[RowState]) -> Val:
+        """Whether one of the lane's rows has met no key yet, or lies so far from zero as a fill puts it."""
+        return reduce(or_, (absolute(state.row_max) > _FARTHEST_SHIFT / self._factor for state in states))
 
     def _groups(self, row: Sequence[Val]) -> list[Val]:
         return [vector(row[start : start + self._together]) for start in range(0, len(row), self._together)]

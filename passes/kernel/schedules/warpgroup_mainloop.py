@@ -117,7 +117,7 @@ class Mainloop:
         self._inputs.prefetch(step + 1)
         rows, _ = softmax.update_max(softmax.start(2), self._tile_max(slot, scores))
         if self._plan.adapts:
-            is_rough = isa.any(reduce(or_, map(softmax.is_far, rows)))
+            is_rough = isa.any(softmax.is_far(rows))
         return _State(slot, *self._weigh(step, slot, rows, scores), zeros), is_rough
 
     def _later_key_tiles(self, state: _State, is_rough: Val) -> _State:
@@ -187,7 +187,7 @@ class Mainloop:
             tile = self._scores(step, slot, has_strays, tile).final()
             self._inputs.prefetch(step + 1)
         if self._plan.adapts:
-            weigh, is_spoilt = softmax.weigh_near_zero, reduce(or_, map(softmax.is_far, rows))
+            weigh, is_spoilt = softmax.weigh_near_zero, softmax.is_far(rows)
         output, weights = self._finish_pv(earlier.slot, pv), weigh(rows, tile)
         scaled = self._value_scales(slot).applied(weights)
         summed, stands_out = softmax.speculate(rows, weights, scaled)
